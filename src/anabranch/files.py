@@ -1,0 +1,82 @@
+"""Writes that survive being killed: whole files appear at once, and logs lose at most their last line."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from anabranch.errors import AnabranchError
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a temporary name for a file or folder, and rename it to `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        yield draft
+        if draft.is_dir() and path.is_dir():
+            shutil.rmtree(path)
+        draft.replace(path)
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic(path) as draft:
+        draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise AnabranchError(f"{path} is not valid JSON: {error}") from None
+
+
+def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Write a whole JSON Lines file."""
+    if path.is_dir():
+        raise AnabranchError(f"{path} is a folder; name a file to write.")
+    with atomic(path) as draft, draft.open("wb") as file:
+        file.writelines(map(_line, rows))
+
+
+def append_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Add to a JSON Lines log. Call `recover_lines` first on a log that an earlier process left."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        file.writelines(map(_line, rows))
+
+
+def recover_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the rows of a log, if there is one, and then cut off a torn last line so that appending can go on."""
+    if not path.exists():
+        return
+    with path.open("r+b") as file:
+        for number, line in enumerate(file, 1):
+            if not line.endswith(b"\n"):
+                file.truncate(file.tell() - len(line))
+                return
+            try:
+                yield json.loads(line)
+            except ValueError as error:
+                raise AnabranchError(f"{path}, line {number}, is not valid JSON: {error}") from None
+
+
+def check_version(found: Any, newest: int, what: object) -> None:
+    """Refuse a stored format that this release does not know."""
+    if not isinstance(found, int) or not 1 <= found <= newest:
+        raise AnabranchError(
+            f"{what} has format version {found}, and this release reads up to {newest}. Upgrade Anabranch."
+        )
+
+
+def _line(row: Mapping[str, Any]) -> bytes:
+    # `backslashreplace` writes a lone surrogate as its JSON escape.
+    return json.dumps(row, ensure_ascii=False, default=str).encode("utf-8", "backslashreplace") + b"\n"

@@ -1,0 +1,114 @@
+"""The base of all settings, and those that say how to sample. Flags, validation and the reference come from these."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from anabranch.errors import AnabranchError
+
+Join = Literal["merge", "reencode"]
+MAX_PATHS = 16
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, or else all of them."""
+    known = list(known)
+    nearest = difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
+
+
+class Settings(BaseModel):
+    """Frozen values that refuse unknown keys. A field's docstring is its help text."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        if isinstance(values, Mapping):
+            for key in values:
+                if key not in cls.model_fields:
+                    raise ValueError(f"unknown key '{key}'. {suggest(str(key), cls.model_fields)}")
+        return values
+
+    @classmethod
+    def parse(cls, values: Any, where: str = "") -> Self:
+        """Validate, and turn what is wrong into one message for the user."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            faults = []
+            for fault in error.errors():
+                key = ".".join(part for part in (where, *map(str, fault["loc"])) if part)
+                message = fault["msg"].removeprefix("Value error, ")
+                if fault["type"] not in ("value_error", "missing"):
+                    message += f", not {fault['input']!r}"
+                faults.append(f"{key}: {message}" if key else message)
+            raise AnabranchError("\n".join(faults)) from None
+
+    def given(self) -> dict[str, Any]:
+        """The values that were set and not left to their defaults."""
+        return {name: getattr(self, name) for name in type(self).model_fields if name in self.model_fields_set}
+
+    def replace(self, **changes: Any) -> Self:
+        return self.parse(self.given() | changes)
+
+
+class Prompt(Settings):
+    """How a problem is put to the model. A plain string stands for `template`."""
+
+    template: str = "parallel"
+    """`parallel`, `baseline`, `think`, `as-is`, `raw`, or your own text with `{problem}` in it."""
+    system: str | None = None
+    """A system message."""
+    chat_arguments: dict[str, Any] = Field(default_factory=dict)
+    """Arguments for the model's chat template, such as `enable_thinking = false`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_string(cls, values: Any) -> Any:
+        return {"template": values} if isinstance(values, str) else values
+
+    @model_validator(mode="after")
+    def _check_template(self) -> Self:
+        names = ("parallel", "baseline", "think", "as-is", "raw")
+        if self.template not in names and "{problem}" not in self.template:
+            raise ValueError(
+                f"the prompt '{self.template[:60]}' is not a built-in name, a file, or a template with {{problem}} "
+                f"in it. {suggest(self.template, names)}"
+            )
+        return self
+
+
+class Decoding(Settings):
+    """The shape and the distribution of a response."""
+
+    paths: int = Field(2, ge=1, le=MAX_PATHS)
+    """Paths in each block."""
+    fork: Literal["model", "always", "never"] = "model"
+    """Who opens blocks: the model; `always` also forces one at the start; `never` is the sequential baseline."""
+    max_blocks: int = Field(4, ge=0)
+    """Most blocks in a response."""
+    max_tokens: int = Field(1024, ge=1)
+    """Most tokens in a response, with forced tokens and all paths counted."""
+    min_tokens: int = Field(0, ge=0)
+    """The end token is banned until the response has this many tokens."""
+    temperature: float = Field(1.0, ge=0)
+    """Divides the logits; 0 takes the likeliest token."""
+    top_k: int = Field(0, ge=0)
+    """Sample among this many likeliest tokens; 0 for all."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample among the likeliest tokens that hold this much probability."""
+
+
+class Sampling(Decoding):
+    """All that decides a response, given the model and the prompt."""
+
+    join: Join = "merge"
+    """What follows a block sees each path as it was written (`merge`), or the flat text (`reencode`)."""
+    seed: int = 0
+    """Seed of the random numbers."""

@@ -1,0 +1,26 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of public data sets, which the project does not ship."""
+    folder = os.environ.get("ANABRANCH_TEST_DATA")
+    if not folder:
+        pytest.skip("ANABRANCH_TEST_DATA does not name a folder of real data")
+    return Path(folder)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command in this process, and return its exit code, standard output and standard error."""
+    from anabranch.cli.main import main
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return (stop.value.code or 0, *capsys.readouterr())
+
+    return run
