@@ -1,0 +1,165 @@
+"""Verdicts: at once where rules decide, and otherwise from worker processes that can be killed."""
+
+import atexit
+import contextlib
+import json
+import math
+import os
+import queue
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from typing import Literal, NamedTuple, Self
+
+from anabranch.errors import AnabranchError
+from anabranch.grading.extraction import extract
+from anabranch.grading.rules import Undecided, matches
+
+Verdict = Literal["correct", "wrong", "no_answer", "timeout"]
+
+TIMEOUT = 2.0
+_START_SECONDS = 120
+# A worker that interrupts itself need not be started again, so it gets the first chance.
+_GRACE_SECONDS = 1
+
+
+class Grade(NamedTuple):
+    verdict: Verdict
+    extracted: str | None
+
+
+class Grader:
+    """Grades in the background, for any number of threads. Workers start when an answer first needs algebra.
+
+    `timeout` is the seconds that one comparison may take, without the wait for a worker or its start.
+    """
+
+    def __init__(self, workers: int | None = None, timeout: float = TIMEOUT) -> None:
+        workers = min(4, os.cpu_count() or 1) if workers is None else workers
+        if workers < 1:
+            raise AnabranchError(f"Grading needs at least 1 worker, not {workers}.")
+        if not (math.isfinite(timeout) and 0 < timeout <= 3600):
+            raise AnabranchError(f"The grading timeout must be above 0 and at most 3600 seconds, not {timeout}.")
+        self._workers = [_Worker(timeout) for _ in range(workers)]
+        # Last in, first out: a warm worker is used again before a cold one is started.
+        self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+        self._threads = ThreadPoolExecutor(workers, thread_name_prefix="grader")
+
+    def submit(self, response: str, gold: str) -> Future[Grade]:
+        """Return at once. Nothing matches a gold that `gold_fault` objects to."""
+        answer = extract(response)
+        verdict: Verdict = "no_answer"
+        if answer is not None:
+            try:
+                verdict = "correct" if matches(answer, gold) else "wrong"
+            except Undecided:
+                return self._threads.submit(self._ask, answer, gold)
+        done: Future[Grade] = Future()
+        done.set_result(Grade(verdict, answer))
+        return done
+
+    def close(self, *, wait: bool = True) -> None:
+        """End the workers, after what was submitted is graded unless `wait` is false."""
+        try:
+            self._threads.shutdown(wait=wait, cancel_futures=not wait)
+        finally:
+            self._threads.shutdown(wait=False, cancel_futures=True)
+            for worker in self._workers:
+                worker.retire()
+            self._threads.shutdown()
+            for worker in self._workers:
+                worker.reap()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self.close(wait=error_type is None)
+
+    def _ask(self, answer: str, gold: str) -> Grade:
+        worker = self._idle.get()
+        try:
+            return Grade(worker.ask(answer, gold), answer)
+        finally:
+            self._idle.put(worker)
+
+
+def grade(response: str, gold: str) -> Grade:
+    """Grade one response and wait for the verdict. Calls share workers, which end with the program."""
+    return _shared(os.getpid()).submit(response, gold).result()
+
+
+@cache
+def _shared(pid: int) -> Grader:
+    """One grader for each process, since a forked child has its parent's pipes and none of its threads."""
+    grader = Grader()
+    atexit.register(lambda: grader.close(wait=False) if os.getpid() == pid else None)
+    return grader
+
+
+class _Worker:
+    """The near end of one `worker.py`, used by one thread at a time."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._process: subprocess.Popen[bytes] | None = None
+        self._retired = False
+
+    def ask(self, answer: str, gold: str) -> Verdict:
+        if self._process is None or self._process.poll() is not None:
+            self._start()
+        match self._exchange([answer, gold], self._timeout + _GRACE_SECONDS):
+            case "correct" | "wrong" | "timeout" as verdict:
+                return verdict
+        self.reap()
+        return "timeout"
+
+    def retire(self) -> None:
+        """Kill the process and let no other start. Any thread may call this."""
+        self._retired = True
+        if process := self._process:
+            process.kill()
+
+    def reap(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with contextlib.suppress(OSError), process:
+                process.kill()
+            process.wait()
+
+    def _start(self) -> None:
+        self.reap()
+        # The parent's import path finds this package in a notebook or a checkout too.
+        path = os.pathsep.join(filter(None, map(str, sys.path)))
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "anabranch.grading.worker", str(self._timeout)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": path, "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"},
+            start_new_session=True,
+        )
+        reply = "the grader was closed" if self._retired else self._exchange(None, _START_SECONDS)
+        if reply != "ready":
+            self.reap()
+            raise AnabranchError(f"A grading worker did not start under {sys.executable}: {reply or 'no reply'}")
+
+    def _exchange(self, request: list[str] | None, seconds: float) -> str:
+        """The worker's next line, which is empty if it died or had to be killed."""
+        process = self._process
+        assert process and process.stdin and process.stdout
+        deadline = threading.Timer(seconds, process.kill)
+        deadline.start()
+        try:
+            if request:
+                process.stdin.write(json.dumps(request).encode() + b"\n")
+                process.stdin.flush()
+            return process.stdout.readline().decode(errors="replace").strip()
+        except OSError:
+            return ""
+        finally:
+            deadline.cancel()
