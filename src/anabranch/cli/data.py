@@ -1,0 +1,120 @@
+"""`anabranch data`: look into, convert and make data sets."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from anabranch.cli.columns import AnswerColumn, IdColumn, ProblemColumn, ResponseColumn
+
+if TYPE_CHECKING:
+    from anabranch.data import Inspection
+
+app = typer.Typer(help="Inspect, convert and make data sets.", no_args_is_help=True)
+
+Source = Annotated[
+    str,
+    typer.Argument(metavar="SRC", help="A file, a folder, a Hub data set (ID[:config][@split]) or a built-in name."),
+]
+Limit = Annotated[int | None, typer.Option(metavar="N", help="Take only the first N.")]
+
+
+@app.command()
+def inspect(
+    source: Source,
+    against: Annotated[
+        list[str] | None, typer.Option(metavar="SRC", help="An evaluation set to look for in the data. Repeatable.")
+    ] = None,
+    limit: Limit = None,
+    problem_column: ProblemColumn = None,
+    answer_column: AnswerColumn = None,
+    response_column: ResponseColumn = None,
+    id_column: IdColumn = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+) -> None:
+    """Show a data set's columns, size, repeats and faults."""
+    from anabranch import data
+
+    settings = {
+        "source": source,
+        "limit": limit,
+        "problem_column": problem_column,
+        "answer_column": answer_column,
+        "response_column": response_column,
+        "id_column": id_column,
+    }
+    report = data.inspect(data.Data.parse(settings), against=against or ())
+    if as_json:
+        print(json.dumps(asdict(report), indent=2))
+        return
+    for title, value in _table(report):
+        print(f"{title:<22} {value}".rstrip().encode(errors="backslashreplace").decode())
+
+
+@app.command()
+def convert(
+    source: Source,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The JSON Lines file to write.")],
+    distinct: Annotated[
+        bool, typer.Option("--distinct", help="Write each problem once, and none whose golds conflict.")
+    ] = False,
+    limit: Limit = None,
+    problem_column: ProblemColumn = None,
+    answer_column: AnswerColumn = None,
+    response_column: ResponseColumn = None,
+    id_column: IdColumn = None,
+) -> None:
+    """Write a data set as JSON Lines of id, problem, answer and response."""
+    from anabranch import data
+    from anabranch.progress import log
+
+    settings = {
+        "source": source,
+        "limit": limit,
+        "problem_column": problem_column,
+        "answer_column": answer_column,
+        "response_column": response_column,
+        "id_column": id_column,
+    }
+    rows = data.convert(data.Data.parse(settings), out, distinct=distinct)
+    log.info(f"Wrote {rows:,} row{'s' * (rows != 1)} to {out}.")
+
+
+def _table(report: "Inspection") -> Iterator[tuple[str, str]]:
+    yield "Data", report.data
+    for role, columns in report.columns.items():
+        yield f"{role.capitalize()} column", ", ".join(columns)
+    if report.other_columns:
+        yield "Other columns", ", ".join(report.other_columns)
+    yield "Rows", f"{report.rows:,}"
+    yield "Distinct problems", f"{report.distinct:,}"
+    if len(report.benchmarks) > 1:
+        for name, size in report.benchmarks.items():
+            yield f"  {name}", f"{size.distinct:,} in {size.rows:,} rows"
+    yield "Duplicate rows", f"{report.duplicates:,}"
+    yield "Responses", f"{report.responses:,}"
+    yield "Instruction removed", f"{report.unwrapped:,}"
+    for part, spread in report.lengths.items():
+        yield (
+            f"{part.capitalize()} length",
+            f"{spread.min:,} to {spread.max:,} characters; median {spread.median:,}, 95th percentile {spread.p95:,}",
+        )
+    findings = {
+        "Empty problems": report.empty_problems,
+        "Missing golds": report.missing_golds,
+        "Unreadable golds": report.unreadable_golds,
+        "Conflicting golds": report.conflicting_golds,
+    } | {kind.replace("_", " ").capitalize(): finding for kind, finding in report.damaged.items()}
+    for title, finding in findings.items():
+        yield title, f"{finding.count:,}"
+        yield from (("", f"  {example}") for example in finding.examples[:3])
+    for overlap in report.against:
+        yield (
+            f"Against {overlap.data}",
+            f"{overlap.found:,} of its {overlap.problems:,} problems found, {overlap.verbatim:,} of them verbatim; "
+            f"{overlap.near_duplicates.count:,} near-duplicates here",
+        )
+        yield from (("", f"  {example}") for example in overlap.near_duplicates.examples[:3])

@@ -1,0 +1,167 @@
+"""What a data set holds, and what is wrong with it, found in one pass that keeps no text."""
+
+import re
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+from anabranch.data.loading import Reader, conflict, fingerprint, load_problems
+from anabranch.data.overlap import Overlap
+from anabranch.data.settings import Data
+from anabranch.data.sources import Source
+from anabranch.grading import gold_fault
+from anabranch.problem import Problem
+
+_EXAMPLES = 5
+# What is left of \frac, \boxed, \times, \right and the like where a backslash was read as an escape.
+_ESCAPED = re.compile(r"[\a\b\f\v]|\t(?:imes|heta|ext|an|riangle|frac)\b|\r(?:ight|ho|angle|floor|ceil)")
+_MISDECODED = re.compile("[\ufffd\ud800-\udfff\0]|â€|Ã[\x80-\xbf—]")
+DAMAGE: dict[str, Callable[[Problem], object]] = {
+    "ends_on_colon": lambda problem: problem.text.endswith(":"),
+    "control_character": lambda problem: _ESCAPED.search(problem.text),
+    "broken_encoding": lambda problem: _MISDECODED.search(problem.text),
+    "earlier_turns": lambda problem: sum(message["role"] == "user" for message in problem.messages or ()) > 1,
+}
+
+
+@dataclass
+class Finding:
+    count: int = 0
+    examples: list[str] = field(default_factory=list)
+    """Where the first few are."""
+
+    def add(self, where: str) -> None:
+        self.count += 1
+        if len(self.examples) < _EXAMPLES:
+            self.examples.append(where)
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """In characters."""
+
+    min: int
+    median: int
+    p95: int
+    max: int
+
+
+@dataclass(frozen=True)
+class Size:
+    rows: int
+    distinct: int
+
+
+@dataclass
+class Contamination:
+    """How far the data set repeats one evaluation set."""
+
+    data: str
+    problems: int
+    found: int = 0
+    """Evaluation problems with a near-duplicate in the data set."""
+    verbatim: int = 0
+    """Those of them that appear word for word."""
+    near_duplicates: Finding = field(default_factory=Finding)
+    """The data set's distinct problems that repeat one of them."""
+
+
+@dataclass
+class Inspection:
+    data: str
+    rows: int = 0
+    distinct: int = 0
+    """Problems, counted once in each benchmark."""
+    duplicates: int = 0
+    """Rows that repeat an earlier problem."""
+    responses: int = 0
+    unwrapped: int = 0
+    """Rows whose own prompt holds more than the problem."""
+    columns: dict[str, list[str]] = field(default_factory=dict)
+    """The columns that each role was read from."""
+    other_columns: list[str] = field(default_factory=list)
+    benchmarks: dict[str, Size] = field(default_factory=dict)
+    lengths: dict[str, Lengths] = field(default_factory=dict)
+    empty_problems: Finding = field(default_factory=Finding)
+    missing_golds: Finding = field(default_factory=Finding)
+    unreadable_golds: Finding = field(default_factory=Finding)
+    conflicting_golds: Finding = field(default_factory=Finding)
+    """Counts problems, where the other findings count rows."""
+    damaged: dict[str, Finding] = field(default_factory=lambda: {kind: Finding() for kind in DAMAGE})
+    against: list[Contamination] = field(default_factory=list)
+
+
+def inspect(data: Data | Source, *, against: Sequence[Data | Source] = ()) -> Inspection:
+    """Count rows, repeats and faults, and look for the problems of the evaluation sets in `against`."""
+    reader = Reader(data)
+    report = Inspection(reader.data.label)
+    searches = [_Search(Data.parse(evaluation)) for evaluation in against]
+    golds: dict[tuple[str | None, bytes], str | None] = {}
+    conflicts = set()
+    rows: Counter[str | None] = Counter()
+    lengths: dict[str, array[int]] = defaultdict(lambda: array("I"))
+    for problem, where in islice(reader, reader.data.limit):
+        key = problem.benchmark, fingerprint(problem.text)
+        if key not in golds:
+            for search in searches:
+                search.look_at(problem, where)
+        if golds.get(key) is None:
+            golds[key] = problem.answer
+        elif key not in conflicts and conflict(golds[key], problem.answer):
+            conflicts.add(key)
+            report.conflicting_golds.add(f"{where}: {problem.answer!r:.40} after {golds[key]!r:.40}")
+        rows[problem.benchmark] += 1
+        for part, text in (("problem", problem.text), ("answer", problem.answer), ("response", problem.response)):
+            if text is not None:
+                lengths[part].append(len(text))
+        _note_faults(report, problem, where)
+    reader.finish()
+    for where in reader.empty:
+        report.empty_problems.add(where)
+    distinct = Counter(benchmark for benchmark, _ in golds)
+    report.rows, report.distinct, report.duplicates = reader.count, len(golds), rows.total() - len(golds)
+    report.columns = {role: list(used) for role, used in reader.columns.used.items() if used}
+    used = {column for columns in report.columns.values() for column in columns}
+    report.other_columns = [column for column in reader.columns.found if column not in used]
+    report.benchmarks = {name: Size(count, distinct[name]) for name, count in rows.items() if name is not None}
+    report.lengths = {part: _spread(sorted(values)) for part, values in lengths.items()}
+    report.against = [search.result for search in searches]
+    return report
+
+
+def _note_faults(report: Inspection, problem: Problem, where: str) -> None:
+    report.responses += problem.response is not None
+    report.unwrapped += problem.messages is not None and problem.messages[-1]["content"].strip() != problem.text.strip()
+    if problem.answer is None:
+        report.missing_golds.add(where)
+    elif fault := gold_fault(problem.answer):
+        report.unreadable_golds.add(f"{where}: {problem.answer!r:.40}: {fault}")
+    for kind, shows in DAMAGE.items():
+        if shows(problem):
+            report.damaged[kind].add(where)
+
+
+def _spread(ordered: Sequence[int]) -> Lengths:
+    return Lengths(ordered[0], ordered[len(ordered) // 2], ordered[len(ordered) * 95 // 100], ordered[-1])
+
+
+class _Search:
+    """Looks for one evaluation set."""
+
+    def __init__(self, evaluation: Data) -> None:
+        self.problems = load_problems(evaluation, need_answer=False)
+        self.overlap = Overlap([problem.text for problem in self.problems])
+        self.result = Contamination(evaluation.label, len(self.problems))
+        self.found: set[int] = set()
+        self.verbatim: set[int] = set()
+
+    def look_at(self, problem: Problem, where: str) -> None:
+        if matches := self.overlap.matches(problem.text):
+            self.found.update(matches)
+            self.verbatim.update(
+                index for index in matches if self.problems[index].text.split() == problem.text.split()
+            )
+            self.result.found, self.result.verbatim = len(self.found), len(self.verbatim)
+            self.result.near_duplicates.add(f"{where} repeats id {self.problems[matches[0]].id}")
