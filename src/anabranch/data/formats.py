@@ -37,8 +37,11 @@ def read_file(path: Path, columns: Sequence[str] = ()) -> Iterator[Row]:
                 yield from read_table(_as_text(file, path), str(path), columns)
             else:
                 yield from read_json(_as_text(file, path), str(path))
-    except UnicodeError as error:
-        raise AnabranchError(f"{path} is not text in one encoding ({error}). Save it as UTF-8.") from None
+    except UnicodeDecodeError as error:
+        before = error.object[max(0, error.start - 40) : error.start].decode(error.encoding, "replace")
+        raise AnabranchError(
+            f"{path}: the bytes after {before!r} are not {error.encoding} text ({error.reason}). Save it as UTF-8."
+        ) from None
     except (OSError, EOFError, zlib.error) as error:
         raise AnabranchError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
@@ -51,7 +54,7 @@ def _as_text(file: IO[bytes], path: Path) -> IO[str]:
     found = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
     encoding = (found["encoding"] or "utf-8").lower().replace("ascii", "utf-8")
     if not encoding.startswith("utf"):
-        log.info(f"{path} is not UTF-8; reading it as {encoding}.")
+        log.warning(f"{path} is not UTF-8; reading it as {encoding}. If that is wrong, save it as UTF-8.")
     return io.TextIOWrapper(file, encoding)
 
 

@@ -7,22 +7,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from anabranch.data.loading import Reader, conflict, fingerprint, load_problems
+from anabranch.data.loading import load_problems
 from anabranch.data.overlap import Overlap
+from anabranch.data.reader import Reader, conflict, fingerprint, has_earlier_turns
 from anabranch.data.settings import Data
 from anabranch.data.sources import Source
 from anabranch.grading import gold_fault
 from anabranch.problem import Problem
 
 _EXAMPLES = 5
-# What is left of \frac, \boxed, \times, \right and the like where a backslash was read as an escape.
-_ESCAPED = re.compile(r"[\a\b\f\v]|\t(?:imes|heta|ext|an|riangle|frac)\b|\r(?:ight|ho|angle|floor|ceil)")
+# Mostly what is left of \boxed, \times, \right and the like where a backslash was read as an escape.
+_ESCAPED = re.compile(
+    r"[\x01-\x08\v\x0e-\x1f]|\f(?!rac)|\t(?:imes|heta|ext|an|riangle|frac)\b|\r(?:ight|ho|angle|floor|ceil)"
+)
 _MISDECODED = re.compile("[\ufffd\ud800-\udfff\0]|â€|Ã[\x80-\xbf—]")
 DAMAGE: dict[str, Callable[[Problem], object]] = {
     "ends_on_colon": lambda problem: problem.text.endswith(":"),
+    "form_feed_in_frac": lambda problem: "\x0crac" in problem.text,
     "control_character": lambda problem: _ESCAPED.search(problem.text),
     "broken_encoding": lambda problem: _MISDECODED.search(problem.text),
-    "earlier_turns": lambda problem: sum(message["role"] == "user" for message in problem.messages or ()) > 1,
+    "earlier_turns": has_earlier_turns,
 }
 
 
@@ -160,8 +164,7 @@ class _Search:
     def look_at(self, problem: Problem, where: str) -> None:
         if matches := self.overlap.matches(problem.text):
             self.found.update(matches)
-            self.verbatim.update(
-                index for index in matches if self.problems[index].text.split() == problem.text.split()
-            )
+            text = " ".join(problem.text.split())
+            self.verbatim.update(index for index in matches if " ".join(self.problems[index].text.split()) in text)
             self.result.found, self.result.verbatim = len(self.found), len(self.verbatim)
             self.result.near_duplicates.add(f"{where} repeats id {self.problems[matches[0]].id}")

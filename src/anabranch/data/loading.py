@@ -1,95 +1,22 @@
 """What each use takes from a data set. Whatever is left out is counted in the log."""
 
-import hashlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from anabranch.data.columns import Columns
 from anabranch.data.overlap import Overlap
-from anabranch.data.row import counted, some
+from anabranch.data.reader import Located, Reader, conflict, fingerprint
+from anabranch.data.row import counted, some, warn_of
 from anabranch.data.settings import Data
-from anabranch.data.sources import Purpose, Source, open_source
+from anabranch.data.sources import Purpose, Source
 from anabranch.errors import AnabranchError
 from anabranch.files import write_lines
-from anabranch.grading import canonical, gold_fault
+from anabranch.grading import gold_fault
 from anabranch.problem import Problem
 from anabranch.progress import log
-
-Located = tuple[Problem, str]
-
-
-class Reader:
-    """One pass over a data set: each row's problem, and where the row is."""
-
-    def __init__(self, data: Data | Source, purpose: Purpose | None = None) -> None:
-        self.data = data = Data.parse(data)
-        self.purpose = purpose
-        self.columns = Columns(
-            {role: getattr(data, f"{role}_column") for role in ("problem", "answer", "response", "id")}
-        )
-        # Both sides of a holdout come from the same split.
-        self.rows, self.costly = open_source(
-            data.source,
-            "train" if data.holdout else purpose,
-            limited=data.limit is not None,
-            columns=list(self.columns.named.values()),
-        )
-        self.count = 0
-        self.empty: list[str] = []
-        self.other_side = 0
-
-    def __iter__(self) -> Iterator[Located]:
-        for row in self.rows:
-            problem = self.columns.problem(row, self.count)
-            self.count += 1
-            if not problem.text:
-                self.empty.append(row.where)
-            elif self._on_this_side(problem):
-                yield problem, row.where
-            else:
-                self.other_side += 1
-
-    def finish(self) -> None:
-        """Say what only the end of the pass can tell."""
-        label = self.data.label
-        if not self.count:
-            raise AnabranchError(
-                f"{self.data.source if isinstance(self.data.source, str) else 'The list'} has no rows."
-            )
-        self.columns.check_named(label)
-        if self.empty:
-            log.warning(
-                f"{label}: left out {counted(len(self.empty), 'row')} with an empty problem: {some(self.empty)}"
-            )
-        if len(self.empty) == self.count:
-            raise AnabranchError(f"{label}: the problem is empty in every row.")
-        if self.other_side:
-            log.info(f"{label}: {counted(self.other_side, 'row')} of {self.count:,} on the other side of the holdout.")
-
-    def lacks(self, role: str, what: str) -> AnabranchError:
-        found = f" Its columns: {', '.join(self.columns.found)}." if self.columns.found else ""
-        return AnabranchError(
-            f"{self.data.label}: no row has {what}.{found} Name one with --{role}-column ({role}_column in a recipe)."
-        )
-
-    def _on_this_side(self, problem: Problem) -> bool:
-        if not (self.data.holdout and self.purpose):
-            return True
-        held_out = int.from_bytes(fingerprint(problem.text)[:8]) < self.data.holdout * 2**64
-        return held_out == (self.purpose == "eval")
-
-
-def fingerprint(text: str) -> bytes:
-    """Equal for two texts that are the same problem. Changing it would move problems across every holdout."""
-    return hashlib.blake2b(" ".join(text.split()).encode("utf-8", "surrogatepass"), digest_size=16).digest()
-
-
-def conflict(one: str | None, other: str | None) -> bool:
-    return one is not None and other is not None and one != other and canonical(one) != canonical(other)
 
 
 def read_problems(data: Data | Source) -> Iterator[Problem]:
@@ -106,43 +33,7 @@ def load_problems(
 
     `avoid` holds the evaluation problems. Near-duplicates of them draw a warning, or go under `decontaminate`.
     """
-    reader = Reader(data, purpose)
-    label, limit = reader.data.label, reader.data.limit
-    screen = _Screen(reader.data, avoid)
-    distinct: dict[tuple[str | None, bytes], Located] = {}
-    conflicts: dict[tuple[str | None, bytes], str] = {}
-    without_gold: list[str] = []
-    unreadable: list[str] = []
-    repeats = 0
-    seen = set()
-    for problem, where in reader:
-        key = problem.benchmark, fingerprint(problem.text)
-        if need_answer and problem.answer is None:
-            without_gold.append(where)
-        elif key in seen:
-            repeats += 1
-            if key in distinct and conflict((first := distinct[key][0]).answer, problem.answer):
-                conflicts[key] = f"{where} has {problem.answer!r:.40} after {first.answer!r:.40}"
-                del distinct[key]
-        elif need_answer and problem.answer is not None and (fault := gold_fault(problem.answer)):
-            unreadable.append(f"{where} ({problem.answer!r:.40}: {fault})")
-        else:
-            seen.add(key)
-            if not screen.removes(problem, where):
-                distinct[key] = problem, where
-            if reader.costly and len(distinct) == limit:
-                break
-    reader.finish()
-    if without_gold and not seen and not unreadable:
-        raise reader.lacks("answer", "a gold answer that is one value")
-    if repeats:
-        log.info(f"{label}: {reader.count:,} rows hold {counted(len(seen), 'distinct problem')}; each is used once.")
-    _warn_of(label, "row", "with no gold answer", without_gold)
-    _warn_of(label, "row", "with an unreadable gold", unreadable)
-    _warn_of(label, "problem", "with conflicting golds", list(conflicts.values()))
-    kept = list(islice(distinct.values(), limit))
-    screen.report(kept)
-    return _with_unique_ids(_any_left(reader, kept))
+    return _distinct(Reader(data, purpose), need_answer, avoid)
 
 
 def load_demonstrations(data: Data | Source, *, avoid: Sequence[Problem] = ()) -> list[Problem]:
@@ -161,7 +52,7 @@ def load_demonstrations(data: Data | Source, *, avoid: Sequence[Problem] = ()) -
     reader.finish()
     if without_response and not kept and not screen.removed:
         raise reader.lacks("response", "a response")
-    _warn_of(reader.data.label, "row", "with no response", without_response)
+    warn_of(without_response, f"{reader.data.label}: left out", "row", "with no response")
     screen.report(kept)
     return _any_left(reader, kept)
 
@@ -171,20 +62,88 @@ def convert(data: Data | Source, out: str | os.PathLike[str], *, distinct: bool 
 
     With `distinct`, each problem is written once and those with conflicting golds are left out.
     """
+    reader, out = Reader(data), Path(out)
+    source = reader.data.source
+    if out.suffix.lower() in (".csv", ".tsv", ".parquet", ".arrow", ".gz"):
+        raise AnabranchError(f"{out} would hold plain JSON Lines. Give it the suffix .jsonl.")
+    if isinstance(source, str) and out.resolve() == Path(source).resolve():
+        raise AnabranchError(f"{out} is the source, and would lose its other columns. Name another file.")
     written = 0
 
-    def plain(problems: Iterable[Problem]) -> Iterator[dict[str, Any]]:
+    def rows() -> Iterator[dict[str, Any]]:
         nonlocal written
-        for problem in problems:
+        for problem in _distinct(reader, False, ()) if distinct else _noting_golds(reader):
             written += 1
-            optional = {"response": problem.response, "data_source": problem.benchmark}
             row = {"id": problem.id, "problem": problem.text, "answer": problem.answer}
+            optional = {"response": problem.response, "data_source": problem.benchmark}
             yield row | {key: value for key, value in optional.items() if value is not None}
 
-    write_lines(
-        Path(out), plain(load_problems(data, purpose="train", need_answer=False) if distinct else read_problems(data))
-    )
+    write_lines(out, rows())
     return written
+
+
+def _noting_golds(reader: Reader) -> Iterator[Problem]:
+    golds = _Golds()
+    for problem, where in islice(reader, reader.data.limit):
+        golds.accept(problem, where)
+        yield problem
+    reader.finish()
+    golds.report(f"{reader.data.label} has")
+
+
+def _distinct(reader: Reader, need_answer: bool, avoid: Sequence[Problem]) -> list[Problem]:
+    label, limit = reader.data.label, reader.data.limit
+    screen, golds = _Screen(reader.data, avoid), _Golds()
+    # None stands for a problem that was seen and then left out.
+    seen: dict[tuple[str | None, bytes], Located | None] = {}
+    conflicts: list[str] = []
+    repeats = 0
+    for problem, where in reader:
+        if need_answer and not golds.accept(problem, where):
+            continue
+        key = problem.benchmark, fingerprint(problem.text)
+        if key not in seen:
+            seen[key] = None if screen.removes(problem, where) else (problem, where)
+            if reader.costly and len(seen) - len(conflicts) - len(screen.removed) == limit:
+                break
+            continue
+        repeats += 1
+        if (first := seen[key]) and conflict(first[0].answer, problem.answer):
+            conflicts.append(f"{where} has {problem.answer!r:.40} after {first[0].answer!r:.40}")
+            seen[key] = None
+        elif first and first[0].answer is None and problem.answer is not None:
+            seen[key] = problem, where
+    reader.finish()
+    if golds.missing and not seen and not golds.unreadable:
+        raise reader.lacks("answer", "a gold answer that is a single value")
+    if repeats:
+        log.info(f"{label}: {reader.count:,} rows hold {counted(len(seen), 'distinct problem')}; each is used once.")
+    golds.report(f"{label}: left out")
+    warn_of(conflicts, f"{label}: left out", "problem", "with conflicting golds")
+    kept = list(islice(filter(None, seen.values()), limit))
+    screen.report(kept)
+    return _with_unique_ids(_any_left(reader, kept))
+
+
+class _Golds:
+    """Notes the rows that cannot be graded."""
+
+    def __init__(self) -> None:
+        self.missing: list[str] = []
+        self.unreadable: list[str] = []
+
+    def accept(self, problem: Problem, where: str) -> bool:
+        if problem.answer is None:
+            self.missing.append(where)
+        elif fault := gold_fault(problem.answer):
+            self.unreadable.append(f"{where} has {problem.answer!r:.40} ({fault})")
+        else:
+            return True
+        return False
+
+    def report(self, opening: str) -> None:
+        warn_of(self.missing, opening, "row", "with no gold answer")
+        warn_of(self.unreadable, opening, "row", "with an unreadable gold")
 
 
 class _Screen:
@@ -213,11 +172,6 @@ class _Screen:
                     f"{label} holds {counted(len(found), 'near-duplicate')} of evaluation problems, which "
                     f"`decontaminate = true` removes: {some(found)}"
                 )
-
-
-def _warn_of(label: str, noun: str, cause: str, places: Sequence[str]) -> None:
-    if places:
-        log.warning(f"{label}: left out {counted(len(places), noun)} {cause}: {some(places)}")
 
 
 def _any_left(reader: Reader, kept: Sequence[Located]) -> list[Problem]:

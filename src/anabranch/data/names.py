@@ -1,6 +1,5 @@
 """Built-in names of data sets, and the `ID[:config][@split]` that names one on the Hub."""
 
-import os
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -58,10 +57,3 @@ def is_built_in(source: str) -> bool:
 def variable(*parts: str | None) -> str:
     """The environment variable that points a name at a local copy."""
     return re.sub(r"\W", "_", "_".join(filter(None, ("ANABRANCH_DATA", *parts)))).upper()
-
-
-def local_copy(name: str, config: str | None, split: str) -> str | None:
-    """The variable that is set for this split, if any. One without a split serves a name that has only one."""
-    config = None if config == NAMES[name].config else config
-    candidates = [variable(name, config, split), variable(name, config)]
-    return next((candidate for candidate in candidates if os.environ.get(candidate)), None)

@@ -8,7 +8,7 @@ from typing import Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from anabranch.data.names import is_built_in
-from anabranch.data.sources import label_of, split_path
+from anabranch.data.sources import is_file_name, label_of, split_path
 from anabranch.settings import Settings
 
 
@@ -64,7 +64,8 @@ class Data(Settings):
         if not isinstance(self.source, str) or is_built_in(self.source):
             return self
         found = split_path(self.source, Path(folder))
-        if found is None:
+        if found is None and (not is_file_name(self.source) or split_path(self.source, Path())):
             return self
-        path, split = found
+        # A file that is missing is made absolute too, so that the error says where it was sought.
+        path, split = found or (Path(folder, self.source), None)
         return self.replace(source=f"{path.absolute()}@{split}" if split else str(path.absolute()))

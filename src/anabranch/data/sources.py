@@ -48,17 +48,18 @@ def open_source(
         return _built_in(reference, purpose or "train", columns)
     if found := split_path(source, Path()):
         return Rows(_read_path(*found, purpose, columns))
-    if reference is None or "/" not in reference.name or _looks_local(reference.name):
+    if reference is None or is_file_name(reference.name) or Path(reference.name).parent.is_dir():
         raise AnabranchError(_not_found(source))
+    stream = limited or any(hub.large and hub.id == reference.name for hub in names.NAMES.values())
     splits = [reference.split] if reference.split else _SPLITS[purpose or "train"]
     rows = read_hub(
         names.HubSet(reference.name, reference.config),
         splits,
         strict=bool(reference.split),
-        stream=limited,
+        stream=stream,
         advice=f"No file or folder is called {source} either.",
     )
-    return Rows(rows, costly=limited)
+    return Rows(rows, costly=stream)
 
 
 def split_path(source: str, folder: Path) -> tuple[Path, str | None] | None:
@@ -103,23 +104,30 @@ def _built_in(reference: names.Reference, purpose: Purpose, columns: Sequence[st
         return Rows((Row(values, f"{name}@{split}, row {number}") for number, values in made), costly=True)
     hub = names.NAMES[name]
     split = split or next((split for split in _SPLITS[purpose] if split in hub.splits), hub.splits[0])
-    if variable := names.local_copy(name, config, split):
-        path = Path(os.environ[variable]).expanduser()
-        if not path.exists():
-            raise AnabranchError(f"{variable} points at {path}, which does not exist.")
-        several = len(hub.splits) > 1 and variable != names.variable(name, config, split)
-        if several and not path.is_dir():
-            raise AnabranchError(
-                f"{variable} names one file, but {name} has the splits {' and '.join(hub.splits)}. "
-                f"Set {variable}_{split.upper()}, or point {variable} at a folder that holds both."
-            )
-        log.info(f"Reading {name}@{split} from {path}.")
-        return Rows(_read_path(path, split if several else None, None, columns), costly=hub.large)
-    advice = (
-        f"To use a local copy, set {names.variable(name, config, split if len(hub.splits) > 1 else None)} to its path."
-    )
+    if split not in hub.splits:
+        raise AnabranchError(f"{name} has no split '{split}'. {suggest(split, hub.splits)}")
+    config = None if config == hub.config else config
+    for_split, for_all = names.variable(name, config, split), names.variable(name, config)
+    several = len(hub.splits) > 1
+    for variable, pick in ((for_split, None), (for_all, split if several else None)):
+        if os.environ.get(variable):
+            log.info(f"Reading {name}@{split} from {os.environ[variable]}.")
+            return Rows(_local_copy(variable, pick, columns), costly=hub.large)
+    advice = f"To use a local copy, set {for_split if several else for_all} to its path."
     hub = replace(hub, config=config or hub.config)
     return Rows(read_hub(hub, [split], strict=True, stream=hub.large, advice=advice), costly=hub.large)
+
+
+def _local_copy(variable: str, split: str | None, columns: Sequence[str]) -> Iterator[Row]:
+    for path in (Path(part).expanduser() for part in os.environ[variable].split(os.pathsep) if part):
+        if not path.exists():
+            raise AnabranchError(f"{variable} points at {path}, which does not exist.")
+        if split and not path.is_dir():
+            raise AnabranchError(
+                f"{variable} names a file, which would serve for every split. "
+                f"Set {variable}_{split.upper()}, or point {variable} at a folder with a file for each split."
+            )
+        yield from _read_path(path, split, None, columns)
 
 
 def _read_path(path: Path, split: str | None, purpose: Purpose | None, columns: Sequence[str]) -> Iterator[Row]:
@@ -160,11 +168,9 @@ def _files_in(folder: Path, split: str | None, purpose: Purpose | None) -> list[
     return list(words)
 
 
-def _looks_local(name: str) -> bool:
-    path = Path(name)
-    return bool(re.fullmatch(r"\.(json|par|pq|[ct]sv|txt|gz|xls|arrow|ndjson).{0,5}", path.suffix.lower())) or (
-        path.parent.is_dir()
-    )
+def is_file_name(source: str) -> bool:
+    """Whether the suffix is a data file's, or a near miss. Hub ids have dots too, as in `owner/set-1.4M`."""
+    return bool(re.search(r"\.(js|par|pq|[ct]sv|txt|gz|xls|arrow|ndjs)[a-z]{0,5}$", source, re.IGNORECASE))
 
 
 def _not_found(source: str) -> str:

@@ -1,18 +1,23 @@
 """CSV and TSV as spreadsheets save them: any usual delimiter, a title above the header, blank rows and columns."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import IO
 
-from anabranch.data.columns import USUAL_NAMES, fold
-from anabranch.data.row import MAX_ROW_CHARACTERS, Row, counted
+from anabranch.data.cells import fold
+from anabranch.data.columns import USUAL, USUAL_NAMES
+from anabranch.data.row import MAX_ROW_CHARACTERS, Row, counted, some
 from anabranch.errors import AnabranchError
 from anabranch.progress import log
 
 _DELIMITERS = ",\t;|"
 _HEADER_LINES = 30
+_GROUPED = re.compile(r"[-−]?[1-9]\d{0,2}(?:(?:,\d{3})+|\.\d{3})")
+_DECIMAL_POINT = re.compile(r"[-−]?\d*\.\d+")
+_DECIMAL_COMMA = re.compile(r"[-−]?\d+(?:[.\s]\d{3})*,\d+|[-−]?\d{1,3}(?:\.\d{3}){2,}")
 
 
 def read_table(file: IO[str], name: str, columns: Sequence[str] = ()) -> Iterator[Row]:
@@ -31,6 +36,10 @@ def read_table(file: IO[str], name: str, columns: Sequence[str] = ()) -> Iterato
     if repeated := [column for column, count in Counter(header).items() if column and count > 1]:
         raise AnabranchError(f"{where}: two columns are called '{repeated[0]}'. Rename one.")
     width = max(index for index, column in enumerate(header, 1) if column)
+    golds = {*USUAL["answer"], *map(fold, columns)}
+    # Spreadsheets separate by semicolons where the comma is the decimal sign.
+    local = [index for index, column in enumerate(header) if delimiter == ";" and fold(column) in golds]
+    commas = _Commas()
     for cells, where in records:
         if any(cell.strip() for cell in cells[width:]):
             raise AnabranchError(
@@ -41,7 +50,36 @@ def read_table(file: IO[str], name: str, columns: Sequence[str] = ()) -> Iterato
             log.info(f"{where}: skipped a repeat of the header.")
             continue
         cells += [""] * (width - len(cells))
+        for index in local:
+            commas.note(cells[index].strip(), where)
         yield Row({column: cell for column, cell in zip(header, cells, strict=False) if column}, where)
+    commas.settle()
+
+
+class _Commas:
+    """Watches for golds whose meaning depends on the decimal sign, until one shows that the sign is a point."""
+
+    def __init__(self) -> None:
+        self.point = False
+        self.grouped: list[str] = []
+        self.decimal: list[str] = []
+
+    def note(self, gold: str, where: str) -> None:
+        if _GROUPED.fullmatch(gold):
+            self.grouped.append(f"{where} has {gold}")
+        elif _DECIMAL_COMMA.fullmatch(gold):
+            self.decimal.append(f"{where} has {gold}")
+        elif _DECIMAL_POINT.fullmatch(gold):
+            self.point = True
+
+    def settle(self) -> None:
+        if self.decimal and not self.point:
+            raise AnabranchError(
+                f"{some(self.decimal)}. In a file separated by semicolons, that may be a decimal comma or a list. "
+                "Write a number as 1234.5, and a list with a space after each comma."
+            )
+        if doubtful := self.decimal or ([] if self.point else self.grouped):
+            log.warning(f"Taking the point, and not the comma, as the decimal sign: {some(doubtful)}")
 
 
 def _lines(file: IO[str], name: str) -> Iterator[str]:

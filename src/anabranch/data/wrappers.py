@@ -5,49 +5,55 @@ An instruction speaks of how to respond and not of the subject. Whatever might b
 
 import re
 
-_WORKING = r"step[ -]by[ -]step|think(?:ing)? (?:carefully|first)|reasoning (?:process|chain)"
-_MARKER = r"(?:final )?answer\W{0,2}:|\\boxed\s*\{+\s*\}+|####|</?answer>"
-_ABOUT_RESPONDING = re.compile(f"{_WORKING}|{_MARKER}", re.IGNORECASE)
+from anabranch.data.row import SPACE
+
+_MARKER = r"(?:final )?answer\W{0,2}:|\\boxed\s?\{+\s?\}+|####|</?answer>"
+_DIRECTIVE = re.compile(rf"step[ -]by[ -]step|{_MARKER}", re.IGNORECASE)
+_OF_RESPONDING = re.compile(r"\b(?:answer|respon[sd]|reason|think|step[ -]by|solution|parallel\b)|</?[a-z]+>", re.I)
+_FORMULA = re.compile(r"[\d=]|\\(?!boxed)[a-zA-Z]")
 _OPENING = re.compile(
     r"(?:please )?(?:solve|answer|work (?:out|through)) (?:the|this) (?:following |given )?(?:\w+ ){0,2}?"
-    r"(?:problem|question)(?: below)?(?: step[ -]by[ -]step| carefully)?[.:]",
+    r"(?:problem|question)(?: below)?(?: step[ -]by[ -]step| (?:one )?step at a time| carefully)?[.:]",
     re.IGNORECASE,
 )
-_LABEL = re.compile(r"\n\n(?:Problem|Question):\s*")
-# One closing sentence, made only of words, the marker and its punctuation: a digit or a formula may be the problem's.
-_CLOSING = re.compile(
-    r"(?<=\s)(?:Let'?s|Let us|Please|Remember|Think|Reason|Put|Output|(?:End|Write|Give) your)\b"
-    rf"(?i:{_MARKER}|step-by-step|[a-z ,'\"`]){{,200}}+[.!]?\Z"
+_LABEL = re.compile(r"\n\n(?:Problem|Question):[ \n]*")
+_CLOSING_START = re.compile(r"(?<=[\s.?$])(?:Let|Please|Remember|Think|Reason|Put|Output|End|Write|Give)\b")
+# Any other word, as in "give the answer in \boxed{} as a percentage", says something about the problem.
+_CLOSING_WORD = (
+    r"let['’]?s|let|us|please|remember|think|reason|step|by|carefully|first|then|and|put|output|write|give|end|enclose"
+    r"|your|the|a|its|own|final|last|answer|result|response|line|tags?|format|to|on|in|inside|within|after|with|using"
+    r"|starting|followed"
 )
+_CLOSING = re.compile(rf"(?:{_MARKER}|(?:{_CLOSING_WORD})\b|[\s,.!'\"“”`$*-])++", re.IGNORECASE)
 _CLOSING_REACH = 240
-# Not `str.strip`, which would take the form feed that a damaged `\frac` starts with.
-_SPACE = " \t\r\n\xa0"
 
 
 def unwrap(prompt: str) -> str:
     """The problem alone."""
-    whole = prompt.strip(_SPACE)
+    whole = prompt.strip(SPACE)
     return _without_closing(_without_opening(whole)) or whole
 
 
 def _without_opening(text: str) -> str:
-    if not _OPENING.match(text):
+    opening = _OPENING.match(text)
+    if not opening:
         return text
     label = _LABEL.search(text)
-    if label and _is_instruction(text[: label.start()]):
+    if label and _is_instruction(text[: label.start()], text[opening.end() : label.start()].split("\n\n")):
         return text[label.end() :]
     head, _, rest = text.partition("\n\n")
-    return rest.lstrip(_SPACE) if rest and _is_instruction(head) else text
+    if rest and _is_instruction(head, re.split(r"\.\s|\n", head[opening.end() :])):
+        return rest.lstrip(SPACE)
+    return text
 
 
-def _is_instruction(text: str) -> bool:
-    return bool(_ABOUT_RESPONDING.search(text)) and not re.search(r"[\d=]|\\(?!boxed)[a-zA-Z]", text)
+def _is_instruction(text: str, parts: list[str]) -> bool:
+    every_part = all(_OF_RESPONDING.search(part) for part in parts if part.strip())
+    return every_part and bool(_DIRECTIVE.search(text)) and not _FORMULA.search(text)
 
 
 def _without_closing(text: str) -> str:
-    for _ in range(3):
-        closing = _CLOSING.search(text, max(0, len(text) - _CLOSING_REACH))
-        if not closing or not _ABOUT_RESPONDING.search(closing[0]):
-            break
-        text = text[: closing.start()].rstrip(_SPACE)
+    for start in _CLOSING_START.finditer(text, max(0, len(text) - _CLOSING_REACH)):
+        if _CLOSING.fullmatch(text, start.start()) and _DIRECTIVE.search(text, start.start()):
+            return text[: start.start()].rstrip(SPACE)
     return text

@@ -1,0 +1,111 @@
+"""A row's values: found by name in any case and with dots, and read as text or as a chat."""
+
+import ast
+import json
+import math
+import re
+from collections.abc import Collection, Mapping
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+from anabranch.data.row import SPACE, Row
+from anabranch.errors import AnabranchError
+
+MISSING: Any = object()
+Messages = tuple[dict[str, str], ...]
+
+_SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant"}
+
+
+@lru_cache(maxsize=4096)
+def fold(name: object) -> str:
+    """`Final Answer`, `final-answer` and `finalAnswer` are all `final_answer`."""
+    return re.sub(r"[\s_-]+|(?<=[a-z])(?=[A-Z])", "_", str(name).strip()).lower()
+
+
+class Cells:
+    def __init__(self, row: Row) -> None:
+        self.values, self.where = row
+        self.keys: dict[str, list[str]] = {}
+        for key in self.values:
+            self.keys.setdefault(fold(key), []).append(key)
+
+    def get(self, name: str, named: Collection[str] = ()) -> tuple[str, Any]:
+        """The column as the row spells it, and its value or MISSING. `named` settles a tie between spellings."""
+        if keys := self.keys.get(fold(name)):
+            key, *twins = [key for key in keys if key in named] or keys
+            if name in named and name in keys:
+                key, twins = name, []
+            for twin in twins:
+                if scalar(self.values[twin]) != scalar(self.values[key]):
+                    raise AnabranchError(
+                        f"{self.where}: the columns '{key}' and '{twin}' differ, and either could be '{name}'. "
+                        "Rename one, or name the right one with its flag."
+                    )
+            return key, self.values[key]
+        value: Any = self.values
+        for part in name.split("."):
+            value = _inside(value, part)
+        return name, value
+
+
+def scalar(value: Any) -> str | None:
+    """A single value as a person would write it: 27.0 is 27, and 1e-07 is 0.0000001. None for anything else."""
+    if isinstance(value, str):
+        return value.strip(SPACE) or None
+    value = _parsed(value)
+    if isinstance(value, list | tuple) and len(value) == 1:
+        return scalar(value[0])
+    if value is None or value is MISSING or is_nested(value):
+        return None
+    if isinstance(value, float):
+        return None if math.isnan(value) else format(Decimal(repr(value)), "f").removesuffix(".0")
+    return str(value)
+
+
+def is_nested(value: Any) -> bool:
+    return isinstance(value, list | tuple | Mapping | bytes)
+
+
+def chat(value: Any, where: str) -> Messages | None:
+    """The messages that a value holds, in OpenAI's or ShareGPT's layout, or None if it is no chat."""
+    turns = _parsed(value)
+    if not (isinstance(turns, list | tuple) and turns and all(isinstance(turn, Mapping) for turn in turns)):
+        return None
+    messages = []
+    for turn in turns:
+        fields = {fold(key): inner for key, inner in turn.items()}
+        role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value")) or ""
+        if not isinstance(role, str):
+            return None
+        if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("text") for part in content):
+            content = "\n".join(str(part["text"]) for part in content)
+        if not isinstance(content, str):
+            raise AnabranchError(f"{where}: a message holds something other than text.")
+        messages.append({"role": _SPEAKERS.get(role.lower(), role.lower()), "content": content})
+    return tuple(messages)
+
+
+def _inside(value: Any, part: str) -> Any:
+    value = _parsed(value)
+    if isinstance(value, Mapping):
+        if part in value:
+            return value[part]
+        return next((inner for key, inner in value.items() if fold(key) == fold(part)), MISSING)
+    if isinstance(value, list | tuple) and re.fullmatch(r"-?\d{1,9}", part) and -len(value) <= int(part) < len(value):
+        return value[int(part)]
+    return MISSING
+
+
+def _parsed(value: Any) -> Any:
+    """The list or object that a JSON string or a NumPy array stands for."""
+    if not isinstance(value, str):
+        return value.tolist() if hasattr(value, "tolist") else value
+    try:
+        if value.startswith(("{'", "[{'")):
+            # pandas writes nested values to CSV as Python literals.
+            return ast.literal_eval(value)
+        return json.loads(value) if value.startswith(("{", "[")) else value
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return value
