@@ -59,7 +59,9 @@ def _numeral(text: str, *_: Any, **__: Any) -> Any:
 
 
 def _read(latex: str) -> Any:
-    value = latex2sympy(latex, normalization_config=None, conversion_config=ConversionConfig(lowercase_symbols=False))
+    latex = latex.replace("°", r"^\circ").replace("<=", r"\le ").replace(">=", r"\ge ")
+    settings = ConversionConfig(lowercase_symbols=False, interpret_as_mixed_fractions=False)
+    value = latex2sympy(latex, convert_degrees=True, normalization_config=None, conversion_config=settings)
     return value.xreplace({symbol: sympy.I for symbol in value.free_symbols if symbol.name == "i"})
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 _TAG = re.compile(r"<(/?)(Parallel|Path|Summary|(?i:think|thinking|thought))>")
@@ -17,6 +18,7 @@ _MARKER = re.compile(
     | (?P<letter>^[ \t]{0,8}(?-i:A):)""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
+_HINT = re.compile("nswer|NSWER|####|A:|答案")
 _END_TAG = re.compile(r"</answer>", re.IGNORECASE)
 _BLANK = re.compile(r"(?:\s|[*_]{2,}(?=\s)|[*_}](?=\n)|```\w*(?=\n))*+")
 _DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*?\\begin\{.*\\end\{\w+\*?\}[^\n]*", re.DOTALL)
@@ -100,7 +102,7 @@ def _markers(text: str) -> tuple[list[_Span], _Span | None]:
     text = text.rstrip("*_ \t\n")
     last_line = text.rfind("\n")
     end_tag: re.Match[str] | None = _END_TAG.search(text)
-    for marker in _MARKER.finditer(text):
+    for marker in _find_markers(text):
         span = _Span(marker.lastgroup or "", marker.start(), marker.end())
         if span.body == len(text):
             continue
@@ -125,13 +127,21 @@ def _markers(text: str) -> tuple[list[_Span], _Span | None]:
     return firm, loose
 
 
+def _find_markers(text: str) -> Iterator[re.Match[str]]:
+    """Nearly all lines hold no marker, and a cheap pattern skips them several times faster."""
+    end = 0
+    while hint := _HINT.search(text, end):
+        end = _line_end(text, hint.end(), len(text))
+        yield from _MARKER.finditer(text, text.rfind("\n", 0, hint.start()) + 1, end)
+
+
 def _boxes(text: str) -> list[_Span]:
     """The outermost boxes that are closed and not empty."""
-    if "box" not in text:
+    if (first := text.find("box")) < 0:
         return []
     boxes: list[_Span] = []
     depth = start = body = 0
-    for token in _BOX.finditer(text):
+    for token in _BOX.finditer(text, max(0, first - len(r"\frame"))):
         if depth:
             depth += 1 if token[1] or token[0] == "{" else -1 if token[0] == "}" else 0
             if not depth and text[body : token.start()].strip():
