@@ -1,1 +1,52 @@
-"""Train and evaluate language models that reason in parallel branches."""
+"""Train and evaluate language models that reason in parallel branches.
+
+The names here are the public API. Each is imported on first use, so that the command starts without loading torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from anabranch.data import Data as Data
+    from anabranch.errors import AnabranchError as AnabranchError
+    from anabranch.evaluation.evaluate import Evaluation as Evaluation
+    from anabranch.evaluation.scores import Score as Score
+    from anabranch.grading import grade as grade
+    from anabranch.inference import evaluate as evaluate
+    from anabranch.inference import generate as generate
+    from anabranch.model.model import Model as Model
+    from anabranch.model.model import load_model as load_model
+    from anabranch.problem import Problem as Problem
+    from anabranch.recipes.run import Run as Run
+    from anabranch.recipes.run import run as run
+    from anabranch.settings import EngineSettings as EngineSettings
+    from anabranch.settings import Prompt as Prompt
+    from anabranch.settings import Sampling as Sampling
+    from anabranch.trace import Trace as Trace
+    from anabranch.trace import read_traces as read_traces
+
+_MODULES = {
+    "data": ["Data"],
+    "errors": ["AnabranchError"],
+    "evaluation.evaluate": ["Evaluation"],
+    "evaluation.scores": ["Score"],
+    "grading": ["grade"],
+    "inference": ["evaluate", "generate"],
+    "model.model": ["Model", "load_model"],
+    "problem": ["Problem"],
+    "recipes.run": ["Run", "run"],
+    "settings": ["EngineSettings", "Prompt", "Sampling"],
+    "trace": ["Trace", "read_traces"],
+}
+__all__ = sorted(name for names in _MODULES.values() for name in names)
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"anabranch.{module}"), name)
+    raise AttributeError(f"module 'anabranch' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

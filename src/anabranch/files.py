@@ -27,6 +27,26 @@ def atomic(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+@contextmanager
+def locked(folder: Path | None) -> Iterator[None]:
+    """Make the folder, and refuse a second process in it. The system drops the lock of a process that dies."""
+    if folder is None:
+        yield
+        return
+    from filelock import FileLock, Timeout  # It imports asyncio, which the command's start-up can do without.
+
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise AnabranchError(f"Another process is working in {folder}.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def write_json(path: Path, value: Any) -> None:
     with atomic(path) as draft:
         draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
@@ -39,10 +59,18 @@ def read_json(path: Path) -> Any:
         raise AnabranchError(f"{path} is not valid JSON: {error}") from None
 
 
-def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    """Write a whole JSON Lines file."""
+def check_writable(path: Path) -> None:
+    """Fail now, and not after the work whose result goes there."""
     if path.is_dir():
         raise AnabranchError(f"{path} is a folder; name a file to write.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise AnabranchError(f"The folder {path.parent} is not writable.")
+
+
+def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Write a whole JSON Lines file."""
+    check_writable(path)
     with atomic(path) as draft, draft.open("wb") as file:
         file.writelines(map(_line, rows))
 
@@ -54,19 +82,24 @@ def append_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
         file.writelines(map(_line, rows))
 
 
-def recover_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """Yield the rows of a log, if there is one, and then cut off a torn last line so that appending can go on."""
-    if not path.exists():
-        return
-    with path.open("r+b") as file:
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the rows of a log, without a torn last line."""
+    with path.open("rb") as file:
         for number, line in enumerate(file, 1):
-            if not line.endswith(b"\n"):
-                file.truncate(file.tell() - len(line))
-                return
             try:
                 yield json.loads(line)
             except ValueError as error:
-                raise AnabranchError(f"{path}, line {number}, is not valid JSON: {error}") from None
+                if line.endswith(b"\n"):
+                    raise AnabranchError(f"{path}, line {number}, is not valid JSON: {error}") from None
+
+
+def recover_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """Cut a torn last line off a log so that appending can go on, and yield its rows. A missing log has none."""
+    if not path.exists():
+        return iter(())
+    with path.open("r+b") as file:
+        file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+    return read_lines(path)
 
 
 def check_version(found: Any, newest: int, what: object) -> None:

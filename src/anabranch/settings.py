@@ -1,7 +1,9 @@
 """The base of all settings, and those that say how to sample. Flags, validation and the reference come from these."""
 
 import difflib
+import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -10,6 +12,7 @@ from anabranch.errors import AnabranchError
 
 Join = Literal["merge", "reencode"]
 MAX_PATHS = 16
+_PROMPT_NAMES = ("parallel", "baseline", "think", "as-is", "raw")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -75,33 +78,49 @@ class Prompt(Settings):
 
     @model_validator(mode="after")
     def _check_template(self) -> Self:
-        names = ("parallel", "baseline", "think", "as-is", "raw")
-        if self.template not in names and "{problem}" not in self.template:
+        if self.template not in _PROMPT_NAMES and "{problem}" not in self.template:
             raise ValueError(
                 f"the prompt '{self.template[:60]}' is not a built-in name, a file, or a template with {{problem}} "
-                f"in it. {suggest(self.template, names)}"
+                f"in it. {suggest(self.template, _PROMPT_NAMES)}"
             )
         return self
+
+
+def read_template(name: str, *folders: Path) -> str:
+    """The text of the file that `name` names from one of the folders; `name` itself if there is none."""
+    if name not in _PROMPT_NAMES and "{problem}" not in name:
+        for folder in folders:
+            if os.path.isfile(folder / name):  # noqa: PTH113 (pathlib raises on a name that is too long)
+                return (folder / name).read_text(encoding="utf-8-sig").rstrip("\n")
+    return name
+
+
+def differences(old: Any, new: Any, key: str = "") -> list[str]:
+    """The dotted keys at which two dumps of settings differ."""
+    if not isinstance(old, Mapping) or not isinstance(new, Mapping):
+        return [] if old == new else [key]
+    names = dict.fromkeys([*old, *new])
+    return [each for name in names for each in differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))]
 
 
 class Decoding(Settings):
     """The shape and the distribution of a response."""
 
-    paths: int = Field(2, ge=1, le=MAX_PATHS)
+    paths: int = Field(default=2, ge=1, le=MAX_PATHS)
     """Paths in each block."""
     fork: Literal["model", "always", "never"] = "model"
     """Who opens blocks: the model; `always` also forces one at the start; `never` is the sequential baseline."""
-    max_blocks: int = Field(4, ge=0)
+    max_blocks: int = Field(default=4, ge=0)
     """Most blocks in a response."""
-    max_tokens: int = Field(1024, ge=1)
+    max_tokens: int = Field(default=1024, ge=1)
     """Most tokens in a response, with forced tokens and all paths counted."""
-    min_tokens: int = Field(0, ge=0)
+    min_tokens: int = Field(default=0, ge=0)
     """The end token is banned until the response has this many tokens."""
-    temperature: float = Field(1.0, ge=0)
+    temperature: float = Field(default=1.0, ge=0)
     """Divides the logits; 0 takes the likeliest token."""
-    top_k: int = Field(0, ge=0)
+    top_k: int = Field(default=0, ge=0)
     """Sample among this many likeliest tokens; 0 for all."""
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     """Sample among the likeliest tokens that hold this much probability."""
 
 
@@ -112,3 +131,16 @@ class Sampling(Decoding):
     """What follows a block sees each path as it was written (`merge`), or the flat text (`reencode`)."""
     seed: int = 0
     """Seed of the random numbers."""
+
+
+class EngineSettings(Settings):
+    """How the local engine uses the machine. They change its speed, and not what it samples."""
+
+    pool_tokens: int | None = Field(default=None, ge=1)
+    """Tokens in the KV pool; by default what fits in half of the free memory."""
+    max_responses: int = Field(default=256, ge=1)
+    """Most responses in progress at once."""
+    max_pass_tokens: int = Field(default=2048, ge=1)
+    """Most tokens in one forward pass."""
+    kernel: Literal["auto", "plain", "packed"] = "auto"
+    """Matrix routine on a CPU; `auto` times both at the start."""

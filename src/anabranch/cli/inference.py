@@ -1,0 +1,123 @@
+"""`anabranch generate` and `anabranch eval`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from anabranch.cli import columns, flags
+from anabranch.errors import AnabranchError
+from anabranch.settings import EngineSettings, Sampling
+
+
+@flags.with_settings
+def generate(
+    problem: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="The problem to answer.")] = None,
+    *,
+    model: flags.ModelName,
+    data: Annotated[str | None, typer.Option(metavar="SRC", help="Answer a data set instead.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the traces here, as JSON Lines.")] = None,
+    samples: Annotated[int, typer.Option(min=1, metavar="N", help="Responses to each problem.")] = 1,
+    limit: flags.Limit = None,
+    sampling: Sampling,
+    prompt: flags.PromptName = None,
+    system: flags.System = None,
+    chat_arguments: flags.ChatArguments = None,
+    problem_column: columns.ProblemColumn = None,
+    answer_column: columns.AnswerColumn = None,
+    id_column: columns.IdColumn = None,
+    device: flags.Device = "auto",
+    precision: flags.Precision = "auto",
+    engine: EngineSettings,
+    as_json: flags.Json = False,
+) -> None:
+    """Answer a problem or a data set. Flags left out take the model's own settings."""
+    if (problem is None) == (data is None):
+        raise AnabranchError("Give either a PROMPT or --data.")
+    asking = flags.prompt_from(prompt, system, chat_arguments)
+
+    from anabranch import inference
+    from anabranch.cli import display
+    from anabranch.data import Data
+    from anabranch.model.model import load_model
+
+    names = {"problem_column": problem_column, "answer_column": answer_column, "id_column": id_column}
+    source = None if data is None else Data.parse({"source": data, "limit": limit, **names})
+    loaded = load_model(model, device=device, precision=precision)
+    traces = inference.generate(
+        loaded, problem, data=source, samples=samples, prompt=asking, sampling=sampling, engine=engine, out=out
+    )
+    for trace in traces if out is None or problem is not None else ():
+        if as_json:
+            print(json.dumps(trace.to_row()))
+        elif sys.stdout.isatty():
+            display.show_trace(trace)
+        else:
+            print(trace.text, end="\n" if trace is traces[-1] else "\n\n")
+
+
+@flags.with_settings
+def evaluate(
+    more: Annotated[list[str] | None, typer.Argument(metavar="[SRC]...", help="Further data sets.")] = None,
+    *,
+    model: flags.ModelName,
+    data: Annotated[list[str] | None, typer.Option(metavar="SRC", help="A data set; more may follow it.")] = None,
+    protocol: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A paper's data and settings: parallel-r1 or pcl-reasoner.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep traces and results here; by default under runs/.")
+    ] = None,
+    samples: Annotated[int | None, typer.Option(min=1, metavar="N", help="Responses to each problem.")] = None,
+    k: Annotated[int | None, typer.Option("--k", min=1, help="The k of pass@k; by default the samples.")] = None,
+    vote_tokens: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Vote among the first samples that fit in N tokens.")
+    ] = None,
+    reward: Annotated[str | None, typer.Option(metavar="NAME|FILE.py:FUNCTION", help="Also report a reward.")] = None,
+    limit: flags.Limit = None,
+    sampling: Sampling,
+    prompt: flags.PromptName = None,
+    system: flags.System = None,
+    chat_arguments: flags.ChatArguments = None,
+    problem_column: columns.ProblemColumn = None,
+    answer_column: columns.AnswerColumn = None,
+    id_column: columns.IdColumn = None,
+    device: flags.Device = "auto",
+    precision: flags.Precision = "auto",
+    engine: EngineSettings,
+    as_json: flags.Json = False,
+) -> None:
+    """Score a model on benchmarks. Running it again resumes."""
+    asking = flags.prompt_from(prompt, system, chat_arguments)
+
+    from anabranch import inference
+    from anabranch.cli import display
+    from anabranch.data import Data
+    from anabranch.model.model import load_model
+    from anabranch.progress import log
+
+    names = {"problem_column": problem_column, "answer_column": answer_column, "id_column": id_column}
+    sources = [Data.parse({"source": source, **names}) for source in (*(data or ()), *(more or ()))]
+    evaluation = inference.evaluate(
+        load_model(model, device=device, precision=precision),
+        *sources,
+        protocol=protocol,
+        samples=samples,
+        k=k,
+        vote_tokens=vote_tokens,
+        limit=limit,
+        reward=reward,
+        prompt=asking,
+        sampling=sampling,
+        engine=engine,
+        out=out,
+        under="runs",
+    )
+    if as_json:
+        scores = [*evaluation.scores, *[evaluation.average] * (len(evaluation.scores) > 1)]
+        print(json.dumps([score.to_row() for score in scores], indent=2))
+    else:
+        display.show_scores(evaluation.scores)
+    log.info(f"The traces and results are in {evaluation.folder}.")

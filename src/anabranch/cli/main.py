@@ -1,0 +1,31 @@
+"""The command's entry point."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from anabranch.cli import data, grade, inference, run
+from anabranch.errors import AnabranchError
+
+app = typer.Typer(
+    help="Train and evaluate language models that reason in parallel branches.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(run.run)
+app.command()(run.recipes)
+app.command()(inference.generate)
+app.command("eval")(inference.evaluate)
+app.command()(grade.grade)
+app.add_typer(data.app, name="data")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="anabranch")
+    except (AnabranchError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,63 @@
+"""A generated task that a tiny model learns in a minute: add a row of digits.
+
+A config is a level, then optionally a style of demonstration, then optionally `hasty`: `hard`, `easy-parallel`,
+`mixed-sequential-hasty`. Hasty demonstrations are imperfect on purpose: some state the sum with no working, which a
+small model cannot imitate reliably. That leaves RL something to find.
+"""
+
+import hashlib
+import random
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise, product
+
+from anabranch.errors import AnabranchError
+from anabranch.markup import Block, render
+from anabranch.settings import suggest
+
+_TERMS = {"easy": (3,), "hard": (5,), "mixed": (3, 4, 5)}
+_CONFIGS = [f"{level}{style}{haste}" for level in _TERMS for style in ("", "-parallel") for haste in ("", "-hasty")]
+_SPLITS = ("train", "validation", "test")
+_ROWS = 12_000
+_HASTY_SHARE = 0.4
+
+
+def rows(config: str | None, split: str) -> Iterator[dict[str, str]]:
+    """A level with few problems repeats them in `train`, with fresh demonstrations. No problem is in two splits."""
+    config = config or "hard"
+    if config not in _CONFIGS:
+        raise AnabranchError(f"arithmetic has no config '{config}'. {suggest(config, _CONFIGS)}")
+    if split not in _SPLITS:
+        raise AnabranchError(f"arithmetic has no split '{split}'. {suggest(split, _SPLITS)}")
+    level, *style = config.split("-")
+    rng = random.Random(f"{level} {split}")
+    pools = [[terms for terms in product(range(1, 10), repeat=n) if _split(terms) == split] for n in _TERMS[level]]
+    for pool in pools:
+        rng.shuffle(pool)
+    repeats = split == "train" and style
+    for i in range(_ROWS if repeats else min(_ROWS, len(pools) * min(map(len, pools)))):
+        pool = pools[i % len(pools)]
+        terms = pool[i // len(pools) % len(pool)]
+        if "hasty" in style and rng.random() < _HASTY_SHARE:
+            working = ""
+        elif "parallel" in style:
+            paths = tuple(_add_up(terms[:: rng.choice((1, -1))]) for _ in range(2))
+            working = render([Block(paths, f"Both give {sum(terms)}"), "\n"])
+        else:
+            working = _add_up(terms[:: rng.choice((1, -1))]) + "\n"
+        problem = "+".join(map(str, terms))
+        yield {
+            "id": problem,
+            "problem": problem,
+            "answer": str(sum(terms)),
+            "response": f"{working}Final Answer: {sum(terms)}",
+        }
+
+
+def _split(terms: Sequence[int]) -> str:
+    # Sorted, so that no reordering of a held-out problem is trained on.
+    tenth = hashlib.blake2b(bytes(sorted(terms)), digest_size=4).digest()[0] % 10
+    return {0: "test", 1: "validation"}.get(tenth, "train")
+
+
+def _add_up(terms: Sequence[int]) -> str:
+    return ", ".join(f"{before}+{after - before}={after}" for before, after in pairwise(accumulate(terms)))

@@ -1,0 +1,101 @@
+"""A response while it is being written: its graph, its open branches, and the tokens that the runtime forces."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from anabranch import graph
+from anabranch.grammar import PARALLEL, PATH, PATH_END, SUMMARY_END, Grammar, State
+from anabranch.graph import Segment
+from anabranch.settings import Sampling
+
+TRUNK = 0
+
+
+@dataclass(eq=False, slots=True)
+class Branch:
+    """A place where the model is writing: the trunk (main chain and summaries) or one path."""
+
+    segment: Segment
+    state: State
+    limit: int
+    """The length that `ids` may reach in this state."""
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float | None] = field(default_factory=list)
+    path: int = TRUNK
+
+    def write(self, token: int, logprob: float | None = None) -> None:
+        self.segment.ids.append(token)
+        self.ids.append(token)
+        self.logprobs.append(logprob)
+
+
+class Draft:
+    """Takes one sampled token at a time for any open branch, until none is open.
+
+    `prefix` is the prompt without its last token, which starts the response's own first segment. That way every
+    logit that a response needs comes from a segment that it does not share.
+    """
+
+    def __init__(self, prefix: Segment, last_prompt_id: int, grammar: Grammar, sampling: Sampling) -> None:
+        self.grammar = grammar
+        self.sampling = sampling
+        self.trunk = Branch(Segment([last_prompt_id], [prefix]), State.MAIN, sampling.max_tokens)
+        self.segments = [prefix, self.trunk.segment]
+        """Those that later tokens will see, parents first."""
+        self.open = [self.trunk]
+        self.paths: list[Branch] = []
+        self.blocks = 0
+        self.finish: Literal["stop", "length"] = "stop"
+        if sampling.fork == "always":
+            self.push(self.trunk, grammar.id_of(PARALLEL), None)
+
+    def allowed(self, branch: Branch) -> int:
+        return self.grammar.allowed(branch.state, self.sampling, len(self.trunk.ids), self.blocks)
+
+    def push(self, branch: Branch, token: int, logprob: float | None) -> None:
+        branch.write(token, logprob)
+        tag = self.grammar.tag_of.get(token)
+        if tag == PARALLEL:
+            self._fork()
+        elif tag == PATH_END:
+            self.open.remove(branch)
+            if not self.open:
+                self._join()
+        elif token in self.grammar.ends:
+            self.open = []
+        else:
+            if tag == SUMMARY_END:
+                branch.state, branch.limit = State.MAIN, self.sampling.max_tokens
+            self._keep_to_budget(branch)
+
+    def _keep_to_budget(self, branch: Branch) -> None:
+        if branch.state is State.MAIN:
+            if len(branch.ids) >= branch.limit:
+                self.open, self.finish = [], "length"
+        elif len(branch.ids) + 1 >= branch.limit:
+            self.push(branch, self.grammar.id_of(PATH_END if branch.state is State.PATH else SUMMARY_END), None)
+
+    def _fork(self) -> None:
+        self.blocks += 1
+        limit = self.grammar.path_budget(self.sampling, len(self.trunk.ids))
+        self.paths = [
+            Branch(Segment((), [self.trunk.segment]), State.PATH, limit, path=i + 1) for i in range(self.sampling.paths)
+        ]
+        for path in self.paths:
+            path.write(self.grammar.id_of(PATH))
+            self.segments.append(path.segment)
+        self.open = list(self.paths)
+
+    def _join(self) -> None:
+        trunk = self.trunk
+        for path in self.paths:
+            trunk.ids += path.ids
+            trunk.logprobs += path.logprobs
+        trunk.segment = graph.join([path.segment for path in self.paths], self.sampling.join)
+        self.segments = [*trunk.segment.ancestors, trunk.segment]
+        for token in self.grammar.join_ids:
+            trunk.write(token)
+        trunk.state = State.SUMMARY
+        trunk.limit = len(trunk.ids) + self.grammar.summary_budget(self.sampling, len(trunk.ids))
+        self.open, self.paths = [trunk], []
+        self._keep_to_budget(trunk)

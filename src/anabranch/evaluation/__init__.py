@@ -1,0 +1,1 @@
+"""Measuring a model: graded samples, estimates with intervals, and evaluations that resume."""

@@ -1,0 +1,144 @@
+"""The figures of one benchmark, from its graded traces."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from itertools import accumulate
+from typing import Any, Self
+
+from anabranch.evaluation import behaviour, statistics
+from anabranch.evaluation.statistics import Estimate
+from anabranch.files import check_version
+from anabranch.grading import canonical
+from anabranch.trace import Trace
+
+VERSION = 1
+_ESTIMATES = ("accuracy", "pass_at_k", "majority")
+_SUFFIXES = ("", "_low", "_high", "_error")
+_MEANS = (
+    "reward",
+    "parallel_ratio",
+    "block_position",
+    "path_disagreement",
+    "path_similarity",
+    "no_answer",
+    "timeout",
+    "truncated",
+    "total_tokens",
+    "critical_tokens",
+    "votes",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """Shares run from 0 to 1. A figure is None where nothing defines it, such as accuracy without golds."""
+
+    data: str
+    problems: int
+    responses: int
+    k: int | None = None
+    accuracy: Estimate | None = None
+    """The mean over each problem's samples, then over problems."""
+    pass_at_k: Estimate | None = None
+    majority: Estimate | None = None
+    votes: float | None = None
+    """The mean number of samples that were let into a vote."""
+    reward: float | None = None
+    parallel_ratio: float | None = None
+    block_position: float | None = None
+    path_disagreement: float | None = None
+    path_similarity: float | None = None
+    no_answer: float | None = None
+    timeout: float | None = None
+    truncated: float | None = None
+    total_tokens: float | None = None
+    critical_tokens: float | None = None
+    seconds: float = 0.0
+    by_length: list[dict[str, Any]] = field(default_factory=list)
+    """Accuracy among the responses of `from` to `to` tokens."""
+
+    def to_row(self) -> dict[str, Any]:
+        row: dict[str, Any] = {"version": VERSION}
+        for name, value in vars(self).items():
+            if name in _ESTIMATES:
+                row |= {name + suffix: part for suffix, part in zip(_SUFFIXES, value or [None] * 4, strict=True)}
+            else:
+                row[name] = value
+        return row
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> Self:
+        check_version(row.get("version"), VERSION, "A result")
+        values = {each.name: row[each.name] for each in fields(cls) if row.get(each.name) is not None}
+        for name in values.keys() & _ESTIMATES:
+            values[name] = Estimate(*(row[name + suffix] for suffix in _SUFFIXES))
+        return cls(**values)
+
+
+def score(
+    name: str, traces: Sequence[Trace], *, k: int | None = None, vote_tokens: int | None = None, seconds: float = 0.0
+) -> Score:
+    """Every problem has the same number of samples. `vote_tokens` caps the tokens that a problem's vote may spend."""
+    problems: dict[str, list[Trace]] = defaultdict(list)
+    for trace in sorted(traces, key=lambda trace: trace.sample):
+        problems[trace.id].append(trace)
+    samples = len(traces) // len(problems)
+    graded = [trace for trace in traces if trace.verdict is not None]
+    figures: dict[str, Any] = behaviour.shape(traces)
+    if groups := [group for group in problems.values() if group[0].verdict is not None]:
+        correct = [sum(trace.correct for trace in group) for group in groups]
+        voters = [_affordable(group, vote_tokens) for group in groups]
+        figures |= {
+            "k": k or samples,
+            "accuracy": statistics.share([count / samples for count in correct], samples),
+            "pass_at_k": statistics.share([statistics.pass_at(k or samples, samples, n) for n in correct], samples),
+            "majority": statistics.share([statistics.vote(_ballots(group)) for group in voters]),
+            "votes": behaviour.mean(map(len, voters)),
+        }
+    return Score(
+        data=name,
+        problems=len(problems),
+        responses=len(traces),
+        reward=behaviour.mean(trace.reward for trace in traces if trace.reward is not None),
+        path_disagreement=behaviour.path_disagreement(traces),
+        path_similarity=behaviour.path_similarity(traces),
+        no_answer=behaviour.mean(trace.verdict == "no_answer" for trace in graded),
+        timeout=behaviour.mean(trace.verdict == "timeout" for trace in graded),
+        seconds=seconds,
+        by_length=_by_length(graded),
+        **figures,
+    )
+
+
+def average(scores: Sequence[Score]) -> Score:
+    """Benchmarks weigh equally, as in the papers."""
+    problems, responses = sum(each.problems for each in scores), sum(each.responses for each in scores)
+    figures: dict[str, Any] = {"k": scores[0].k if len({each.k for each in scores}) == 1 else None}
+    for name in (*_ESTIMATES, *_MEANS):
+        if known := [value for each in scores if (value := getattr(each, name)) is not None]:
+            figures[name] = (
+                statistics.average(known, problems, responses) if name in _ESTIMATES else behaviour.mean(known)
+            )
+    seconds = sum(each.seconds for each in scores)
+    return Score(data="average", problems=problems, responses=responses, seconds=seconds, **figures)
+
+
+def _affordable(group: list[Trace], tokens: int | None) -> list[Trace]:
+    spent = accumulate(trace.total_tokens for trace in group)
+    return [trace for trace, total in zip(group, spent, strict=True) if tokens is None or total <= tokens]
+
+
+def _ballots(group: list[Trace]) -> list[tuple[str, bool]]:
+    """Responses without an answer abstain. The verdict plays no part in which answers count as the same."""
+    return [(canonical(trace.extracted), trace.correct) for trace in group if trace.extracted is not None]
+
+
+def _by_length(traces: Sequence[Trace]) -> list[dict[str, Any]]:
+    buckets: dict[int, list[bool]] = defaultdict(list)
+    for trace in traces:
+        buckets[trace.total_tokens.bit_length()].append(trace.correct)
+    return [
+        {"from": 2 ** (bits - 1), "to": 2**bits - 1, "responses": len(correct), "accuracy": behaviour.mean(correct)}
+        for bits, correct in sorted(buckets.items())
+    ]

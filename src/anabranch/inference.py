@@ -1,0 +1,105 @@
+"""`generate` and `evaluate`: using a model without training it."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from anabranch import files, progress
+from anabranch.data import Data, load_problems
+from anabranch.errors import AnabranchError
+from anabranch.evaluation.evaluate import Evaluation, run_evaluation
+from anabranch.evaluation.graded import sample_graded
+from anabranch.evaluation.settings import EvalSettings
+from anabranch.grading import Grader
+from anabranch.grading.rewards import RewardFunction
+from anabranch.model.model import Model, load_model
+from anabranch.problem import Problem
+from anabranch.sampling.engine import Engine
+from anabranch.sampling.sampler import requests_for
+from anabranch.settings import EngineSettings, Prompt, Sampling, read_template
+from anabranch.trace import Trace
+
+Source = str | Path | Data | Sequence[Any]
+
+
+def generate(
+    model: Model | str | Path,
+    problem: str | None = None,
+    *,
+    data: Source | None = None,
+    samples: int = 1,
+    prompt: Prompt | str | None = None,
+    sampling: Sampling | None = None,
+    engine: EngineSettings | None = None,
+    out: str | Path | None = None,
+) -> list[Trace]:
+    """Answer one problem or a data set. The traces come in order, graded where there is a gold.
+
+    The keys that `sampling` sets replace the model's own.
+    """
+    if (problem is None) == (data is None):
+        raise AnabranchError("Give either a problem or a data set.")
+    if samples < 1:
+        raise AnabranchError(f"samples must be at least 1, not {samples}.")
+    if out is not None:
+        files.check_writable(Path(out))
+    problems = [Problem("0", problem)] if problem is not None else load_problems(Data.parse(data), need_answer=False)
+    model = _loaded(model)
+    sampling = model.sampling.replace(**(sampling or Sampling()).given())
+    requests = requests_for(model, problems, choose_prompt(model, prompt), sampling, samples)
+    finished = {}
+    with Grader() as grader, progress.bar("generate", len(requests)) as advance:
+        for request, trace in sample_graded(Engine(model, engine), grader, requests):
+            finished[request] = trace
+            advance()
+    traces = [finished[request] for request in requests]
+    if out is not None:
+        files.write_lines(Path(out), (trace.to_row() for trace in traces))
+    return traces
+
+
+def evaluate(
+    model: Model | str | Path,
+    *data: Source,
+    protocol: str | None = None,
+    samples: int | None = None,
+    k: int | None = None,
+    vote_tokens: int | None = None,
+    limit: int | None = None,
+    reward: str | RewardFunction | None = None,
+    prompt: Prompt | str | None = None,
+    sampling: Sampling | None = None,
+    engine: EngineSettings | None = None,
+    out: str | Path | None = None,
+    under: str | Path | None = None,
+) -> Evaluation:
+    """Score a model on benchmarks. The keywords are those of a recipe's `[eval]`.
+
+    Traces and results are kept in the folder `out`, or in a folder below `under` that is named after the model and
+    the settings. Calling again with the same folder resumes.
+    """
+    given = {"protocol": protocol, "samples": samples, "k": k, "vote_tokens": vote_tokens, "limit": limit}
+    settings = EvalSettings.parse(given | {"data": data, "reward": reward})
+    benchmarks = settings.load()
+    if not benchmarks:
+        raise AnabranchError("Name a data set or a protocol to evaluate on.")
+    model = _loaded(model)
+    sampling = model.sampling.replace(**settings.sampling_changes | (sampling or Sampling()).given())
+    prompt = choose_prompt(model, prompt)
+    if out is None and under is not None:
+        identity = repr((model.fingerprint(), prompt, sampling, benchmarks)).encode(errors="replace")
+        out = Path(under) / f"eval-{hashlib.blake2b(identity, digest_size=4).hexdigest()}"
+    folder = None if out is None else Path(out)
+    return run_evaluation(model, Engine(model, engine), benchmarks, settings, prompt, sampling, folder)
+
+
+def choose_prompt(model: Model, prompt: Prompt | str | None) -> Prompt:
+    """A name, file or template keeps the model's system message and chat arguments."""
+    if isinstance(prompt, str):
+        return model.prompt.replace(template=read_template(prompt, Path()))
+    return model.prompt.replace(**prompt.given()) if prompt else model.prompt
+
+
+def _loaded(model: Model | str | Path) -> Model:
+    return model if isinstance(model, Model) else load_model(model)

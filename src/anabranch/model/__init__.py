@@ -1,0 +1,1 @@
+"""Transformers models as the graph needs them: loading, tags, prompts, attention and log-probabilities."""

@@ -1,0 +1,76 @@
+"""The root module: a transformers backbone that is handed positions and visibility, and the chunked head."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from anabranch.graph import Stretch
+from anabranch.model import head
+from anabranch.model.attention import Attend
+from anabranch.model.head import Bans, Targets
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The tokens of one forward pass, in one row with no padding."""
+
+    ids: Tensor  # [T]
+    positions: Tensor  # [T]
+    attend: Attend
+
+    @classmethod
+    def of(cls, stretches: Sequence[Stretch], attend: Attend, device: torch.device) -> Self:
+        ids: list[int] = []
+        positions: list[int] = []
+        for segment, start, stop in stretches:
+            ids += segment.ids[start:stop]
+            positions += range(segment.start + start, segment.start + stop)
+        return cls(torch.tensor(ids, device=device), torch.tensor(positions, device=device), attend)
+
+
+class Network(nn.Module):
+    """`precision` is that of the matrix products; the weights may be kept in a higher one."""
+
+    def __init__(self, transformer: Any, precision: torch.dtype) -> None:
+        super().__init__()
+        self.transformer = transformer.eval()  # Dropout would part the trainer from the sampler.
+        self.precision = precision
+        config = transformer.config
+        # Cohere multiplies its logits, and Granite divides them.
+        self._logit_scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+
+    @property
+    def device(self) -> torch.device:
+        return self.transformer.device
+
+    @property
+    def output(self) -> nn.Linear:
+        return self.transformer.get_output_embeddings()
+
+    def forward(self, batch: Batch, targets: Targets, bans: Bans) -> Tensor:
+        """The targets' log-probabilities, [P]."""
+        return head.logprobs(
+            self.hidden(batch, targets.predictors), self.output.weight, self.output.bias, targets, bans
+        )
+
+    def hidden(self, batch: Batch, rows: Tensor) -> Tensor:
+        """The input of the output embedding at some of the batch's rows, [P, W]."""
+        with torch.autocast(self.device.type, self.precision, enabled=self.precision != torch.float32):
+            states = self.transformer.base_model(
+                input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False, attend=batch.attend
+            ).last_hidden_state[0]
+        return (states.index_select(0, rows) * self._logit_scale).to(self.precision)
+
+    def checkpoint_activations(self, enabled: bool) -> None:
+        """Recompute each layer in the backward pass instead of keeping its activations."""
+        if enabled:
+            self.transformer.gradient_checkpointing_enable({"use_reentrant": False})
+            self.transformer.disable_input_require_grads()
+        for layer in self.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                # Transformers checkpoints only in training mode. The layer's children stay out of it.
+                layer.training = enabled

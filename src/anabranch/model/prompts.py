@@ -1,0 +1,38 @@
+"""The built-in instructions, and the chat messages that put a problem to a model."""
+
+from collections.abc import Callable
+
+from anabranch.problem import Problem
+from anabranch.settings import Prompt
+
+_ENDING = 'Put the result on a last line that begins with "Final Answer:".'
+
+TEMPLATES = {
+    "parallel": (
+        "Work through the problem below one step at a time.\n"
+        "Wherever a step could be seen in more than one way, branch. Write <Parallel>, then two or more different "
+        "lines of reasoning, each between <Path> and </Path>, and then </Parallel>.\n"
+        "The paths are written at the same time and cannot see one another, so do not number them, and do not let "
+        "one rely on or mention another.\n"
+        "Straight after </Parallel>, weigh what the paths found in a few words between <Summary> and </Summary>, "
+        "and carry on from there. You may branch again whenever it helps; there is no need to announce it.\n"
+        f"{_ENDING}\n\nProblem: {{problem}}"
+    ),
+    "baseline": f"Work through the problem below one step at a time. {_ENDING}\n\nProblem: {{problem}}",
+    "think": (
+        "Reason about the problem below between <think> and </think>. Then give the result between <answer> and "
+        "</answer>.\n\nProblem: {problem}"
+    ),
+}
+
+
+def messages(problem: Problem, prompt: Prompt, as_text: Callable[[str], str]) -> list[dict[str, str]]:
+    """`as_text` keeps the problem's own words from being read as tags or control tokens."""
+    if prompt.template in ("as-is", "raw"):
+        chat = [dict(message) for message in problem.messages or [{"role": "user", "content": problem.text}]]
+    else:
+        template = TEMPLATES.get(prompt.template, prompt.template)
+        chat = [{"role": "user", "content": template.replace("{problem}", as_text(problem.text))}]
+    if prompt.system is not None and prompt.template != "raw" and chat[0]["role"] != "system":
+        chat.insert(0, {"role": "system", "content": prompt.system})
+    return chat

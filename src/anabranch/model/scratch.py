@@ -1,0 +1,64 @@
+"""A small Llama with random weights, and a tokenizer learnt from the text that it will train on."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from anabranch.markup import TAG_PATTERN
+from anabranch.model.devices import choose_device, choose_precision
+from anabranch.model.model import Model
+
+_END = "<|end|>"
+
+
+def learn_tokenizer(texts: Iterable[str], size: int) -> Any:
+    """Byte-level BPE that keeps digits apart and learns nothing across a tag."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Digits(individual_digits=True),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=[_END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator((piece for text in texts for piece in TAG_PATTERN.split(text)[::2]), trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END)
+
+
+def scratch_model(
+    texts: Iterable[str],
+    *,
+    layers: int,
+    width: int,
+    heads: int,
+    vocabulary: int,
+    seed: int,
+    device: str,
+    precision: str,
+) -> Model:
+    tokenizer = learn_tokenizer(texts, vocabulary)
+    shape: dict[str, Any] = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": width,
+        "intermediate_size": 3 * width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "max_position_embeddings": 4096,
+        "initializer_range": 0.5 * width**-0.5,
+    }
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        transformer: Any = LlamaForCausalLM(
+            LlamaConfig(**shape, bos_token_id=None, eos_token_id=tokenizer.eos_token_id)
+        )
+    where = choose_device(device)
+    return Model(transformer.to(where), tokenizer, choose_precision(precision, where))

@@ -1,0 +1,125 @@
+"""A recipe: a model, how it samples, the stages that train it, and how it is evaluated."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from anabranch.data import Data
+from anabranch.errors import AnabranchError
+from anabranch.evaluation.settings import EvalSettings
+from anabranch.settings import Decoding, EngineSettings, Join, Prompt, Sampling, Settings, suggest
+from anabranch.training.settings import STAGE_KINDS, GrpoStage, SftStage, Stage
+
+
+class Scratch(Settings):
+    """A Llama with random weights, and a tokenizer learnt from the recipe's training data."""
+
+    layers: int = Field(default=3, ge=1)
+    """Decoder layers."""
+    width: int = Field(default=96, ge=2)
+    """The hidden size."""
+    heads: int = Field(default=4, ge=1)
+    """Attention heads."""
+    vocabulary: int = Field(default=320, ge=257)
+    """Most tokens, of which 256 are the bytes."""
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.width % (2 * self.heads):
+            raise ValueError("width must be a multiple of twice the heads")
+        return self
+
+
+class ModelSettings(Settings):
+    """The model to start from. One that Anabranch saved supplies its own join, prompt and sampling as defaults."""
+
+    name: str | None = None
+    """A Hub id or a folder."""
+    scratch: Scratch | None = None
+    """Where there is no `name`, a new model of this shape."""
+    join: Join = "merge"
+    """`merge` is the paper's Unseen, and `reencode` its Seen."""
+    prompt: Prompt = Field(default_factory=Prompt)
+    """How problems are put to the model."""
+    device: str = "auto"
+    """`auto`, `cpu`, `cuda`, `cuda:1`, `mps` and so on."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of the arithmetic; `auto` is bf16 on a CUDA device that has it. Weights are trained in fp32 either way."""
+
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if self.name is None and self.scratch is None:
+            raise ValueError("give a name (a Hub id or a folder), or a [model.scratch] table")
+        return self
+
+
+class Recipe(Settings):
+    """A whole run."""
+
+    description: str = ""
+    """One line, for `anabranch recipes`."""
+    seed: int = 0
+    """Seeds sampling, the order of the data, and a model from scratch."""
+    model: ModelSettings
+    sampling: Decoding = Field(default_factory=Decoding)
+    engine: EngineSettings = Field(default_factory=EngineSettings)
+    stage: list[SftStage | GrpoStage] = Field(min_length=1)
+    eval: EvalSettings = Field(default_factory=EvalSettings)
+
+    @field_validator("stage", mode="before")
+    @classmethod
+    def _by_kind(cls, stages: Any) -> Any:
+        if not isinstance(stages, list | tuple) or not all(isinstance(each, Mapping | Stage) for each in stages):
+            raise ValueError("write each stage as a [[stage]] table, with double brackets")
+        return [_parse_stage(stage, number) for number, stage in enumerate(stages, 1)]
+
+    @model_validator(mode="after")
+    def _check_stages(self) -> Self:
+        names = [stage.name for stage in self.stage]
+        for stage in self.stage:
+            sampling = self.sampling_of(stage)
+            if names.count(stage.name) > 1:
+                raise ValueError(f"two stages are called '{stage.name}'")
+            if stage.scoring == "flat" and sampling.join == "merge":
+                raise ValueError(f"stage.{stage.name}: scoring = 'flat' needs model.join = 'reencode'")
+            if isinstance(stage, GrpoStage) and sampling.temperature == 0:
+                raise ValueError(f"stage.{stage.name}: GRPO needs a temperature above 0")
+        return self
+
+    def prompt_of(self, stage: Stage | None) -> Prompt:
+        return self.model.prompt.replace(**stage.prompt.given()) if stage and stage.prompt else self.model.prompt
+
+    def sampling_of(self, stage: Stage | None) -> Sampling:
+        changes = stage.sampling.given() if stage else {}
+        return Sampling.parse(self.sampling.given() | changes | {"join": self.model.join, "seed": self.seed})
+
+    @property
+    def evaluation(self) -> EvalSettings:
+        """`eval`, with what the stages hold out of their data added."""
+        sources = self.eval.sources
+        for stage in self.stage:
+            held_out = stage.source.replace(limit=self.eval.limit)
+            if held_out.holdout and not any(data.source == held_out.source and data.holdout for data in sources):
+                sources.append(held_out)
+        return self.eval.replace(data=sources)
+
+    def training_data(self, stage: Stage) -> Data:
+        """A source that is held out anywhere in the recipe is held out from every stage."""
+        shares = [data.holdout for data in self.evaluation.data if data.source == stage.data.source and data.holdout]
+        return stage.source.replace(holdout=max([stage.source.holdout or 0, *shares]) or None)
+
+    def inheriting(self, prompt: Prompt, sampling: Sampling) -> Self:
+        """Fill what the recipe leaves unset from a saved model's defaults."""
+        own_prompt = prompt.replace(**self.model.prompt.given())
+        model = ModelSettings.parse({"join": sampling.join} | self.model.given() | {"prompt": own_prompt})
+        return self.replace(model=model, sampling=sampling.model_dump(exclude={"join", "seed"}) | self.sampling.given())
+
+
+def _parse_stage(stage: Mapping[str, Any] | Stage, number: int) -> Stage:
+    if isinstance(stage, Stage):
+        return stage
+    where, kind = f"stage.{stage.get('name', number)}", str(stage.get("kind", ""))
+    if kind not in STAGE_KINDS:
+        raise AnabranchError(f"{where}.kind: '{kind}' is not a kind of stage. {suggest(kind, STAGE_KINDS)}")
+    return STAGE_KINDS[kind].parse({"name": kind, **stage}, where)

@@ -1,0 +1,120 @@
+"""Recipes as TOML: the built-in ones, a user's file, `--set` changes, and the resolved copy that a run keeps."""
+
+import hashlib
+import tomllib
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from anabranch.data import Data
+from anabranch.errors import AnabranchError
+from anabranch.recipes.recipe import Recipe
+from anabranch.settings import Decoding, Prompt, Settings, read_template, suggest
+
+_BUILT_IN = resources.files("anabranch.recipes") / "builtin"
+# The key that a plain string stands for, in settings that are either a string or a table.
+_SHORT_FORMS = {"data": "source", "prompt": "template"}
+
+
+def built_in_recipes() -> dict[str, str]:
+    """Each name with its description."""
+    names = sorted(file.name.removesuffix(".toml") for file in _BUILT_IN.iterdir() if file.name.endswith(".toml"))
+    return {name: tomllib.loads((_BUILT_IN / f"{name}.toml").read_text("utf-8"))["description"] for name in names}
+
+
+def recipe_text(name: str) -> str:
+    if name not in (names := built_in_recipes()):
+        raise AnabranchError(f"'{name}' is neither a file nor a built-in recipe. {suggest(name, names)}")
+    return (_BUILT_IN / f"{name}.toml").read_text("utf-8")
+
+
+def load_recipe(source: str | Path | Mapping[str, Any], changes: Mapping[str, Any] | None = None) -> Recipe:
+    """Paths in a file are relative to it, and otherwise to the working directory."""
+    here = Path.cwd()
+    if isinstance(source, Mapping):
+        values, folder = dict(source), here
+    elif Path(source).is_file():
+        values, folder = read_toml(Path(source)), Path(source).absolute().parent
+    else:
+        values, folder = tomllib.loads(recipe_text(str(source))), here
+    values = _anchored(values, (folder, here))
+    for key, value in (changes or {}).items():
+        values = _changed(values, key.split("."), value, key)
+    return Recipe.parse(_anchored(values, (here, folder)))
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except ValueError as error:
+        raise AnabranchError(f"{path} is not valid TOML: {error}") from None
+
+
+def resolved(recipe: Recipe) -> dict[str, Any]:
+    """Plain values, with every default written out. Python objects become a description that tells them apart."""
+    return _plain(recipe, "", overrides=False)
+
+
+def _plain(value: Any, key: str, overrides: bool) -> Any:
+    if isinstance(value, Settings):
+        partial = overrides and isinstance(value, Decoding | Prompt)
+        value = value.given() if partial else dict(value)
+    if isinstance(value, Mapping):
+        return {k: _plain(v, k, overrides or k in ("stage", "eval")) for k, v in value.items() if v is not None}
+    if key == "source" and isinstance(value, list):
+        digest = hashlib.blake2b(repr(value).encode(errors="replace"), digest_size=8).hexdigest()
+        return f"<{len(value)} rows in memory, {digest}>"
+    if isinstance(value, list | tuple):
+        return [_plain(each, key, overrides) for each in value]
+    return f"<function {getattr(value, '__qualname__', type(value).__name__)}>" if callable(value) else value
+
+
+def _changed(table: Any, path: Sequence[str], value: Any, key: str) -> Any:
+    if not path:
+        return value
+    first, *rest = path
+    if isinstance(table, list):
+        names = [str(each.get("name", i) if isinstance(each, Mapping) else i) for i, each in enumerate(table)]
+        if first not in names:
+            raise AnabranchError(f"Cannot set {key}: no entry is called '{first}'. {suggest(first, names)}")
+        return [
+            _changed(each, rest, value, key) if name == first else each for name, each in zip(names, table, strict=True)
+        ]
+    if not isinstance(table, Mapping):
+        raise AnabranchError(f"Cannot set {key}: what comes before '{first}' is not a table.")
+    inner = table.get(first, {})
+    if isinstance(inner, str) and first in _SHORT_FORMS:
+        inner = {_SHORT_FORMS[first]: inner}
+    return {**table, first: _changed(inner, rest, value, key)}
+
+
+def _anchored(value: Any, folders: Sequence[Path], key: str = "") -> Any:
+    """Make paths absolute from the first folder in which they exist, and read prompt files."""
+    name = key.rpartition(".")[2]
+    if name == "source" and not isinstance(value, str | Path):
+        return value
+    if isinstance(value, Mapping):
+        return {inner: _anchored(each, folders, f"{key}.{inner}") for inner, each in value.items()}
+    if isinstance(value, list):
+        return value if key == ".stage.data" else [_anchored(each, folders, key) for each in value]
+    if not isinstance(value, str | Path) or not value:
+        return value
+    value = str(value)
+    if name in ("data", "source"):
+        data = Data.parse(value)
+        for folder in folders:
+            data = data.relative_to(folder)
+        return data.source
+    if name in ("prompt", "template"):
+        return read_template(value, *folders)
+    if key == ".model.name":
+        return _existing(value, folders)
+    if name == "reward" and ".py:" in value:
+        file, _, function = value.rpartition(":")
+        return f"{_existing(file, folders)}:{function}"
+    return value
+
+
+def _existing(path: str, folders: Sequence[Path]) -> str:
+    return next((str((folder / path).resolve()) for folder in folders if (folder / path).exists()), path)

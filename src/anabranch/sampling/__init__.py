@@ -1,0 +1,1 @@
+"""Drawing traces from a model: the Sampler protocol and the local engine."""

@@ -1,0 +1,98 @@
+"""The local sampler: continuous batching of every path, summary and main chain over one KV pool."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from anabranch.model.devices import free_bytes
+from anabranch.model.frozen import can_pack, choose_kernel
+from anabranch.model.model import Model
+from anabranch.sampling.runner import Runner
+from anabranch.sampling.sampler import Request
+from anabranch.sampling.scheduler import Job, Scheduler
+from anabranch.settings import EngineSettings
+from anabranch.trace import Trace
+
+_POOL_SHARE = 0.5
+_MAX_POOL_TOKENS = 2**22
+
+
+class Engine:
+    """A `Sampler` that computes with the model's own weights."""
+
+    def __init__(self, model: Model, settings: EngineSettings | None = None) -> None:
+        self.model = model
+        self.settings = settings = settings or EngineSettings()
+        self.kernel = choose_kernel(model.network) if settings.kernel == "auto" else settings.kernel
+        if not can_pack(model.network):
+            self.kernel = "plain"
+        self.computed_tokens = 0
+        self._live: tuple[Scheduler, Runner] | None = None
+
+    @property
+    def scheduler(self) -> Scheduler:
+        return self._start()[0]
+
+    def sample(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Trace]]:
+        scheduler, pending = self.scheduler, iter(requests)
+        try:
+            while True:
+                for request in islice(pending, max(self.settings.max_responses - len(scheduler.waiting), 0)):
+                    scheduler.add(request)
+                if not scheduler.running and not scheduler.waiting:
+                    return
+                yield from self.step()
+        except BaseException:
+            self.release()  # A pass that was cut short leaves slots that were never written.
+            raise
+
+    def step(self) -> list[tuple[Request, Trace]]:
+        """Run one forward pass, and return the responses that it finished."""
+        scheduler, runner = self._start()
+        work = scheduler.schedule()
+        assert work.rows, "the oldest response always advances"
+        self.computed_tokens += work.rows
+        drawn = zip(work.draws, runner.run(work, scheduler.cache.slots), strict=True)
+        finished = [draw.job for draw, (token, logprob) in drawn if scheduler.advance(draw, token, logprob)]
+        return [(job.request, self._trace(job)) for job in finished]
+
+    def release(self) -> None:
+        self._live = None
+
+    def _start(self) -> tuple[Scheduler, Runner]:
+        if self._live is None:
+            settings = self.settings
+            capacity = settings.pool_tokens or pool_tokens(self.model)
+            scheduler = Scheduler(self.model.codec.grammar, capacity, settings.max_responses, settings.max_pass_tokens)
+            self._live = scheduler, Runner(self.model, self.kernel, capacity)
+        return self._live
+
+    def _trace(self, job: Job) -> Trace:
+        request, trunk, codec = job.request, job.draft.trunk, self.model.codec
+        return Trace(
+            id=request.problem.id,
+            sample=request.sample,
+            problem=request.problem.text,
+            answer=request.problem.answer,
+            text=codec.decode(trunk.ids),
+            sampling=request.sampling,
+            prompt_ids=request.prompt_ids,
+            ids=trunk.ids,
+            logprobs=trunk.logprobs,
+            finish=job.draft.finish,
+            grammar=codec.grammar,
+            prefill=codec.prefill(request.prompt_ids),
+            benchmark=request.problem.benchmark,
+        )
+
+
+def pool_tokens(model: Model, reserved_bytes: int = 0) -> int:
+    """How many tokens fit in half of the memory that is free once the sampler has its copy of the weights."""
+    network, config = model.network, model.network.transformer.config
+    heads = config.num_attention_heads
+    width = (getattr(config, "num_key_value_heads", None) or heads) * (
+        getattr(config, "head_dim", None) or config.hidden_size // heads
+    )
+    size = network.precision.itemsize
+    copied = can_pack(network) or network.output.weight.dtype != network.precision
+    free = free_bytes(network.device) - reserved_bytes - copied * size * sum(p.numel() for p in network.parameters())
+    return max(1, min(int(_POOL_SHARE * free / (2 * config.num_hidden_layers * width * size)), _MAX_POOL_TOKENS))

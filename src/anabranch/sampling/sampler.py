@@ -1,0 +1,65 @@
+"""What a sampler is asked, and what training and evaluation may expect of one."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from anabranch.errors import AnabranchError
+from anabranch.grammar import Grammar
+from anabranch.model.model import Model
+from anabranch.problem import Problem
+from anabranch.settings import Prompt, Sampling
+from anabranch.trace import Trace
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One response to draw. `stage`, `step` and `sample` select its random numbers."""
+
+    problem: Problem
+    prompt_ids: list[int]
+    sampling: Sampling
+    sample: int = 0
+    stage: str = ""
+    step: int = 0
+
+
+class Sampler(Protocol):
+    def sample(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Trace]]:
+        """Yield each response when it is finished, in any order."""
+
+    def release(self) -> None:
+        """Forget all that was derived from the weights, and give back its memory. Call it before they change."""
+
+
+def check_sampling(grammar: Grammar, sampling: Sampling) -> None:
+    if sampling.fork != "never" and not grammar.tags:
+        raise AnabranchError(f"This model has no tags, so fork cannot be '{sampling.fork}'. Train it first.")
+    if sampling.fork == "always" and not grammar.can_fork(sampling, used=0, blocks=0):
+        raise AnabranchError(
+            f"fork = 'always' needs room for a block of {sampling.paths} paths, and max_tokens = "
+            f"{sampling.max_tokens} with max_blocks = {sampling.max_blocks} leaves none."
+        )
+
+
+def check_context(context: int, problem: Problem, prompt_ids: Sequence[int], sampling: Sampling) -> None:
+    if not prompt_ids:
+        raise AnabranchError(f"The prompt of problem {problem.id} is empty.")
+    if len(prompt_ids) + sampling.max_tokens > context:
+        raise AnabranchError(
+            f"Problem {problem.id} has a prompt of {len(prompt_ids)} tokens, and with max_tokens = "
+            f"{sampling.max_tokens} that passes the model's context of {context}. Lower max_tokens."
+        )
+
+
+def requests_for(
+    model: Model, problems: Iterable[Problem], prompt: Prompt, sampling: Sampling, samples: int
+) -> list[Request]:
+    """`samples` requests for each problem, all checked before any work starts."""
+    check_sampling(model.codec.grammar, sampling)
+    requests = []
+    for problem in problems:
+        prompt_ids = model.codec.encode_prompt(problem, prompt)
+        check_context(model.context, problem, prompt_ids, sampling)
+        requests += [Request(problem, prompt_ids, sampling, sample) for sample in range(samples)]
+    return requests

@@ -1,0 +1,100 @@
+"""A trace: one response, with all that is needed to score it again exactly as it was sampled."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from anabranch import markup
+from anabranch.errors import AnabranchError
+from anabranch.files import check_version, read_lines
+from anabranch.grammar import Grammar, Span
+from anabranch.settings import Join, Sampling
+
+VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace:
+    """One response to one problem."""
+
+    id: str
+    """The problem's."""
+    sample: int
+    problem: str
+    answer: str | None
+    text: str
+    """The response in reading order, with its tags and without end or padding tokens."""
+    sampling: Sampling
+    prompt_ids: list[int]
+    ids: list[int]
+    """The response in reading order, with its end token."""
+    logprobs: list[float | None]
+    """One for each id, after bans and temperature and before top-k and top-p. None where the runtime forced it."""
+    finish: Literal["stop", "length"]
+    grammar: Grammar
+    prefill: str = ""
+    """A thinking tag that the chat template left open, and so belongs in front of `text`."""
+    benchmark: str | None = None
+    extracted: str | None = None
+    verdict: str | None = None
+    """`correct`, `wrong`, `no_answer` or `timeout`, once graded."""
+    reward: float | None = None
+
+    @property
+    def join(self) -> Join:
+        return self.sampling.join
+
+    @property
+    def correct(self) -> bool:
+        return self.verdict == "correct"
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        return self.grammar.spans(self.ids)
+
+    @property
+    def parts(self) -> list[str | markup.Block]:
+        """Main-chain text and blocks, in reading order."""
+        return markup.parse(self.text) if self.spans else [self.text]
+
+    @property
+    def blocks(self) -> list[markup.Block]:
+        return [part for part in self.parts if isinstance(part, markup.Block)]
+
+    @property
+    def total_tokens(self) -> int:
+        return len(self.ids)
+
+    @property
+    def critical_tokens(self) -> int:
+        """The tokens that must come one after another: of each block's paths only the longest counts."""
+        return len(self.ids) - sum(sum(map(len, span.paths)) - max(map(len, span.paths)) for span in self.spans)
+
+    def to_row(self) -> dict[str, Any]:
+        """The trace as a line of a traces file."""
+        stored = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {"version": VERSION, **stored} | {
+            "sampling": self.sampling.model_dump(),
+            "grammar": asdict(self.grammar),
+            "join": self.join,
+            "total_tokens": self.total_tokens,
+            "critical_tokens": self.critical_tokens,
+        }
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> Self:
+        check_version(row.get("version"), VERSION, "A trace")
+        try:
+            stored = {field.name: row[field.name] for field in fields(cls) if field.name in row}
+            stored["sampling"] = Sampling.parse(row["sampling"], "sampling")
+            stored["grammar"] = Grammar(**{name: tuple(ids) for name, ids in row["grammar"].items()})
+            return cls(**stored)
+        except (KeyError, TypeError) as error:
+            raise AnabranchError(f"The trace of problem {row.get('id')} is incomplete: {error}") from None
+
+
+def read_traces(path: str | Path) -> Iterator[Trace]:
+    """Read a file that `generate`, `eval` or a run wrote."""
+    return map(Trace.from_row, read_lines(Path(path)))

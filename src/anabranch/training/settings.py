@@ -1,0 +1,119 @@
+"""The settings of a recipe's stages."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from anabranch.data import Data
+from anabranch.evaluation.settings import with_defaults
+from anabranch.grading.rewards import RewardSetting
+from anabranch.settings import Decoding, Prompt, Settings
+
+_Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class LearnerSettings(Settings):
+    """The optimiser, and how a batch is fitted into memory."""
+
+    lr: float = Field(ge=0)
+    """The peak learning rate of AdamW."""
+    schedule: Literal["constant", "cosine", "linear"] = "constant"
+    """How the rate falls to `min_lr` after the warm-up."""
+    warmup: float = Field(default=0.0, ge=0, le=1)
+    """The share of the steps over which the rate rises."""
+    min_lr: float = Field(default=0.0, ge=0)
+    """Where a falling schedule ends."""
+    betas: tuple[_Beta, _Beta] = (0.9, 0.95)
+    """AdamW's decay rates."""
+    weight_decay: float = Field(default=0.01, ge=0)
+    """Applies to matrices, and not to norms or biases."""
+    max_grad_norm: float = Field(default=1.0, ge=0)
+    """The gradient is clipped to this norm; 0 for no clipping."""
+    micro_batch_tokens: int = Field(default=2048, ge=1)
+    """Most tokens in one forward pass. It sets the memory used, and does not change the gradient."""
+    checkpoint_activations: bool = False
+    """Recompute each layer in the backward pass: far less memory, for about a third more time."""
+
+
+class Stage(LearnerSettings):
+    """What every kind of stage has."""
+
+    name: str = Field(pattern=r"^[A-Za-z0-9][\w-]*$")
+    """Letters, digits, `-` and `_`."""
+    kind: str
+    """`sft` or `grpo`."""
+    data: Data
+    """What to train on."""
+    limit: int | None = Field(default=None, ge=1)
+    """The data's `limit`, if it has none of its own."""
+    holdout: float | None = Field(default=None, ge=0, lt=1)
+    """The data's `holdout`, if it has none of its own. The held-out problems join the evaluation."""
+    steps: int | None = Field(default=None, ge=1)
+    """How many batches to train on."""
+    epochs: float | None = Field(default=None, gt=0)
+    """How many passes over the data, where `steps` is not set; by default 1."""
+    batch: int = Field(default=32, ge=1)
+    """Demonstrations (SFT) or problems (GRPO) in a step."""
+    scoring: Literal["exact", "flat"] = "exact"
+    """`flat` scores the plain text causally, as the paper's Seen does. It needs the `reencode` join."""
+    prompt: Prompt | None = None
+    """Replaces the model's prompt."""
+    sampling: Decoding = Field(default_factory=Decoding)
+    """Keys that replace those of `[sampling]`."""
+    save_every: int = Field(default=50, ge=1)
+    """Steps between checkpoints."""
+
+    @model_validator(mode="after")
+    def _check_name(self) -> Self:
+        if self.name == "base":
+            raise ValueError("a stage cannot be called 'base', which names the model before any stage")
+        return self
+
+    @property
+    def source(self) -> Data:
+        return with_defaults(self.data, self.limit, self.holdout)
+
+    def total_steps(self, rows: int) -> int:
+        return self.steps or math.ceil((self.epochs or 1) * rows / self.batch)
+
+
+class SftStage(Stage):
+    """Imitate demonstrations."""
+
+    max_length: int | None = Field(default=None, ge=2)
+    """Drop demonstrations with more tokens than this, prompt included; by default the model's context."""
+
+
+class GrpoStage(Stage):
+    """Sample a group of responses to each problem, and move toward the better ones."""
+
+    reward: RewardSetting = "accuracy"
+    """A built-in name, a schedule, or `file.py:function`."""
+    reward_timeout: float = Field(default=60.0, gt=0)
+    """Seconds that your reward function has for one trace."""
+    samples: int = Field(default=8, ge=2)
+    """Responses in a group."""
+    mini_batches: int = Field(default=1, ge=1)
+    """Updates in a step, each on its share of the groups."""
+    clip_low: float = Field(default=0.2, ge=0, le=1)
+    """The probability ratio is clipped below at 1 minus this."""
+    clip_high: float = Field(default=0.2, ge=0)
+    """The probability ratio is clipped above at 1 plus this."""
+    kl: float = Field(default=0.0, ge=0)
+    """The weight of the KL penalty against the model that the stage started from."""
+    max_prompt_tokens: int | None = Field(default=None, ge=1)
+    """Drop problems with a longer prompt."""
+    max_logprob_gap: float | None = Field(default=None, gt=0)
+    """Stop if sampler and trainer differ by more; by default 0.001 in fp32 and 0.05 in half precision."""
+    keep_rollouts: int = Field(default=2, ge=0)
+    """Groups of each step whose traces are saved."""
+
+    @model_validator(mode="after")
+    def _check_mini_batches(self) -> Self:
+        if self.mini_batches > self.batch:
+            raise ValueError(f"{self.batch} problems cannot be split into {self.mini_batches} mini_batches")
+        return self
+
+
+STAGE_KINDS: dict[str, type[SftStage | GrpoStage]] = {"sft": SftStage, "grpo": GrpoStage}

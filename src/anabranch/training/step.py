@@ -1,0 +1,31 @@
+"""What a run needs from any kind of stage."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from anabranch.trace import Trace
+from anabranch.training.learner import Learner
+
+
+@dataclass
+class Report:
+    """What one step did."""
+
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    rollouts: list[Trace] = field(default_factory=list)
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.metrics[f"time_{name}"] = time.perf_counter() - start
+
+
+class Trainer(Protocol):
+    learner: Learner
+
+    def step(self, step: int) -> Report:
+        """Train on one batch. Steps count from 1, and depend on nothing but the weights and the optimiser."""
