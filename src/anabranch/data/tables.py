@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, product
 from typing import IO
 
 from anabranch.data.cells import fold
@@ -15,6 +15,8 @@ from anabranch.progress import log
 
 _DELIMITERS = ",\t;|"
 _HEADER_LINES = 30
+_LONGEST_NAME = 40
+_BLANK = re.compile(rf'[\s"{_DELIMITERS}]*')
 _GROUPED = re.compile(r"[-−]?[1-9]\d{0,2}(?:(?:,\d{3})+|\.\d{3})")
 _DECIMAL_POINT = re.compile(r"[-−]?\d*\.\d+")
 _DECIMAL_COMMA = re.compile(r"[-−]?\d+(?:[.\s]\d{3})*,\d+|[-−]?\d{1,3}(?:\.\d{3}){2,}")
@@ -24,11 +26,17 @@ def read_table(file: IO[str], name: str, columns: Sequence[str] = ()) -> Iterato
     """Read the rows under the header. `columns` are names to know it by, besides the usual ones."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = _lines(file, name)
-    head = list(islice(lines, _HEADER_LINES))
-    if not any(line.strip() for line in head):
+    head: list[str] = []
+    filled: list[int] = []
+    while len(filled) < _HEADER_LINES and (line := next(lines, None)) is not None:
+        if not _BLANK.fullmatch(line):
+            filled.append(len(head))
+        head.append(line)
+    if not filled:
         return
-    start, delimiter = _find_header(head, USUAL_NAMES | {fold(column.partition(".")[0]) for column in columns})
-    if above := sum(bool(line.strip(f"{_DELIMITERS} \n")) for line in head[:start]):
+    known = USUAL_NAMES | {fold(column.partition(".")[0]) for column in columns}
+    start, delimiter = max(product(filled, _DELIMITERS), key=lambda guess: _merit(head[guess[0]], guess[1], known))
+    if above := filled.index(start):
         log.info(f"{name}: skipped {counted(above, 'line')} above the header on line {start + 1}.")
     records = _records(chain(head[start:], lines), delimiter, name, start)
     cells, where = next(records)
@@ -89,19 +97,10 @@ def _lines(file: IO[str], name: str) -> Iterator[str]:
         yield line
 
 
-def _find_header(head: Sequence[str], known: frozenset[str]) -> tuple[int, str]:
-    """The header's line and delimiter: where most known names are, or else the first of the widest lines."""
-
-    def merit(candidate: tuple[int, str]) -> tuple[int, int]:
-        number, delimiter = candidate
-        cells = next(csv.reader([head[number]], delimiter=delimiter, skipinitialspace=True), [])
-        names = {fold(cell) for cell in cells} - {""}
-        # Prose has commas too, but a header's cells are short.
-        plausible = bool(names) and all(len(name) <= 64 and name.count("_") < 4 for name in names)
-        return len(names & known), (-number if plausible and len(names) > 1 else -len(head) - number)
-
-    filled = [number for number, line in enumerate(head) if line.strip(f'{_DELIMITERS} "\t\n')] or [0]
-    return max(((number, delimiter) for number in filled for delimiter in _DELIMITERS), key=merit)
+def _merit(line: str, delimiter: str, known: frozenset[str]) -> tuple[int, bool]:
+    """How like a header a line is: first by the known names in it, then by having several short cells."""
+    names = {fold(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))} - {""}
+    return len(names & known), len(names) > 1 and all(len(name) <= _LONGEST_NAME for name in names)
 
 
 def _records(lines: Iterator[str], delimiter: str, name: str, skipped: int) -> Iterator[tuple[list[str], str]]:
