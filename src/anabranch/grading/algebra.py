@@ -4,12 +4,11 @@ import random
 import re
 from typing import Any
 
-import mpmath
 import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 from math_verify import verify
 from sympy.core.cache import clear_cache
-from sympy.core.evalf import PrecisionExhausted
+from sympy.core.evalf import PrecisionExhausted, mp
 from sympy.core.parameters import global_parameters
 from sympy.parsing import sympy_parser
 
@@ -30,14 +29,14 @@ def reset() -> None:
     """Undo what an interrupted computation may have left."""
     clear_cache()
     global_parameters.evaluate = True
-    mpmath.mp.prec = 53
+    mp.prec = 53
 
 
 def equal(answer: str, gold: str) -> bool:
     try:
         ours, theirs = _read(answer), _read(gold)
         if isinstance(ours, sympy.Expr) and isinstance(theirs, sympy.Expr):
-            return ours == theirs or _vanishes(ours - theirs)
+            return not ours.has(sympy.zoo, sympy.nan) and (ours == theirs or _vanishes(ours - theirs))
         if isinstance(ours, sympy.Rel) and isinstance(theirs, sympy.Rel):
             return _same_relation(ours, theirs)
         # Otherwise math-verify would take one side of a relation for the whole.

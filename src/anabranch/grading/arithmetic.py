@@ -22,6 +22,11 @@ def evaluate(latex: str) -> Number | None:
     return value if parser.peek() == "" else None
 
 
+def far_apart(one: Number, other: Number) -> bool:
+    """Whether two values differ by far more than rounding can explain."""
+    return all(-1e100 < value < 1e100 for value in (one, other)) and not math.isclose(one, other, rel_tol=1e-6)
+
+
 class _Parser:
     def __init__(self, latex: str) -> None:
         self._tokens = ["", *reversed(_TOKEN.findall(latex))]
@@ -38,7 +43,7 @@ class _Parser:
         while sign := self.take("+", "-"):
             term = self.product()
             total = total + term if sign == "+" else total - term
-            if isinstance(total, float) and abs(total) < 1e-4 * abs(term):
+            if isinstance(total, float) and abs(total) < 1e-4 * math.fabs(term):
                 raise ArithmeticError("too many digits cancelled")
         return _bounded(total)
 

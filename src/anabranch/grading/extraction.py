@@ -20,20 +20,26 @@ _MARKER = re.compile(
 )
 _HINT = re.compile("nswer|NSWER|####|A:|答案")
 _END_TAG = re.compile(r"</answer>", re.IGNORECASE)
-_BLANK = re.compile(r"(?:\s|[*_]{2,}(?=\s)|[*_}](?=\n)|```\w*(?=\n))*+")
+_BLANK = re.compile(r"(?:\s|[*_]{2,}(?=\s)|[*_](?=\n)|\}|```\w*(?=\n))*+")
 _DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*?\\begin\{.*\\end\{\w+\*?\}[^\n]*", re.DOTALL)
 _VALUE = re.compile(r"[\s*_`]*+(?:[-−+$€£(\[]|\.?\d|\\)")
 _HEADING = re.compile(r"\s*\d+[.):][ *]+[A-Za-z]")
 _BARE = re.compile(r"[-−*• $]{0,4}\d[\d,./]*+[$*%]{0,3}")
 _SENTENCE_END = re.compile(r"(?<!\b[a-z]\.[a-z])(?<!\bsq)(?<!\bMrs)(?<!\b[MD]r)(?<!\bMs)[.!。][*_$]{0,2} +(?=[A-Z])")
 _SECOND_THOUGHT = re.compile(
-    r"[\s$*.,;(\\\])]*+(?:but |though |although )?(?:or\b|alternatively\b|maybe\b|perhaps\b|possibly\b|"
-    r"(?:it|the answer) (?:could|might|may) (?:also |instead )?be\b)[^\n\d]{0,24}\d[^\n]*",
-    re.IGNORECASE,
+    r"""[$\\\])]*+(?:(?:[ ][a-z]++){1,2}(?=,?[ ]or\b))?[\s$*.,;(\\\])]*+
+    (?P<doubt>(?:but[ ]|(?:al)?though[ ]|no,?[ ])?
+        (?:or|alternatively|maybe|perhaps|possibly|(?:wait|actually)(?=,?[ ]it)
+            |(?:it|the[ ]answer)[ ](?:could|might|may))
+        (?:,?[ ](?:it|it's|is|could|might|should|also|be|maybe|perhaps|possibly|rather|even|the|answer)\b){0,6}
+        [ ,:$*\\(]{1,6}(?:-?\d|frac|sqrt)[^\n]*)""",
+    re.IGNORECASE | re.VERBOSE,
 )
 _CORRECTION = re.compile(r"\b(?:wait|actually|mistake|correction|corrected|oops|wrong|instead|sorry)\b", re.IGNORECASE)
 _DRESSING = re.compile(r"\\(?:text|mathrm|q?quad)|\\[][(),; ]|[$*{}]|\b[a-zA-Z](?:_\{?\w\}?)? ?=")
-_OR = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively)\b|\b(?:could|might|may) (?:also )?be\b", re.I)
+_OR = re.compile(
+    r"\b(?:or|maybe|perhaps|possibly|alternatively|if|otherwise)\b|\b(?:could|might|may) (?:also )?be\b", re.I
+)
 _AND = re.compile(r"[\s,;/&-]*|(?: ?[a-z]+){0,2} ?(?:,|,? ?and)(?: the [a-z ]{1,24} is)?")
 _BEFORE_BOX = re.compile(r"(?:\d[$)\\ ,]{1,5}or(?: [a-z]+){0,2}|(?:\bnot|n't|\bcannot)(?: be| equal(?: to)?)?) ?$")
 _NEAR = 80
@@ -86,13 +92,23 @@ def _last_answer(text: str) -> str | None:
     boxes = _boxes(text)
     if firm and firm[-1].kind == "tag" and not (boxes and boxes[-1].start > firm[-1].end):
         return _joined(text, firm)
-    spans = boxes if boxes and (not firm or boxes[-1].start > firm[-1].start) else firm
+    spans = boxes if boxes and not (firm and _outranks(text, firm[-1], boxes[-1])) else firm
     if loose and not spans:
         return _joined(text, [loose])
     # Prose overrides a marked answer only where it says that it corrects one.
     if loose and _VALUE.match(text, loose.body) and _CORRECTION.search(text, spans[-1].body, loose.start):
         return _joined(text, [loose])
     return _joined(text, spans) if spans else None
+
+
+def _outranks(text: str, marker: _Span, box: _Span) -> bool:
+    """Whether the marker comes later, or the box is only a part of the value after it."""
+    if marker.start > box.start:
+        return True
+    if marker.kind == "tag" or box.start - marker.body > _NEAR:
+        return False
+    around = text[marker.body : box.start] + text[box.end : _line_end(text, box.end, len(text))]
+    return bool(re.search(r"\d|-\$*$", around)) and not re.search(r"[=\n]|(?<![\\a-z])[a-z]{3}|box|approx", around)
 
 
 def _markers(text: str) -> tuple[list[_Span], _Span | None]:
@@ -115,8 +131,10 @@ def _markers(text: str) -> tuple[list[_Span], _Span | None]:
         elif firm and span.start < firm[-1].end:
             continue
         elif span.kind == "hash":
-            if span.start > last_line or (value and not _HEADING.match(text, span.body, span.body + _NEAR)):
+            if value and not _HEADING.match(text, span.body, span.body + _NEAR):
                 firm.append(span)
+            elif span.start > last_line:
+                loose = loose or span
         elif span.kind == "letter":
             if span.start > last_line:
                 firm.append(span)
@@ -176,7 +194,7 @@ def _joined(text: str, spans: list[_Span]) -> str | None:
         if qualifier := _BEFORE_BOX.search(before):
             parts.insert(0, re.sub(r"\\\)|\$", "", before[before.rfind(" ", 0, qualifier.start() + 1) + 1 :]) + " ")
     if doubt := _SECOND_THOUGHT.match(text, end):
-        parts.append(" or " + re.sub(r"^\W*(?:or\b)?", "", doubt[0], flags=re.IGNORECASE).strip(" .)"))
+        parts.append(" or " + re.sub(r"^\W*(?:or\b)?", "", doubt["doubt"], flags=re.IGNORECASE).strip(" .)"))
     return "".join(parts)
 
 

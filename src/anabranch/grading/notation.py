@@ -107,7 +107,9 @@ def _brace_arguments(text: str) -> str:
 def _mixed(match: re.Match[str]) -> str:
     whole, top, bottom = (int(part) for part in match.groups() if part)
     # An improper fraction after a number is a factor.
-    return rf"\frac{{{whole * bottom + top}}}{{{bottom}}}" if top < bottom else rf"{whole}\cdot\frac{{{top}}}{{{bottom}}}"
+    return (
+        rf"\frac{{{whole * bottom + top}}}{{{bottom}}}" if top < bottom else rf"{whole}\cdot\frac{{{top}}}{{{bottom}}}"
+    )
 
 
 def _repeating(match: re.Match[str]) -> str:
@@ -135,6 +137,7 @@ _SPELLINGS = _compiled(
     (r"^~ ?(?=[\d¤])", r"\\approx "),
     (r"~", " "),
     (r" ?\^ ?(?:\{ ?(?:\\circ|°) ?\}|\\circ|°)", "°"),
+    (r"\^\{ ?(st|nd|rd|th) ?\}", r"\1"),
     (r"\+/-", r"\\pm "),
     (r"(?<=[)\]]) ?U ?(?=[(\[])", r"\\cup "),
     (rf"(?<![a-zA-Z\\])(sqrt|pi|theta|{FUNCTIONS})(?![a-zA-Z])(?<!\d sec)(?<!\dsec)(?<!/sec)", r"\\\1"),

@@ -2,6 +2,7 @@
 
 import re
 
+from anabranch.grading.arithmetic import evaluate
 from anabranch.grading.notation import closing
 
 # fmt: off
@@ -40,23 +41,29 @@ _RELATIVE = re.compile(
     r"(?<!total )(?<!profit )(?<!cost )(?<!value )(?<!area )(?<!average )(?<!speed )(?<!sum )of)\W*$",
     re.IGNORECASE,
 )
-_CIRCUMSTANCE = re.compile(r"(?<=[a-z]{3}) (?:in|for|over|during|across|on) (?:the |all )?\d+ [a-z]{3,}$")
-_REMARK = re.compile(r"\b(?:about|approx|rounded|nearest|decimal|exactly)|\\approx")
+_CIRCUMSTANCE = re.compile(r"(?<!\b1)(?: in| for| during|(?<=[a-z]) over) (?:the |all )?\d+ [a-z]{3,}$")
+_ALTERNATIVE = re.compile(r"\b(?:also|possible|guess|alternative|depending|other)\b|^[\d.]+ (?:with|includ|count|when)")
+_REMARK = re.compile(r"\b(?:about|approx|rounded|nearest|decimal|exactly)|\\approx|=|^not ")
 
 
 def without_commentary(text: str) -> str:
     """Without a reason or an aside after the answer. An aside that offers another value becomes an alternative."""
     if (start := text.rfind(" (")) > 0 and closing(text, start + 1) == len(text) - 1:
         head, aside = text[:start], text[start + 2 : -1]
-        if _DOUBTS.search(aside):
+        if _DOUBTS.search(aside) or _ALTERNATIVE.search(aside):
             return f"{head} or {aside.removeprefix('or ')}"
         if not re.search(r"\d", aside) and (WORD.search(aside) or aside == "cm"):
             text = f"{head} {aside}" if " " not in aside or _DENIES.search(aside) else head
-        elif _REMARK.search(aside) or "=" in aside or len(WORD.findall(aside)) > 1 or aside.startswith("not "):
+        elif _REMARK.search(aside) or len(WORD.findall(aside)) > 1 or _restates(aside, head):
             text = head
     if (reason := _REASON.search(text)) and not _DOUBTS.search(text, reason.start()):
         text = text[: reason.start()]
     return _CIRCUMSTANCE.sub("", text)
+
+
+def _restates(aside: str, head: str) -> bool:
+    value = evaluate(aside)
+    return value is not None and value == evaluate(re.sub(r"^¤| [a-z ]+$", "", head))
 
 
 def without_lead(text: str) -> str:

@@ -1,12 +1,11 @@
 """Whether an answer matches a gold. Rules settle what they can, and hand single expressions to algebra."""
 
-import math
 import re
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import lru_cache
 
-from anabranch.grading.arithmetic import evaluate
+from anabranch.grading.arithmetic import evaluate, far_apart
 from anabranch.grading.notation import normalize, squeeze
 from anabranch.grading.prose import CHANGES_VALUE, WORD, without_commentary
 from anabranch.grading.units import compatible
@@ -197,9 +196,8 @@ def _same_quantity(answer: Quantity, gold: Quantity, algebra: Algebra) -> bool:
         if answer.unit[:1] == ("percent",) and not gold.unit:
             return _is_share(theirs, ours)
         return gold.unit[:1] == ("percent",) and not answer.unit and _is_share(ours, theirs)
-    if ours is not None and theirs is not None:
-        if max(abs(ours), abs(theirs)) < 1e100 and not math.isclose(ours, theirs, rel_tol=1e-6):
-            return False
+    if ours is not None and theirs is not None and far_apart(ours, theirs):
+        return False
     return _is_algebra(answer.text) and _is_algebra(gold.text) and algebra(answer.text, gold.text)
 
 

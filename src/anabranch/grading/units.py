@@ -59,11 +59,11 @@ def compatible(one: Unit, other: Unit) -> bool:
 
 
 def _starts_unit(word: str, before: str, after: str) -> bool:
-    if not re.search(r"[\d})!]$|(?<![a-zA-Z])[a-z]$|\\pi$", before.rstrip()):
+    if not re.search(r"[\d})!]$|(?<![a-zA-Z])[b-z]$|\\pi$", before.rstrip()):
         return False
     if not word.isascii() or not word.isalpha():
         return not re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", before)
-    if WORD.fullmatch(word) and before.endswith(" "):
+    if (WORD.fullmatch(word) or (after[:1] == "-" and WORD.match(after, 1))) and before.endswith(" "):
         return True
     # Beside other letters, or with no space before it, a short word is a product of variables.
     if re.search(r"(?<![a-zA-Z\\])[a-zA-Z]", before):

@@ -40,7 +40,9 @@ _UNION = re.compile(r"\\cup(?![a-z])")
 _EQUALS = re.compile(r"(?<![<>!])=|\\in(?![a-z])")
 _APPROX = re.compile(r"\\approx")
 _ORDER = re.compile(r"([<>]=?)")
-_MATRIX = re.compile(r"\\begin\{matrix\}((?:(?!\\begin).)*?)(?:\\\\ ?)?\\end\{matrix\}")
+_MATRIX = re.compile(
+    r"(-?(?:\d+|\\frac\{\d+\}\{\d+\})?) ?\\begin\{matrix\}((?:(?!\\begin).)*?)(?:\\\\ ?)?\\end\{matrix\}"
+)
 _VARIABLE = r"(?:[a-zA-Z]|\\(?!pi|infty)[a-zA-Z]+)(?:_\{\w+\})?"
 _NAME = re.compile(
     rf"{_VARIABLE}(?:'|\^\{{-1\}})?(?:\([^()]*\))?|\({_VARIABLE}(?:,{_VARIABLE})+\)|(?:m?\\angle)?[A-Z]{{1,3}}"
@@ -64,7 +66,9 @@ def read(text: str, depth: int = 0) -> Value:
         return Group(kind, tuple(read(part, depth + 1) for part in parts))
 
     if matrix := _MATRIX.fullmatch(text):
-        return Group("matrix", tuple(group("row", row.split("&")) for row in matrix[1].split(r"\\")))
+        factor, rows = matrix[1], [row.split("&") for row in matrix[2].split(r"\\")]
+        rows = [[f"{factor}({cell.strip()})" if factor else cell for cell in row] for row in rows]
+        return Group("matrix", tuple(group("row", row) for row in rows))
     if not depth:
         text = without_lead(re.sub(r"^(?:So|Thus|Therefore|Hence), ", "", text))
     if len(parts := _split(_join_thousands(text), _SEPARATOR)) > 1 and _is_list(parts, text):

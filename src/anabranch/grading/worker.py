@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import json
+import math
 import os
 import signal
 import sys
@@ -48,9 +49,12 @@ def _deadline(seconds: float, parent: int) -> Iterator[None]:
     end = time.monotonic() + seconds
 
     def tick(*_: object) -> None:
+        nonlocal end
         if os.getppid() != parent:
             os._exit(1)
         if time.monotonic() > end:
+            # A second interruption must not land in the clean-up of the first.
+            end = math.inf
             raise _Expired
 
     # This watchdog needs no interpreter lock, so it ends an orphan that is stuck in C code.

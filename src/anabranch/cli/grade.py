@@ -1,0 +1,30 @@
+"""`anabranch grade`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def grade(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Rows with response (or text) and gold (or answer).")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The JSON Lines file to write.")],
+    workers: Annotated[int | None, typer.Option(metavar="N", help="Most worker processes.  [default: up to 4]")] = None,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Time allowed for one comparison.  [default: 2]")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+) -> None:
+    """Grade a file of responses against their gold answers."""
+    from anabranch.data.graded import grade_file
+    from anabranch.grading.grader import TIMEOUT
+
+    counts = grade_file(file, out, workers=workers, timeout=TIMEOUT if timeout is None else timeout)
+    rows = sum(counts.values())
+    if as_json:
+        print(json.dumps(dict([("rows", rows), *counts.items()]), indent=2))
+        return
+    for verdict, count in counts.items():
+        print(f"{verdict:<10} {count:>9,} {count / rows:>7.1%}")
+    print(f"{'rows':<10} {rows:>9,}")

@@ -1,0 +1,79 @@
+import json
+from itertools import pairwise
+
+import pytest
+
+
+def write(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def test_rows_come_back_in_order_with_their_verdicts(cli, tmp_path):
+    rows = [
+        {"id": 1, "response": r"\boxed{\sqrt{8}}", "gold": r"2\sqrt2"},
+        {"Text": "Final Answer: 27", "ANSWER": 27.0},
+        {"response": "A: 17", "answer": "9 + 9 = 18\n#### 18"},
+        {"response": "A: 0", "gold": 0, "answer": "ignored"},
+        {"response": None, "gold": "1"},
+        {"text": r"\boxed{1}", "answer": "1", "prefill": "<think>"},
+        {"response": "A: 2", "answer": r"One and one make $\boxed{2}$."},
+    ]
+    code, out, _ = cli("grade", write(tmp_path / "in.jsonl", rows), "--out", tmp_path / "out.jsonl", "--json")
+    assert code == 0
+    assert json.loads(out) == {"rows": 7, "correct": 4, "wrong": 1, "no_answer": 2, "timeout": 0}
+    extracted = [r"\sqrt{8}", "27", "17", "0", None, None, "2"]
+    verdicts = ["correct", "correct", "wrong", "correct", "no_answer", "no_answer", "correct"]
+    assert read(tmp_path / "out.jsonl") == [
+        row | {"extracted": answer, "verdict": verdict}
+        for row, answer, verdict in zip(rows, extracted, verdicts, strict=True)
+    ]
+
+
+def test_a_file_can_be_graded_in_place(cli, tmp_path):
+    file = write(tmp_path / "in.jsonl", [{"response": "A: 1", "gold": "1", "verdict": "wrong"}])
+    code, out, _ = cli("grade", file, "--out", file)
+    assert (code, out.split()[:3]) == (0, ["correct", "1", "100.0%"])
+    assert read(file)[0]["verdict"] == "correct"
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"reply": "A: 1", "gold": "1"}, "no 'response' or 'text' column. The columns are: reply, gold"),
+        ({"response": "A: 1"}, "no 'gold' or 'answer' column"),
+        ({"response": "A: 1", "gold": ""}, "it is empty"),
+        ({"response": "A: 1", "gold": None}, "it is empty"),
+        ({"response": "A: 1", "gold": r"\frac{1"}, "braces"),
+        ({"response": "A: 1", "gold": [1, 2]}, "not a single value"),
+        ({"response": ["A: 1", "A: 2"], "gold": "1"}, "is not text"),
+    ],
+)
+def test_a_bad_row_is_named_and_nothing_is_written(cli, tmp_path, row, message):
+    file = write(tmp_path / "in.jsonl", [{"response": "A: 1", "gold": "1"}, row])
+    code, _, error = cli("grade", file, "--out", tmp_path / "out.jsonl")
+    assert code == 2
+    assert "in.jsonl, line 2" in error
+    assert message in error
+    assert list(tmp_path.iterdir()) == [file]
+
+
+@pytest.mark.parametrize(("name", "share"), [("edge_cases", 1), ("real_responses", 0.998)])
+def test_agreement_with_labelled_responses(cli, tmp_path, real_data, name, share):
+    assert cli("grade", real_data / "grading" / f"{name}.jsonl", "--out", tmp_path / "out.jsonl")[0] == 0
+    pairs = [(row["verdict"] == "correct", row["correct"]) for row in read(tmp_path / "out.jsonl")]
+    assert (True, False) not in pairs
+    assert pairs.count((False, True)) <= (1 - share) * len(pairs)
+
+
+def test_math500_golds_match_themselves_and_not_their_neighbours(cli, tmp_path, real_data):
+    golds = [row["answer"] for row in read(real_data / "benchmarks" / "math500_test.jsonl")]
+    pairs = [*zip(golds, golds, strict=True), *pairwise(golds)]
+    file = write(tmp_path / "in.jsonl", [{"response": f"Final Answer: {ours}", "gold": gold} for ours, gold in pairs])
+    assert cli("grade", file, "--out", tmp_path / "out.jsonl")[0] == 0
+    verdicts = [row["verdict"] for row in read(tmp_path / "out.jsonl")]
+    assert verdicts == ["correct" if gold in (ours, f"x={ours}") else "wrong" for ours, gold in pairs]
