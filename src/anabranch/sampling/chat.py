@@ -1,0 +1,93 @@
+"""Text in, text out: how a teacher or a judge is asked, wherever it runs. Importing this loads no torch."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+
+from pydantic import Field
+
+from anabranch.errors import AnabranchError
+from anabranch.problem import Problem
+from anabranch.settings import EngineSettings, Prompt, Sampling, Settings
+
+if TYPE_CHECKING:
+    from anabranch.model.model import Model
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    """One reply to get. `sample` selects its random numbers."""
+
+    problem: Problem
+    sample: int = 0
+
+
+class Reply(NamedTuple):
+    text: str
+    """With its thinking part."""
+    finish: Literal["stop", "length"] = "stop"
+
+
+class Failure(NamedTuple):
+    """No reply came, and asking again may bring one."""
+
+    reason: str
+    """Short, and fit for counting."""
+    detail: str = ""
+
+
+class Chat(Protocol):
+    identity: dict[str, Any]
+    """All that decides a reply besides the question, as JSON, to tell whether stored replies came from here."""
+
+    def ask(self, questions: Iterable[Question]) -> Iterator[tuple[Question, Reply | Failure]]:
+        """Yield each outcome when it is known, in any order. A fault that every question would meet is raised."""
+
+
+class EndpointSettings(Settings):
+    """How an endpoint is called. They do not change what it replies."""
+
+    concurrency: int = Field(default=8, ge=1, le=1024)
+    """Most requests to an endpoint at once."""
+    timeout: float = Field(default=600, gt=0, le=86400)
+    """Seconds that one request to an endpoint may take."""
+    retries: int = Field(default=5, ge=0, le=100)
+    """Further attempts after a time-out, a busy or failing server, or an empty or malformed reply."""
+    backoff: float = Field(default=1, ge=0)
+    """Seconds before the first retry. Each later wait is twice as long."""
+    key_variable: str = "OPENAI_API_KEY"
+    """The name of the environment variable that holds the endpoint's key."""
+
+
+class LocalChat:
+    """A `Chat` on the local engine."""
+
+    def __init__(
+        self, model: "Model", prompt: Prompt, sampling: Sampling, engine: EngineSettings | None = None
+    ) -> None:
+        self._model, self._prompt, self._sampling, self._engine = model, prompt, sampling, engine
+        unused = {"paths", "max_blocks", "join"} if sampling.fork == "never" else None
+        self.identity: dict[str, Any] = {
+            "model": model.fingerprint(),
+            "prompt": prompt.model_dump(mode="json"),
+            "sampling": sampling.model_dump(exclude=unused),
+        }
+
+    def ask(self, questions: Iterable[Question]) -> Iterator[tuple[Question, Reply | Failure]]:
+        from anabranch.sampling.engine import Engine
+        from anabranch.sampling.sampler import Request, check_context, check_sampling
+
+        model, sampling = self._model, self._sampling
+        check_sampling(model.codec.grammar, sampling)
+        asked: dict[Request, Question] = {}
+        for question in questions:
+            prompt_ids = model.codec.encode_prompt(question.problem, self._prompt)
+            try:
+                check_context(model.context, question.problem, prompt_ids, sampling)
+            except AnabranchError as error:
+                yield question, Failure("does not fit the context", str(error))
+            else:
+                asked[Request(question.problem, prompt_ids, sampling, question.sample)] = question
+        if asked:
+            for request, trace in Engine(model, self._engine).sample(asked):
+                yield asked[request], Reply(trace.prefill + trace.text, trace.finish)
