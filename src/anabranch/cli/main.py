@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from anabranch.cli import data, grade, inference, run
+from anabranch.cli import coldstart, data, grade, inference, run
 from anabranch.errors import AnabranchError
 
 app = typer.Typer(
@@ -20,6 +20,8 @@ app.command()(run.recipes)
 app.command()(inference.generate)
 app.command("eval")(inference.evaluate)
 app.command()(grade.grade)
+data.app.command()(coldstart.coldstart)
+data.app.command()(coldstart.check)
 app.add_typer(data.app, name="data")
 
 

@@ -1,0 +1,123 @@
+"""`anabranch data coldstart` and `anabranch data check`."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from anabranch.cli import columns, flags
+from anabranch.cli.data import Source
+from anabranch.sampling.chat import EndpointSettings
+from anabranch.settings import EngineSettings, Sampling
+
+CheckAnswer = Annotated[bool, typer.Option("--check-answer", help="Keep only responses whose answer is right.")]
+
+_TITLES = {
+    "passed_stack_check": "Pass the stack check",
+    "without_block": "  with no block",
+    "disagreeing": "  with a wrong path",
+    "failed": "Failed requests",
+}
+_RATES = {"passed_stack_check": "pass_rate", "usable": "usable_rate"}
+
+
+@flags.with_settings
+def coldstart(
+    source: Source,
+    *,
+    model: Annotated[str, typer.Option(metavar="M", help="The teacher: a Hub id, a folder, or an endpoint's model.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The JSON Lines file to write.")],
+    endpoint: Annotated[
+        str | None, typer.Option(metavar="URL", help="An OpenAI-compatible server, such as http://localhost:8000/v1.")
+    ] = None,
+    method: Annotated[
+        Literal["prompt", "stitch"], typer.Option(help="Ask for blocks, or build them from ordinary solutions.")
+    ] = "prompt",
+    check_answer: CheckAnswer = False,
+    samples: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Replies to each problem: 1, or twice the paths to stitch.")
+    ] = None,
+    limit: flags.Limit = None,
+    sampling: Sampling,
+    prompt: flags.PromptName = None,
+    system: flags.System = None,
+    chat_arguments: flags.ChatArguments = None,
+    problem_column: columns.ProblemColumn = None,
+    answer_column: columns.AnswerColumn = None,
+    id_column: columns.IdColumn = None,
+    requests: EndpointSettings,
+    device: flags.Device = "auto",
+    precision: flags.Precision = "auto",
+    engine: EngineSettings,
+    as_json: flags.Json = False,
+) -> None:
+    """Make demonstrations for SFT with a teacher. Running it again resumes."""
+    from anabranch.coldstart import pipeline
+    from anabranch.data import Data
+
+    names = {"problem_column": problem_column, "answer_column": answer_column, "id_column": id_column}
+    made = pipeline.coldstart(
+        Data.parse({"source": source, "limit": limit, **names}),
+        model,
+        out,
+        endpoint=endpoint,
+        method=method,
+        check_answer=check_answer,
+        samples=samples,
+        prompt=flags.prompt_from(prompt, system, chat_arguments),
+        sampling=sampling,
+        requests=requests,
+        engine=engine,
+        device=device,
+        precision=precision,
+    )
+    _show(asdict(made.report) | {"failed": made.failed}, as_json)
+
+
+def check(
+    source: Source,
+    check_answer: CheckAnswer = False,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the usable rows here.")] = None,
+    limit: flags.Limit = None,
+    problem_column: columns.ProblemColumn = None,
+    answer_column: columns.AnswerColumn = None,
+    response_column: columns.ResponseColumn = None,
+    id_column: columns.IdColumn = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Count the demonstrations that are well formed, and say why the others are not."""
+    from anabranch.coldstart import pipeline
+    from anabranch.data import Data
+
+    settings = {
+        "source": source,
+        "limit": limit,
+        "problem_column": problem_column,
+        "answer_column": answer_column,
+        "response_column": response_column,
+        "id_column": id_column,
+    }
+    _show(asdict(pipeline.check(Data.parse(settings), check_answer=check_answer, out=out)), as_json)
+
+
+def _show(report: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report, indent=2))
+        return
+    rows = list(_table(report))
+    width = max(len(title) for title, _, _ in rows)
+    for title, count, rate in rows:
+        print(f"{title:<{width}} {count:>9,}  {rate}".rstrip())
+
+
+def _table(report: Mapping[str, Any]) -> Iterator[tuple[str, int, str]]:
+    for key, value in report.items():
+        title = _TITLES.get(key, key.capitalize())
+        if isinstance(value, dict):
+            yield title, sum(value.values()), ""
+            yield from ((f"  {reason}", count, "") for reason, count in value.items())
+        elif key not in _RATES.values():
+            yield title, value, f"{report[_RATES[key]]:.1%}" if key in _RATES else ""

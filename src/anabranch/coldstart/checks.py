@@ -1,0 +1,93 @@
+"""Which responses are fit to imitate: the paper's stack check, then our grammar, then the answer."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from anabranch import markup
+from anabranch.grading import Grader, extract
+from anabranch.grammar import PARALLEL, FormatError
+from anabranch.problem import Problem
+from anabranch.sampling.chat import Reply
+
+_THINKING = re.compile(r"<(/?)(?:think|thinking|thought)>", re.IGNORECASE)
+VERDICT_FAULTS = {"wrong": "wrong answer", "no_answer": "no final answer", "timeout": "grader timed out"}
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    responses: int
+    passed_stack_check: int
+    without_block: int
+    """Of those that passed, the ones with no block, in which the stack check finds nothing to object to."""
+    usable: int
+    rejected: dict[str, int]
+    """Each response that is not usable, under its first fault."""
+    pass_rate: float = field(init=False)
+    """The paper's figure."""
+    usable_rate: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pass_rate", self.passed_stack_check / max(self.responses, 1))
+        object.__setattr__(self, "usable_rate", self.usable / max(self.responses, 1))
+
+
+def after_thinking(text: str) -> str:
+    """A chat template may have opened the thinking part, so its closing tag alone ends it. One left open takes all."""
+    tags = list(_THINKING.finditer(text))
+    if not tags:
+        return text.strip()
+    return text[tags[-1].end() :].strip() if tags[-1][1] else ""
+
+
+def check_finished(reply: Reply, text: str) -> None:
+    if reply.finish == "length":
+        raise FormatError("cut short")
+    if not text:
+        raise FormatError("nothing after the thinking part" if reply.text.strip() else "empty")
+
+
+def screen(
+    candidates: Sequence[tuple[Problem, Reply]], grader: Grader, *, need_block: bool, check_answer: bool
+) -> tuple[list[Problem], CheckReport]:
+    """The usable replies as demonstrations in the normal form, in order."""
+    kept: list[Problem] = []
+    rejected = Counter[str]()
+    passed = without_block = 0
+    for problem, reply in candidates:
+        text = after_thinking(reply.text)
+        if text and markup.passes_stack_check(text):
+            passed += 1
+            without_block += PARALLEL not in text
+        try:
+            check_finished(reply, text)
+            response = _normal_form(text, need_block)
+            if check_answer and problem.answer is None:
+                raise FormatError("no gold answer")
+        except FormatError as fault:
+            rejected[str(fault)] += 1
+        else:
+            kept.append(replace(problem, response=response))
+    if check_answer:
+        grades = [grader.submit(each.response or "", each.answer or "") for each in kept]
+        verdicts = [grade.result().verdict for grade in grades]
+        rejected.update(VERDICT_FAULTS[verdict] for verdict in verdicts if verdict != "correct")
+        kept = [each for each, verdict in zip(kept, verdicts, strict=True) if verdict == "correct"]
+    return kept, CheckReport(len(candidates), passed, without_block, len(kept), dict(rejected.most_common()))
+
+
+def _normal_form(text: str, need_block: bool) -> str:
+    if not markup.passes_stack_check(text):
+        raise FormatError("unmatched tags")
+    parts = markup.parse(text)
+    blocks = [part for part in parts if isinstance(part, markup.Block)]
+    if need_block and not blocks:
+        raise FormatError("no block")
+    if any(len(block.paths) < 2 for block in blocks):
+        raise FormatError("a block with one path")
+    if not all(piece.strip() for block in blocks for piece in (*block.paths, block.summary)):
+        raise FormatError("an empty path or summary")
+    if not isinstance(parts[-1], str) or extract(parts[-1]) is None:
+        raise FormatError("no final answer")
+    return markup.render(parts)

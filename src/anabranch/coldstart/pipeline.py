@@ -1,0 +1,157 @@
+"""`coldstart` and `check`: from a data set to a file of demonstrations."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from anabranch import files
+from anabranch.coldstart.checks import CheckReport, screen
+from anabranch.coldstart.replies import collect
+from anabranch.coldstart.stitch import StitchReport, stitch
+from anabranch.data import Data, load_demonstrations, load_problems
+from anabranch.data.row import counted
+from anabranch.errors import AnabranchError
+from anabranch.grading import Grader
+from anabranch.problem import Problem
+from anabranch.progress import log
+from anabranch.sampling.chat import Chat, EndpointSettings, LocalChat, Reply
+from anabranch.settings import EngineSettings, Prompt, Sampling, read_template, suggest
+
+if TYPE_CHECKING:
+    from anabranch.model.model import Model
+
+VERSION = 1
+
+Method = Literal["prompt", "stitch"]
+Source = str | Path | Data | Sequence[Any]
+
+
+@dataclass(frozen=True)
+class ColdStart:
+    demonstrations: list[Problem]
+    report: CheckReport | StitchReport
+    failed: dict[str, int]
+    """The requests that got no reply, by reason. They are in no rate."""
+
+
+def coldstart(
+    data: Source,
+    model: "Model | str | Path",
+    out: str | Path,
+    *,
+    endpoint: str | None = None,
+    method: Method = "prompt",
+    check_answer: bool = False,
+    samples: int | None = None,
+    prompt: Prompt | str | None = None,
+    sampling: Sampling | None = None,
+    requests: EndpointSettings | None = None,
+    engine: EngineSettings | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+) -> ColdStart:
+    """Ask a teacher, and write the demonstrations to `out`. Calling again resumes from the log beside it.
+
+    With `endpoint`, `model` is the server's name for the teacher. `samples` is by default 1 under `prompt`, and
+    twice `sampling.paths` under `stitch`.
+    """
+    data, out, sampling = Data.parse(data), Path(out), sampling or Sampling()
+    if method not in get_args(Method):
+        raise AnabranchError(f"There is no method '{method}'. {suggest(method, get_args(Method))}")
+    stitching = method == "stitch"
+    if samples is None:
+        samples = 2 * sampling.paths if stitching else 1
+    if samples < 1:
+        raise AnabranchError(f"samples must be at least 1, not {samples}.")
+    if stitching:
+        _check_stitching(sampling, samples)
+        sampling = sampling.replace(fork="never")
+    given = {"template": read_template(prompt, Path())} if isinstance(prompt, str) else (prompt or Prompt()).given()
+    prompt = Prompt.parse({"template": "baseline" if stitching else "parallel"} | given)
+    _check_output(out, data)
+    problems = load_problems(data, purpose="train", need_answer=stitching or check_answer)
+    if endpoint is None:
+        chat = _local(model, prompt, sampling, engine, device, precision)
+    else:
+        chat = _remote(endpoint, model, prompt, sampling, requests)
+    replies, failed = collect(chat, problems, samples, out.with_name(f"{out.name}.replies"))
+    report: CheckReport | StitchReport
+    with Grader() as grader:
+        if stitching:
+            kept, report = stitch(replies, grader, paths=sampling.paths, seed=sampling.seed)
+        else:
+            candidates = [(problem, reply) for problem, own in replies for reply in own]
+            kept, report = screen(candidates, grader, need_block=True, check_answer=check_answer)
+    _write(out, kept)
+    return ColdStart(kept, report, failed)
+
+
+def check(data: Source, *, check_answer: bool = False, out: str | Path | None = None) -> CheckReport:
+    """Check a data set's responses, and write the usable ones to `out`. One without a block is usable, as in SFT."""
+    data = Data.parse(data)
+    if out is not None:
+        _check_output(Path(out), data)
+    candidates = [(problem, Reply(problem.response or "")) for problem in load_demonstrations(data)]
+    if check_answer and all(problem.answer is None for problem, _ in candidates):
+        raise AnabranchError(f"{data.label}: no row has a gold answer to check. Name one with --answer-column.")
+    with Grader() as grader:
+        kept, report = screen(candidates, grader, need_block=False, check_answer=check_answer)
+    if out is not None:
+        _write(Path(out), kept)
+    return report
+
+
+def _local(
+    model: "Model | str | Path",
+    prompt: Prompt,
+    sampling: Sampling,
+    engine: EngineSettings | None,
+    device: str,
+    precision: str,
+) -> Chat:
+    from anabranch.model.model import Model, load_model
+
+    model = model if isinstance(model, Model) else load_model(model, device=device, precision=precision)
+    return LocalChat(model, model.prompt.replace(**prompt.given()), model.sampling.replace(**sampling.given()), engine)
+
+
+def _remote(
+    url: str, model: "Model | str | Path", prompt: Prompt, sampling: Sampling, requests: EndpointSettings | None
+) -> Chat:
+    from anabranch.sampling.endpoint import EndpointChat
+
+    if not isinstance(model, str):
+        raise AnabranchError("With an endpoint, the model is the server's name for it, as a string.")
+    return EndpointChat(url, model, prompt, sampling, requests)
+
+
+def _check_stitching(sampling: Sampling, samples: int) -> None:
+    if sampling.paths < 2:
+        raise AnabranchError("Stitching needs at least 2 paths.")
+    if samples < sampling.paths:
+        raise AnabranchError(f"Stitching {sampling.paths} paths needs at least as many samples, not {samples}.")
+    if sampling.temperature == 0 or sampling.top_k == 1:
+        raise AnabranchError("Stitching needs solutions that differ, and temperature 0 or top_k 1 gives only one.")
+    if sampling.given().get("fork", "never") != "never":
+        raise AnabranchError(f"Stitching samples ordinary solutions, so fork cannot be '{sampling.fork}'.")
+
+
+def _check_output(out: Path, data: Data) -> None:
+    if out.suffix.lower() in (".csv", ".tsv", ".parquet", ".arrow", ".gz"):
+        raise AnabranchError(f"{out} would hold plain JSON Lines. Give it the suffix .jsonl.")
+    if isinstance(data.source, str) and out.resolve() == Path(data.source).resolve():
+        raise AnabranchError(f"{out} is the source, and would lose rows. Name another file.")
+    files.check_writable(out)
+
+
+def _write(out: Path, demonstrations: Sequence[Problem]) -> None:
+    rows = (
+        {"version": VERSION, "id": each.id, "problem": each.text, "answer": each.answer, "response": each.response}
+        for each in demonstrations
+    )
+    files.write_lines(out, rows)
+    if demonstrations:
+        log.info(f"Wrote {counted(len(demonstrations), 'demonstration')} to {out}.")
+    else:
+        log.warning(f"Nothing was usable, so {out} is empty.")

@@ -1,0 +1,95 @@
+"""Demonstrations built from ordinary solutions, for teachers that cannot follow the parallel prompt."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+
+from anabranch import markup
+from anabranch.coldstart.checks import screen
+from anabranch.coldstart.replies import Replies
+from anabranch.coldstart.solutions import Solution, read_solution
+from anabranch.coldstart.summaries import summarise
+from anabranch.grading import Grader
+from anabranch.grammar import FormatError
+from anabranch.problem import Problem
+from anabranch.sampling.chat import Reply
+
+
+@dataclass(frozen=True)
+class StitchReport:
+    responses: int
+    right: int
+    wrong: int
+    rejected: dict[str, int]
+    """The responses that can be neither a right path nor a wrong one."""
+    problems: int
+    usable: int
+    """The problems that got a demonstration."""
+    usable_rate: float
+    disagreeing: int
+    """The demonstrations with a wrong path."""
+    skipped: dict[str, int]
+    """The problems that got none."""
+
+
+def stitch(replies: Replies, grader: Grader, *, paths: int, seed: int) -> tuple[list[Problem], StitchReport]:
+    """At most one demonstration for each problem, so that easy problems weigh no more than hard ones."""
+    kept: list[Problem] = []
+    rejected, skipped, verdicts, disagreeing = Counter[str](), Counter[str](), Counter[bool](), 0
+    for problem, own in replies:
+        solutions = _distinct_solutions(own, problem.answer or "", grader, rejected)
+        verdicts.update(solution.correct for solution in solutions)
+        if not any(solution.correct for solution in solutions):
+            skipped["no right solution"] += 1
+        elif len(solutions) < paths:
+            skipped["too few different solutions"] += 1
+        else:
+            # Keyed by the problem, so that it gets the same demonstration whatever else is in the run.
+            random = Random(f"{seed} {problem.text!a}")
+            chosen = _choose(solutions, paths, random)
+            # The gold is the user's text, and may break the format or not be read back as written.
+            built, report = screen([(problem, _write(chosen, random))], grader, need_block=True, check_answer=True)
+            kept += built
+            skipped.update(report.rejected)
+            disagreeing += bool(built) and not all(path.correct for path in chosen)
+    return kept, StitchReport(
+        responses=verdicts.total() + rejected.total(),
+        right=verdicts[True],
+        wrong=verdicts[False],
+        rejected=dict(rejected.most_common()),
+        problems=len(replies),
+        usable=len(kept),
+        usable_rate=len(kept) / len(replies),
+        disagreeing=disagreeing,
+        skipped=dict(skipped.most_common()),
+    )
+
+
+def _distinct_solutions(replies: Sequence[Reply], gold: str, grader: Grader, rejected: Counter[str]) -> list[Solution]:
+    found: dict[str, Solution] = {}
+    for reply in replies:
+        try:
+            solution = read_solution(reply, gold, grader)
+        except FormatError as fault:
+            rejected[str(fault)] += 1
+            continue
+        if found.setdefault(" ".join(solution.working.split()), solution) is not solution:
+            rejected["repeats another"] += 1
+    return list(found.values())
+
+
+def _choose(solutions: Sequence[Solution], paths: int, random: Random) -> list[Solution]:
+    """Every possible number of right paths is as likely, or a weak teacher's blocks would hardly ever agree."""
+    right = [solution for solution in solutions if solution.correct]
+    wrong = [solution for solution in solutions if not solution.correct]
+    count = random.randint(max(1, paths - len(wrong)), min(paths, len(right)))
+    chosen = random.sample(right, count) + random.sample(wrong, paths - count)
+    random.shuffle(chosen)
+    return chosen
+
+
+def _write(paths: Sequence[Solution], random: Random) -> Reply:
+    block = markup.Block(tuple(path.working for path in paths), summarise(paths, random))
+    result = next(path.result for path in paths if path.correct)
+    return Reply(markup.render([block, f"\nFinal Answer: {result}"]))
