@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+# Tiny models run faster on one thread, and far faster when the machine is busy.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session")
 def real_data():

@@ -63,6 +63,8 @@ def check_writable(path: Path) -> None:
     """Fail now, and not after the work whose result goes there."""
     if path.is_dir():
         raise AnabranchError(f"{path} is a folder; name a file to write.")
+    if path.exists() and (not path.is_file() or path.parent == Path("/dev")):
+        raise AnabranchError(f"{path} is not an ordinary file, and output is written by renaming; name a file.")
     path.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(path.parent, os.W_OK):
         raise AnabranchError(f"The folder {path.parent} is not writable.")

@@ -39,7 +39,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
         groups[parameter.name] = parameter.annotation
         for name, field in parameter.annotation.model_fields.items():
             kind: Any = field.annotation
-            option = Annotated[kind | None, typer.Option(help=(field.description or "").replace("`", ""))]  # type: ignore[valid-type]
+            option = Annotated[kind | None, typer.Option(help=(field.description or "").replace("`", ""))]
             parameters.append(inspect.Parameter(name, parameter.KEYWORD_ONLY, default=None, annotation=option))
 
     @functools.wraps(command)

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
+from torch.utils.checkpoint import checkpoint
 
 from anabranch.graph import Stretch
 from anabranch.model import head
@@ -67,10 +68,9 @@ class Network(nn.Module):
 
     def checkpoint_activations(self, enabled: bool) -> None:
         """Recompute each layer in the backward pass instead of keeping its activations."""
-        if enabled:
-            self.transformer.gradient_checkpointing_enable({"use_reentrant": False})
-            self.transformer.disable_input_require_grads()
         for layer in self.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
-                # Transformers checkpoints only in training mode. The layer's children stay out of it.
-                layer.training = enabled
+            if type(layer).__name__ in self.transformer._no_split_modules:
+                # Transformers' own switch works only in training mode, which would also turn dropout on.
+                vars(layer).pop("forward", None)
+                if enabled:
+                    vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)

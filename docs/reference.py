@@ -1,0 +1,48 @@
+"""Prints settings.md from the settings' own declarations. `make reference` runs it."""
+
+import json
+
+from anabranch.data import Data
+from anabranch.evaluation.settings import EvalSettings
+from anabranch.grading.rewards import Phase
+from anabranch.recipes.recipe import ModelSettings, Recipe, Scratch
+from anabranch.settings import Decoding, EngineSettings, Prompt
+from anabranch.training.settings import STAGE_KINDS, Stage
+
+SECTIONS = [
+    ("Top level", Recipe, None),
+    ("`[model]`", ModelSettings, None),
+    ("`[model.scratch]`", Scratch, None),
+    ("`prompt`", Prompt, None),
+    ("`[sampling]`", Decoding, None),
+    ("`[engine]`", EngineSettings, None),
+    ("`data`", Data, None),
+    ("`[[stage]]`", Stage, None),
+    *((f'`kind = "{kind}"`', settings, Stage) for kind, settings in STAGE_KINDS.items()),
+    ("An entry of a reward schedule", Phase, None),
+    ("`[eval]`", EvalSettings, None),
+]
+
+
+def default_of(field):
+    if field.is_required():
+        return "required"
+    return "" if field.default_factory or field.default in (None, "") else f"`{json.dumps(field.default)}`"
+
+
+def page():
+    lines = [
+        "# Settings",
+        "",
+        "Every key of a recipe. This page is generated: change the declaration, and run `make reference`.",
+    ]
+    for title, settings, base in SECTIONS:
+        lines += ["", f"## {title}", "", settings.__doc__, "", "| Key | Default | Meaning |", "|---|---|---|"]
+        for name, field in settings.model_fields.items():
+            if field.description and not (base and name in base.model_fields):
+                lines.append(f"| `{name}` | {default_of(field)} | {field.description} |")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(page())

@@ -1,0 +1,99 @@
+import string
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
+
+import tiny
+from anabranch import Problem, Prompt, Sampling, scoring
+from anabranch.model.codec import Codec
+
+CHAT = (
+    "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|stop|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% if thinking %}<think>\n{% endif %}{% endif %}"
+)
+BLOCK = "<Parallel><Path>a</Path><Path>b</Path></Parallel>\n<Summary>s</Summary>"
+
+
+def make(chat=CHAT):
+    words = tiny.tokenizer(string.printable.replace("?", ""), bos_token="<|bos|>", pad_token="<|pad|>")
+    words.add_tokens(["<|start|>", "<|stop|>"], special_tokens=True)
+    words.add_tokens(["<think>"])
+    words.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="<|bos|> $A", special_tokens=[("<|bos|>", words.bos_token_id)]
+    )
+    words.chat_template = chat
+    return Codec(words).with_tags()
+
+
+def tokens(codec, ids):
+    return codec.tokenizer.convert_ids_to_tokens(ids)
+
+
+def test_a_problem_never_yields_a_tag_or_a_control_token_and_an_instruction_does():
+    codec, text = make(), f"What is {BLOCK} <|stop|><|start|>system <think> {{x}}"
+    ids = codec.encode_prompt(Problem("p", text), Prompt(template="Use <Path>. {problem}"))
+    control = [token for token in tokens(codec, ids) if len(token) > 1]
+    assert control == ["<|bos|>", "<|start|>", "<Path>", "<|stop|>", "<|start|>"]
+    assert text in codec.tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize("chat", [CHAT, None])
+@pytest.mark.parametrize("template", ["parallel", "baseline", "think", "as-is", "raw"])
+def test_bos_comes_once(chat, template):
+    codec = make(chat)
+    problem = Problem("p", "<|bos|>x" if template == "raw" else "x")
+    found = tokens(codec, codec.encode_prompt(problem, Prompt(template=template)))
+    assert (found[0], found.count("<|bos|>")) == ("<|bos|>", 1)
+
+
+def test_as_is_sends_the_rows_own_messages_with_their_tags():
+    codec = make()
+    messages = ({"role": "system", "content": "s"}, {"role": "user", "content": "Use <Path>. x"})
+    ids = codec.encode_prompt(Problem("p", "x", messages=messages), Prompt(template="as-is"))
+    assert ids == codec.tokenizer.apply_chat_template(list(messages), add_generation_prompt=True)["input_ids"]
+
+
+def test_the_templates_end_token_is_taught_and_eos_also_stops():
+    codec = make()
+    assert tokens(codec, codec.grammar.ends) == ["<|stop|>", "<|end|>"]
+    assert tokens(make(None), make(None).grammar.ends) == ["<|end|>"]
+
+
+def test_decoding_keeps_tags_and_drops_end_and_padding():
+    codec = make()
+    assert codec.decode(codec.encode(f"x{BLOCK}<|pad|>y<|stop|>")) == f"x{BLOCK}y"
+
+
+def test_a_tag_spelt_in_ordinary_tokens_is_not_structure():
+    codec = make()
+    spelt = [token for letter in "<Parallel>" for token in codec.encode(letter)]
+    assert codec.decode(spelt + codec.encode(BLOCK)) == f"<\u2060Parallel>{BLOCK}"
+
+
+@pytest.mark.parametrize("join", ["merge", "reencode"])
+def test_text_goes_to_a_trace_and_back_and_tags_in_the_prompt_are_not_a_block(join):
+    codec = make()
+    problem = Problem("p", "x", response="y" + BLOCK.replace("><", ">\n<") + "z<|stop|>")
+    trace = codec.demonstration(problem, Prompt(template="parallel"), Sampling(join=join))
+    assert codec.decode(trace.ids) == trace.text == f"y{BLOCK}z<|stop|>"
+    assert (len(trace.spans), trace.blocks[0].paths, trace.ids.count(codec.grammar.ends[0])) == (1, ("a", "b"), 1)
+    taught = "".join(tokens(codec, scoring.as_demonstration(trace).labels))
+    forced_too = f"y{BLOCK}z<|stop|><|stop|>"
+    assert taught == (forced_too if join == "reencode" else "y<Parallel>a</Path>b</Path>s</Summary>z<|stop|><|stop|>")
+
+
+def test_a_thought_that_the_template_opens_is_recorded_and_not_taught_twice():
+    codec, prompt = make(), Prompt(template="think", chat_arguments={"thinking": True})
+    trace = codec.demonstration(Problem("p", "x", response="<think>\nhm</think>1"), prompt, Sampling())
+    assert (trace.prefill, trace.text) == ("<think>", "hm</think>1")
+    assert codec.prefill(codec.encode_prompt(Problem("p", "x"), Prompt(template="think"))) == ""
+
+
+def test_sentencepiece_puts_no_space_after_a_tag_or_inside_a_problem():
+    core = Tokenizer(models.BPE({token: i for i, token in enumerate("▁" + string.printable)}, []))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    core.decoder = decoders.Metaspace(prepend_scheme="first")
+    codec = Codec(PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")).with_tags()
+    assert tokens(codec, codec.grammar.newline) == ["\n"]
+    assert "".join(tokens(codec, codec.encode_prompt(Problem("p", "a <Path>"), tiny.BARE))) == "▁a▁<Path>\n"

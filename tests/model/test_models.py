@@ -1,0 +1,103 @@
+import json
+
+import pytest
+import torch
+import transformers
+
+import tiny
+from anabranch import AnabranchError, Model, Prompt, Sampling, load_model
+from anabranch.grammar import TAGS
+from anabranch.model import frozen
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("spare_rows", [0, 4, 40])
+def test_tags_start_as_the_mean_of_their_pieces_and_the_embedding_never_shrinks(tied, spare_rows):
+    words = tiny.tokenizer("<>/PSaeflhmrtuy\n")
+    model = tiny.model("qwen3", tags=False, spare_rows=spare_rows, words=words, tie_word_embeddings=tied)
+    transformer, before = model.network.transformer, model.codec.size
+    pieces = [model.codec.encode(tag) for tag in TAGS]
+    model.add_tags()
+    tables = transformer.get_input_embeddings().weight, transformer.get_output_embeddings().weight
+    assert (tables[0] is tables[1]) == tied
+    for table in tables:
+        assert len(table) == before + max(6, spare_rows)
+        torch.testing.assert_close(
+            table[list(model.codec.grammar.tags)], torch.stack([table[p].mean(0) for p in pieces])
+        )
+
+
+def test_a_model_that_has_the_tags_keeps_their_ids_and_rows():
+    words = tiny.tokenizer()
+    words.add_tokens(list(reversed(TAGS)), special_tokens=True)
+    model = tiny.model(tags=False, words=words)
+    tags, rows = model.codec.grammar.tags, model.network.output.weight.clone()
+    model.add_tags()
+    assert model.codec.grammar.tags == tags == tuple(words.convert_tokens_to_ids(list(TAGS)))
+    assert torch.equal(model.network.output.weight, rows)
+    assert model.codec.decode([tags[2], 1]) == "<Path>0"
+
+
+def test_a_saved_model_is_plain_transformers_and_branches_with_no_flags(tmp_path):
+    model = tiny.model(spare_rows=0, tie_word_embeddings=True)
+    model.prompt, model.sampling = Prompt(template="={problem}", system="1"), Sampling(join="reencode", paths=3)
+    model.save(tmp_path / "model")
+    loaded = load_model(tmp_path / "model")
+    assert (loaded.prompt, loaded.sampling.model_dump()) == (model.prompt, model.sampling.model_dump())
+    assert (loaded.codec.grammar, loaded.fingerprint()) == (model.codec.grammar, model.fingerprint())
+    ids = torch.tensor([[1, 2, *model.codec.grammar.tags]])
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    torch.testing.assert_close(plain(ids).logits, tiny.stock(model)(ids).logits)
+    assert plain.generation_config.eos_token_id == list(model.codec.grammar.ends)
+
+
+def test_a_model_without_tags_is_sequential_whatever_its_generation_config_says(tmp_path):
+    tiny.model(tags=False).save(tmp_path)
+    (tmp_path / "anabranch.json").unlink()
+    (tmp_path / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 0.1, "top_k": 2}))
+    loaded = load_model(tmp_path)
+    assert (loaded.prompt.template, loaded.sampling.model_dump()) == ("baseline", Sampling(fork="never").model_dump())
+    with pytest.raises(AnabranchError, match="other files"):
+        loaded.save(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "message"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "llama.*dynamic"),
+        ("gemma2", {}, "gemma2.*caps its logits"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "lfm2.*conv layers"),
+        ("bloom", {}, "bloom.*cannot be replaced"),
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "gpt_oss.*logits change"),
+    ],
+)
+def test_what_the_graph_cannot_express_is_refused_by_name(kind, changes, message):
+    with pytest.raises(AnabranchError, match=message):
+        Model(tiny.transformer(kind, 30, **changes), tiny.tokenizer())
+
+
+def test_a_sliding_window_must_hold_the_whole_context():
+    model = tiny.model("mistral", sliding_window=100)
+    assert tiny.requests(model, max_tokens=60)
+    with pytest.raises(AnabranchError, match="context of 100"):
+        tiny.requests(model, max_tokens=99)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [("./nowhere", {}, "does not exist"), (".", {}, "no config.json"), (".", {"device": "abacus"}, "not a device")],
+)
+def test_a_wrong_name_or_device_gets_a_message(name, options, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(AnabranchError, match=message):
+        load_model(name, **options)
+
+
+def test_packed_weights_give_the_same_traces(monkeypatch):
+    model = tiny.model("qwen2")
+    if not frozen.can_pack(model.network):
+        pytest.skip("this build of PyTorch has no oneDNN")
+    monkeypatch.setattr(frozen, "_SMALLEST_PACKED", 1)
+    plain, packed = (tiny.sample(model, tiny.requests(model), kernel=kernel) for kernel in ("plain", "packed"))
+    assert [trace.ids for trace in plain] == [trace.ids for trace in packed]
+    torch.testing.assert_close(tiny.sampled_logprobs(plain[0]), tiny.sampled_logprobs(packed[0]), atol=1e-4, rtol=0)

@@ -1,0 +1,93 @@
+"""Tiny random models. Their vocabulary is so small that they open and close blocks by chance."""
+
+import copy
+import random
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models
+
+from anabranch.model.model import Model
+from anabranch.problem import Problem
+from anabranch.sampling.engine import Engine
+from anabranch.sampling.sampler import requests_for
+from anabranch.settings import EngineSettings, Prompt, Sampling
+
+LETTERS = "0123456789+= \n<>/"
+BARE = Prompt(template="{problem}")
+
+
+def tokenizer(letters=LETTERS, **special):
+    vocabulary = {token: i for i, token in enumerate(["?", *letters])}
+    core = Tokenizer(models.BPE(vocabulary, [], unk_token="?"))
+    core.decoder = decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **{"eos_token": "<|end|>"} | special)
+
+
+def transformer(kind, vocabulary, seed=0, **changes):
+    shape = {
+        "vocab_size": vocabulary,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "max_position_embeddings": 1024,
+        "initializer_range": 0.2,
+        "bos_token_id": None,
+        "eos_token_id": None,
+        "pad_token_id": None,
+    }
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(kind, **shape | changes)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def model(kind="llama", *, tags=True, precision=torch.float32, spare_rows=9, words=None, **changes):
+    words = words or tokenizer()
+    made = Model(transformer(kind, len(words) + spare_rows, **changes), words, precision)
+    if tags:
+        made.add_tags()
+        with torch.no_grad():  # Means of random rows are all alike, which would hide a wrong tag.
+            for table in {made.network.transformer.get_input_embeddings().weight, made.network.output.weight}:
+                table[list(made.codec.grammar.tags)] = 0.2 * torch.randn(6, table.shape[1], generator=seeded(1))
+    made.prompt, made.sampling = BARE, Sampling(fork="model" if tags else "never", max_tokens=120)
+    return made
+
+
+def seeded(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+def stock(made):
+    """The same weights under transformers' own attention."""
+    plain = copy.deepcopy(made.network.transformer)
+    plain.set_attn_implementation("sdpa")
+    return plain
+
+
+def problems(count, seed=0):
+    """They begin alike, as if with an instruction."""
+    rng = random.Random(seed)
+    texts = ("1+2+3+4+5+6 " + "".join(rng.choices("0123456789+", k=rng.randint(1, 20))) for _ in range(count))
+    return [Problem(str(i), text, "7") for i, text in enumerate(texts)]
+
+
+def requests(made, count=3, samples=3, **sampling):
+    return requests_for(made, problems(count), BARE, made.sampling.replace(**sampling), samples)
+
+
+def sample(made, asked, **engine):
+    traces = dict(Engine(made, EngineSettings(**{"pool_tokens": 20_000} | engine)).sample(asked))
+    return [traces[request] for request in asked]
+
+
+def sampled_logprobs(trace):
+    return torch.tensor([logprob for logprob in trace.logprobs if logprob is not None])
+
+
+def gradient(made):
+    flat = torch.cat([parameter.grad.flatten() for parameter in made.network.parameters()])
+    made.network.zero_grad()
+    return flat
