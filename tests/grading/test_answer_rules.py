@@ -9,8 +9,18 @@ from anabranch.grading import canonical, extract, gold_fault, grade
 from anabranch.grading.arithmetic import evaluate
 from anabranch.grading.rules import matches
 
-LINES = Path(__file__).with_name("answer_cases.txt").read_text(encoding="utf-8").splitlines()
-CASES = [re.split(" (==|!=) ", line) for line in LINES if re.search(" (==|!=) ", line)]
+
+def cases(name):
+    lines = Path(__file__).with_name(name).read_text(encoding="utf-8").splitlines()
+    return [re.split(" (==|!=) ", line.replace("⏎", "\n")) for line in lines if re.search(" (==|!=) ", line)]
+
+
+CASES = cases("answer_cases.txt")
+
+
+@pytest.mark.parametrize(("response", "relation", "gold"), cases("response_cases.txt"))
+def test_whole_responses(response, relation, gold):
+    assert (grade(response, gold).verdict == "correct") == (relation == "==")
 
 
 @pytest.mark.parametrize(("answer", "relation", "gold"), CASES)
@@ -84,7 +94,7 @@ def test_arithmetic_is_exact_or_close_or_declines():
 
 
 def test_scrambled_answers_never_raise():
-    pieces = sorted({piece for line in LINES for piece in re.findall(r"\\[a-z]+\{?|\w+|.", line)})
+    pieces = sorted({piece for answer, _, _ in CASES for piece in re.findall(r"\\[a-z]+\{?|\w+|.", answer)})
     pieces += [*"(){}[],=<$ 01"] * 10 + ["\n", "\ud800", "\0", "\\boxed{", "<answer>", "</answer>", "Answer:"] * 3
     draw = random.Random(0)
     for _ in range(3000):

@@ -113,7 +113,7 @@ except ValueError:
 
 
 def test_a_worker_that_cannot_start_is_an_error_and_not_a_verdict(tmp_path, monkeypatch):
-    (tmp_path / "mpmath.py").write_text("raise ImportError('broken install')")
+    (tmp_path / "sympy.py").write_text("raise ImportError('broken install')")
     monkeypatch.syspath_prepend(tmp_path)
     with Grader(workers=1) as grader, pytest.raises(AnabranchError, match="broken install"):
         grader.submit(*ALGEBRA).result()

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _TAG = re.compile(r"<(/?)(Parallel|Path|Summary|(?i:think|thinking|thought))>")
+_DEBRIS = re.compile(r"\r(?=\n)|\x00|\x1b\[[\d;]{0,12}m|</?(?:strong|em|br ?/?)>|</[bipu]>|<[bipu]>(?=\w)")
 _BLOCKS = ("Parallel", "Path", "Summary")
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s{0,9}(?:(\{)|(-?[\w.]*\w))|\\.|[{}]", re.DOTALL)
 _MARKER = re.compile(
@@ -28,14 +29,17 @@ _BARE = re.compile(r"[-−*• $]{0,4}\d[\d,./]*+[$*%]{0,3}")
 _SENTENCE_END = re.compile(r"(?<!\b[a-z]\.[a-z])(?<!\bsq)(?<!\bMrs)(?<!\b[MD]r)(?<!\bMs)[.!。][*_$]{0,2} +(?=[A-Z])")
 _SECOND_THOUGHT = re.compile(
     r"""[$\\\])]*+(?:(?:[ ][a-z]++){1,2}(?=,?[ ]or\b))?[\s$*.,;(\\\])]*+
-    (?P<doubt>(?:but[ ]|(?:al)?though[ ]|no,?[ ])?
+    (?P<doubt>(?:(?:but|(?:al)?though|however|no),?[ ])?
         (?:or|alternatively|maybe|perhaps|possibly|(?:wait|actually)(?=,?[ ]it)
             |(?:it|the[ ]answer)[ ](?:could|might|may))
         (?:,?[ ](?:it|it's|is|could|might|should|also|be|maybe|perhaps|possibly|rather|even|the|answer)\b){0,6}
         [ ,:$*\\(]{1,6}(?:-?\d|frac|sqrt)[^\n]*)""",
     re.IGNORECASE | re.VERBOSE,
 )
+_OTHER_CASE = re.compile(r"[$*.,; ]{1,6}(?P<doubt>(?:If|if|unless|Unless) [^\n.]{1,60}(?:then|it is|it's) \$?-?\d+)")
 _CORRECTION = re.compile(r"\b(?:wait|actually|mistake|correction|corrected|oops|wrong|instead|sorry)\b", re.IGNORECASE)
+_WORKING = re.compile(r"(?:Let|First|To|We|Step)\b")
+_UNASSERTED = re.compile(r"(?:\b(?:if|whether|suppose|assume|doubt)|(?:not|n't) \w+)(?: that)? the $", re.IGNORECASE)
 _DRESSING = re.compile(r"\\(?:text|mathrm|q?quad)|\\[][(),; ]|[$*{}]|\b[a-zA-Z](?:_\{?\w\}?)? ?=")
 _OR = re.compile(
     r"\b(?:or|maybe|perhaps|possibly|alternatively|if|otherwise)\b|\b(?:could|might|may) (?:also )?be\b", re.I
@@ -57,7 +61,7 @@ class _Span(NamedTuple):
 
 def extract(response: str) -> str | None:
     """The last answer that is marked as one, outside blocks and thinking. Hedges and all parts are kept in it."""
-    text = _visible(response.replace("\r\n", "\n"))
+    text = _visible(_DEBRIS.sub("", response))
     return _last_answer(text) or (text.strip() if _BARE.fullmatch(text.strip()) else None)
 
 
@@ -95,10 +99,13 @@ def _last_answer(text: str) -> str | None:
     spans = boxes if boxes and not (firm and _outranks(text, firm[-1], boxes[-1])) else firm
     if loose and not spans:
         return _joined(text, [loose])
-    # Prose overrides a marked answer only where it says that it corrects one.
-    if loose and _VALUE.match(text, loose.body) and _CORRECTION.search(text, spans[-1].body, loose.start):
-        return _joined(text, [loose])
-    return _joined(text, spans) if spans else None
+    answer = _joined(text, spans) if spans else None
+    if loose and loose.start > spans[-1].body and _VALUE.match(text, loose.body):
+        # Prose overrides a marked answer only where it corrects one, or the marker only headed the working.
+        heading = spans[-1].kind == "label" and _WORKING.match(answer or "")
+        if heading or _CORRECTION.search(text, spans[-1].body, loose.start):
+            return _joined(text, [loose])
+    return answer
 
 
 def _outranks(text: str, marker: _Span, box: _Span) -> bool:
@@ -121,6 +128,8 @@ def _markers(text: str) -> tuple[list[_Span], _Span | None]:
     for marker in _find_markers(text):
         span = _Span(marker.lastgroup or "", marker.start(), marker.end())
         if span.body == len(text):
+            continue
+        if span.kind == "phrase" and _UNASSERTED.search(text, max(0, span.start - _NEAR), span.start):
             continue
         value = _VALUE.match(text, span.body, span.body + _NEAR)
         if span.kind == "tag":
@@ -193,7 +202,7 @@ def _joined(text: str, spans: list[_Span]) -> str | None:
         before = text[max(0, first.start - _NEAR) : first.start].rstrip("$\\([* ").rpartition("\n")[2]
         if qualifier := _BEFORE_BOX.search(before):
             parts.insert(0, re.sub(r"\\\)|\$", "", before[before.rfind(" ", 0, qualifier.start() + 1) + 1 :]) + " ")
-    if doubt := _SECOND_THOUGHT.match(text, end):
+    if doubt := _SECOND_THOUGHT.match(text, end) or _OTHER_CASE.match(text, end):
         parts.append(" or " + re.sub(r"^\W*(?:or\b)?", "", doubt["doubt"], flags=re.IGNORECASE).strip(" .)"))
     return "".join(parts)
 

@@ -14,7 +14,7 @@ _SYMBOLS = str.maketrans({
     "∓": r"\mp ", "≤": "<=", "≥": ">=", "≠": r"\neq ", "≈": r"\approx ", "∪": r"\cup ", "∩": r"\cap ", "∈": r"\in ",
     "∅": r"\emptyset ", "ℝ": r"\mathbb{R}", "º": "°", "˚": "°", "⟨": r"\langle ", "⟩": r"\rangle ", "α": r"\alpha ",
     "β": r"\beta ", "θ": r"\theta ", "λ": r"\lambda ", "’": "'", "“": "", "”": "", "、": ",", "。": ".", "`": "",
-    "\u200b": "", "\ufeff": "", "\ufe0f": "", "✅": "", "✓": "", "✔": "", "∎": "",
+    "\u200b": "", "\ufeff": "", "\ufe0f": "", "∎": "",
 })
 _COMMANDS = {
     "dfrac": r"\frac", "tfrac": r"\frac", "cfrac": r"\frac", "dbinom": r"\binom", "tbinom": r"\binom",
@@ -47,6 +47,7 @@ def normalize(answer: str) -> str:
         text = re.sub(r"(?<!\\)\$(?= ?-?[\d.])", "¤", text, count=1)
     text = re.sub(r"(?<=\d)(?:,\\! ?|\{,\}|\\,)(?=\d{3}(?!\d))", "", text)
     text = _COMMAND.sub(lambda command: _COMMANDS.get(command[1], command[0]), text).replace("$", "")
+    text = re.sub(r"\\(?:text)?color\{\w+\}", "", text)
     while wrapper := _WRAPPER.search(text):
         end = closing(text, wrapper.end() - 1)
         space = " " if wrapper[1] else ""
@@ -57,7 +58,7 @@ def normalize(answer: str) -> str:
     text = _brace_arguments(text)
     for pattern, replacement in _NUMERALS:
         text = pattern.sub(replacement, text)
-    return " ".join(text.split()).removesuffix(".").strip()
+    return " ".join(text.split()).removesuffix(".").strip(" ,;")
 
 
 def squeeze(text: str) -> str:
@@ -82,6 +83,7 @@ def _plain_characters(text: str) -> str:
         text = re.sub(r"[₀-₉]+", r"_{\g<0>}", text)
         text = re.sub(r"[¼-¾⅐-⅞]", _vulgar_fraction, text)
         text = unicodedata.normalize("NFKC", text.translate(_SYMBOLS)).translate(_SYMBOLS)
+        text = re.sub("[\u2600-\u27bf\U0001f300-\U0001faff]", "", text)
     return " ".join(text.replace("`", "").split())
 
 
@@ -132,7 +134,10 @@ def _compiled(*rules: tuple[str, _Replacement]) -> list[tuple[re.Pattern[str], _
 _SPELLINGS = _compiled(
     (r"(?<=[\w)])(?:\*\*| \*\* )(?=-?[\w(])", "^"),
     (r"\*\*|__|^[*_]|[*_]$|(?<= )\*(?=\w)(?!.*[\w)]\*[\w(])(?=.*\*)|(?<=\w)\*(?= [a-z]{2}|\.)", ""),
-    (r"^\"(.*)\"$|^'(.*)'$", r"\1\2"),
+    (r"^\"(.*)\"$|^'(.*)'$|^<([^<>,]+)>$", r"\1\2\3"),
+    (r"^\](.+,.+[][])$", r"(\1"),
+    (r"^([(\[].+,.+)\[$", r"\1)"),
+    (r"^\\\{ ?([a-z]) ?(?:\\mid|\||:)(.*\1.*)\\\}$", r"\2"),
     (r"\*|(?<=\d) x (?=\d)|(?<=\d)x(?=10\^)", r"\\cdot "),
     (r"^~ ?(?=[\d¤])", r"\\approx "),
     (r"~", " "),
@@ -156,6 +161,8 @@ _SPELLINGS = _compiled(
 )
 _NUMERALS = _compiled(
     (r"(?<![\d.])(?<!\d )\d{1,3}(?: \d{3})+(?![\d/])", lambda digits: digits[0].replace(" ", "")),
+    (r"(?<![\d.,])\d{1,3}(?:'\d{3})+(?!\d)", lambda digits: digits[0].replace("'", "")),
+    (r"^¤?\d\d?(?:,\d\d)+,000$", lambda digits: digits[0].replace(",", "")),
     (r"(?<![\w./])(\d+)(?: ?\\frac\{(\d+)\}\{(\d+)\}|(?: | and )(\d+)/(\d+)(?![\d.^]))", _mixed),
     (r"(?<![\d.])(\d*)\.(\d*)\\(?:overline|bar) ?\{(\d+)\}", _repeating),
     (r"(?<![\w.])(\d+\.?\d*)[eE](?!\+\d(?!\d))\+?(-?\d+)(?![\w.])", r"\1\\cdot 10^{\2}"),

@@ -16,24 +16,28 @@ _NUMBER_WORDS = {word: n for n, word in enumerate(_SMALL)} | {word: 20 + 10 * n 
 _SPELLED = re.compile(rf"(?:({'|'.join(_TENS)})[ -](?=\w))?({'|'.join(_NUMBER_WORDS)})(?![\w-])", re.IGNORECASE)
 
 _DOUBT = (
-    r"or|either|maybe|perhaps|possibly|might|may|could|unless|if|otherwise|alternatively|wrong|incorrect|false"
-    r"|impossible|unsure|actually|rather|instead|wait|although|though|but|however"
+    r"or|either|maybe|perhaps|possibly|might|(?-i:may)|could|unless|if|otherwise|alternatively|wrong|incorrect|false"
+    r"|impossible|unlikely|doubt|unsure|actually|rather|instead|wait|although|though|but|however"
 )
 _NEGATION = r"not|no|never|neither|nor|cannot|\w+n't|except|excluding"
 _OPERATION = (
     r"plus|minus|negative|squared|cubed|factorial|roots? of|power|divided|multiplied|divisible|twice|thrice|doubled?"
-    r"|tripled?|halved|half|halves|thirds?|fourths|quarters? of|fifths|sixths|sevenths|eighths|ninths|tenths"
-    r"|hundredths|thousandths|mod|modulo|base|choose|repeating|recurring|reciprocal|than|at least|at most|between"
-    rf"|up to|and (?:up|above|over|more|below|under)|hundreds?|thousands?|[mb]illions?|{'|'.join(_NUMBER_WORDS)}"
+    r"|tripled?|halved|half(?!-)|halves|thirds?|fourths|quarters? of|fifths|sixths|sevenths|eighths|ninths|tenths"
+    r"|hundredths|thousandths|mod|modulo|base|choose|repeating|recurring|reciprocal|at least|at most|between"
+    r"|than(?! (?-i:[A-Z][a-z])| s?he\b| before)"
+    rf"|up to|and (?:up|above|over|more|below|under)|hundreds?|thousands?|[mb]illions?"
+    rf"|(?<!each )(?:{'|'.join(_NUMBER_WORDS)})"
 )
 CHANGES_VALUE = re.compile(rf"\b(?:{_DOUBT}|{_NEGATION}|{_OPERATION})\b", re.IGNORECASE)
 _DOUBTS = re.compile(rf"\b(?:{_DOUBT})\b", re.IGNORECASE)
 _DENIES = re.compile(rf"\b(?:{_DOUBT}|{_NEGATION})\b", re.IGNORECASE)
-WORD = re.compile(r"(?<![a-zA-Z\\])(?!abc|bcd|xyz)(?=[a-zA-Z]*[aeiouAEIOU])[a-zA-Z]{3,}+")
+WORD = re.compile(r"(?<![a-zA-Z\\])(?!abc|bcd|xyz)(?=[a-zA-Z]*(?:[aeiouAEIOU]|[b-v]y[b-v]|[b-v]{2}y))[a-zA-Z]{3,}+")
 
 _REASON = re.compile(
-    r"(?:[,;:]? (?:because|since|which|as (?=[a-z]{2})|where|when|after|given that|i\.e\.)| —| - (?=[a-z]{3,} )|, not )"
+    r"(?:[,;:]? (?:because|since|which|as (?=[a-z]{2})|where|when|after|given that|i\.e\.)"
+    r"| —| - (?=[a-z]{3,} )|, not |, so )"
 )
+_SUBJECT = re.compile(r"(?:The [a-z]{3}(?:(?! is |[,;=]).)*|[a-zA-Z]) is (?=[-¤(\d\\])")
 _LEAD = re.compile(r"(?:(?:[A-Za-z][a-z']+|[A-Z]{2,3}|I|[Aa](?= [a-z]{3}))(?:[,:.]? |(?=[¤€£])))++")
 _COPULA = re.compile(r".*(?:\b(?:is|are|was|were|be|equals?(?: to)?)\b|:)", re.IGNORECASE)
 _RELATIVE = re.compile(
@@ -47,7 +51,9 @@ _REMARK = re.compile(r"\b(?:about|approx|rounded|nearest|decimal|exactly)|\\appr
 
 
 def without_commentary(text: str) -> str:
-    """Without a reason or an aside after the answer. An aside that offers another value becomes an alternative."""
+    """Without a sentence's subject, reason or aside. An aside that offers another value becomes an alternative."""
+    if (subject := _SUBJECT.match(text)) and not _DENIES.search(subject[0]):
+        text = text[subject.end() :]
     if (start := text.rfind(" (")) > 0 and closing(text, start + 1) == len(text) - 1:
         head, aside = text[:start], text[start + 2 : -1]
         if _DOUBTS.search(aside) or _ALTERNATIVE.search(aside):
@@ -58,12 +64,16 @@ def without_commentary(text: str) -> str:
             text = head
     if (reason := _REASON.search(text)) and not _DOUBTS.search(text, reason.start()):
         text = text[: reason.start()]
-    return _CIRCUMSTANCE.sub("", text)
+    return _CIRCUMSTANCE.sub("", text).removesuffix(" is the answer")
 
 
 def _restates(aside: str, head: str) -> bool:
+    """Whether an aside gives the same value, or a value in another unit."""
+    units = [re.fullmatch(r"[\d.,/]+ ([a-z]+?)s?", part) for part in (aside, head)]
+    if units[0] and units[1]:
+        return units[0][1] != units[1][1]
     value = evaluate(aside)
-    return value is not None and value == evaluate(re.sub(r"^¤| [a-z ]+$", "", head))
+    return value is not None and value == evaluate(re.sub(r"^¤| [a-z ]+$", "", head).replace("%", "/100"))
 
 
 def without_lead(text: str) -> str:
@@ -76,7 +86,7 @@ def without_lead(text: str) -> str:
     rest = text[lead.end() :]
     if not re.search(r"[\d\\]", rest):
         # With no numeral to mark where the value starts, only a verb can.
-        return text[copula.end() :].strip() if copula else text
+        return text[copula.end() :].strip() if copula else re.sub("^[Oo]n (?=[A-Z])", "", text)
     if CHANGES_VALUE.search(predicate) or _RELATIVE.search(predicate) or re.match(r"[-+] |[=<>/^]|\\cdot", rest):
         return text
     return rest if WORD.search(lead[0]) or re.search(r"(?i)\b(?:so|is|it|us|rs)\b", lead[0]) else text

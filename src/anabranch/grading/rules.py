@@ -142,6 +142,8 @@ def _same_group(answer: Group, gold: Group, algebra: Algebra) -> bool:
     if (point := _point(gold)) and not any(isinstance(item, Equation) for item in answer.items):
         gold, answer = point, Group("()" if answer.kind == "list" else answer.kind, answer.items)
     if answer.kind != gold.kind:
+        if answer.kind == "[]" and gold.kind == "matrix":
+            answer = Group("()", answer.items)
         answer, gold = _vector(answer), _vector(gold)
     if answer.kind != gold.kind or len(answer.items) != len(gold.items):
         return False

@@ -12,6 +12,7 @@ _SPELLINGS = """
     milliliter ml millilitre; liter l litre; gallon gal; quart qt; pint; cup; acre; hectare;
     millisecond ms; second s sec; minute min; hour h hr; day; week; month; year yr; am; pm;
     degree ° deg 度; radian rad; celsius; fahrenheit; kelvin; newton; joule; watt; volt; hertz hz; kwh; kw; kj; mol;
+    kb; mb; gb; tb; μm; ohm ω;
     percent % pct; dollar ¤ usd buck; cent ¢; euro € eur; yen ¥; yuan 元; rupee ₹; unit
 """
 _NAMES = {word: group.split()[0] for group in _SPELLINGS.split(";") for word in group.split()}
@@ -24,7 +25,7 @@ _FILLER = {"in", "total", "the", "of", "a", "an", "all", "altogether", "each", "
 
 _CURRENCY = re.compile(r"(-?) ?([¤€£¥₹]) ?")
 _SCALE = re.compile(rf" ?({'|'.join(_SCALES)})\b", re.IGNORECASE)
-_START = re.compile(r"(?<![a-zA-Z\\])[a-zA-Z]++|[°%¢€£¤]|[\u4e00-\u9fff]")
+_START = re.compile(r"(?<![a-zA-Z\\])[a-zA-Z]++|μm|[°%¢€£¤Ω]|/(?=[a-z]{3}|hr)|[\u4e00-\u9fff]")
 _TAIL = re.compile(r"(?:[^\W\d_]|[ °%¢€£¤/.'!-]|\^\{[23]\})++")
 _TOKEN = re.compile(r"[^\W\d_]+|[°%¢€£¤¥₹/]|\^\{\d\}")
 _CHINESE_CHANGES = re.compile("[或不万亿千百十半]|以[上下]")
@@ -35,6 +36,7 @@ def split_unit(text: str) -> tuple[str, Unit]:
     currency = ""
     if sign := _CURRENCY.match(text):
         text, currency = sign[1] + text[sign.end() :], sign[2]
+    text = re.sub(r"\\frac\{([cmk]?[mg]|mi|ft)\}\{(s(?:\^\{2\})?|hr?|min|sec)\}$", r" \1/\2", text)
     value, tail = text, ""
     for start in _START.finditer(text):
         if start.start() and _starts_unit(start[0], text[: start.start()], text[start.end() :]):
@@ -61,9 +63,13 @@ def compatible(one: Unit, other: Unit) -> bool:
 def _starts_unit(word: str, before: str, after: str) -> bool:
     if not re.search(r"[\d})!]$|(?<![a-zA-Z])[b-z]$|\\pi$", before.rstrip()):
         return False
+    if word == "/":
+        return bool(WORD.match(after)) or after.startswith("hr")
     if not word.isascii() or not word.isalpha():
         return not re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", before)
-    if (WORD.fullmatch(word) or (after[:1] == "-" and WORD.match(after, 1))) and before.endswith(" "):
+    if (
+        WORD.fullmatch(word) or re.match(r"[-'][a-z]{3}", after) or re.fullmatch("[A-Z]{2,}s", word)
+    ) and before.endswith(" "):
         return True
     # Beside other letters, or with no space before it, a short word is a product of variables.
     if re.search(r"(?<![a-zA-Z\\])[a-zA-Z]", before):

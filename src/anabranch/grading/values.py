@@ -130,8 +130,8 @@ def _join_thousands(text: str) -> str:
 
 def _is_list(parts: list[str], text: str) -> bool:
     """False for "18 apples and pears", where the words go on naming what is counted."""
-    counted = re.search(r"\d.* [a-z]{3,}$", parts[0]) and " and " in text and len(parts) == 2
-    return not (counted and re.fullmatch("[a-z]{3,}", parts[1]))
+    counted = re.search(r"\d.* [A-Za-z]{3,}$", parts[0]) and " and " in text and len(parts) == 2
+    return not (counted and re.fullmatch("[A-Za-z]{3,}", parts[1]))
 
 
 def _is_name(text: str) -> bool:
