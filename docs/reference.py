@@ -5,7 +5,9 @@ import json
 from anabranch.data import Data
 from anabranch.evaluation.settings import EvalSettings
 from anabranch.grading.rewards import Phase
+from anabranch.offline.settings import Verification
 from anabranch.recipes.recipe import ModelSettings, Recipe, Scratch
+from anabranch.sampling.chat import EndpointSettings
 from anabranch.settings import Decoding, EngineSettings, Prompt
 from anabranch.training.settings import STAGE_KINDS, Stage
 
@@ -19,6 +21,8 @@ SECTIONS = [
     ("`data`", Data, None),
     ("`[[stage]]`", Stage, None),
     *((f'`kind = "{kind}"`', settings, Stage) for kind, settings in STAGE_KINDS.items()),
+    ("`verify`", Verification, None),
+    ("`verify.requests`", EndpointSettings, None),
     ("An entry of a reward schedule", Phase, None),
     ("`[eval]`", EvalSettings, None),
 ]

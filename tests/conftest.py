@@ -1,7 +1,10 @@
 import os
+import threading
 from pathlib import Path
 
 import pytest
+
+from chat_server import Server
 
 # Tiny models run faster on one thread, and far faster when the machine is busy.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -27,3 +30,14 @@ def cli(capsys):
         return (stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with Server() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.closing.set()
+        server.shutdown()

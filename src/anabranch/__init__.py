@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from anabranch.data import Data as Data
+    from anabranch.data.graded import grade_file as grade_file
     from anabranch.errors import AnabranchError as AnabranchError
     from anabranch.evaluation.evaluate import Evaluation as Evaluation
     from anabranch.evaluation.scores import Score as Score
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "data": ["Data"],
+    "data.graded": ["grade_file"],
     "errors": ["AnabranchError"],
     "evaluation.evaluate": ["Evaluation"],
     "evaluation.scores": ["Score"],

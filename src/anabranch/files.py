@@ -28,19 +28,19 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def locked(folder: Path | None) -> Iterator[None]:
-    """Make the folder, and refuse a second process in it. The system drops the lock of a process that dies."""
+def locked(folder: Path | None, file: str = "") -> Iterator[None]:
+    """Make the folder, and refuse a second process in it, or on one file of it. A lock dies with its process."""
     if folder is None:
         yield
         return
     from filelock import FileLock, Timeout  # It imports asyncio, which the command's start-up can do without.
 
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
+    lock = FileLock(folder / (f".{file}.lock" if file else ".lock"))
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        raise AnabranchError(f"Another process is working in {folder}.") from None
+        raise AnabranchError(f"Another process is working on {folder / file}.") from None
     try:
         yield
     finally:
@@ -68,6 +68,15 @@ def check_writable(path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(path.parent, os.W_OK):
         raise AnabranchError(f"The folder {path.parent} is not writable.")
+
+
+def check_output(out: Path, *sources: object) -> None:
+    """Refuse to write JSON Lines under another format's suffix, or over what they are made from."""
+    if out.suffix.lower() in (".csv", ".tsv", ".parquet", ".arrow", ".gz"):
+        raise AnabranchError(f"{out} would hold plain JSON Lines. Give it the suffix .jsonl.")
+    if any(isinstance(source, str) and out.resolve() == Path(source).resolve() for source in sources):
+        raise AnabranchError(f"{out} is the source, and would lose rows or columns. Name another file.")
+    check_writable(out)
 
 
 def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:

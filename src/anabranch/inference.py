@@ -1,26 +1,22 @@
 """`generate` and `evaluate`: using a model without training it."""
 
 import hashlib
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from anabranch import files, progress
-from anabranch.data import Data, load_problems
+from anabranch.data import Data, Source, load_problems
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.evaluate import Evaluation, run_evaluation
 from anabranch.evaluation.graded import sample_graded
 from anabranch.evaluation.settings import EvalSettings
 from anabranch.grading import Grader
 from anabranch.grading.rewards import RewardFunction
-from anabranch.model.model import Model, load_model
+from anabranch.model.model import Model, as_model
 from anabranch.problem import Problem
 from anabranch.sampling.engine import Engine
 from anabranch.sampling.sampler import requests_for
-from anabranch.settings import EngineSettings, Prompt, Sampling, read_template
+from anabranch.settings import EngineSettings, Prompt, Sampling
 from anabranch.trace import Trace
-
-Source = str | Path | Data | Sequence[Any]
 
 
 def generate(
@@ -42,12 +38,13 @@ def generate(
         raise AnabranchError("Give either a problem or a data set.")
     if samples < 1:
         raise AnabranchError(f"samples must be at least 1, not {samples}.")
+    source = None if data is None else Data.parse(data)
     if out is not None:
-        files.check_writable(Path(out))
-    problems = [Problem("0", problem)] if problem is not None else load_problems(Data.parse(data), need_answer=False)
-    model = _loaded(model)
-    sampling = model.sampling.replace(**(sampling or Sampling()).given())
-    requests = requests_for(model, problems, choose_prompt(model, prompt), sampling, samples)
+        files.check_output(Path(out), source and source.source)
+    problems = load_problems(source, need_answer=False) if source else [Problem("0", problem or "")]
+    model = as_model(model)
+    sampling = model.sampling_with(sampling)
+    requests = requests_for(model, problems, model.prompt_with(prompt), sampling, samples)
     finished = {}
     with Grader() as grader, progress.bar("generate", len(requests)) as advance:
         for request, trace in sample_graded(Engine(model, engine), grader, requests):
@@ -84,22 +81,11 @@ def evaluate(
     benchmarks = settings.load()
     if not benchmarks:
         raise AnabranchError("Name a data set or a protocol to evaluate on.")
-    model = _loaded(model)
+    model = as_model(model)
     sampling = model.sampling.replace(**settings.sampling_changes | (sampling or Sampling()).given())
-    prompt = choose_prompt(model, prompt)
+    prompt = model.prompt_with(prompt)
     if out is None and under is not None:
         identity = repr((model.fingerprint(), prompt, sampling, benchmarks)).encode(errors="replace")
         out = Path(under) / f"eval-{hashlib.blake2b(identity, digest_size=4).hexdigest()}"
     folder = None if out is None else Path(out)
     return run_evaluation(model, Engine(model, engine), benchmarks, settings, prompt, sampling, folder)
-
-
-def choose_prompt(model: Model, prompt: Prompt | str | None) -> Prompt:
-    """A name, file or template keeps the model's system message and chat arguments."""
-    if isinstance(prompt, str):
-        return model.prompt.replace(template=read_template(prompt, Path()))
-    return model.prompt.replace(**prompt.given()) if prompt else model.prompt
-
-
-def _loaded(model: Model | str | Path) -> Model:
-    return model if isinstance(model, Model) else load_model(model)

@@ -1,7 +1,7 @@
 """Responses as text: the paper's format check, parsing into blocks, and writing back in the normal form."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from anabranch.grammar import FREE_STATES, TAGS, FormatError, State, walk
@@ -51,6 +51,17 @@ def parse(text: str) -> list[str | Block]:
 def render(parts: Iterable[str | Block]) -> str:
     """The text that the runtime would have written."""
     return "".join(part if isinstance(part, str) else _render_block(part) for part in parts)
+
+
+def rename_tags(text: str, names: Mapping[str, str]) -> str:
+    if not names:
+        return text
+    return re.sub(r"<(/?)(\w+)>", lambda tag: f"<{tag[1]}{names.get(tag[2], tag[2])}>", text)
+
+
+def for_grading(text: str, prefill: str | None, tag_names: Mapping[str, str] | None) -> str:
+    """A response as the grader must see it: with what its template opened, and with the usual names for its tags."""
+    return rename_tags((prefill or "") + text, {own: usual for usual, own in (tag_names or {}).items()})
 
 
 def _render_block(block: Block) -> str:

@@ -45,6 +45,12 @@ def as_demonstration(trace: Trace, *, flat: bool = False) -> Example:
     return _example(trace, flat, scored, [ALLOW_ALL] * len(scored), 1.0)
 
 
+def as_offline(trace: Trace, *, flat: bool = False) -> Example:
+    """Score only what the model wrote, at temperature 1 with no bans."""
+    scored = _unforced(trace)
+    return _example(trace, flat, scored, [ALLOW_ALL] * len(scored), 1.0)
+
+
 def _unforced(trace: Trace) -> list[int]:
     return [i for i, logprob in enumerate(trace.logprobs) if logprob is not None]
 

@@ -70,6 +70,15 @@ class Prompt(Settings):
     """A system message."""
     chat_arguments: dict[str, Any] = Field(default_factory=dict)
     """Arguments for the model's chat template, such as `enable_thinking = false`."""
+    think_tag: str = Field(default="think", pattern=r"^\w+$")
+    """The name of the tag around the reasoning, in the `think` prompt, in demonstrations and in grading."""
+    answer_tag: str = Field(default="answer", pattern=r"^\w+$")
+    """The name of the tag around the result, likewise."""
+
+    @property
+    def tag_names(self) -> dict[str, str]:
+        """This prompt's own name for each usual tag that it renames."""
+        return {usual: own for usual, own in (("think", self.think_tag), ("answer", self.answer_tag)) if own != usual}
 
     @model_validator(mode="before")
     @classmethod

@@ -1,7 +1,7 @@
 """A trace: one response, with all that is needed to score it again exactly as it was sampled."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -36,6 +36,8 @@ class Trace:
     grammar: Grammar
     prefill: str = ""
     """A thinking tag that the chat template left open, and so belongs in front of `text`."""
+    tag_names: dict[str, str] = field(default_factory=dict)
+    """What the prompt called `think` and `answer`, where it renamed them."""
     benchmark: str | None = None
     extracted: str | None = None
     verdict: str | None = None
@@ -74,7 +76,7 @@ class Trace:
 
     def to_row(self) -> dict[str, Any]:
         """The trace as a line of a traces file."""
-        stored = {field.name: getattr(self, field.name) for field in fields(self)}
+        stored = {each.name: getattr(self, each.name) for each in fields(self)}
         return {"version": VERSION, **stored} | {
             "sampling": self.sampling.model_dump(),
             "grammar": asdict(self.grammar),
@@ -87,7 +89,7 @@ class Trace:
     def from_row(cls, row: Mapping[str, Any]) -> Self:
         check_version(row.get("version"), VERSION, "A trace")
         try:
-            stored = {field.name: row[field.name] for field in fields(cls) if field.name in row}
+            stored = {each.name: row[each.name] for each in fields(cls) if each.name in row}
             stored["sampling"] = Sampling.parse(row["sampling"], "sampling")
             stored["grammar"] = Grammar(**{name: tuple(ids) for name, ids in row["grammar"].items()})
             return cls(**stored)

@@ -74,20 +74,20 @@ def test_a_tag_spelt_in_ordinary_tokens_is_not_structure():
 @pytest.mark.parametrize("join", ["merge", "reencode"])
 def test_text_goes_to_a_trace_and_back_and_tags_in_the_prompt_are_not_a_block(join):
     codec = make()
-    problem = Problem("p", "x", response="y" + BLOCK.replace("><", ">\n<") + "z<|stop|>")
+    problem = Problem("p", "x", response="y" + BLOCK.replace("><", ">\n<") + "<|stop|>z<|stop|>\n")
     trace = codec.demonstration(problem, Prompt(template="parallel"), Sampling(join=join))
-    assert codec.decode(trace.ids) == trace.text == f"y{BLOCK}z<|stop|>"
+    assert codec.decode(trace.ids) == trace.text == f"y{BLOCK}<|stop|>z"
     assert (len(trace.spans), trace.blocks[0].paths, trace.ids.count(codec.grammar.ends[0])) == (1, ("a", "b"), 1)
     taught = "".join(tokens(codec, scoring.as_demonstration(trace).labels))
-    forced_too = f"y{BLOCK}z<|stop|><|stop|>"
-    assert taught == (forced_too if join == "reencode" else "y<Parallel>a</Path>b</Path>s</Summary>z<|stop|><|stop|>")
+    forced_too = f"y{BLOCK}<|stop|>z<|stop|>"
+    assert taught == (forced_too if join == "reencode" else "y<Parallel>a</Path>b</Path>s</Summary><|stop|>z<|stop|>")
 
 
 def test_a_thought_that_the_template_opens_is_recorded_and_not_taught_twice():
     codec, prompt = make(), Prompt(template="think", chat_arguments={"thinking": True})
     trace = codec.demonstration(Problem("p", "x", response="<think>\nhm</think>1"), prompt, Sampling())
     assert (trace.prefill, trace.text) == ("<think>", "hm</think>1")
-    assert codec.prefill(codec.encode_prompt(Problem("p", "x"), Prompt(template="think"))) == ""
+    assert codec.prefill(codec.encode_prompt(Problem("p", "x"), Prompt(template="think")), {}) == ""
 
 
 def test_sentencepiece_puts_no_space_after_a_tag_or_inside_a_problem():

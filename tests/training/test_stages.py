@@ -9,10 +9,11 @@ from anabranch import AnabranchError, EngineSettings, Problem, scoring
 from anabranch.grading import Grader
 from anabranch.sampling.engine import Engine
 from anabranch.training import losses
+from anabranch.training.corpus import Corpus
 from anabranch.training.grpo import Grpo, usable_prompts
 from anabranch.training.learner import Learner
 from anabranch.training.settings import GrpoStage, LearnerSettings, SftStage
-from anabranch.training.sft import Sft, usable_demonstrations
+from anabranch.training.sft import Sft
 
 
 def sevens(trace, problem):
@@ -128,12 +129,30 @@ def test_the_gradient_is_clipped_after_its_norm_is_reported():
     assert applied.norm().item() == pytest.approx(0.5, rel=1e-4)
 
 
-def sft(model, responses, **settings):
-    stage = SftStage(name="sft", kind="sft", data="-", lr=1e-2, steps=60, batch=1, **settings)
+def sft(model, responses, max_length=1000, pack_tokens=None, **settings):
+    stage = SftStage(**{"name": "sft", "kind": "sft", "data": "-", "lr": 1e-2, "steps": 60, "batch": 1} | settings)
     problems = [Problem(str(i), "1+2", response=response) for i, response in enumerate(responses)]
-    return Sft(
-        model, stage, usable_demonstrations(model.codec, model.context, stage, problems, tiny.BARE, model.sampling)
-    )
+    spool = Corpus("sft", model.codec, tiny.BARE, model.sampling, max_length).demonstrations(problems)
+    return Sft(model, stage, spool, pack_tokens)
+
+
+def test_demonstrations_in_one_pack_do_not_see_each_other():
+    responses = ["12", "3456", "789+0"]
+    packed, apart = (sft(tiny.model(), responses, **how).step(1).metrics for how in ({"pack_tokens": 99}, {"batch": 3}))
+    assert packed["trained_tokens"] == apart["trained_tokens"] == 14
+    assert (packed["loss"], packed["grad_norm"]) == pytest.approx((apart["loss"], apart["grad_norm"]), rel=1e-5)
+
+
+def test_fp16_scales_the_loss_skips_an_overflow_and_then_follows_fp32():
+    responses = ["12", "3456"]
+    expected = sft(tiny.model(), responses, batch=2).step(1).metrics
+    model = tiny.model(precision=torch.float16)
+    trainer, before = sft(model, responses, batch=2), model.fingerprint()
+    trainer.learner.scaler.load_state_dict(trainer.learner.scaler.state_dict() | {"scale": 2.0**22})
+    assert (trainer.step(1).metrics["grad_norm"], model.fingerprint()) == (None, before)
+    applied = next(row for step in range(2, 30) if (row := trainer.step(step).metrics)["grad_norm"] is not None)
+    assert applied["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.02)
+    assert (1 < applied["loss_scale"] < 2**22, model.fingerprint() != before) == (True, True)
 
 
 def test_after_sft_under_reencode_a_stock_generate_closes_its_blocks_and_stops():

@@ -14,7 +14,7 @@ from anabranch.settings import Prompt, Settings, read_template
 
 ModelName = Annotated[str, typer.Option("--model", metavar="M", help="A Hub id, a model's folder or a run's folder.")]
 Device = Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda, cuda:1, mps and so on.")]
-Precision = Annotated[str, typer.Option(metavar="P", help="auto, fp32 or bf16.")]
+Precision = Annotated[str, typer.Option(metavar="P", help="auto, fp32, bf16 or fp16.")]
 PromptName = Annotated[
     str | None,
     typer.Option(metavar="NAME|FILE", help="parallel, baseline, think, as-is, raw, or a template with {problem}."),

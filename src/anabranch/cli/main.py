@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from anabranch.cli import coldstart, data, grade, inference, run
+from anabranch.cli import coldstart, data, grade, inference, offline, run
 from anabranch.errors import AnabranchError
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ app.command()(grade.grade)
 data.app.command()(coldstart.coldstart)
 data.app.command()(coldstart.check)
 app.add_typer(data.app, name="data")
+app.add_typer(offline.app, name="offline")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -27,7 +27,7 @@ def run(
     if dry_run:
         from anabranch.recipes.inputs import Inputs
 
-        plan = Inputs.of(checked).plan(checked)
+        plan = Inputs(checked).plan()
         lines = (f"{row['name']}: " + ", ".join(f"{k} {v}" for k, v in row.items() if k != "name") for row in plan)
         print(json.dumps(plan, indent=2) if as_json else "\n".join(lines))
         return

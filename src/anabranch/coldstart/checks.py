@@ -1,6 +1,5 @@
 """Which responses are fit to imitate: the paper's stack check, then our grammar, then the answer."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,9 +8,8 @@ from anabranch import markup
 from anabranch.grading import Grader, extract
 from anabranch.grammar import PARALLEL, FormatError
 from anabranch.problem import Problem
-from anabranch.sampling.chat import Reply
+from anabranch.sampling.chat import Reply, after_thinking
 
-_THINKING = re.compile(r"<(/?)(?:think|thinking|thought)>", re.IGNORECASE)
 VERDICT_FAULTS = {"wrong": "wrong answer", "no_answer": "no final answer", "timeout": "grader timed out"}
 
 
@@ -31,14 +29,6 @@ class CheckReport:
     def __post_init__(self) -> None:
         object.__setattr__(self, "pass_rate", self.passed_stack_check / max(self.responses, 1))
         object.__setattr__(self, "usable_rate", self.usable / max(self.responses, 1))
-
-
-def after_thinking(text: str) -> str:
-    """A chat template may have opened the thinking part, so its closing tag alone ends it. One left open takes all."""
-    tags = list(_THINKING.finditer(text))
-    if not tags:
-        return text.strip()
-    return text[tags[-1].end() :].strip() if tags[-1][1] else ""
 
 
 def check_finished(reply: Reply, text: str) -> None:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 from anabranch import files
 from anabranch.coldstart.checks import CheckReport, screen
 from anabranch.coldstart.replies import collect
 from anabranch.coldstart.stitch import StitchReport, stitch
-from anabranch.data import Data, load_demonstrations, load_problems
+from anabranch.data import Data, Source, load_demonstrations, load_problems
 from anabranch.data.row import counted
 from anabranch.errors import AnabranchError
 from anabranch.grading import Grader
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 VERSION = 1
 
 Method = Literal["prompt", "stitch"]
-Source = str | Path | Data | Sequence[Any]
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ def coldstart(
         sampling = sampling.replace(fork="never")
     given = {"template": read_template(prompt, Path())} if isinstance(prompt, str) else (prompt or Prompt()).given()
     prompt = Prompt.parse({"template": "baseline" if stitching else "parallel"} | given)
-    _check_output(out, data)
+    files.check_output(out, data.source)
     problems = load_problems(data, purpose="train", need_answer=stitching or check_answer)
     if endpoint is None:
         chat = _local(model, prompt, sampling, engine, device, precision)
@@ -91,7 +90,7 @@ def check(data: Source, *, check_answer: bool = False, out: str | Path | None = 
     """Check a data set's responses, and write the usable ones to `out`. One without a block is usable, as in SFT."""
     data = Data.parse(data)
     if out is not None:
-        _check_output(Path(out), data)
+        files.check_output(Path(out), data.source)
     candidates = [(problem, Reply(problem.response or "")) for problem in load_demonstrations(data)]
     if check_answer and all(problem.answer is None for problem, _ in candidates):
         raise AnabranchError(f"{data.label}: no row has a gold answer to check. Name one with --answer-column.")
@@ -113,7 +112,7 @@ def _local(
     from anabranch.model.model import Model, load_model
 
     model = model if isinstance(model, Model) else load_model(model, device=device, precision=precision)
-    return LocalChat(model, model.prompt.replace(**prompt.given()), model.sampling.replace(**sampling.given()), engine)
+    return LocalChat(model, model.prompt_with(prompt), model.sampling_with(sampling), engine)
 
 
 def _remote(
@@ -135,14 +134,6 @@ def _check_stitching(sampling: Sampling, samples: int) -> None:
         raise AnabranchError("Stitching needs solutions that differ, and temperature 0 or top_k 1 gives only one.")
     if sampling.given().get("fork", "never") != "never":
         raise AnabranchError(f"Stitching samples ordinary solutions, so fork cannot be '{sampling.fork}'.")
-
-
-def _check_output(out: Path, data: Data) -> None:
-    if out.suffix.lower() in (".csv", ".tsv", ".parquet", ".arrow", ".gz"):
-        raise AnabranchError(f"{out} would hold plain JSON Lines. Give it the suffix .jsonl.")
-    if isinstance(data.source, str) and out.resolve() == Path(data.source).resolve():
-        raise AnabranchError(f"{out} is the source, and would lose rows. Name another file.")
-    files.check_writable(out)
 
 
 def _write(out: Path, demonstrations: Sequence[Problem]) -> None:

@@ -24,7 +24,7 @@ def collect(chat: Chat, problems: Sequence[Problem], samples: int, log: Path) ->
     digests = {problem.id: _digest(problem) for problem in problems}
     wanted = {(digests[p.id], sample): Question(p, sample) for p in problems for sample in range(samples)}
     failures: list[Failure] = []
-    with files.locked(log.with_name(f".{log.name}")):
+    with files.locked(log.parent, log.name):
         known = _recover(log, chat.identity)
         missing = [question for key, question in wanted.items() if key not in known]
         with progress.bar("teacher", len(wanted), len(wanted) - len(missing)) as advance:

@@ -3,10 +3,10 @@
 import re
 from typing import NamedTuple
 
-from anabranch.coldstart.checks import VERDICT_FAULTS, after_thinking, check_finished
+from anabranch.coldstart.checks import VERDICT_FAULTS, check_finished
 from anabranch.grading import Grader, canonical, extract
 from anabranch.grammar import FormatError
-from anabranch.sampling.chat import Reply
+from anabranch.sampling.chat import Reply, after_thinking
 
 _LONGEST_RESULT = 30
 _TAG = re.compile(r"</?(?:Parallel|Path|Summary|answer)>|<\|", re.IGNORECASE)

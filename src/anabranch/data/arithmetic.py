@@ -8,6 +8,7 @@ small model cannot imitate reliably. That leaves RL something to find.
 import hashlib
 import random
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import accumulate, pairwise, product
 
 from anabranch.errors import AnabranchError
@@ -30,7 +31,7 @@ def rows(config: str | None, split: str) -> Iterator[dict[str, str]]:
         raise AnabranchError(f"arithmetic has no split '{split}'. {suggest(split, _SPLITS)}")
     level, *style = config.split("-")
     rng = random.Random(f"{level} {split}")
-    pools = [[terms for terms in product(range(1, 10), repeat=n) if _split(terms) == split] for n in _TERMS[level]]
+    pools = [list(_sums(count)[split]) for count in _TERMS[level]]
     for pool in pools:
         rng.shuffle(pool)
     repeats = split == "train" and style
@@ -51,6 +52,14 @@ def rows(config: str | None, split: str) -> Iterator[dict[str, str]]:
             "answer": str(sum(terms)),
             "response": f"{working}Final Answer: {sum(terms)}",
         }
+
+
+@cache
+def _sums(count: int) -> dict[str, list[tuple[int, ...]]]:
+    splits: dict[str, list[tuple[int, ...]]] = {split: [] for split in _SPLITS}
+    for terms in product(range(1, 10), repeat=count):
+        splits[_split(terms)].append(terms)
+    return splits
 
 
 def _split(terms: Sequence[int]) -> str:

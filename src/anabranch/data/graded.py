@@ -13,6 +13,7 @@ from anabranch.errors import AnabranchError
 from anabranch.files import write_lines
 from anabranch.grading import Grade, Grader, Verdict, extract, gold_fault
 from anabranch.grading.grader import TIMEOUT
+from anabranch.markup import for_grading
 
 # Enough that the workers stay busy behind a slow answer, and few enough that a file of any size streams.
 _ROWS_AHEAD = 1024
@@ -52,9 +53,13 @@ def _response(cells: Cells) -> str:
     column, value = _column(cells, "response", "text")
     if is_nested(value):
         raise AnabranchError(f"{cells.where}: '{column}' is not text. Give each response a row of its own.")
-    _, prefill = cells.get("prefill")
-    text = value if isinstance(value, str) else scalar(value) or ""
-    return prefill + text if isinstance(prefill, str) else text
+    return as_written(value if isinstance(value, str) else scalar(value) or "", cells)
+
+
+def as_written(response: str, cells: Cells) -> str:
+    """A row's response, with what a trace records about how to read it."""
+    (_, prefill), (_, names) = cells.get("prefill"), cells.get("tag_names")
+    return for_grading(response, prefill if isinstance(prefill, str) else "", names if isinstance(names, dict) else {})
 
 
 def _gold(cells: Cells) -> str:

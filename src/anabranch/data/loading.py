@@ -13,7 +13,7 @@ from anabranch.data.row import counted, some, warn_of
 from anabranch.data.settings import Data
 from anabranch.data.sources import Purpose, Source
 from anabranch.errors import AnabranchError
-from anabranch.files import write_lines
+from anabranch.files import check_output, write_lines
 from anabranch.grading import gold_fault
 from anabranch.problem import Problem
 from anabranch.progress import log
@@ -37,24 +37,31 @@ def load_problems(
 
 
 def load_demonstrations(data: Data | Source, *, avoid: Sequence[Problem] = ()) -> list[Problem]:
-    """Every row that has a response, repeats too, from the training side: what SFT uses."""
+    """Every row that has a response, repeats too, from the training side."""
+    return list(stream_demonstrations(data, avoid=avoid))
+
+
+def stream_demonstrations(data: Data | Source, *, avoid: Sequence[Problem] = ()) -> Iterator[Problem]:
+    """The same, one at a time: what SFT and offline RL use."""
     reader = Reader(data, "train")
     screen = _Screen(reader.data, avoid)
-    kept: list[Located] = []
+    kept = 0
     without_response = []
     for problem, where in reader:
         if problem.response is None:
             without_response.append(where)
         elif not screen.removes(problem, where):
-            kept.append((problem, where))
-            if len(kept) == reader.data.limit:
+            screen.note(problem, where)
+            yield problem
+            kept += 1
+            if kept == reader.data.limit:
                 break
     reader.finish()
     if without_response and not kept and not screen.removed:
         raise reader.lacks("response", "a response")
     warn_of(without_response, f"{reader.data.label}: left out", "row", "with no response")
-    screen.report(kept)
-    return _any_left(reader, kept)
+    screen.report()
+    _check_any_left(reader, kept)
 
 
 def convert(data: Data | Source, out: str | os.PathLike[str], *, distinct: bool = False) -> int:
@@ -63,11 +70,7 @@ def convert(data: Data | Source, out: str | os.PathLike[str], *, distinct: bool 
     With `distinct`, each problem is written once and those with conflicting golds are left out.
     """
     reader, out = Reader(data), Path(out)
-    source = reader.data.source
-    if out.suffix.lower() in (".csv", ".tsv", ".parquet", ".arrow", ".gz"):
-        raise AnabranchError(f"{out} would hold plain JSON Lines. Give it the suffix .jsonl.")
-    if isinstance(source, str) and out.resolve() == Path(source).resolve():
-        raise AnabranchError(f"{out} is the source, and would lose its other columns. Name another file.")
+    check_output(out, reader.data.source)
     written = 0
 
     def rows() -> Iterator[dict[str, Any]]:
@@ -121,8 +124,11 @@ def _distinct(reader: Reader, need_answer: bool, avoid: Sequence[Problem]) -> li
     golds.report(f"{label}: left out")
     warn_of(conflicts, f"{label}: left out", "problem", "with conflicting golds")
     kept = list(islice(filter(None, seen.values()), limit))
-    screen.report(kept)
-    return _with_unique_ids(_any_left(reader, kept))
+    for problem, where in kept:
+        screen.note(problem, where)
+    screen.report()
+    _check_any_left(reader, len(kept))
+    return _with_unique_ids([problem for problem, _ in kept])
 
 
 class _Golds:
@@ -153,6 +159,7 @@ class _Screen:
         self.data = data
         self.overlap = Overlap([problem.text for problem in avoid]) if avoid else None
         self.removed: list[str] = []
+        self.found: list[str] = []
 
     def removes(self, problem: Problem, where: str) -> bool:
         if self.overlap and self.data.decontaminate and self.overlap.matches(problem.text):
@@ -160,25 +167,26 @@ class _Screen:
             return True
         return False
 
-    def report(self, kept: Sequence[Located]) -> None:
+    def note(self, kept: Problem, where: str) -> None:
+        if self.overlap and not self.data.decontaminate and self.overlap.matches(kept.text):
+            self.found.append(where)
+
+    def report(self) -> None:
         label = self.data.label
         if self.removed:
             count = counted(len(self.removed), "near-duplicate")
             log.info(f"{label}: removed {count} of evaluation problems: {some(self.removed)}")
-        elif self.overlap and not self.data.decontaminate:
-            found = [where for problem, where in kept if self.overlap.matches(problem.text)]
-            if found:
-                log.warning(
-                    f"{label} holds {counted(len(found), 'near-duplicate')} of evaluation problems, which "
-                    f"`decontaminate = true` removes: {some(found)}"
-                )
+        elif self.found:
+            log.warning(
+                f"{label} holds {counted(len(self.found), 'near-duplicate')} of evaluation problems, which "
+                f"`decontaminate = true` removes: {some(self.found)}"
+            )
 
 
-def _any_left(reader: Reader, kept: Sequence[Located]) -> list[Problem]:
+def _check_any_left(reader: Reader, kept: int) -> None:
     if not kept:
         side = f" on the {reader.purpose} side of holdout = {reader.data.holdout}" if reader.other_side else ""
         raise AnabranchError(f"{reader.data.label}: none of its {counted(reader.count, 'row')} is left{side}.")
-    return [problem for problem, _ in kept]
 
 
 def _with_unique_ids(problems: list[Problem]) -> list[Problem]:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 
 from anabranch.data.columns import Columns
-from anabranch.data.row import counted, warn_of
+from anabranch.data.row import Row, counted, warn_of
 from anabranch.data.settings import Data
 from anabranch.data.sources import Purpose, Source, open_source
 from anabranch.errors import AnabranchError
@@ -37,6 +37,9 @@ class Reader:
         self.other_side = 0
 
     def __iter__(self) -> Iterator[Located]:
+        return ((problem, row.where) for row, problem in self.with_rows())
+
+    def with_rows(self) -> Iterator[tuple[Row, Problem]]:
         for row in self.rows:
             problem = self.columns.problem(row, self.count)
             self.count += 1
@@ -45,7 +48,7 @@ class Reader:
             elif self._on_this_side(problem):
                 if has_earlier_turns(problem):
                     self.dialogues.append(row.where)
-                yield problem, row.where
+                yield row, problem
             else:
                 self.other_side += 1
 

@@ -69,3 +69,7 @@ class Data(Settings):
         # A file that is missing is made absolute too, so that the error says where it was sought.
         path, split = found or (Path(folder, self.source), None)
         return self.replace(source=f"{path.absolute()}@{split}" if split else str(path.absolute()))
+
+
+Source = str | os.PathLike[str] | Data | Iterable[Any]
+"""Whatever can stand for a data set."""

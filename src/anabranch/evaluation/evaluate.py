@@ -20,7 +20,7 @@ from anabranch.settings import Prompt, Sampling, differences
 from anabranch.trace import Trace
 
 VERSION = 1
-TRACES = "traces.jsonl"
+_TRACES = "traces.jsonl"
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,10 @@ class _Store:
                 raise AnabranchError(
                     f"{folder} holds an evaluation with another {', '.join(changed)}. Use a new folder."
                 )
-        elif (folder / TRACES).exists() or (folder / "results.json").exists():
+        elif (folder / _TRACES).exists() or (folder / "results.json").exists():
             raise AnabranchError(f"{folder} holds results that are not an evaluation's. Use a new folder.")
         files.write_json(header, {"version": VERSION, **identity})
-        for row in files.recover_lines(folder / TRACES):
+        for row in files.recover_lines(folder / _TRACES):
             self._remember(Trace.from_row(row), row["seconds"])
 
     def find(self, request: Request) -> Trace | None:
@@ -70,7 +70,7 @@ class _Store:
         """`seconds` is the wall time since the trace before, so a benchmark's sum to its wall time."""
         self._remember(trace, seconds)
         if self._folder:
-            files.append_lines(self._folder / TRACES, [trace.to_row() | {"seconds": seconds}])
+            files.append_lines(self._folder / _TRACES, [trace.to_row() | {"seconds": seconds}])
 
     def seconds(self, traces: Sequence[Trace]) -> float:
         return sum(self._seconds[trace.benchmark, trace.id, trace.sample] for trace in traces)

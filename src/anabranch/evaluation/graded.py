@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from anabranch.grading import Grade, Grader
+from anabranch.markup import for_grading
 from anabranch.sampling.sampler import Request, Sampler
 from anabranch.trace import Trace
 
@@ -23,7 +24,8 @@ def sample_graded(sampler: Sampler, grader: Grader, requests: Iterable[Request])
         if trace.answer is None:
             yield request, trace
         else:
-            waiting.append((request, trace, grader.submit(trace.prefill + trace.text, trace.answer)))
+            text = for_grading(trace.text, trace.prefill, trace.tag_names)
+            waiting.append((request, trace, grader.submit(text, trace.answer)))
         while waiting and waiting[0][2].done():
             yield settle()
     while waiting:

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -19,7 +19,6 @@ from anabranch.trace import Trace
 
 _CUT = "\ufdd0"  # A Unicode noncharacter: it marks where text is tokenised in two pieces.
 _WORD_JOINER = "\u2060"
-_OPEN_THOUGHT = re.compile(r"(<think>|<thought>)\s*$")
 
 
 class Codec:
@@ -68,9 +67,14 @@ class Codec:
         first, cut, rest = text.partition(_CUT)
         return self._ids(first) + (self.encode(rest) if cut else [])
 
-    def prefill(self, prompt_ids: Sequence[int]) -> str:
+    def is_templated(self, text: str) -> bool:
+        return bool(self._chat_control.search(text))
+
+    def prefill(self, prompt_ids: Sequence[int], tag_names: Mapping[str, str]) -> str:
         """The thinking tag that a prompt ends by opening, if any."""
-        opened = _OPEN_THOUGHT.search(self.tokenizer.decode(prompt_ids[-8:]))
+        opened = re.search(
+            rf"(<(?:think|thought|{tag_names.get('think', 'think')})>)\s*$", self._text(prompt_ids[-24:])
+        )
         return opened[1] if opened else ""
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -85,7 +89,11 @@ class Codec:
     def demonstration(self, problem: Problem, prompt: Prompt, sampling: Sampling) -> Trace:
         """The problem's response as a trace, as if sampled with certainty. Raises `FormatError` if it is unusable."""
         grammar, prompt_ids = self.grammar, self.encode_prompt(problem, prompt)
-        text, prefill = problem.response or "", self.prefill(prompt_ids)
+        text = markup.rename_tags(problem.response or "", prompt.tag_names)
+        for end in self.tokenizer.convert_ids_to_tokens(list(grammar.ends)):
+            if text.rstrip().endswith(end):
+                text = text.rstrip().removesuffix(end)
+        prefill = self.prefill(prompt_ids, prompt.tag_names)
         if prefill and text.lstrip().startswith(prefill):
             text = text.lstrip().removeprefix(prefill).lstrip()
         if grammar.tags:
@@ -104,6 +112,7 @@ class Codec:
             finish="stop",
             grammar=grammar,
             prefill=prefill,
+            tag_names=prompt.tag_names,
         )
 
     def _ids(self, text: str) -> list[int]:

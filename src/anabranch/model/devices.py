@@ -8,7 +8,7 @@ import torch
 from anabranch.errors import AnabranchError
 from anabranch.settings import suggest
 
-_PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose_device(name: str) -> torch.device:

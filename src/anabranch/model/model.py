@@ -20,7 +20,7 @@ from anabranch.model.codec import Codec
 from anabranch.model.devices import choose_device, choose_precision
 from anabranch.model.head import Bans
 from anabranch.model.network import Network
-from anabranch.settings import Prompt, Sampling
+from anabranch.settings import Prompt, Sampling, read_template
 
 VERSION = 1
 _DEFAULTS_FILE = "anabranch.json"
@@ -42,6 +42,15 @@ class Model:
     @property
     def has_tags(self) -> bool:
         return bool(self.codec.grammar.tags)
+
+    def prompt_with(self, changes: Prompt | str | None) -> Prompt:
+        """The model's prompt, with what `changes` sets. A name, file or template keeps its system message."""
+        if isinstance(changes, str):
+            return self.prompt.replace(template=read_template(changes, Path()))
+        return self.prompt.replace(**changes.given()) if changes else self.prompt
+
+    def sampling_with(self, changes: Sampling | None) -> Sampling:
+        return self.sampling.replace(**changes.given()) if changes else self.sampling
 
     @torch.no_grad()
     def fingerprint(self) -> str:
@@ -105,6 +114,16 @@ def load_model(name: str | Path, *, device: str = "auto", precision: str = "auto
     model = Model(transformer.to(where), tokenizer, dtype)
     model.prompt, model.sampling = read_defaults(name) or (model.prompt, model.sampling)
     return model
+
+
+def load_codec(name: str | Path) -> Codec:
+    """A model's tokenizer alone."""
+    with _loading(name):
+        return Codec(AutoTokenizer.from_pretrained(_locate(name), trust_remote_code=False))
+
+
+def as_model(model: Model | str | Path) -> Model:
+    return model if isinstance(model, Model) else load_model(model)
 
 
 def read_defaults(name: str | Path) -> tuple[Prompt, Sampling] | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from anabranch.markup import rename_tags
 from anabranch.problem import Problem
 from anabranch.settings import Prompt
 
@@ -31,7 +32,11 @@ def messages(problem: Problem, prompt: Prompt, as_text: Callable[[str], str]) ->
     if prompt.template in ("as-is", "raw"):
         chat = [dict(message) for message in problem.messages or [{"role": "user", "content": problem.text}]]
     else:
-        template = TEMPLATES.get(prompt.template, prompt.template)
+        template = (
+            rename_tags(TEMPLATES[prompt.template], prompt.tag_names)
+            if prompt.template in TEMPLATES
+            else prompt.template
+        )
         chat = [{"role": "user", "content": template.replace("{problem}", as_text(problem.text))}]
     if prompt.system is not None and prompt.template != "raw" and chat[0]["role"] != "system":
         chat.insert(0, {"role": "system", "content": prompt.system})

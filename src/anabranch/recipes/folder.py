@@ -13,8 +13,10 @@ from anabranch import files
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.scores import Score
 from anabranch.model.model import Model
+from anabranch.progress import log
 from anabranch.recipes.recipe import Recipe
 from anabranch.recipes.toml import read_toml, resolved
+from anabranch.sampling.chat import EndpointSettings
 from anabranch.settings import differences
 from anabranch.trace import Trace, read_traces
 from anabranch.training.checkpoints import last_step
@@ -22,7 +24,7 @@ from anabranch.training.checkpoints import last_step
 VERSION = 1
 # These change how a run fits the machine or what it keeps, and not what it learns.
 _FREE_KEYS = {"description", "engine", "device", "micro_batch_tokens", "checkpoint_activations", "save_every"}
-_FREE_KEYS |= {"keep_rollouts", "reward_timeout", "max_logprob_gap"}
+_FREE_KEYS |= {"keep_rollouts", "reward_timeout", "max_logprob_gap", "endpoint", *EndpointSettings.model_fields}
 
 
 class RunFolder:
@@ -41,6 +43,16 @@ class RunFolder:
 
     def evaluation(self, stage: str) -> Path:
         return self.path / "evals" / stage
+
+    def offline(self, name: str) -> Path:
+        """A folder for the files of an offline stage. If a run beside this one has it, it starts as a copy."""
+        own = self.path / "offline" / name
+        if not own.exists() and (others := sorted(self.path.absolute().parent.glob(f"*/offline/{name}"))):
+            fullest = max(others, key=lambda other: sum(file.stat().st_size for file in other.glob("[!.]*")))
+            log.info(f"Reusing the samples in {fullest}.")
+            with files.atomic(own) as draft:
+                shutil.copytree(fullest, draft, ignore=shutil.ignore_patterns(".*"))
+        return own
 
     def check(self, recipe: Recipe) -> None:
         """Refuse a folder that holds something else, or work that this recipe would have done differently."""

@@ -1,42 +1,53 @@
-"""Everything that a recipe reads, loaded and checked before any work starts."""
+"""What a recipe reads. Problems are loaded once; responses stream, since they may not fit in memory."""
 
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Iterable
 
-from anabranch.data import load_demonstrations, load_problems
+from anabranch.data import load_problems, read_problems, stream_demonstrations
 from anabranch.grading.rewards import Reward
 from anabranch.problem import Problem
 from anabranch.recipes.recipe import Recipe
-from anabranch.training.settings import GrpoStage
+from anabranch.training.settings import GrpoStage, OfflineStage, Stage
 
 
-@dataclass(frozen=True)
 class Inputs:
-    benchmarks: dict[str, list[Problem]]
-    stages: dict[str, list[Problem]]
-
-    @classmethod
-    def of(cls, recipe: Recipe) -> Self:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
         rewards = {stage.name: Reward(stage.reward) for stage in recipe.stage if isinstance(stage, GrpoStage)}
         if recipe.eval.reward:
             Reward(recipe.eval.reward)
-        benchmarks = recipe.evaluation.load(need_answer=False)
-        avoid = [problem for problems in benchmarks.values() for problem in problems]
-        stages = {}
+        self.benchmarks = recipe.evaluation.load(need_answer=False)
+        self._avoid = [problem for problems in self.benchmarks.values() for problem in problems]
+        self.problems: dict[str, list[Problem]] = {}
+        """Of the stages that sample. The others train on their data's own responses."""
         for stage in recipe.stage:
-            data = recipe.training_data(stage)
-            if reward := rewards.get(stage.name):
-                stages[stage.name] = load_problems(data, purpose="train", need_answer=reward.needs_answer, avoid=avoid)
-            else:
-                stages[stage.name] = load_demonstrations(data, avoid=avoid)
-        return cls(benchmarks, stages)
+            if not _has_responses(stage):
+                need_answer = stage.name not in rewards or rewards[stage.name].needs_answer
+                self.problems[stage.name] = load_problems(
+                    recipe.training_data(stage), purpose="train", need_answer=need_answer, avoid=self._avoid
+                )
 
-    def plan(self, recipe: Recipe) -> list[dict[str, str | int]]:
-        """What each stage and each evaluation would work through."""
+    def rows(self, stage: Stage) -> Iterable[Problem]:
+        if stage.name in self.problems:
+            return self.problems[stage.name]
+        return stream_demonstrations(self._recipe.training_data(stage), avoid=self._avoid)
+
+    def plan(self) -> list[dict[str, str | int]]:
+        """What each stage and each evaluation would work through. Steps that depend on the model are left out."""
         rows: list[dict[str, str | int]] = []
-        for stage in recipe.stage:
-            count = len(self.stages[stage.name])
-            rows.append({"name": stage.name, "kind": stage.kind, "rows": count, "steps": stage.total_steps(count)})
+        for stage in self._recipe.stage:
+            count = sum(1 for _ in self.rows(stage))
+            known = stage.steps or not (isinstance(stage, OfflineStage) or getattr(stage, "pack_tokens", None))
+            steps = {"steps": stage.total_steps(count)} if known else {}
+            rows.append({"name": stage.name, "kind": stage.kind, "rows": count, **steps})
         for name, problems in self.benchmarks.items():
-            rows.append({"name": name, "kind": "eval", "rows": len(problems), "samples": recipe.eval.samples_for(name)})
+            samples = self._recipe.eval.samples_for(name)
+            rows.append({"name": name, "kind": "eval", "rows": len(problems), "samples": samples})
         return rows
+
+
+def _has_responses(stage: Stage) -> bool:
+    """Reading a first row also shows a missing file now, and not after another stage's hours of tokenising."""
+    if isinstance(stage, GrpoStage):
+        return False
+    columns = {str(name).lower() for name in next(read_problems(stage.data)).extra}
+    return not isinstance(stage, OfflineStage) or bool(columns & {"reward", "verdict", "prompt_ids"})

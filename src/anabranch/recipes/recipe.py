@@ -9,7 +9,7 @@ from anabranch.data import Data
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.settings import EvalSettings
 from anabranch.settings import Decoding, EngineSettings, Join, Prompt, Sampling, Settings, suggest
-from anabranch.training.settings import STAGE_KINDS, GrpoStage, SftStage, Stage
+from anabranch.training.settings import STAGE_KINDS, AnyStage, GrpoStage, OfflineStage, Stage
 
 
 class Scratch(Settings):
@@ -44,8 +44,8 @@ class ModelSettings(Settings):
     """How problems are put to the model."""
     device: str = "auto"
     """`auto`, `cpu`, `cuda`, `cuda:1`, `mps` and so on."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of the arithmetic; `auto` is bf16 on a CUDA device that has it. Weights are trained in fp32 either way."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of the arithmetic, since weights train in fp32. `auto` is bf16 where CUDA has it; fp16 scales the loss."""
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
@@ -64,7 +64,7 @@ class Recipe(Settings):
     model: ModelSettings
     sampling: Decoding = Field(default_factory=Decoding)
     engine: EngineSettings = Field(default_factory=EngineSettings)
-    stage: list[SftStage | GrpoStage] = Field(min_length=1)
+    stage: list[AnyStage] = Field(min_length=1)
     eval: EvalSettings = Field(default_factory=EvalSettings)
 
     @field_validator("stage", mode="before")
@@ -72,7 +72,7 @@ class Recipe(Settings):
     def _by_kind(cls, stages: Any) -> Any:
         if not isinstance(stages, list | tuple) or not all(isinstance(each, Mapping | Stage) for each in stages):
             raise ValueError("write each stage as a [[stage]] table, with double brackets")
-        return [_parse_stage(stage, number) for number, stage in enumerate(stages, 1)]
+        return [each for number, stage in enumerate(stages, 1) for each in _rounds(_parse_stage(stage, number))]
 
     @model_validator(mode="after")
     def _check_stages(self) -> Self:
@@ -114,6 +114,13 @@ class Recipe(Settings):
         own_prompt = prompt.replace(**self.model.prompt.given())
         model = ModelSettings.parse({"join": sampling.join} | self.model.given() | {"prompt": own_prompt})
         return self.replace(model=model, sampling=sampling.model_dump(exclude={"join", "seed"}) | self.sampling.given())
+
+
+def _rounds(stage: Stage) -> list[Stage]:
+    if not isinstance(stage, OfflineStage):
+        return [stage]
+    names = [stage.name, *(f"{stage.name}-{number}" for number in range(2, stage.rounds + 1))]
+    return [stage.replace(name=name, rounds=1) for name in names]
 
 
 def _parse_stage(stage: Mapping[str, Any] | Stage, number: int) -> Stage:

@@ -3,9 +3,8 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -21,16 +20,17 @@ from anabranch.model.scratch import scratch_model
 from anabranch.recipes.folder import RunFolder
 from anabranch.recipes.inputs import Inputs
 from anabranch.recipes.recipe import Recipe
+from anabranch.recipes.stages import MakeTrainer, prepare
 from anabranch.recipes.toml import load_recipe
 from anabranch.sampling.engine import Engine, pool_tokens
-from anabranch.sampling.sampler import Sampler, check_context, check_sampling
+from anabranch.sampling.sampler import check_context, check_sampling
 from anabranch.settings import Prompt, Sampling
 from anabranch.trace import Trace
 from anabranch.training import checkpoints
-from anabranch.training.grpo import Grpo, usable_prompts
-from anabranch.training.settings import GrpoStage, Stage
-from anabranch.training.sft import Sft, usable_demonstrations
+from anabranch.training.settings import AnyStage, GrpoStage, Stage
 from anabranch.training.step import Trainer
+
+_SHOWN = ("reward", "accuracy", "parallel_ratio", "g_positive", "g_negative")
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,6 @@ class Run:
         return self.folder / "model"
 
 
-class _MakeTrainer(Protocol):
-    def __call__(self, *, sampler: Sampler, grader: Grader) -> Trainer: ...
-
-
 def run(
     recipe: str | Path | Mapping[str, Any], *, out: str | Path | None = None, changes: Mapping[str, Any] | None = None
 ) -> Run:
@@ -64,7 +60,7 @@ def run(
     if settings.model.name and (defaults := read_defaults(settings.model.name)):
         settings = settings.inheriting(*defaults)
     folder.check(settings)
-    inputs = Inputs.of(settings)
+    inputs = Inputs(settings)
     with files.locked(folder.path):
         _run(settings, inputs, folder)
     return Run(folder.path, folder.results(), folder.example(settings.stage[-1].name))
@@ -74,7 +70,7 @@ def _run(recipe: Recipe, inputs: Inputs, folder: RunFolder) -> None:
     finished = [stage for stage in recipe.stage if folder.stage_model(stage.name).exists()]
     last = finished[-1] if finished else None
     model = _starting_model(recipe, inputs, folder.stage_model(last.name) if last else None)
-    trainers = _prepare(recipe, inputs, model, recipe.stage[len(finished) :])
+    trainers = _prepare(recipe, inputs, model, folder, recipe.stage[len(finished) :])
     choices = folder.begin(recipe, _engine_choices(recipe, model))
     engine = Engine(model, recipe.engine.replace(**choices | recipe.engine.model_dump(exclude_defaults=True)))
     if last:
@@ -86,7 +82,7 @@ def _run(recipe: Recipe, inputs: Inputs, folder: RunFolder) -> None:
         if model.sampling.fork != "never" and not model.has_tags:
             model.add_tags()
         with Grader() as grader:
-            _train(trainers.pop(stage.name)(sampler=engine, grader=grader), stage, folder)
+            _train(trainers.pop(stage.name)(engine, grader), stage, folder)
         folder.finish_stage(stage.name, model)
         _evaluate(recipe, inputs, folder, engine, stage)
 
@@ -96,33 +92,26 @@ def _starting_model(recipe: Recipe, inputs: Inputs, saved: Path | None) -> Model
     if source := saved or settings.name:
         return load_model(source, device=settings.device, precision=settings.precision, trainable=True)
     assert settings.scratch is not None
-    texts = (text for rows in inputs.stages.values() for row in rows for text in (row.text, row.response or ""))
+    texts = (text for stage in recipe.stage for row in inputs.rows(stage) for text in (row.text, row.response or ""))
     shape = settings.scratch.model_dump()
     return scratch_model(texts, **shape, seed=recipe.seed, device=settings.device, precision=settings.precision)
 
 
-def _prepare(recipe: Recipe, inputs: Inputs, model: Model, stages: list[Any]) -> dict[str, _MakeTrainer]:
-    """Tokenise each stage's data as it will be when the stage comes, so that no fault waits for hours to show."""
-    codec, context = model.codec, model.context
-    trainers: dict[str, _MakeTrainer] = {}
-    checked = set()
+def _prepare(
+    recipe: Recipe, inputs: Inputs, model: Model, folder: RunFolder, stages: list[AnyStage]
+) -> dict[str, MakeTrainer]:
+    """Read each stage's data as it will be when the stage comes, so that no fault waits for hours to show."""
+    codec, trainers, checked = model.codec, {}, set()
     for stage in stages:
-        prompt, sampling = recipe.prompt_of(stage), recipe.sampling_of(stage)
-        if sampling.fork != "never" and not codec.grammar.tags:
+        if recipe.sampling_of(stage).fork != "never" and not codec.grammar.tags:
             codec = codec.with_tags()
-        if isinstance(stage, GrpoStage):
-            whole = sampling.replace(top_k=0, top_p=1.0)
-            prompts = usable_prompts(codec, context, stage, inputs.stages[stage.name], prompt, whole)
-            trainers[stage.name] = partial(Grpo, model, stage, prompts)
-        else:
-            traces = usable_demonstrations(codec, context, stage, inputs.stages[stage.name], prompt, sampling)
-            trainers[stage.name] = partial(lambda stage, traces, **_: Sft(model, stage, traces), stage, traces)
+        trainers[stage.name] = prepare(stage, recipe, inputs, model, codec, folder)
         prompt, sampling = _evaluated_as(recipe, stage, bool(codec.grammar.tags))
         if inputs.benchmarks and (case := repr((prompt, sampling))) not in checked:
             checked.add(case)
             check_sampling(codec.grammar, sampling)
             for problem in (problem for problems in inputs.benchmarks.values() for problem in problems):
-                check_context(context, problem, codec.encode_prompt(problem, prompt), sampling)
+                check_context(model.context, problem, codec.encode_prompt(problem, prompt), sampling)
     return trainers
 
 
@@ -156,8 +145,12 @@ def _train(trainer: Trainer, stage: Stage, folder: RunFolder) -> None:
             folder.log({"stage": stage.name, "kind": stage.kind, "step": step, **report.metrics}, report.rollouts)
             if step % stage.save_every == 0 and step < learner.steps:
                 checkpoints.save(saves, step, learner)
-            shown = ("reward", "accuracy", "parallel_ratio") if "reward" in report.metrics else ("loss",)
-            advance("  ".join(f"{name} {value:.3f}" for name in shown if (value := report.metrics[name]) is not None))
+            shown = {name: value for name in _SHOWN if (value := report.metrics.get(name)) is not None}
+            advance(
+                "  ".join(
+                    f"{name} {value:.3f}" for name, value in (shown or {"loss": report.metrics["loss"] or 0.0}).items()
+                )
+            )
 
 
 def _evaluated_as(recipe: Recipe, stage: Stage | None, has_tags: bool) -> tuple[Prompt, Sampling]:

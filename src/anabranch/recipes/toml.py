@@ -75,7 +75,10 @@ def _changed(table: Any, path: Sequence[str], value: Any, key: str) -> Any:
         return value
     first, *rest = path
     if isinstance(table, list):
-        names = [str(each.get("name", i) if isinstance(each, Mapping) else i) for i, each in enumerate(table)]
+        names = [
+            str(each.get("name", each.get("kind", i)) if isinstance(each, Mapping) else i)
+            for i, each in enumerate(table)
+        ]
         if first not in names:
             raise AnabranchError(f"Cannot set {key}: no entry is called '{first}'. {suggest(first, names)}")
         return [
@@ -108,7 +111,7 @@ def _anchored(value: Any, folders: Sequence[Path], key: str = "") -> Any:
         return data.source
     if name in ("prompt", "template"):
         return read_template(value, *folders)
-    if key == ".model.name":
+    if key in (".model.name", ".stage.verify.judge"):
         return _existing(value, folders)
     if name == "reward" and ".py:" in value:
         file, _, function = value.rpartition(":")

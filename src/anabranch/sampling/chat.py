@@ -1,5 +1,6 @@
 """Text in, text out: how a teacher or a judge is asked, wherever it runs. Importing this loads no torch."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
@@ -7,11 +8,14 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 from pydantic import Field
 
 from anabranch.errors import AnabranchError
+from anabranch.markup import for_grading
 from anabranch.problem import Problem
 from anabranch.settings import EngineSettings, Prompt, Sampling, Settings
 
 if TYPE_CHECKING:
     from anabranch.model.model import Model
+
+_THINKING = re.compile(r"<(/?)(?:think|thinking|thought)>", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +30,14 @@ class Reply(NamedTuple):
     text: str
     """With its thinking part."""
     finish: Literal["stop", "length"] = "stop"
+
+
+def after_thinking(text: str) -> str:
+    """A chat template may have opened the thinking part, so its closing tag alone ends it. One left open takes all."""
+    tags = list(_THINKING.finditer(text))
+    if not tags:
+        return text.strip()
+    return text[tags[-1].end() :].strip() if tags[-1][1] else ""
 
 
 class Failure(NamedTuple):
@@ -87,7 +99,8 @@ class LocalChat:
             except AnabranchError as error:
                 yield question, Failure("does not fit the context", str(error))
             else:
-                asked[Request(question.problem, prompt_ids, sampling, question.sample)] = question
+                names = self._prompt.tag_names
+                asked[Request(question.problem, prompt_ids, sampling, question.sample, tag_names=names)] = question
         if asked:
             for request, trace in Engine(model, self._engine).sample(asked):
-                yield asked[request], Reply(trace.prefill + trace.text, trace.finish)
+                yield asked[request], Reply(for_grading(trace.text, trace.prefill, trace.tag_names), trace.finish)

@@ -80,7 +80,8 @@ class Engine:
             logprobs=trunk.logprobs,
             finish=job.draft.finish,
             grammar=codec.grammar,
-            prefill=codec.prefill(request.prompt_ids),
+            prefill=codec.prefill(request.prompt_ids, request.tag_names),
+            tag_names=request.tag_names,
             benchmark=request.problem.benchmark,
         )
 

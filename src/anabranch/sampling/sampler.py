@@ -1,7 +1,7 @@
 """What a sampler is asked, and what training and evaluation may expect of one."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from anabranch.errors import AnabranchError
@@ -22,6 +22,7 @@ class Request:
     sample: int = 0
     stage: str = ""
     step: int = 0
+    tag_names: dict[str, str] = field(default_factory=dict)
 
 
 class Sampler(Protocol):
@@ -61,5 +62,7 @@ def requests_for(
     for problem in problems:
         prompt_ids = model.codec.encode_prompt(problem, prompt)
         check_context(model.context, problem, prompt_ids, sampling)
-        requests += [Request(problem, prompt_ids, sampling, sample) for sample in range(samples)]
+        requests += [
+            Request(problem, prompt_ids, sampling, sample, tag_names=prompt.tag_names) for sample in range(samples)
+        ]
     return requests

@@ -38,13 +38,14 @@ def load(folder: Path, step: int, learner: Learner) -> None:
     set_state_dict(
         learner.network, learner.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
     )
+    learner.scaler.load_state_dict(state["scaler"])
 
 
 def _state(learner: Learner) -> dict[str, Any]:
     from torch.distributed.checkpoint.state_dict import get_state_dict
 
     weights, optimizer = get_state_dict(learner.network, learner.optimizer)
-    return {"model": weights, "optimizer": optimizer}
+    return {"model": weights, "optimizer": optimizer, "scaler": learner.scaler.state_dict()}
 
 
 @contextmanager

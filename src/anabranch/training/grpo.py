@@ -41,7 +41,10 @@ def usable_prompts(
 ) -> list[Request]:
     """A request for each problem whose prompt is short enough."""
     check_sampling(codec.grammar, sampling)
-    requests = [Request(each, codec.encode_prompt(each, prompt), sampling, stage=stage.name) for each in problems]
+    requests = [
+        Request(each, codec.encode_prompt(each, prompt), sampling, stage=stage.name, tag_names=prompt.tag_names)
+        for each in problems
+    ]
     if limit := stage.max_prompt_tokens:
         requests = [request for request in requests if len(request.prompt_ids) <= limit]
         if not requests:

@@ -42,6 +42,7 @@ class Learner:
         ]
         fused = self.network.device.type in ("cpu", "cuda")
         self.optimizer = torch.optim.AdamW(groups, settings.lr, settings.betas, fused=fused)
+        self.scaler = torch.amp.GradScaler(self.network.device.type, enabled=self.network.precision == torch.float16)
 
     @torch.no_grad()
     def score(self, examples: Sequence[Example], network: Network | None = None) -> list[Tensor]:
@@ -60,27 +61,35 @@ class Learner:
             if not math.isfinite(value := part.item()):
                 names = ", ".join(dict.fromkeys(examples[i].name for i in members))
                 raise AnabranchError(f"The loss is {value} on the micro-batch with problems {names}. Try a lower lr.")
-            part.backward()
+            self.scaler.scale(part).backward()
             total += value
             scores |= _by_example(examples, members, logprobs.detach())
         return total, [scores[i] for i in range(len(examples))]
 
-    def update(self, step: int) -> dict[str, float]:
+    def update(self, step: int) -> dict[str, float | None]:
         """Apply and clear the gradient. Without one AdamW still steps, just as if zeros had been computed."""
         for parameter in self._parameters:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
+        self.scaler.scale(
+            torch.ones((), device=self.network.device)
+        )  # A scaler that has scaled nothing cannot unscale.
+        self.scaler.unscale_(self.optimizer)
         norm = torch.nn.utils.get_total_norm([each.grad for each in self._parameters if each.grad is not None])
-        if not norm.isfinite():
+        # Under loss scaling an overflow is routine: the scaler skips the step, and halves its scale.
+        if not norm.isfinite() and self.scaler.get_scale() <= 1:
             raise AnabranchError(f"The gradient of step {step} is not finite, and was not applied. Try a lower lr.")
         if 0 < self._settings.max_grad_norm < norm:
             torch.nn.utils.clip_grads_with_norm_(self._parameters, self._settings.max_grad_norm, norm)
         rate = learning_rate(self._settings, step, self.steps)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
-        self.optimizer.step()
+        if norm.isfinite():
+            self.optimizer.step()
+        self.scaler.update()
         self.optimizer.zero_grad()
-        return {"grad_norm": norm.item(), "lr": rate}
+        scaled = {"loss_scale": self.scaler.get_scale()} if self.scaler.is_enabled() else {}
+        return {"grad_norm": norm.item() if norm.isfinite() else None, "lr": rate, **scaled}
 
     def _passes(self, examples: Sequence[Example], network: Network) -> Iterator[tuple[list[int], Tensor]]:
         for members in packing.split(examples, self._settings.micro_batch_tokens):

@@ -28,6 +28,11 @@ def is_clipped(logprobs: Tensor, old: Tensor, advantages: Tensor, low: float, hi
     return (advantages > 0) & (ratio > 1 + high) | (advantages < 0) & (ratio < 1 - low)
 
 
+def geometric_mean_loss(logprobs: Tensor, reward: float) -> Tensor:
+    """PCL-Reasoner's loss for one response: minus its reward times the geometric mean of its tokens' probabilities."""
+    return -reward * logprobs.mean().exp()
+
+
 def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
     """GRPO's estimator of KL(policy, reference): unbiased on the policy's samples, and never negative."""
     difference = reference - logprobs

@@ -1,7 +1,10 @@
 """Which rows a step trains on. It is a function of the step, so a resumed run needs no state for it."""
 
 import random
+from collections.abc import Sequence
 from functools import lru_cache
+
+_OPEN_PACKS = 32
 
 
 def batch_rows(rows: int, batch: int, step: int, seed: str) -> list[int]:
@@ -13,3 +16,18 @@ def batch_rows(rows: int, batch: int, step: int, seed: str) -> list[int]:
 @lru_cache(maxsize=2)
 def _shuffled(rows: int, seed: str) -> list[int]:
     return random.Random(seed).sample(range(rows), rows)
+
+
+def fill_packs(lengths: Sequence[int], tokens: int, seed: str) -> list[list[int]]:
+    """First fit of the shuffled rows. Sorting by length would make each pack all long or all short."""
+    packs: list[list[int]] = []
+    room: dict[int, int] = {}
+    for row in _shuffled(len(lengths), f"{seed} packs"):
+        pack = next((pack for pack, left in room.items() if left >= lengths[row]), len(packs))
+        if pack == len(packs):
+            if len(room) == _OPEN_PACKS:
+                del room[min(room, key=room.__getitem__)]
+            packs.append([])
+        packs[pack].append(row)
+        room[pack] = room.get(pack, tokens) - lengths[row]
+    return packs

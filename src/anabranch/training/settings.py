@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from anabranch.data import Data
 from anabranch.evaluation.settings import with_defaults
 from anabranch.grading.rewards import RewardSetting
+from anabranch.offline.settings import Verification
 from anabranch.settings import Decoding, Prompt, Settings
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -42,7 +43,7 @@ class Stage(LearnerSettings):
     name: str = Field(pattern=r"^[A-Za-z0-9][\w-]*$")
     """Letters, digits, `-` and `_`."""
     kind: str
-    """`sft` or `grpo`."""
+    """`sft`, `grpo` or `offline`."""
     data: Data
     """What to train on."""
     limit: int | None = Field(default=None, ge=1)
@@ -54,7 +55,7 @@ class Stage(LearnerSettings):
     epochs: float | None = Field(default=None, gt=0)
     """How many passes over the data, where `steps` is not set; by default 1."""
     batch: int = Field(default=32, ge=1)
-    """Demonstrations (SFT) or problems (GRPO) in a step."""
+    """Demonstrations or packs (SFT), problems (GRPO) or responses (offline RL) in a step."""
     scoring: Literal["exact", "flat"] = "exact"
     """`flat` scores the plain text causally, as the paper's Seen does. It needs the `reencode` join."""
     prompt: Prompt | None = None
@@ -83,6 +84,8 @@ class SftStage(Stage):
 
     max_length: int | None = Field(default=None, ge=2)
     """Drop demonstrations with more tokens than this, prompt included; by default the model's context."""
+    pack_tokens: int | None = Field(default=None, ge=2)
+    """Fill packs of this many tokens with whole demonstrations, which never see each other. `batch` counts packs."""
 
 
 class GrpoStage(Stage):
@@ -116,4 +119,32 @@ class GrpoStage(Stage):
         return self
 
 
-STAGE_KINDS: dict[str, type[SftStage | GrpoStage]] = {"sft": SftStage, "grpo": GrpoStage}
+class OfflineStage(Stage):
+    """Train on rewarded responses. Given problems, it first selects, samples, verifies and filters them itself."""
+
+    loss: Literal["geometric", "rejection"] = "geometric"
+    """The paper's loss, or as a baseline SFT on the positives alone."""
+    max_length: int | None = Field(default=None, ge=2)
+    """Drop responses with more tokens than this, prompt included; by default the model's context."""
+    pilot: int = Field(default=0, ge=0)
+    """Samples of each problem from which the hard ones are selected; 0 keeps all problems."""
+    min_mean_tokens: int = Field(default=0, ge=0)
+    """Select only problems whose pilot responses are longer than this on average."""
+    samples: int = Field(default=8, ge=2)
+    """Responses to each problem."""
+    verify: Verification = Field(default_factory=Verification)
+    """Who decides what is correct."""
+    max_positive_tokens: int | None = Field(default=None, ge=1)
+    """Drop correct responses that are longer than this."""
+    rounds: int = Field(default=1, ge=1)
+    """Times to sample and train. Later rounds are stages of their own, called NAME-2, NAME-3 and so on."""
+
+    @model_validator(mode="after")
+    def _check_pilot(self) -> Self:
+        if self.min_mean_tokens and not self.pilot:
+            raise ValueError("min_mean_tokens needs a pilot sample to measure")
+        return self
+
+
+AnyStage = SftStage | GrpoStage | OfflineStage
+STAGE_KINDS: dict[str, type[AnyStage]] = {"sft": SftStage, "grpo": GrpoStage, "offline": OfflineStage}

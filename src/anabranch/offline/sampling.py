@@ -1,0 +1,95 @@
+"""Step 2: sample several responses to each problem, into a log that a killed run goes on from."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from anabranch import files, progress
+from anabranch.data import Data, Source, load_problems
+from anabranch.data.reader import fingerprint
+from anabranch.errors import AnabranchError
+from anabranch.offline.rows import Tally
+from anabranch.problem import Problem
+from anabranch.settings import EngineSettings, Prompt, Sampling, differences
+
+if TYPE_CHECKING:
+    from anabranch.model.model import Model
+    from anabranch.sampling.sampler import Sampler
+
+
+def sample(
+    data: Source,
+    model: "Model | str | Path",
+    out: str | Path,
+    *,
+    samples: int = 8,
+    shard: tuple[int, int] = (1, 1),
+    prompt: Prompt | str | None = None,
+    sampling: Sampling | None = None,
+    engine: EngineSettings | None = None,
+    pilot: bool = False,
+) -> Tally:
+    """Append traces to `out`. `shard = (2, 4)` takes the second of four shares, which together are the whole.
+
+    A `pilot` sample has random numbers of its own, so that selecting by it does not bias the main one.
+    """
+    from anabranch.model.model import as_model
+    from anabranch.sampling.engine import Engine
+
+    data, out, (share, shares) = Data.parse(data), Path(out), shard
+    if not 1 <= share <= shares:
+        raise AnabranchError(f"There is no shard {share} of {shares}; they count from 1.")
+    if samples < 1:
+        raise AnabranchError(f"samples must be at least 1, not {samples}.")
+    files.check_output(out, data.source)
+    problems = load_problems(data, purpose="train")[share - 1 :: shares]
+    model = as_model(model)
+    settings = model.prompt_with(prompt), model.sampling_with(sampling)
+    return sample_into(out, model, Engine(model, engine), problems, *settings, samples, step=int(pilot))
+
+
+def sample_into(
+    out: Path,
+    model: "Model",
+    sampler: "Sampler",
+    problems: Sequence[Problem],
+    prompt: Prompt,
+    sampling: Sampling,
+    samples: int,
+    *,
+    stage: str = "offline",
+    step: int = 0,
+) -> Tally:
+    from anabranch.sampling.sampler import requests_for
+
+    if samples > 1 and sampling.temperature == 0:
+        raise AnabranchError("At temperature 0 all samples of a problem would be the same.")
+    requests = [
+        replace(each, stage=stage, step=step) for each in requests_for(model, problems, prompt, sampling, samples)
+    ]
+    origin = {
+        "model": model.fingerprint(),
+        "prompt": fingerprint(prompt.model_dump_json()).hex(),
+        "stream": f"{stage} {step}",
+    }
+    expected = {**origin, "sampling": sampling.model_dump()}
+    with files.locked(out.parent, out.name):
+        done = set()
+        for row in files.read_lines(out) if out.exists() else ():
+            if not isinstance(row, dict) or not isinstance(row.get("origin"), dict):
+                raise AnabranchError(f"{out} holds rows that `offline sample` did not write. Name another file.")
+            if changed := differences({**row["origin"], "sampling": row["sampling"]}, expected):
+                raise AnabranchError(f"{out} holds samples with another {', '.join(changed)}. Name another file.")
+            done.add((fingerprint(row["problem"]), row["sample"]))
+        files.recover_lines(out)
+        wanted = {(fingerprint(request.problem.text), request.sample): request for request in requests}
+        missing = [request for key, request in wanted.items() if key not in done]
+        files.append_lines(out, [])
+        with progress.bar("sample", len(wanted), len(wanted) - len(missing)) as advance:
+            for _, trace in sampler.sample(missing):
+                files.append_lines(out, [trace.to_row() | {"origin": origin}])
+                advance()
+    tally = Tally("responses", kept=len(done) + len(missing))
+    tally.notes.update({"problems": len(problems), "sampled now": len(missing), "there already": len(done)})
+    return tally

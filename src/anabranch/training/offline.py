@@ -1,0 +1,49 @@
+"""Offline RL as in PCL-Reasoner: raise the geometric-mean probability of right responses, and lower that of wrong ones.
+
+There is no importance ratio, clip, baseline or KL. The loss is the mean over the batch's responses.
+"""
+
+import torch
+from torch import Tensor
+
+from anabranch import scoring
+from anabranch.evaluation.behaviour import mean
+from anabranch.model.model import Model
+from anabranch.training import losses
+from anabranch.training.learner import Learner
+from anabranch.training.order import batch_rows
+from anabranch.training.settings import OfflineStage
+from anabranch.training.spool import Spool
+from anabranch.training.step import Report
+
+
+class Offline:
+    def __init__(self, model: Model, stage: OfflineStage, responses: Spool) -> None:
+        self.learner = Learner(model, stage, stage.total_steps(len(responses.entries)))
+        self._stage = stage
+        self._spool = responses
+        self._seed = f"{model.sampling.seed} {stage.name}"
+
+    def step(self, step: int) -> Report:
+        report, spool = Report(), self._spool
+        traces = [
+            spool.read(spool.entries[i]) for i in batch_rows(len(spool.entries), self._stage.batch, step, self._seed)
+        ]
+        examples = [scoring.as_offline(trace, flat=self._stage.scoring == "flat") for trace in traces]
+        rewards = [trace.reward or 0.0 for trace in traces]
+
+        def loss(logprobs: Tensor, members: list[int]) -> Tensor:
+            each = zip(members, logprobs.split([len(examples[i].labels) for i in members]), strict=True)
+            return torch.stack([losses.geometric_mean_loss(own, rewards[i]) for i, own in each]).sum()
+
+        with report.timing("train"):
+            value, scores = self.learner.backward(examples, loss, len(examples))
+            report.metrics |= {"loss": value, **self.learner.update(step)}
+        g = [(reward, own.mean().exp().item()) for reward, own in zip(rewards, scores, strict=True)]
+        report.metrics |= {
+            "g_positive": mean(each for reward, each in g if reward > 0),
+            "g_negative": mean(each for reward, each in g if reward < 0),
+            "positive_share": mean(reward > 0 for reward in rewards),
+            "total_tokens": mean(trace.total_tokens for trace in traces),
+        }
+        return report

@@ -1,0 +1,135 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+import anabranch
+import tiny
+from anabranch import Problem, Prompt, files, scoring
+from anabranch.data import stream_demonstrations
+from anabranch.sampling.engine import Engine
+from anabranch.training.corpus import Corpus
+from anabranch.training.offline import Offline
+from anabranch.training.settings import OfflineStage
+
+BLOCK = "<Parallel><Path>1</Path><Path>1</Path></Parallel>\n<Summary>1</Summary>"
+
+
+def spool(model, rows, max_length=1000):
+    corpus = Corpus("s", model.codec, tiny.BARE, model.sampling, max_length)
+    return corpus.rewarded(stream_demonstrations(rows), only_positives=False)
+
+
+@pytest.mark.parametrize("join", ["merge", "reencode"])
+@pytest.mark.parametrize("micro_batch_tokens", [1, 20, 1000])
+def test_the_loss_and_its_gradient_match_a_case_worked_out_by_hand(join, micro_batch_tokens):
+    # With a head that is only a bias, every position has one distribution: 1/2 for "1", 1/8 for "2", 1/4 for the end.
+    model = tiny.model(spare_rows=6)
+    model.sampling = model.sampling.replace(join=join, temperature=0.6)
+    (one, two), end, size = model.codec.encode("12"), model.codec.grammar.ends[0], model.codec.size
+    other = 1 / 8 / (size - 3)
+    p = torch.full((size,), other)
+    p[[one, two, end]] = torch.tensor([1 / 2, 1 / 8, 1 / 4])
+    model.network.output.weight.data.zero_()
+    model.network.output.bias = bias = torch.nn.Parameter(p.log())
+    rows = [
+        {"prompt": "3", "response": "12", "reward": 1},
+        {"prompt": "3", "response": "2", "reward": 0},
+        {"prompt": "4", "response": BLOCK, "reward": 1},
+    ]
+    stage = OfflineStage(name="s", kind="offline", data="-", lr=0, batch=3, micro_batch_tokens=micro_batch_tokens)
+    trainer, found = Offline(model, stage, spool(model, rows)), []
+    bias.register_hook(found.append)
+    metrics = trainer.step(1).metrics
+
+    # The block's sampled tokens are <Parallel>, three 1s, two </Path>, </Summary> and the end.
+    g = [1 / 4, math.sqrt(1 / 32), (other**4 / 8 / 4) ** (1 / 8)]
+    assert metrics["loss"] == pytest.approx(-(g[0] - g[1] + g[2]) / 3, rel=1e-5)
+    assert (metrics["g_positive"], metrics["g_negative"]) == pytest.approx(((g[0] + g[2]) / 2, g[1]), rel=1e-5)
+    # The slope of g in the bias is g times (each token's share of the response, less its probability).
+    fork, _, _, path_end, _, summary_end = model.codec.grammar.tags
+    tokens = [[one, two, end], [two, end], [fork, one, path_end, one, path_end, one, summary_end, end]]
+    slopes = [
+        each * (torch.tensor(ids).bincount(minlength=size) / len(ids) - p) for each, ids in zip(g, tokens, strict=True)
+    ]
+    torch.testing.assert_close(sum(found), -(slopes[0] - slopes[1] + slopes[2]) / 3, atol=1e-6, rtol=0)
+
+
+def test_a_trace_keeps_its_sampled_ids_and_forced_tokens():
+    model = tiny.model()
+    traces = tiny.sample(model, tiny.requests(model, 2, 2, fork="always", max_tokens=40))
+    kept = spool(model, [replace(trace, verdict="wrong", reward=0.4).to_row() for trace in reversed(traces)])
+    for trace, entry in zip(traces, kept.entries, strict=True):
+        stored = kept.read(entry)
+        assert (stored.prompt_ids, stored.ids, stored.reward) == (trace.prompt_ids, trace.ids, -1)
+        assert scoring.as_offline(stored).labels == scoring.as_sampled(trace).labels
+
+
+def test_a_prompt_that_is_already_templated_is_not_wrapped_again():
+    model = tiny.model()
+    kept = spool(model, [{"prompt": "1<|end|>2", "response": "3<|end|>", "reward": 1}])
+    trace = kept.read(kept.entries[0])
+    assert (trace.prompt_ids, trace.ids) == (model.codec.encode("1<|end|>2"), model.codec.encode("3<|end|>"))
+
+
+def test_traces_too_long_to_train_on_are_counted_by_sign(caplog):
+    lengths_and_rewards = [(1, 1), (50, 1), (50, -1), (60, 0)]
+    spool(tiny.model(), [{"prompt": "1", "response": "1" * n, "reward": r} for n, r in lengths_and_rewards], 40)
+    assert "2 negative, longer than 40 tokens; 1 positive, longer than 40 tokens" in caplog.text
+
+
+def test_renamed_tags_reach_the_prompt_and_the_demonstrations():
+    codec = tiny.model(words=tiny.tokenizer("<>/ abdefghiklnorstuwR")).codec
+    prompt = Prompt(template="think", think_tag="thought")
+    trace = codec.demonstration(
+        Problem("p", "a", response="<think>a</think><answer>b</answer>"), prompt, anabranch.Sampling()
+    )
+    assert trace.text == "<thought>a</thought><answer>b</answer>"
+    assert "<thought> and </thought>" in codec.tokenizer.decode(trace.prompt_ids)
+
+
+@pytest.fixture(scope="module")
+def recipe(tmp_path_factory):
+    """A model that answers 1 or 2 at random, where 1 is right."""
+    folder = tmp_path_factory.mktemp("offline")
+    tiny.model(tags=False).save(folder / "start")
+    demonstrations = [{"problem": str(i), "response": answer} for i in range(10) for answer in "12"]
+    start = {"model": {"name": str(folder / "start")}, "sampling": {"max_tokens": 4}}
+    sft = {"kind": "sft", "data": demonstrations, "steps": 40, "batch": 20, "lr": 1e-2}
+    taught = anabranch.run(start | {"stage": [sft]}, out=folder / "sft").model
+    problems = [{"problem": str(i), "answer": 1} for i in range(10)]
+    stage = {"kind": "offline", "data": problems, "pilot": 4, "steps": 8, "batch": 16, "lr": 1e-3}
+    evaluation = {"data": [[{"problem": str(i), "answer": 1} for i in range(10)]], "samples": 30}
+    return {"model": {"name": str(taught)}, "stage": [stage], "eval": evaluation}
+
+
+@pytest.mark.parametrize("loss", ["geometric", "rejection"])
+def test_given_problems_the_stage_runs_the_four_steps_and_learns(recipe, tmp_path, loss):
+    done = anabranch.run(recipe, out=tmp_path / "run", changes={"stage.offline.loss": loss})
+    assert done.results["offline"][0].accuracy.low > done.results["base"][0].accuracy.high
+    made = {path.name for path in done.folder.glob("offline/*/[!.]*")}
+    assert made == {f"{name}.jsonl" for name in ("pilot", "hard", "samples", "verified", "kept")}
+    assert not anabranch.load_model(done.model).has_tags
+
+
+def test_other_training_settings_reuse_the_samples_and_another_round_does_not(recipe, tmp_path, monkeypatch):
+    recipe = {key: value for key, value in recipe.items() if key != "eval"}
+    anabranch.run(recipe, out=tmp_path / "first")
+    stages, original = [], Engine._trace
+    monkeypatch.setattr(Engine, "_trace", lambda engine, job: stages.append(job.request.stage) or original(engine, job))
+    done = anabranch.run(recipe, out=tmp_path / "second", changes={"stage.offline.lr": 1e-5, "stage.offline.rounds": 2})
+    assert set(stages) == {"offline-2"}
+    assert [row["stage"] for row in files.read_lines(done.folder / "metrics.jsonl")] == ["offline"] * 8 + [
+        "offline-2"
+    ] * 8
+
+
+def test_the_traces_of_an_evaluation_are_valid_input(recipe, tmp_path):
+    anabranch.evaluate(recipe["model"]["name"], *recipe["eval"]["data"], samples=4, out=tmp_path / "eval")
+    changes = {"stage.offline.data": str(tmp_path / "eval" / "traces.jsonl"), "stage.offline.batch": 40}
+    done = anabranch.run(recipe, out=tmp_path / "run", changes=changes)
+    first, *_, last = files.read_lines(done.folder / "metrics.jsonl")
+    assert last["g_positive"] > first["g_positive"]
+    assert last["g_negative"] < first["g_negative"]
+    assert not (done.folder / "offline").exists()
