@@ -115,3 +115,9 @@ def test_draws_follow_the_distribution_and_record_it_before_narrowing(settings, 
     torch.testing.assert_close(shares, torch.tensor(expected, dtype=torch.float32), atol=0.008, rtol=0)
     assert [share == 0 for share in shares] == [share == 0 for share in expected]
     torch.testing.assert_close(torch.tensor(logprobs), logits[tokens])
+
+
+def test_an_abandoned_call_leaves_nothing_for_the_next(model):
+    engine, asked = Engine(model, EngineSettings(pool_tokens=5000)), tiny.requests(model)
+    next(engine.sample(asked))
+    assert [request for request, _ in engine.sample(asked[:1])] == asked[:1]

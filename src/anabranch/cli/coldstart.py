@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from anabranch.cli import columns, flags
-from anabranch.cli.data import Source
+from anabranch.cli import flags
 from anabranch.sampling.chat import EndpointSettings
 from anabranch.settings import EngineSettings, Sampling
 
@@ -24,12 +23,12 @@ _TITLES = {
 _RATES = {"passed_stack_check": "pass_rate", "usable": "usable_rate"}
 
 
-@flags.with_settings
+@flags.with_groups
 def coldstart(
-    source: Source,
+    source: flags.Source,
     *,
     model: Annotated[str, typer.Option(metavar="M", help="The teacher: a Hub id, a folder, or an endpoint's model.")],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The JSON Lines file to write.")],
+    out: flags.Out,
     endpoint: Annotated[
         str | None, typer.Option(metavar="URL", help="An OpenAI-compatible server, such as http://localhost:8000/v1.")
     ] = None,
@@ -40,67 +39,47 @@ def coldstart(
     samples: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Replies to each problem: 1, or twice the paths to stitch.")
     ] = None,
-    limit: flags.Limit = None,
     sampling: Sampling,
-    prompt: flags.PromptName = None,
-    system: flags.System = None,
-    chat_arguments: flags.ChatArguments = None,
-    problem_column: columns.ProblemColumn = None,
-    answer_column: columns.AnswerColumn = None,
-    id_column: columns.IdColumn = None,
+    asking: flags.Asking,
+    reading: flags.Reading,
     requests: EndpointSettings,
-    device: flags.Device = "auto",
-    precision: flags.Precision = "auto",
+    machine: flags.Machine,
     engine: EngineSettings,
     as_json: flags.Json = False,
 ) -> None:
     """Make demonstrations for SFT with a teacher. Running it again resumes."""
     from anabranch.coldstart import pipeline
-    from anabranch.data import Data
 
-    names = {"problem_column": problem_column, "answer_column": answer_column, "id_column": id_column}
     made = pipeline.coldstart(
-        Data.parse({"source": source, "limit": limit, **names}),
+        reading.data(source),
         model,
         out,
         endpoint=endpoint,
         method=method,
         check_answer=check_answer,
         samples=samples,
-        prompt=flags.prompt_from(prompt, system, chat_arguments),
+        prompt=asking.changes(),
         sampling=sampling,
         requests=requests,
         engine=engine,
-        device=device,
-        precision=precision,
+        **machine._asdict(),
     )
     _show(asdict(made.report) | {"failed": made.failed}, as_json)
 
 
+@flags.with_groups
 def check(
-    source: Source,
+    source: flags.Source,
+    *,
     check_answer: CheckAnswer = False,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the usable rows here.")] = None,
-    limit: flags.Limit = None,
-    problem_column: columns.ProblemColumn = None,
-    answer_column: columns.AnswerColumn = None,
-    response_column: columns.ResponseColumn = None,
-    id_column: columns.IdColumn = None,
+    reading: flags.Reading,
     as_json: flags.Json = False,
 ) -> None:
     """Count the demonstrations that are well formed, and say why the others are not."""
     from anabranch.coldstart import pipeline
-    from anabranch.data import Data
 
-    settings = {
-        "source": source,
-        "limit": limit,
-        "problem_column": problem_column,
-        "answer_column": answer_column,
-        "response_column": response_column,
-        "id_column": id_column,
-    }
-    _show(asdict(pipeline.check(Data.parse(settings), check_answer=check_answer, out=out)), as_json)
+    _show(asdict(pipeline.check(reading.data(source), check_answer=check_answer, out=out)), as_json)
 
 
 def _show(report: Mapping[str, Any], as_json: bool) -> None:

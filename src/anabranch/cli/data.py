@@ -3,50 +3,33 @@
 import json
 from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from anabranch.cli.columns import AnswerColumn, IdColumn, ProblemColumn, ResponseColumn
+from anabranch.cli import flags
 
 if TYPE_CHECKING:
     from anabranch.data import Inspection
 
 app = typer.Typer(help="Inspect, convert and make data sets.", no_args_is_help=True)
 
-Source = Annotated[
-    str,
-    typer.Argument(metavar="SRC", help="A file, a folder, a Hub data set (ID[:config][@split]) or a built-in name."),
-]
-Limit = Annotated[int | None, typer.Option(metavar="N", help="Take only the first N.")]
-
 
 @app.command()
+@flags.with_groups
 def inspect(
-    source: Source,
+    source: flags.Source,
+    *,
     against: Annotated[
         list[str] | None, typer.Option(metavar="SRC", help="An evaluation set to look for in the data. Repeatable.")
     ] = None,
-    limit: Limit = None,
-    problem_column: ProblemColumn = None,
-    answer_column: AnswerColumn = None,
-    response_column: ResponseColumn = None,
-    id_column: IdColumn = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    reading: flags.Reading,
+    as_json: flags.Json = False,
 ) -> None:
     """Show a data set's columns, size, repeats and faults."""
     from anabranch import data
 
-    settings = {
-        "source": source,
-        "limit": limit,
-        "problem_column": problem_column,
-        "answer_column": answer_column,
-        "response_column": response_column,
-        "id_column": id_column,
-    }
-    report = data.inspect(data.Data.parse(settings), against=against or ())
+    report = data.inspect(reading.data(source), against=against or ())
     if as_json:
         print(json.dumps(asdict(report), indent=2))
         return
@@ -55,31 +38,21 @@ def inspect(
 
 
 @app.command()
+@flags.with_groups
 def convert(
-    source: Source,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The JSON Lines file to write.")],
+    source: flags.Source,
+    *,
+    out: flags.Out,
     distinct: Annotated[
         bool, typer.Option("--distinct", help="Write each problem once, and none whose golds conflict.")
     ] = False,
-    limit: Limit = None,
-    problem_column: ProblemColumn = None,
-    answer_column: AnswerColumn = None,
-    response_column: ResponseColumn = None,
-    id_column: IdColumn = None,
+    reading: flags.Reading,
 ) -> None:
     """Write a data set as JSON Lines of id, problem, answer and response."""
     from anabranch import data
     from anabranch.progress import log
 
-    settings = {
-        "source": source,
-        "limit": limit,
-        "problem_column": problem_column,
-        "answer_column": answer_column,
-        "response_column": response_column,
-        "id_column": id_column,
-    }
-    rows = data.convert(data.Data.parse(settings), out, distinct=distinct)
+    rows = data.convert(reading.data(source), out, distinct=distinct)
     log.info(f"Wrote {rows:,} row{'s' * (rows != 1)} to {out}.")
 
 

@@ -5,49 +5,88 @@ import inspect
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
 from anabranch.errors import AnabranchError
 from anabranch.settings import Prompt, Settings, read_template
 
+if TYPE_CHECKING:
+    from anabranch.data import Data
+    from anabranch.model.model import Model
+
+Source = Annotated[
+    str,
+    typer.Argument(metavar="SRC", help="A file, a folder, a Hub data set (ID[:config][@split]) or a built-in name."),
+]
+Out = Annotated[Path, typer.Option(metavar="FILE", help="The JSON Lines file to write.")]
 ModelName = Annotated[str, typer.Option("--model", metavar="M", help="A Hub id, a model's folder or a run's folder.")]
-Device = Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda, cuda:1, mps and so on.")]
-Precision = Annotated[str, typer.Option(metavar="P", help="auto, fp32, bf16 or fp16.")]
-PromptName = Annotated[
-    str | None,
-    typer.Option(metavar="NAME|FILE", help="parallel, baseline, think, as-is, raw, or a template with {problem}."),
-]
-System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")]
-ChatArguments = Annotated[
-    list[str] | None,
-    typer.Option("--chat-argument", metavar="KEY=VALUE", help="For the chat template, such as enable_thinking=false."),
-]
-Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="Use only the first N problems.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Turn each parameter whose type is a settings class into one flag for each of its fields."""
-    parameters: list[inspect.Parameter] = []
-    groups: dict[str, type[Settings]] = {}
-    for parameter in inspect.signature(command).parameters.values():
-        if not (isinstance(parameter.annotation, type) and issubclass(parameter.annotation, Settings)):
-            parameters.append(parameter)
-            continue
-        groups[parameter.name] = parameter.annotation
-        for name, field in parameter.annotation.model_fields.items():
-            kind: Any = field.annotation
-            option = Annotated[kind | None, typer.Option(help=(field.description or "").replace("`", ""))]
-            parameters.append(inspect.Parameter(name, parameter.KEYWORD_ONLY, default=None, annotation=option))
+class Reading(NamedTuple):
+    """How a data set is read."""
+
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Take only the first N.")] = None
+    problem_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The problem. Dots reach into nested values and JSON strings.")
+    ] = None
+    answer_column: Annotated[str | None, typer.Option(metavar="NAME", help="The gold answer.")] = None
+    response_column: Annotated[str | None, typer.Option(metavar="NAME", help="A response.")] = None
+    id_column: Annotated[str | None, typer.Option(metavar="NAME", help="The problem's id.")] = None
+
+    def data(self, source: str) -> "Data":
+        from anabranch.data import Data
+
+        return Data.parse({"source": source, **self._asdict()})
+
+
+class Asking(NamedTuple):
+    """How a problem is put to a model."""
+
+    prompt: Annotated[
+        str | None,
+        typer.Option(metavar="NAME|FILE", help="parallel, baseline, think, as-is, raw, or a template with {problem}."),
+    ] = None
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None
+    chat_argument: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="For the chat template, as in enable_thinking=false.")
+    ] = None
+
+    def changes(self) -> Prompt:
+        given = {
+            "template": self.prompt and read_template(self.prompt, Path()),
+            "system": self.system,
+            "chat_arguments": dict(map(parse_change, self.chat_argument)) if self.chat_argument else None,
+        }
+        return Prompt.parse({key: value for key, value in given.items() if value is not None})
+
+
+class Machine(NamedTuple):
+    """Where a model runs."""
+
+    device: Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda, cuda:1, mps and so on.")] = "auto"
+    precision: Annotated[str, typer.Option(metavar="P", help="auto, fp32, bf16 or fp16.")] = "auto"
+
+    def load(self, name: str) -> "Model":
+        from anabranch.model.model import load_model
+
+        return load_model(name, device=self.device, precision=self.precision)
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Turn each parameter whose type is one of the groups above, or a settings class, into a flag for each field."""
+    own = inspect.signature(command).parameters
+    groups = {name: flags for name, each in own.items() if (flags := _flags_of(each.annotation))}
+    parameters = [flag for name, each in own.items() for flag in groups.get(name, [each])]
 
     @functools.wraps(command)
     def expanded(**given: Any) -> None:
-        for name, group in groups.items():
-            given[name] = group.parse(
-                {key: value for key in group.model_fields if (value := given.pop(key)) is not None}
-            )
+        for name, flags in groups.items():
+            values = {flag.name: value for flag in flags if (value := given.pop(flag.name)) is not None}
+            group = own[name].annotation
+            given[name] = group.parse(values) if issubclass(group, Settings) else group(**values)
         command(**given)
 
     expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -55,13 +94,17 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     return expanded
 
 
-def prompt_from(name: str | None, system: str | None, chat_arguments: list[str] | None) -> Prompt:
-    given = {
-        "template": name and read_template(name, Path()),
-        "system": system,
-        "chat_arguments": dict(map(parse_change, chat_arguments)) if chat_arguments else None,
-    }
-    return Prompt.parse({key: value for key, value in given.items() if value is not None})
+def _flags_of(group: Any) -> list[inspect.Parameter]:
+    if group in (Reading, Asking, Machine):
+        return [each.replace(kind=each.KEYWORD_ONLY) for each in inspect.signature(group).parameters.values()]
+    if not (isinstance(group, type) and issubclass(group, Settings)):
+        return []
+    flags = []
+    for name, field in group.model_fields.items():
+        kind: Any = field.annotation
+        option = Annotated[kind | None, typer.Option(help=(field.description or "").replace("`", ""))]
+        flags.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option))
+    return flags
 
 
 def parse_change(text: str) -> tuple[str, Any]:

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from anabranch.cli import columns, flags
+from anabranch.cli import flags
 from anabranch.errors import AnabranchError
 from anabranch.settings import EngineSettings, Sampling
 
 
-@flags.with_settings
+@flags.with_groups
 def generate(
     problem: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="The problem to answer.")] = None,
     *,
@@ -20,34 +20,25 @@ def generate(
     data: Annotated[str | None, typer.Option(metavar="SRC", help="Answer a data set instead.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the traces here, as JSON Lines.")] = None,
     samples: Annotated[int, typer.Option(min=1, metavar="N", help="Responses to each problem.")] = 1,
-    limit: flags.Limit = None,
     sampling: Sampling,
-    prompt: flags.PromptName = None,
-    system: flags.System = None,
-    chat_arguments: flags.ChatArguments = None,
-    problem_column: columns.ProblemColumn = None,
-    answer_column: columns.AnswerColumn = None,
-    id_column: columns.IdColumn = None,
-    device: flags.Device = "auto",
-    precision: flags.Precision = "auto",
+    asking: flags.Asking,
+    reading: flags.Reading,
+    machine: flags.Machine,
     engine: EngineSettings,
     as_json: flags.Json = False,
 ) -> None:
     """Answer a problem or a data set. Flags left out take the model's own settings."""
     if (problem is None) == (data is None):
         raise AnabranchError("Give either a PROMPT or --data.")
-    asking = flags.prompt_from(prompt, system, chat_arguments)
+    prompt = asking.changes()
 
     from anabranch import inference
     from anabranch.cli import display
-    from anabranch.data import Data
-    from anabranch.model.model import load_model
 
-    names = {"problem_column": problem_column, "answer_column": answer_column, "id_column": id_column}
-    source = None if data is None else Data.parse({"source": data, "limit": limit, **names})
-    loaded = load_model(model, device=device, precision=precision)
+    source = None if data is None else reading.data(data)
+    loaded = machine.load(model)
     traces = inference.generate(
-        loaded, problem, data=source, samples=samples, prompt=asking, sampling=sampling, engine=engine, out=out
+        loaded, problem, data=source, samples=samples, prompt=prompt, sampling=sampling, engine=engine, out=out
     )
     for trace in traces if out is None or problem is not None else ():
         if as_json:
@@ -58,7 +49,7 @@ def generate(
             print(trace.text, end="\n" if trace is traces[-1] else "\n\n")
 
 
-@flags.with_settings
+@flags.with_groups
 def evaluate(
     more: Annotated[list[str] | None, typer.Argument(metavar="[SRC]...", help="Further data sets.")] = None,
     *,
@@ -76,40 +67,31 @@ def evaluate(
         int | None, typer.Option(min=1, metavar="N", help="Vote among the first samples that fit in N tokens.")
     ] = None,
     reward: Annotated[str | None, typer.Option(metavar="NAME|FILE.py:FUNCTION", help="Also report a reward.")] = None,
-    limit: flags.Limit = None,
     sampling: Sampling,
-    prompt: flags.PromptName = None,
-    system: flags.System = None,
-    chat_arguments: flags.ChatArguments = None,
-    problem_column: columns.ProblemColumn = None,
-    answer_column: columns.AnswerColumn = None,
-    id_column: columns.IdColumn = None,
-    device: flags.Device = "auto",
-    precision: flags.Precision = "auto",
+    asking: flags.Asking,
+    reading: flags.Reading,
+    machine: flags.Machine,
     engine: EngineSettings,
     as_json: flags.Json = False,
 ) -> None:
     """Score a model on benchmarks. Running it again resumes."""
-    asking = flags.prompt_from(prompt, system, chat_arguments)
+    prompt = asking.changes()
 
     from anabranch import inference
     from anabranch.cli import display
-    from anabranch.data import Data
-    from anabranch.model.model import load_model
     from anabranch.progress import log
 
-    names = {"problem_column": problem_column, "answer_column": answer_column, "id_column": id_column}
-    sources = [Data.parse({"source": source, **names}) for source in (*(data or ()), *(more or ()))]
+    sources = [reading.data(source) for source in (*(data or ()), *(more or ()))]
     evaluation = inference.evaluate(
-        load_model(model, device=device, precision=precision),
+        machine.load(model),
         *sources,
         protocol=protocol,
         samples=samples,
         k=k,
         vote_tokens=vote_tokens,
-        limit=limit,
+        limit=reading.limit,
         reward=reward,
-        prompt=asking,
+        prompt=prompt,
         sampling=sampling,
         engine=engine,
         out=out,

@@ -2,34 +2,30 @@
 
 import json
 import re
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from anabranch.cli import columns, flags
+from anabranch.cli import flags
 from anabranch.errors import AnabranchError
 from anabranch.sampling.chat import EndpointSettings
 from anabranch.settings import EngineSettings, Sampling
 
 if TYPE_CHECKING:
-    from anabranch.data import Data
     from anabranch.offline import Tally
 
 app = typer.Typer(help="Make the data of offline RL, one resumable step at a time.", no_args_is_help=True)
 
 Sources = Annotated[list[str], typer.Argument(metavar="SRC...", help="Files, folders of shards, or data sets.")]
-Out = Annotated[Path, typer.Option(metavar="FILE", help="The JSON Lines file to write.")]
 Tokenizer = Annotated[str | None, typer.Option("--model", metavar="M", help="Its tokenizer counts rows of plain text.")]
-Rows = Annotated[int | None, typer.Option(min=1, metavar="N", help="Read only the first N rows of each source.")]
 
 
 @app.command()
-@flags.with_settings
+@flags.with_groups
 def select(
     sources: Sources,
     *,
-    out: Out,
+    out: flags.Out,
     min_mean_tokens: Annotated[int, typer.Option(min=0, metavar="N", help="Keep problems with longer responses.")] = 0,
     attempts: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="The source kept only the correct responses out of N.")
@@ -38,76 +34,67 @@ def select(
         int | None, typer.Option(min=1, metavar="N", help="The source holds problems: select by N samples of --model.")
     ] = None,
     model: Annotated[str | None, typer.Option(metavar="M", help="Samples the pilot, or counts plain text.")] = None,
-    limit: Rows = None,
     sampling: Sampling,
-    prompt: flags.PromptName = None,
-    problem_column: columns.ProblemColumn = None,
-    answer_column: columns.AnswerColumn = None,
-    response_column: columns.ResponseColumn = None,
-    device: flags.Device = "auto",
-    precision: flags.Precision = "auto",
+    asking: flags.Asking,
+    reading: flags.Reading,
+    machine: flags.Machine,
     engine: EngineSettings,
     as_json: flags.Json = False,
 ) -> None:
     """Keep the hard problems: those with long responses, not all of them correct."""
     from anabranch import offline
 
-    data = _data(sources, limit, problem_column, answer_column, response_column)
+    data = [reading.data(source) for source in sources]
     if pilot:
         if model is None or attempts or len(data) > 1:
             raise AnabranchError("--pilot takes one source and --model, and no --attempts.")
-        from anabranch.model.model import load_model
 
-        loaded, log = load_model(model, device=device, precision=precision), out.with_name(f"{out.name}.pilot")
-        offline.sample(data[0], loaded, log, samples=pilot, prompt=prompt, sampling=sampling, engine=engine, pilot=True)
-        data = _data([str(log)])
+        loaded, log = machine.load(model), out.with_name(f"{out.name}.pilot")
+        offline.sample(
+            data[0], loaded, log, samples=pilot, prompt=asking.changes(), sampling=sampling, engine=engine, pilot=True
+        )
+        data = [flags.Reading().data(str(log))]
     _show(offline.select(*data, out=out, min_mean_tokens=min_mean_tokens, attempts=attempts, tokenizer=model), as_json)
 
 
 @app.command()
-@flags.with_settings
+@flags.with_groups
 def sample(
     source: Annotated[str, typer.Argument(metavar="SRC", help="The problems.")],
     *,
     model: flags.ModelName,
-    out: Out,
+    out: flags.Out,
     samples: Annotated[int, typer.Option(min=1, metavar="N", help="Responses to each problem.")] = 8,
     shard: Annotated[str, typer.Option(metavar="I/N", help="Take share I of N; give each its own --out.")] = "1/1",
-    limit: flags.Limit = None,
     sampling: Sampling,
-    prompt: flags.PromptName = None,
-    system: flags.System = None,
-    chat_arguments: flags.ChatArguments = None,
-    problem_column: columns.ProblemColumn = None,
-    answer_column: columns.AnswerColumn = None,
-    device: flags.Device = "auto",
-    precision: flags.Precision = "auto",
+    asking: flags.Asking,
+    reading: flags.Reading,
+    machine: flags.Machine,
     engine: EngineSettings,
     as_json: flags.Json = False,
 ) -> None:
     """Sample responses to each problem. Running it again resumes."""
     if not (share := re.fullmatch(r"(\d+)/(\d+)", shard)):
         raise AnabranchError(f"--shard takes I/N, such as 2/4, not '{shard}'.")
-    asking = flags.prompt_from(prompt, system, chat_arguments)
+    prompt = asking.changes()
 
     from anabranch import offline
-    from anabranch.model.model import load_model
 
-    (data,) = _data([source], limit, problem_column, answer_column)
-    loaded = load_model(model, device=device, precision=precision)
+    data = reading.data(source)
+    loaded = machine.load(model)
     part = int(share[1]), int(share[2])
     _show(
-        offline.sample(data, loaded, out, samples=samples, shard=part, prompt=asking, sampling=sampling, engine=engine),
+        offline.sample(data, loaded, out, samples=samples, shard=part, prompt=prompt, sampling=sampling, engine=engine),
         as_json,
     )
 
 
 @app.command()
-@flags.with_settings
+@flags.with_groups
 def verify(
     sources: Sources,
     *,
-    out: Out,
+    out: flags.Out,
     by: Annotated[
         Literal["rules", "judge", "both"] | None,
         typer.Option(help="both asks the judge only about what the rules reject, and is the default with a judge."),
@@ -116,10 +103,7 @@ def verify(
     endpoint: Annotated[str | None, typer.Option(metavar="URL", help="An OpenAI-compatible server.")] = None,
     judge_tokens: Annotated[int | None, typer.Option(metavar="N", help="Most tokens in the judge's reply.")] = None,
     requests: EndpointSettings,
-    limit: Rows = None,
-    problem_column: columns.ProblemColumn = None,
-    answer_column: columns.AnswerColumn = None,
-    response_column: columns.ResponseColumn = None,
+    reading: flags.Reading,
     as_json: flags.Json = False,
 ) -> None:
     """Reward each response +1 or -1, by rules, a judge model, or both."""
@@ -127,40 +111,28 @@ def verify(
 
     given = {"by": by, "judge": judge, "endpoint": endpoint, "judge_tokens": judge_tokens, "requests": requests}
     settings = offline.Verification.parse({key: value for key, value in given.items() if value is not None})
-    data = _data(sources, limit, problem_column, answer_column, response_column)
+    data = [reading.data(source) for source in sources]
     _show(offline.verify(*data, out=out, settings=settings), as_json)
 
 
 @app.command("filter")
+@flags.with_groups
 def filter_traces(
     sources: Sources,
-    out: Out,
+    *,
+    out: flags.Out,
     max_positive_tokens: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Drop correct responses that are longer.")
     ] = None,
     tokenizer: Tokenizer = None,
-    problem_column: columns.ProblemColumn = None,
-    response_column: columns.ResponseColumn = None,
+    reading: flags.Reading,
     as_json: flags.Json = False,
 ) -> None:
     """Drop problems whose responses are all right or all wrong, and over-long right responses."""
     from anabranch import offline
 
-    data = _data(sources, problem=problem_column, response=response_column)
+    data = [reading.data(source) for source in sources]
     _show(offline.filter_traces(*data, out=out, max_positive_tokens=max_positive_tokens, tokenizer=tokenizer), as_json)
-
-
-def _data(
-    sources: list[str],
-    limit: int | None = None,
-    problem: str | None = None,
-    answer: str | None = None,
-    response: str | None = None,
-) -> "list[Data]":
-    from anabranch.data import Data
-
-    names = {"problem_column": problem, "answer_column": answer, "response_column": response}
-    return [Data.parse({"source": source, "limit": limit, **names}) for source in sources]
 
 
 def _show(tally: "Tally", as_json: bool) -> None:

@@ -22,6 +22,7 @@ from anabranch.trace import Trace, read_traces
 from anabranch.training.checkpoints import last_step
 
 VERSION = 1
+_LOG_SUFFIXES = (".log", ".out", ".err")  # A shell or a job scheduler may have made these for this very run.
 # These change how a run fits the machine or what it keeps, and not what it learns.
 _FREE_KEYS = {"description", "engine", "device", "micro_batch_tokens", "checkpoint_activations", "save_every"}
 _FREE_KEYS |= {"keep_rollouts", "reward_timeout", "max_logprob_gap", "endpoint", *EndpointSettings.model_fields}
@@ -57,7 +58,7 @@ class RunFolder:
     def check(self, recipe: Recipe) -> None:
         """Refuse a folder that holds something else, or work that this recipe would have done differently."""
         if not self._state.exists():
-            if any(not entry.name.startswith(".") for entry in self.path.glob("*")):
+            if any(entry.suffix not in _LOG_SUFFIXES for entry in self.path.glob("[!.]*")):
                 raise AnabranchError(f"{self.path} is not empty, and is not a run's folder. Choose another --out.")
             return
         files.check_version(files.read_json(self._state).get("version"), VERSION, self.path)

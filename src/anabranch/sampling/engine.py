@@ -33,17 +33,15 @@ class Engine:
         return self._start()[0]
 
     def sample(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Trace]]:
+        if self.scheduler.running or self.scheduler.waiting:
+            self.release()  # An earlier call was cut short, perhaps between reserving slots and writing them.
         scheduler, pending = self.scheduler, iter(requests)
-        try:
-            while True:
-                for request in islice(pending, max(self.settings.max_responses - len(scheduler.waiting), 0)):
-                    scheduler.add(request)
-                if not scheduler.running and not scheduler.waiting:
-                    return
-                yield from self.step()
-        except BaseException:
-            self.release()  # A pass that was cut short leaves slots that were never written.
-            raise
+        while True:
+            for request in islice(pending, max(self.settings.max_responses - len(scheduler.waiting), 0)):
+                scheduler.add(request)
+            if not scheduler.running and not scheduler.waiting:
+                return
+            yield from self.step()
 
     def step(self) -> list[tuple[Request, Trace]]:
         """Run one forward pass, and return the responses that it finished."""
