@@ -85,7 +85,9 @@ def evaluate(
     sampling = model.sampling.replace(**settings.sampling_changes | (sampling or Sampling()).given())
     prompt = model.prompt_with(prompt)
     if out is None and under is not None:
-        identity = repr((model.fingerprint(), prompt, sampling, benchmarks)).encode(errors="replace")
+        identity = repr((model.fingerprint(), prompt.identity(), sampling.identity(), benchmarks)).encode(
+            errors="replace"
+        )
         out = Path(under) / f"eval-{hashlib.blake2b(identity, digest_size=4).hexdigest()}"
     folder = None if out is None else Path(out)
     return run_evaluation(model, Engine(model, engine), benchmarks, settings, prompt, sampling, folder)

@@ -57,6 +57,10 @@ class Settings(BaseModel):
         """The values that were set and not left to their defaults."""
         return {name: getattr(self, name) for name in type(self).model_fields if name in self.model_fields_set}
 
+    def identity(self) -> dict[str, Any]:
+        """What to store to recognise these settings later. Without defaults, so that a new key changes nothing."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
     def replace(self, **changes: Any) -> Self:
         return self.parse(self.given() | changes)
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -178,3 +179,12 @@ def test_the_quickstart_runs_from_scratch(tmp_path):
     again = anabranch.evaluate(done.model, "arithmetic:hard@test", limit=2, samples=2)
     stored = anabranch.read_traces(tmp_path / "evals" / "hard" / "traces.jsonl")
     assert sorted(trace.ids for trace in again.traces) == sorted(trace.ids for trace in stored)
+
+
+def test_a_run_from_before_a_setting_existed_resumes_while_that_keeps_its_default(study, finished, tmp_path):
+    shutil.copytree(finished.folder, tmp_path / "run")
+    stored = tmp_path / "run" / "recipe.toml"
+    stored.write_text(stored.read_text().replace("clip_high = 0.2\n", ""))
+    with pytest.raises(AnabranchError, match=r"another stage\.rl\.clip_high"):
+        anabranch.run(study / "recipe.toml", out=stored.parent, changes={"stage.rl.clip_high": 0.3})
+    assert anabranch.run(study / "recipe.toml", out=stored.parent).results == finished.results

@@ -95,7 +95,7 @@ def run_evaluation(
         name: requests_for(model, problems, prompt, sampling, settings.samples_for(name))
         for name, problems in benchmarks.items()
     }
-    identity = {"model": model.fingerprint(), "prompt": prompt.model_dump(), "sampling": sampling.model_dump()}
+    identity = {"model": model.fingerprint(), "prompt": prompt.identity(), "sampling": sampling.identity()}
     with files.locked(folder), Grader() as grader:
         store = _Store(folder, identity)
         everything = [request for each in requests.values() for request in each]

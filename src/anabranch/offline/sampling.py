@@ -70,16 +70,18 @@ def sample_into(
     ]
     origin = {
         "model": model.fingerprint(),
-        "prompt": fingerprint(prompt.model_dump_json()).hex(),
+        "prompt": fingerprint(repr(prompt.identity())).hex(),
         "stream": f"{stage} {step}",
     }
-    expected = {**origin, "sampling": sampling.model_dump()}
+    expected = {**origin, "sampling": sampling.identity()}
     with files.locked(out.parent, out.name):
         done = set()
         for row in files.read_lines(out) if out.exists() else ():
             if not isinstance(row, dict) or not isinstance(row.get("origin"), dict):
                 raise AnabranchError(f"{out} holds rows that `offline sample` did not write. Name another file.")
-            if changed := differences({**row["origin"], "sampling": row["sampling"]}, expected):
+            if changed := differences(
+                {**row["origin"], "sampling": Sampling.parse(row["sampling"]).identity()}, expected
+            ):
                 raise AnabranchError(f"{out} holds samples with another {', '.join(changed)}. Name another file.")
             done.add((fingerprint(row["problem"]), row["sample"]))
         files.recover_lines(out)

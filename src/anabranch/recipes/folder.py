@@ -64,19 +64,24 @@ class RunFolder:
         files.check_version(files.read_json(self._state).get("version"), VERSION, self.path)
         if not (self.path / "recipe.toml").exists():
             return
-        old, new = read_toml(self.path / "recipe.toml"), resolved(recipe)
-        begun = [stage for stage in old["stage"] if self._begun(stage["name"])]
+        old = read_toml(self.path / "recipe.toml")
+        begun = {stage["name"]: stage for stage in old["stage"] if self._begun(stage["name"])}
         if not begun and not any(self.path.glob("evals/*/traces.jsonl")):
             return
-        old["stage"] = {stage["name"]: stage for stage in begun}
-        new["stage"] = {stage["name"]: stage for stage in new["stage"][: len(begun)]}
-        for name, stage in new["stage"].items():
-            saved = last_step(self.checkpoints(name))
-            if saved and name in old["stage"] and stage.get("steps", 0) >= saved:
-                old["stage"][name]["steps"] = stage["steps"]
-        changed = [key for key in differences(old, new) if not _FREE_KEYS & {key.split(".")[0], key.split(".")[-1]}]
-        if list(old["stage"]) != list(new["stage"]):
-            changed = changed or ["the order of the stages"]
+        for stage in recipe.stage:
+            if stage.name in begun and stage.steps and 0 < last_step(self.checkpoints(stage.name)) <= stage.steps:
+                begun[stage.name]["steps"] = stage.steps
+
+        def differing(defaults: bool) -> list[str]:
+            new = resolved(recipe, defaults=defaults)
+            stages = {stage["name"]: stage for stage in new["stage"][: len(begun)]}
+            return differences(old | {"stage": begun}, new | {"stage": stages})
+
+        # A key that an earlier release did not have is no change while it keeps its default.
+        in_earnest = differing(defaults=False)
+        changed = [key for key in differing(defaults=True) if key in in_earnest and not _is_free(key)]
+        if list(begun) != [stage.name for stage in recipe.stage[: len(begun)]]:
+            changed = changed or ["order of stages"]
         if changed:
             keys = ", ".join(changed)
             raise AnabranchError(f"{self.path} holds a run with another {keys}. Restore that, or choose another --out.")
@@ -135,6 +140,11 @@ class RunFolder:
 
     def _begun(self, stage: str) -> bool:
         return self.stage_model(stage).exists() or last_step(self.checkpoints(stage)) > 0
+
+
+def _is_free(key: str) -> bool:
+    parts = key.split(".")
+    return parts[0] in _FREE_KEYS or (parts[-1] in _FREE_KEYS and parts[:-1] != ["stage"])
 
 
 def _link_weights(source: str, target: str) -> None:

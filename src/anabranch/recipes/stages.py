@@ -65,8 +65,8 @@ def _collect(
     asked = [(problem.id, problem.text, problem.answer, problem.messages) for problem in problems]
     decisive = (
         model.fingerprint(),
-        prompt,
-        sampling,
+        prompt.identity(),
+        sampling.identity(),
         asked,
         stage.name,
         stage.pilot,

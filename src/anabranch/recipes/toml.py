@@ -51,22 +51,26 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise AnabranchError(f"{path} is not valid TOML: {error}") from None
 
 
-def resolved(recipe: Recipe) -> dict[str, Any]:
-    """Plain values, with every default written out. Python objects become a description that tells them apart."""
-    return _plain(recipe, "", overrides=False)
+def resolved(recipe: Recipe, *, defaults: bool = True) -> dict[str, Any]:
+    """Plain values, with the defaults written out. Python objects become a description that tells them apart."""
+    return _plain(recipe, "", overrides=False, defaults=defaults)
 
 
-def _plain(value: Any, key: str, overrides: bool) -> Any:
+def _plain(value: Any, key: str, overrides: bool, defaults: bool) -> Any:
     if isinstance(value, Settings):
-        partial = overrides and isinstance(value, Decoding | Prompt)
-        value = value.given() if partial else dict(value)
+        if overrides and isinstance(value, Decoding | Prompt):
+            value = value.given()
+        else:
+            value = {k: v for k, v in value if defaults or v != type(value).model_fields[k].default}
     if isinstance(value, Mapping):
-        return {k: _plain(v, k, overrides or k in ("stage", "eval")) for k, v in value.items() if v is not None}
+        return {
+            k: _plain(v, k, overrides or k in ("stage", "eval"), defaults) for k, v in value.items() if v is not None
+        }
     if key == "source" and isinstance(value, list):
         digest = hashlib.blake2b(repr(value).encode(errors="replace"), digest_size=8).hexdigest()
         return f"<{len(value)} rows in memory, {digest}>"
     if isinstance(value, list | tuple):
-        return [_plain(each, key, overrides) for each in value]
+        return [_plain(each, key, overrides, defaults) for each in value]
     return f"<function {getattr(value, '__qualname__', type(value).__name__)}>" if callable(value) else value
 
 

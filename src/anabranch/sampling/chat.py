@@ -81,8 +81,8 @@ class LocalChat:
         unused = {"paths", "max_blocks", "join"} if sampling.fork == "never" else None
         self.identity: dict[str, Any] = {
             "model": model.fingerprint(),
-            "prompt": prompt.model_dump(mode="json"),
-            "sampling": sampling.model_dump(exclude=unused),
+            "prompt": prompt.identity(),
+            "sampling": sampling.model_dump(exclude=unused, exclude_defaults=True),
         }
 
     def ask(self, questions: Iterable[Question]) -> Iterator[tuple[Question, Reply | Failure]]:

@@ -55,7 +55,7 @@ class EndpointChat:
         # Without the address, since a server that is started again often gets another.
         self.identity: dict[str, Any] = {
             "model": model,
-            "prompt": prompt.model_dump(mode="json"),
+            "prompt": prompt.identity(),
             "sampling": self._sampling,
         }
 
