@@ -1,7 +1,7 @@
 """A generated task that a tiny model learns in a minute: add a row of digits.
 
 A config is a level, then optionally a style of demonstration, then optionally `hasty`: `hard`, `easy-parallel`,
-`mixed-sequential-hasty`. Hasty demonstrations are imperfect on purpose: some state the sum with no working, which a
+`mixed-hasty`. Hasty demonstrations are imperfect on purpose: some state the sum with no working, which a
 small model cannot imitate reliably. That leaves RL something to find.
 """
 
@@ -23,7 +23,7 @@ _HASTY_SHARE = 0.4
 
 
 def rows(config: str | None, split: str) -> Iterator[dict[str, str]]:
-    """A level with few problems repeats them in `train`, with fresh demonstrations. No problem is in two splits."""
+    """The configs made for SFT repeat problems in `train`, with fresh demonstrations. No problem is in two splits."""
     config = config or "hard"
     if config not in _CONFIGS:
         raise AnabranchError(f"arithmetic has no config '{config}'. {suggest(config, _CONFIGS)}")
@@ -34,7 +34,7 @@ def rows(config: str | None, split: str) -> Iterator[dict[str, str]]:
     pools = [list(_sums(count)[split]) for count in _TERMS[level]]
     for pool in pools:
         rng.shuffle(pool)
-    repeats = split == "train" and style
+    repeats = split == "train" and (style or level == "mixed")
     for i in range(_ROWS if repeats else min(_ROWS, len(pools) * min(map(len, pools)))):
         pool = pools[i % len(pools)]
         terms = pool[i // len(pools) % len(pool)]
