@@ -97,10 +97,13 @@ def test_demonstrations_are_well_formed_and_right_and_the_hasty_ones_show_no_wor
 def test_help_and_recipes_load_nothing_heavy():
     code = """if True:
         import sys
-        from anabranch.cli.main import app
-        app(["--help"], standalone_mode=False)
-        assert not {"numpy", "rich", "sympy", "torch"} & set(sys.modules)
-        app(["recipes"], standalone_mode=False)
+        from contextlib import suppress
+        from anabranch.cli.main import main
+        with suppress(SystemExit):
+            main(["--help"])
+        assert not {"numpy", "pydantic", "rich", "sympy", "torch"} & set(sys.modules)
+        with suppress(SystemExit):
+            main(["recipes"])
         assert "torch" not in sys.modules
         import anabranch.training.grpo
         assert not {"datasets", "math_verify"} & set(sys.modules)

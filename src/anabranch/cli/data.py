@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from anabranch.cli import flags
+from anabranch.cli import coldstart, flags
 
 if TYPE_CHECKING:
     from anabranch.data import Inspection
 
-app = typer.Typer(help="Inspect, convert and make data sets.", no_args_is_help=True)
+app = typer.Typer()
 
 
 @app.command()
@@ -54,6 +54,10 @@ def convert(
 
     rows = data.convert(reading.data(source), out, distinct=distinct)
     log.info(f"Wrote {rows:,} row{'s' * (rows != 1)} to {out}.")
+
+
+app.command()(coldstart.check)
+app.command()(coldstart.coldstart)
 
 
 def _table(report: "Inspection") -> Iterator[tuple[str, str]]:

@@ -16,7 +16,6 @@ def grade(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
-    """Grade a file of responses against their gold answers."""
     from anabranch.data.graded import grade_file
     from anabranch.grading.grader import TIMEOUT
 

@@ -27,7 +27,6 @@ def generate(
     engine: EngineSettings,
     as_json: flags.Json = False,
 ) -> None:
-    """Answer a problem or a data set. Flags left out take the model's own settings."""
     if (problem is None) == (data is None):
         raise AnabranchError("Give either a PROMPT or --data.")
     prompt = asking.changes()
@@ -74,7 +73,6 @@ def evaluate(
     engine: EngineSettings,
     as_json: flags.Json = False,
 ) -> None:
-    """Score a model on benchmarks. Running it again resumes."""
     prompt = asking.changes()
 
     from anabranch import inference

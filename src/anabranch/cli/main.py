@@ -1,32 +1,40 @@
-"""The command's entry point."""
+"""The command's entry point. Only the chosen command's module is imported, so that `--help` answers at once."""
 
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 import typer
 
-from anabranch.cli import coldstart, data, grade, inference, offline, run
 from anabranch.errors import AnabranchError
 
-app = typer.Typer(
-    help="Train and evaluate language models that reason in parallel branches.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-app.command()(run.run)
-app.command()(run.recipes)
-app.command()(inference.generate)
-app.command("eval")(inference.evaluate)
-app.command()(grade.grade)
-data.app.command()(coldstart.coldstart)
-data.app.command()(coldstart.check)
-app.add_typer(data.app, name="data")
-app.add_typer(offline.app, name="offline")
+_COMMANDS = {
+    "run": ("run", "run", "Train a model by a recipe. Running it again resumes."),
+    "recipes": ("run", "recipes", "List the built-in recipes, or print one to edit."),
+    "generate": ("inference", "generate", "Answer a problem or a data set. Flags left out are the model's own."),
+    "eval": ("inference", "evaluate", "Score a model on benchmarks. Running it again resumes."),
+    "grade": ("grade", "grade", "Grade a file of responses against their gold answers."),
+    "data": ("data", "app", "Inspect, convert, check and make data sets."),
+    "offline": ("offline", "app", "Make the data of offline RL, one resumable step at a time."),
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    app = typer.Typer(
+        help="Train and evaluate language models that reason in parallel branches.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    chosen = next((word for word in arguments if not word.startswith("-")), None)
+    for name, (module, attribute, summary) in _COMMANDS.items():
+        command = getattr(import_module(f"anabranch.cli.{module}"), attribute) if name == chosen else lambda: None
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name, help=summary, no_args_is_help=True)
+        else:
+            app.command(name, help=summary)(command)
     try:
         app(arguments, prog_name="anabranch")
     except (AnabranchError, OSError) as error:

@@ -14,7 +14,7 @@ from anabranch.settings import EngineSettings, Sampling
 if TYPE_CHECKING:
     from anabranch.offline import Tally
 
-app = typer.Typer(help="Make the data of offline RL, one resumable step at a time.", no_args_is_help=True)
+app = typer.Typer()
 
 Sources = Annotated[list[str], typer.Argument(metavar="SRC...", help="Files, folders of shards, or data sets.")]
 Tokenizer = Annotated[str | None, typer.Option("--model", metavar="M", help="Its tokenizer counts rows of plain text.")]

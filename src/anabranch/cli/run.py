@@ -18,7 +18,6 @@ def run(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the recipe and its data, and stop.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Train a model by a recipe. Running it again resumes."""
     from anabranch.progress import log
     from anabranch.recipes.toml import load_recipe
 
@@ -49,7 +48,6 @@ def run(
 def recipes(
     name: Annotated[str | None, typer.Argument(help="The recipe to print.")] = None, as_json: Json = False
 ) -> None:
-    """List the built-in recipes, or print one to edit."""
     from anabranch.recipes.toml import built_in_recipes, recipe_text
 
     if name is not None:
