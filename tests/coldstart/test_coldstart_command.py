@@ -125,9 +125,11 @@ def test_a_killed_run_resumes(cli, server, command, out):
 
 def test_an_endpoint_and_check_need_no_torch(command, out):
     program = (
-        "import sys; from anabranch.cli.main import app\n"
+        "import sys; from anabranch.cli.main import main\n"
         "assert 'httpx' not in sys.modules\n"
-        f"for arguments in {[command, ['data', 'check', str(out)]]}: app(arguments, standalone_mode=False)\n"
+        f"for arguments in {[command, ['data', 'check', str(out)]]}:\n"
+        "    try: main(arguments)\n"
+        "    except SystemExit as stop: assert not stop.code\n"
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -23,7 +23,7 @@ _HASTY_SHARE = 0.4
 
 
 def rows(config: str | None, split: str) -> Iterator[dict[str, str]]:
-    """The configs made for SFT repeat problems in `train`, with fresh demonstrations. No problem is in two splits."""
+    """The configs with a style repeat problems in `train`, with fresh demonstrations. No problem is in two splits."""
     config = config or "hard"
     if config not in _CONFIGS:
         raise AnabranchError(f"arithmetic has no config '{config}'. {suggest(config, _CONFIGS)}")
@@ -34,7 +34,7 @@ def rows(config: str | None, split: str) -> Iterator[dict[str, str]]:
     pools = [list(_sums(count)[split]) for count in _TERMS[level]]
     for pool in pools:
         rng.shuffle(pool)
-    repeats = split == "train" and (style or level == "mixed")
+    repeats = split == "train" and style
     for i in range(_ROWS if repeats else min(_ROWS, len(pools) * min(map(len, pools)))):
         pool = pools[i % len(pools)]
         terms = pool[i // len(pools) % len(pool)]
