@@ -1,6 +1,7 @@
 """Spends the time that a finished quickstart's RL took on more SFT instead, from the same cold-start model.
 
-One control goes on with the cold start's own imperfect demonstrations, and one gets perfect ones.
+One control goes on with the cold start's own imperfect demonstrations, and one gets perfect ones. Both take the same
+number of steps, so the second, whose demonstrations are longer, gets more time.
 
     python benchmarks/quickstart_controls.py runs/quickstart
 """
