@@ -15,7 +15,8 @@ from anabranch.recipes.toml import built_in_recipes, load_recipe, resolved
 
 
 @pytest.mark.parametrize("name", built_in_recipes())
-def test_each_built_in_recipe_prints_loads_and_survives_being_resolved(name, cli, tmp_path):
+def test_each_built_in_recipe_prints_loads_and_survives_being_resolved(name, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.toml").write_text(cli("recipes", name)[1])
     stored = resolved(load_recipe(tmp_path / "mine.toml"))
     assert stored == resolved(load_recipe(name)) == resolved(load_recipe(tomllib.loads(tomli_w.dumps(stored))))
@@ -76,6 +77,7 @@ def test_paths_are_relative_to_the_recipe(tmp_path, monkeypatch):
     recipe = load_recipe("study/r.toml")
     assert (recipe.model.name, recipe.model.prompt.template) == (str(folder / "start"), "Do {problem}")
     assert (recipe.stage[0].data.source, recipe.stage[0].reward) == (str(folder / "rows.jsonl"), f"{folder}/mine.py:f")
+    assert load_recipe("study/r.toml", {"stage.grpo.data": "rows.jsonl"}).stage == recipe.stage
     assert [(data.source, data.holdout) for data in recipe.evaluation.data] == [(str(folder / "rows.jsonl"), 0.1)]
 
 

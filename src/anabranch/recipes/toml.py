@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from anabranch.data import Data
+from anabranch.data.sources import split_path
 from anabranch.errors import AnabranchError
 from anabranch.recipes.recipe import Recipe
 from anabranch.settings import Decoding, Prompt, Settings, read_template, suggest
@@ -109,10 +110,8 @@ def _anchored(value: Any, folders: Sequence[Path], key: str = "") -> Any:
         return value
     value = str(value)
     if name in ("data", "source"):
-        data = Data.parse(value)
-        for folder in folders:
-            data = data.relative_to(folder)
-        return data.source
+        folder = next((folder for folder in folders if split_path(value, folder)), folders[0])
+        return Data.parse(value).relative_to(folder).source
     if name in ("prompt", "template"):
         return read_template(value, *folders)
     if key in (".model.name", ".stage.verify.judge"):
