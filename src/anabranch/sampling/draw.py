@@ -6,6 +6,7 @@ Shapes: B rows, V tokens.
 import hashlib
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,13 @@ from anabranch.sampling.sampler import Request
 from anabranch.settings import Decoding
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Choice(NamedTuple):
+    token: int
+    logprob: float
+    alternatives: Sequence[tuple[int, float]] = ()
+    """The likeliest tokens and their log-probabilities, best first, where the request asked for them."""
 
 
 def request_key(request: Request) -> int:
@@ -38,6 +46,12 @@ def draw(logits: Tensor, settings: Sequence[Decoding], keys: Sequence[Sequence[i
         weights[rows] = _narrow(weights[rows], top_k, top_p)
     tokens = _race(weights, keys)
     return tokens.tolist(), logprobs.gather(1, tokens[:, None])[:, 0].tolist()
+
+
+def likeliest(logits: Tensor, count: int) -> list[tuple[int, float]]:
+    """The top of one row, [V], without banned tokens."""
+    logprobs, tokens = logits.log_softmax(0).topk(min(count, len(logits)))
+    return [pair for pair in zip(tokens.tolist(), logprobs.tolist(), strict=True) if pair[1] > -math.inf]
 
 
 def _narrow(weights: Tensor, top_k: int, top_p: float) -> Tensor:

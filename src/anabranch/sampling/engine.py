@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import NamedTuple
 
+from anabranch.draft import Branch
 from anabranch.model.devices import free_bytes
 from anabranch.model.frozen import can_pack, choose_kernel
 from anabranch.model.model import Model
+from anabranch.sampling.draw import Choice
 from anabranch.sampling.runner import Runner
 from anabranch.sampling.sampler import Request
 from anabranch.sampling.scheduler import Job, Scheduler
@@ -14,6 +17,15 @@ from anabranch.trace import Trace
 
 _POOL_SHARE = 0.5
 _MAX_POOL_TOKENS = 2**22
+
+
+class Drawn(NamedTuple):
+    """A token that the model wrote. Any tokens that it made the runtime force are in the job's draft already."""
+
+    job: Job
+    branch: Branch
+    choice: Choice
+    finished: bool
 
 
 class Engine:
@@ -41,17 +53,18 @@ class Engine:
                 scheduler.add(request)
             if not scheduler.running and not scheduler.waiting:
                 return
-            yield from self.step()
+            yield from [(each.job.request, self.trace(each.job)) for each in self.step() if each.finished]
 
-    def step(self) -> list[tuple[Request, Trace]]:
-        """Run one forward pass, and return the responses that it finished."""
+    def step(self) -> list[Drawn]:
+        """Run one forward pass over the scheduler's jobs, and return the tokens that it drew."""
         scheduler, runner = self._start()
         work = scheduler.schedule()
         assert work.rows, "the oldest response always advances"
         self.computed_tokens += work.rows
-        drawn = zip(work.draws, runner.run(work, scheduler.cache.slots), strict=True)
-        finished = [draw.job for draw, (token, logprob) in drawn if scheduler.advance(draw, token, logprob)]
-        return [(job.request, self._trace(job)) for job in finished]
+        return [
+            Drawn(draw.job, draw.branch, choice, scheduler.advance(draw, choice.token, choice.logprob))
+            for draw, choice in zip(work.draws, runner.run(work, scheduler.cache.slots), strict=True)
+        ]
 
     def release(self) -> None:
         self._live = None
@@ -64,7 +77,7 @@ class Engine:
             self._live = scheduler, Runner(self.model, self.kernel, capacity)
         return self._live
 
-    def _trace(self, job: Job) -> Trace:
+    def trace(self, job: Job) -> Trace:
         request, trunk, codec = job.request, job.draft.trunk, self.model.codec
         return Trace(
             id=request.problem.id,

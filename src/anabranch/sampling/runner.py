@@ -12,7 +12,7 @@ from anabranch.model.frozen import Kernel, freeze
 from anabranch.model.model import Model
 from anabranch.model.network import Batch
 from anabranch.model.tiles import Keys
-from anabranch.sampling.draw import draw
+from anabranch.sampling.draw import Choice, draw, likeliest
 from anabranch.sampling.scheduler import Pass
 
 
@@ -26,8 +26,8 @@ class Runner:
         self._pool: dict[int, tuple[Tensor, Tensor]] = {}  # a layer's keys and values, [slots, G, D]
 
     @torch.inference_mode()
-    def run(self, work: Pass, slots: Keys) -> list[tuple[int, float]]:
-        """A token and its log-probability for each of the pass's draws."""
+    def run(self, work: Pass, slots: Keys) -> list[Choice]:
+        """A token for each of the pass's draws."""
         device = self._network.device
         attention = TiledAttention(work.stretches, slots, device)
         fresh = array("q")
@@ -45,7 +45,7 @@ class Runner:
 
         rows = torch.tensor([each.row for each in work.draws], dtype=torch.int64, device=device)
         hidden = self._network.hidden(Batch.of(work.stretches, attend, device), rows)
-        drawn: list[tuple[int, float]] = []
+        drawn: list[Choice] = []
         for at in head.chunks(len(hidden), len(self._network.output.weight)):
             draws = work.draws[at]
             settings = [job.request.sampling for job, _, _ in draws]
@@ -55,8 +55,10 @@ class Runner:
                 torch.tensor([each.temperature or 1.0 for each in settings], device=device),
             )
             keys = [(job.key, job.draft.blocks, branch.path, len(branch.ids)) for job, branch, _ in draws]
-            drawn += zip(*draw(logits, settings, keys), strict=True)
-        if not all(logprob <= 0 for _, logprob in drawn):
+            counts = [job.request.alternatives for job, _, _ in draws]
+            others = [likeliest(logits[row], count) if count else () for row, count in enumerate(counts)]
+            drawn += map(Choice, *draw(logits, settings, keys), others)
+        if not all(choice.logprob <= 0 for choice in drawn):
             raise AnabranchError("The model's logits are not finite: its weights are damaged, or training diverged.")
         return drawn
 

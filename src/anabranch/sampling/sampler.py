@@ -23,6 +23,8 @@ class Request:
     stage: str = ""
     step: int = 0
     tag_names: dict[str, str] = field(default_factory=dict)
+    alternatives: int = 0
+    """How many of the likeliest tokens the engine reports beside each one that it draws."""
 
 
 class Sampler(Protocol):

@@ -51,7 +51,7 @@ class Scheduler:
         self._max_responses = max_responses
         self._max_rows = max_rows
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request) -> Job:
         needed = len(request.prompt_ids) + request.sampling.max_tokens
         if needed > self.cache.capacity:
             raise AnabranchError(
@@ -61,6 +61,7 @@ class Scheduler:
         prefix = self.cache.prompt(request.prompt_ids[:-1])
         draft = Draft(prefix, request.prompt_ids[-1], self._grammar, request.sampling)
         self.waiting.append(Job(request, draft, request_key(request)))
+        return self.waiting[-1]
 
     def schedule(self) -> Pass:
         work = Pass()
