@@ -1,0 +1,86 @@
+"""Writes a Llama model as an fp32 GGUF file, so that llama.cpp computes with exactly the same weights.
+
+    python benchmarks/to_gguf.py HuggingFaceTB/SmolLM2-135M-Instruct smollm2.gguf
+
+It covers plain Llama models with a byte-level BPE tokenizer. llama.cpp's own converter covers the rest.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import gguf
+import torch
+
+from anabranch.model.model import load_model
+
+
+def write_gguf(model_folder_or_id, out_path):
+    model = load_model(model_folder_or_id, device="cpu", precision="fp32")
+    transformer = model.network.transformer
+    config = transformer.config
+    if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
+        raise SystemExit(f"{model_folder_or_id} is not a Llama model with plain rotary embeddings.")
+
+    writer = gguf.GGUFWriter(Path(out_path), "llama")
+    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    add_tokenizer(writer, model.codec, config.vocab_size)
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    # A tied head is not among the parameters, and llama.cpp then uses the embedding too.
+    for name, weight in transformer.named_parameters():
+        if ".q_proj." in name or ".k_proj." in name:
+            weight = interleaved(weight, config.head_dim)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), weight.detach().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def interleaved(weight: torch.Tensor, head_dim: int) -> torch.Tensor:
+    """Transformers rotates row i of a head with row i + head_dim / 2, and llama.cpp rotates neighbours."""
+    return weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
+
+
+def add_tokenizer(writer, codec, rows):
+    tokenizer = codec.tokenizer
+    described = json.loads(tokenizer.backend_tokenizer.to_str())
+    if described["model"]["type"] != "BPE" or "ByteLevel" not in json.dumps(described["decoder"]):
+        raise SystemExit(f"The tokenizer of {tokenizer.name_or_path} is not a byte-level BPE.")
+    spare = rows - codec.size
+    kinds = [gguf.TokenType.NORMAL] * codec.size + [gguf.TokenType.UNUSED] * spare
+    for token, entry in tokenizer.added_tokens_decoder.items():
+        kinds[token] = gguf.TokenType.CONTROL if entry.special else gguf.TokenType.USER_DEFINED
+    writer.add_tokenizer_model("gpt2")
+    # This says only how llama.cpp splits text, and Anabranch sends ids.
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(range(codec.size)) + [f"[spare {i}]" for i in range(spare)])
+    writer.add_token_types(kinds)
+    writer.add_token_merges([" ".join(pair) for pair in described["model"]["merges"]])
+    end = codec.grammar.ends[0]
+    writer.add_eos_token_id(end)
+    writer.add_bos_token_id(end if tokenizer.bos_token_id is None else tokenizer.bos_token_id)
+    writer.add_add_bos_token(False)
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", help="a Hub id, a model's folder or a run's folder")
+    parser.add_argument("out", help="the GGUF file to write")
+    arguments = parser.parse_args()
+    write_gguf(arguments.model, arguments.out)
