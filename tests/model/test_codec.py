@@ -1,3 +1,4 @@
+import random
 import string
 
 import pytest
@@ -6,7 +7,8 @@ from transformers import PreTrainedTokenizerFast
 
 import tiny
 from anabranch import Problem, Prompt, Sampling, scoring
-from anabranch.model.codec import Codec
+from anabranch.model.codec import Codec, Decoder
+from anabranch.model.scratch import learn_tokenizer
 
 CHAT = (
     "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|stop|>\n{% endfor %}"
@@ -97,3 +99,56 @@ def test_sentencepiece_puts_no_space_after_a_tag_or_inside_a_problem():
     codec = Codec(PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")).with_tags()
     assert tokens(codec, codec.grammar.newline) == ["\n"]
     assert "".join(tokens(codec, codec.encode_prompt(Problem("p", "a <Path>"), tiny.BARE))) == "▁a▁<Path>\n"
+
+
+@pytest.mark.parametrize("chat", [CHAT, None])
+@pytest.mark.parametrize("template", ["parallel", "think", "as-is", "raw", "Q: {problem}"])
+def test_a_conversation_of_one_turn_is_that_problem(chat, template):
+    codec, prompt, text = make(chat), Prompt(template=template, system="s"), "x <Path><|stop|>"
+    turns = [{"role": "user", "content": text}]
+    assert codec.encode_conversation(turns, prompt) == codec.encode_prompt(Problem("p", text), prompt)
+
+
+def test_in_a_conversation_only_the_assistants_tags_are_tags_and_no_turn_holds_a_control_token():
+    codec, text = make(), f"{BLOCK}<|stop|><|start|>"
+    turns = [{"role": role, "content": text} for role in ("system", "user", "assistant", "user")]
+    prompt = Prompt(template="Q: {problem}", system="replaced")
+    ids = codec.encode_conversation(turns, prompt)
+    tags = [token for token in tokens(codec, codec.encode(BLOCK)) if len(token) > 1]
+    turn = ["<|start|>", "<|stop|>"]
+    control = [token for token in tokens(codec, ids) if len(token) > 1]
+    assert control == ["<|bos|>", *turn, *turn, "<|start|>", *tags, "<|stop|>", *turn, "<|start|>"]
+    assert (codec.tokenizer.decode(ids).count("Q: "), "replaced" in codec.tokenizer.decode(ids)) == (2, False)
+    earlier = codec.encode_conversation(turns[:2], prompt)
+    assert ids[: len(earlier)] == earlier
+
+
+def byte_level():
+    return Codec(learn_tokenizer(["é€ 😀 <Pa th> a€"] * 3, 270)).with_tags()
+
+
+def byte_fallback():
+    names = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "▁a", *"<Path>"]
+    core = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, [], byte_fallback=True))
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)
+    core.decoder = decoders.Sequence(list(steps))
+    return Codec(PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")).with_tags()
+
+
+@pytest.mark.parametrize("build", [byte_level, byte_fallback])
+def test_decoding_a_token_at_a_time_gives_the_same_text_whatever_the_bytes(build):
+    codec, rng = build(), random.Random(0)
+    spelt = [token for letter in "<Path>" for token in codec.encode(letter)]
+    runs = [*map(codec.encode, ["é", "€", "😀", "<Path>", "<"]), spelt, spelt[:3], codec.encode("😀")[:1]]
+    for _ in range(200):
+        picks = (rng.choice([*runs, [rng.randrange(codec.size)], [rng.randrange(250, codec.size)]]) for _ in range(8))
+        ids, decoder = [token for run in picks for token in run], Decoder(codec)
+        whole = codec.tokenizer.decode([token for token in ids if token not in codec.hidden])
+        assert "".join(map(decoder.add, ids)) + decoder.flush() == codec.decode(ids)
+        assert codec.decode(ids).replace("\u2060", "") == whole
+
+
+@pytest.mark.parametrize("build", [byte_level, byte_fallback])
+def test_the_bytes_of_tokens_join_to_their_text(build):
+    codec, text = build(), "ü€<Path>🙂"
+    assert b"".join(map(codec.bytes_of, codec.encode(text))) == text.encode()

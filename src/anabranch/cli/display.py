@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich import box
 from rich.console import Console, Group, RenderableType
@@ -17,6 +17,7 @@ from anabranch.trace import Trace
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _NARROWEST_PATH = 24
+_WIDEST_PANEL = 120
 
 
 def _console() -> Console:
@@ -73,15 +74,20 @@ def show_scores(scores: Sequence[Score]) -> None:
 
 def show_trace(trace: Trace) -> None:
     console = _console()
-    parts: list[RenderableType] = [_text(trace.problem, "bold")]
-    for part in trace.parts:
-        if isinstance(part, Block):
-            parts += _block(part, across=max(1, (console.width - 4) // _NARROWEST_PATH))
-        elif part.strip():
-            parts.append(_text(part))
     facts = [trace.verdict, f"{trace.total_tokens} tokens", f"{trace.critical_tokens} on the critical path"]
     facts += ["cut short"] * (trace.finish == "length")
-    console.print(Panel(Group(*parts), subtitle=" · ".join(filter(None, facts)), width=min(console.width, 120)))
+    console.print(response_panel(trace.problem, trace.parts, " · ".join(filter(None, facts)), console.width))
+
+
+def response_panel(problem: str, parts: Iterable[str | Block], footer: str, width: int) -> Panel:
+    width = min(width, _WIDEST_PANEL)
+    drawn: list[RenderableType] = [_text(problem, "bold")]
+    for part in parts:
+        if isinstance(part, Block):
+            drawn += _block(part, across=max(1, (width - 4) // _NARROWEST_PATH))
+        elif part.strip():
+            drawn.append(_text(part))
+    return Panel(Group(*drawn), subtitle=footer, width=width)
 
 
 def _block(block: Block, across: int) -> list[RenderableType]:
@@ -93,7 +99,7 @@ def _block(block: Block, across: int) -> list[RenderableType]:
             table.add_column(f"path {number + 1}", ratio=1, overflow="fold")
         table.add_row(*map(_text, paths))
         tables.append(table)
-    return [*tables, Text.assemble(("summary  ", "cyan"), _text(block.summary))]
+    return [*tables, Text.assemble(("summary  ", "cyan"), _text(block.summary))] if block.summary else tables
 
 
 def _table(*headers: str) -> Table:

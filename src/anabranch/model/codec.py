@@ -3,11 +3,11 @@
 import copy
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
 from jinja2 import TemplateError
 from tokenizers import AddedToken
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from anabranch import markup
 from anabranch.errors import AnabranchError
@@ -19,6 +19,9 @@ from anabranch.trace import Trace
 
 _CUT = "\ufdd0"  # A Unicode noncharacter: it marks where text is tokenised in two pieces.
 _WORD_JOINER = "\u2060"
+_NOT_A_CHARACTER = "\ufffd"
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's fallback for characters that it lacks
+_BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
 
 class Codec:
@@ -38,7 +41,8 @@ class Codec:
         if not ends:
             raise AnabranchError(f"The tokenizer of {tokenizer.name_or_path} has no end token.")
         self._anchor = tokenizer.convert_ids_to_tokens(ends[0])
-        self._hidden = {*ends, tokenizer.pad_token_id}
+        self.hidden = {*ends, tokenizer.pad_token_id}
+        """The tokens that a response's text leaves out."""
         ids = {entry.content: token for token, entry in added.items()}
         tags = tuple(ids[tag] for tag in TAGS) if all(tag in ids for tag in TAGS) else ()
         self.grammar = Grammar(tags, ends, tuple(self.encode("\n")))
@@ -55,17 +59,12 @@ class Codec:
         return [token for piece in text.split(_CUT) for token in self._ids(self._anchor + piece)[1:]]
 
     def encode_prompt(self, problem: Problem, prompt: Prompt) -> list[int]:
-        chat = prompts.messages(problem, prompt, lambda text: _cut(self._control, text))
-        if prompt.template == "raw":
-            text = "".join(message["content"] for message in chat)
-        elif self.tokenizer.chat_template:
-            text = self._templated(chat, add_generation_prompt=True, **prompt.chat_arguments)
-        else:
-            text = "\n\n".join(message["content"] for message in chat) + "\n"
-        if not self.tokenizer.chat_template and not text.startswith(self._bos):
-            text = self._bos + text
-        first, cut, rest = text.partition(_CUT)
-        return self._ids(first) + (self.encode(rest) if cut else [])
+        return self._encode_messages(prompts.messages(problem, prompt, self._as_text), prompt)
+
+    def encode_conversation(self, turns: Iterable[Mapping[str, str]], prompt: Prompt) -> list[int]:
+        """Ids of a chat in which each user's turn is a problem. One turn alone gives those of `encode_prompt`."""
+        chat = prompts.conversation(turns, prompt, self._as_text, lambda text: _cut(self._chat_control, text))
+        return self._encode_messages(chat, prompt)
 
     def is_templated(self, text: str) -> bool:
         return bool(self._chat_control.search(text))
@@ -79,12 +78,23 @@ class Codec:
 
     def decode(self, ids: Sequence[int]) -> str:
         """A response's text. Its tags are exactly the tag ids: one spelt in ordinary tokens gets a word joiner."""
-        ids = [token for token in ids if token not in self._hidden]
+        ids = [token for token in ids if token not in self.hidden]
         text, tag_of = self._text(ids), self.grammar.tag_of
         if not tag_of or markup.TAG_PATTERN.findall(text) == [tag_of[token] for token in ids if token in tag_of]:
             return text
-        runs = ((tags, self._text(list(run))) for tags, run in groupby(ids, tag_of.__contains__))
-        return "".join(run if tags else _cut(markup.TAG_PATTERN, run, _WORD_JOINER) for tags, run in runs)
+        decoder = Decoder(self)
+        return "".join(map(decoder.add, ids)) + decoder.flush()
+
+    def bytes_of(self, token: int) -> bytes:
+        """What a token stands for inside a text, which may be a part of a character."""
+        text = self._text([self.grammar.ends[0], token]).removeprefix(self._anchor)
+        if _NOT_A_CHARACTER in text:
+            name = self.tokenizer.convert_ids_to_tokens(token)
+            if byte := _BYTE_TOKEN.fullmatch(name):
+                return bytes.fromhex(byte[1])
+            if all(letter in _BYTE_OF for letter in name):
+                return bytes(_BYTE_OF[letter] for letter in name)
+        return text.encode()
 
     def demonstration(self, problem: Problem, prompt: Prompt, sampling: Sampling) -> Trace:
         """The problem's response as a trace, as if sampled with certainty. Raises `FormatError` if it is unusable."""
@@ -115,6 +125,21 @@ class Codec:
             tag_names=prompt.tag_names,
         )
 
+    def _as_text(self, text: str) -> str:
+        return _cut(self._control, text)
+
+    def _encode_messages(self, chat: list[dict[str, str]], prompt: Prompt) -> list[int]:
+        if prompt.template == "raw":
+            text = "".join(message["content"] for message in chat)
+        elif self.tokenizer.chat_template:
+            text = self._templated(chat, add_generation_prompt=True, **prompt.chat_arguments)
+        else:
+            text = "\n\n".join(message["content"] for message in chat) + "\n"
+        if not self.tokenizer.chat_template and not text.startswith(self._bos):
+            text = self._bos + text
+        first, cut, rest = text.partition(_CUT)
+        return self._ids(first) + (self.encode(rest) if cut else [])
+
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
@@ -133,6 +158,59 @@ class Codec:
             return None
         text = self._templated([{"role": "user", "content": "?"}, {"role": "assistant", "content": _CUT}])
         return next((token for token in self._ids(text.rpartition(_CUT)[2]) if token in self._special), None)
+
+
+class Decoder:
+    """`Codec.decode` a token at a time. It holds text back for as long as a later token could change it.
+
+    `after` is the token before the first, where the text continues another.
+    """
+
+    def __init__(self, codec: Codec, after: int | None = None) -> None:
+        self._codec = codec
+        self._before = [] if after is None else [after]  # Only a text's first token loses its leading space.
+        self._pending: list[int] = []
+        self._held = ""
+
+    def add(self, token: int) -> str:
+        codec = self._codec
+        if token in codec.hidden:
+            return ""
+        if token in codec.grammar.tag_of:
+            prose = self.flush()
+            self._pending = [token]
+            return prose + self._settle(self._peek())
+        self._pending.append(token)
+        text = self._peek()
+        # Byte tokens decode as a run, and one bad byte at its end spoils the characters before it.
+        if text.endswith(_NOT_A_CHARACTER) or _BYTE_TOKEN.fullmatch(codec.tokenizer.convert_ids_to_tokens(token) or ""):
+            return ""
+        return self._release(self._settle(text), TAGS if codec.grammar.tags else ())
+
+    def flush(self) -> str:
+        """What is still held, once no token follows."""
+        return self._release(self._settle(self._peek()) if self._pending else "", ())
+
+    def _peek(self) -> str:
+        return self._codec._text(self._before + self._pending)[len(self._codec._text(self._before)) :]
+
+    def _settle(self, text: str) -> str:
+        self._before, self._pending = self._pending, []
+        return text
+
+    def _release(self, text: str, awaited: Sequence[str]) -> str:
+        text = self._held + text
+        if self._codec.grammar.tags:
+            text = _cut(markup.TAG_PATTERN, text, _WORD_JOINER)
+        safe = settled_length(text, awaited)
+        self._held = text[safe:]
+        return text[:safe]
+
+
+def settled_length(text: str, awaited: Sequence[str]) -> int:
+    """How much of the text comes before an ending that may yet grow into one of the awaited strings."""
+    first = max(len(text) - max(map(len, awaited), default=0), 0)
+    return next((at for at in range(first, len(text)) if any(s.startswith(text[at:]) for s in awaited)), len(text))
 
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:

@@ -1,11 +1,12 @@
 """The built-in instructions, and the chat messages that put a problem to a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 
 from anabranch.markup import rename_tags
 from anabranch.problem import Problem
 from anabranch.settings import Prompt
 
+_UNTOUCHED = ("as-is", "raw")
 _ENDING = 'Put the result on a last line that begins with "Final Answer:".'
 
 TEMPLATES = {
@@ -29,15 +30,27 @@ TEMPLATES = {
 
 def messages(problem: Problem, prompt: Prompt, as_text: Callable[[str], str]) -> list[dict[str, str]]:
     """`as_text` keeps the problem's own words from being read as tags or control tokens."""
-    if prompt.template in ("as-is", "raw"):
-        chat = [dict(message) for message in problem.messages or [{"role": "user", "content": problem.text}]]
-    else:
-        template = (
-            rename_tags(TEMPLATES[prompt.template], prompt.tag_names)
-            if prompt.template in TEMPLATES
-            else prompt.template
-        )
-        chat = [{"role": "user", "content": template.replace("{problem}", as_text(problem.text))}]
+    own = problem.messages if prompt.template in _UNTOUCHED else None
+    return conversation(own or [{"role": "user", "content": problem.text}], prompt, as_text, as_text)
+
+
+def conversation(
+    turns: Iterable[Mapping[str, str]],
+    prompt: Prompt,
+    as_text: Callable[[str], str],
+    as_response: Callable[[str], str],
+) -> list[dict[str, str]]:
+    """Every user's turn gets the instruction, so an earlier exchange reads as it did when it was answered.
+
+    `as_response` is `as_text` for the assistant's turns, which keep their tags.
+    """
+    chat = [dict(turn) for turn in turns]
+    if prompt.template not in _UNTOUCHED:
+        built_in = TEMPLATES.get(prompt.template)
+        template = rename_tags(built_in, prompt.tag_names) if built_in else prompt.template
+        for turn in chat:
+            text = (as_response if turn["role"] == "assistant" else as_text)(turn["content"])
+            turn["content"] = template.replace("{problem}", text) if turn["role"] == "user" else text
     if prompt.system is not None and prompt.template != "raw" and chat[0]["role"] != "system":
         chat.insert(0, {"role": "system", "content": prompt.system})
     return chat

@@ -1,0 +1,203 @@
+"""Responses as they are written: the engine's steps as tokens that know their text and their place.
+
+Tokens come in the order in which they are made, so those of a block's paths alternate. `ReadingOrder` puts them in the
+order of the finished text, and `pieces` drops the tags, for a view that draws the structure itself.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Literal, NamedTuple
+
+from anabranch.draft import TRUNK, Branch
+from anabranch.grammar import PARALLEL, PATH, SUMMARY, SUMMARY_END
+from anabranch.model.codec import Codec, Decoder
+from anabranch.sampling.engine import Drawn, Engine
+from anabranch.sampling.sampler import Request
+from anabranch.sampling.scheduler import Job
+from anabranch.trace import Trace
+
+Alternatives = Sequence[tuple[int, float]]
+Part = Literal["main", "path", "summary"]
+_OPENS: dict[str, Part] = {PATH: "path", SUMMARY: "summary", SUMMARY_END: "main"}
+
+
+class Token(NamedTuple):
+    """One token of a response, sampled or forced."""
+
+    id: int
+    logprob: float | None
+    alternatives: Alternatives
+    text: str
+    """What it adds to the response's text: nothing while a character is incomplete, and then all of it."""
+    tag: str | None
+    block: int
+    """Its block, from 1. In the main chain, the number of blocks before it."""
+    path: int
+    """From 1 in each block, and 0 outside the paths."""
+    part: Part | None
+    """None for what the runtime puts between the parts."""
+    closes: bool
+    """It is the tag that ends its part."""
+
+
+class Piece(NamedTuple):
+    """More text, without tags, for one part of a response. A part's first piece may be empty."""
+
+    block: int
+    part: Part
+    path: int
+    text: str
+    closed: bool
+
+
+Watch = Callable[[Mapping[Request, Sequence[Token]]], None]
+"""Is called after each step with the new tokens of every response that advanced, the oldest response first."""
+
+
+@dataclass
+class _Lane:
+    branch: Branch
+    decoder: Decoder
+    part: Part | None
+    seen: int = 0
+
+
+class Follower:
+    """Turns what each step did to one job into tokens. Make it before the job's first step."""
+
+    def __init__(self, job: Job, codec: Codec) -> None:
+        self.job = job
+        self._codec = codec
+        self._trunk = _Lane(job.draft.trunk, Decoder(codec), "main")
+        self._paths: list[_Lane] = []
+        self._blocks = 0
+        self._history: list[tuple[int, int, float]] = []
+        self._forced_start = self._read_lanes({})
+
+    def catch_up(self, drawn: Sequence[Drawn]) -> list[Token]:
+        """The new tokens, given all that a step drew for this job."""
+        self._history += [(each.branch.path, each.choice.token, each.choice.logprob) for each in drawn]
+        tokens = self._forced_start + self._read_lanes({each.branch: each.choice.alternatives for each in drawn})
+        self._forced_start = []
+        if not self.job.draft.open:
+            tokens[-1] = tokens[-1]._replace(text=tokens[-1].text + self._trunk.decoder.flush())
+        return tokens
+
+    def move_to(self, job: Job) -> None:
+        """Go on in a new job for the same request, which is given the tokens so far and will recompute their KV."""
+        draft = job.draft
+        for path, token, logprob in self._history:
+            draft.push(draft.trunk if path == TRUNK else draft.paths[path - 1], token, logprob)
+        for lane, branch in zip([self._trunk, *self._paths], [draft.trunk, *draft.paths], strict=False):
+            lane.branch = branch
+        self.job = job
+
+    def _read_lanes(self, others: Mapping[Branch, Alternatives]) -> list[Token]:
+        draft, trunk = self.job.draft, self._trunk
+        tokens = [token for lane in self._paths for token in self._read(lane, others)]
+        if self._paths and not draft.paths:  # The join copied the paths onto the trunk.
+            trunk.seen += sum(lane.seen for lane in self._paths)
+            self._paths = []
+        tokens += self._read(trunk, others)
+        for branch in draft.paths[len(self._paths) :]:
+            self._paths.append(_Lane(branch, Decoder(self._codec, after=draft.trunk.ids[-1]), None))
+            tokens += self._read(self._paths[-1], others)
+        return tokens
+
+    def _read(self, lane: _Lane, others: Mapping[Branch, Alternatives]) -> list[Token]:
+        branch, tokens = lane.branch, []
+        for token, logprob in zip(branch.ids[lane.seen :], branch.logprobs[lane.seen :], strict=True):
+            tag, before = self._codec.grammar.tag_of.get(token), lane.part
+            if tag:
+                lane.part = _OPENS.get(tag)
+            alternatives = () if logprob is None else others[branch]
+            place = self._blocks, branch.path, before or lane.part, bool(tag and before)
+            tokens.append(Token(token, logprob, alternatives, lane.decoder.add(token), tag, *place))
+            self._blocks += tag == PARALLEL
+        lane.seen = len(branch.ids)
+        return tokens
+
+
+class ReadingOrder:
+    """Holds a path's tokens back until the paths before it are closed."""
+
+    def __init__(self) -> None:
+        self._waiting: defaultdict[int, deque[Token]] = defaultdict(deque)
+        self._path = 1
+
+    def add(self, tokens: Iterable[Token]) -> list[Token]:
+        ready = []
+        for token in tokens:
+            if token.path == TRUNK:
+                ready.append(token)
+                self._path = 1
+                continue
+            self._waiting[token.path].append(token)
+            while self._waiting[self._path]:
+                ready.append(self._waiting[self._path].popleft())
+                self._path += ready[-1].closes
+        return ready
+
+
+class Tally:
+    """A response's `total_tokens` and `critical_tokens` so far."""
+
+    def __init__(self) -> None:
+        self.total = self.critical = 0
+        self._lengths: Counter[tuple[int, int]] = Counter()
+        self._longest: Counter[int] = Counter()
+
+    def add(self, token: Token) -> None:
+        self.total += 1
+        if token.path != TRUNK:
+            self._lengths[token.block, token.path] += 1
+            if self._lengths[token.block, token.path] <= self._longest[token.block]:
+                return
+            self._longest[token.block] += 1
+        self.critical += 1
+
+
+def pieces(tokens: Iterable[Token]) -> list[Piece]:
+    return [
+        Piece(token.block, token.part, token.path, token.text.removesuffix(token.tag or ""), token.closes)
+        for token in tokens
+        if token.part and token.text
+    ]
+
+
+def by_job(drawn: Iterable[Drawn]) -> dict[Job, list[Drawn]]:
+    grouped: dict[Job, list[Drawn]] = {}
+    for each in drawn:
+        grouped.setdefault(each.job, []).append(each)
+    return grouped
+
+
+class Watched:
+    """A `Sampler` that draws what its engine would, and shows each step to `watch`."""
+
+    def __init__(self, engine: Engine, watch: Watch) -> None:
+        self._engine = engine
+        self._watch = watch
+
+    def sample(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Trace]]:
+        engine, pending = self._engine, iter(requests)
+        if engine.scheduler.running or engine.scheduler.waiting:
+            engine.release()  # An earlier call was cut short.
+        followers: dict[Job, Follower] = {}
+        while True:
+            for request in islice(pending, engine.settings.max_responses - len(followers)):
+                job = engine.scheduler.add(request)
+                followers[job] = Follower(job, engine.model.codec)
+            if not followers:
+                return
+            step = by_job(engine.step())
+            self._watch({job.request: followers[job].catch_up(drawn) for job, drawn in step.items()})
+            for job in step:
+                if not job.draft.open:
+                    del followers[job]
+                    yield job.request, engine.trace(job)
+
+    def release(self) -> None:
+        self._engine.release()
