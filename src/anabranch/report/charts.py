@@ -1,0 +1,86 @@
+"""Charts as the plain JSON that plotly.js draws. The page's script adds the theme, so a colour here is a number."""
+
+import html
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from anabranch.evaluation.statistics import Estimate
+from anabranch.report.curves import Curve, trend
+from anabranch.report.typeset import visible
+
+Series = dict[str, Any]
+SHARE = {"tickformat": ".3~%", "hoverformat": ".1%"}
+WHOLE_SHARE = SHARE | {"range": [-0.04, 1.04], "dtick": 0.25}
+_COLOURS = 8
+
+
+@dataclass
+class Chart:
+    title: str
+    caption: str
+    x: dict[str, Any] = field(default_factory=dict)
+    y: dict[str, Any] = field(default_factory=dict)
+    data: list[Series] = field(default_factory=list)
+    legend: dict[str, str] = field(default_factory=dict)
+    """The colour of each name. The page draws it, so that long names wrap."""
+    rules: set[float] = field(default_factory=set)
+    """Where to draw vertical lines."""
+
+    @property
+    def figure(self) -> dict[str, Any]:
+        return {"data": self.data, "x": self.x, "y": self.y, "rules": sorted(self.rules)}
+
+    def add_curve(self, name: str, colour: str, curve: Curve, *, smooth: bool = True, dash: str = "solid") -> None:
+        """A noisy curve is drawn faintly, under its trend."""
+        x, smoothed = [curve.before + step for step in curve.steps], trend(curve.values) if smooth else curve.values
+        line = {"x": x, "mode": "lines", "name": label(name)}
+        hover = {"customdata": curve.steps, "hovertemplate": "step %{customdata}: %{y}"}
+        measured = line | hover | {"y": _rounded(curve.values), "line": {"color": colour, "width": 2, "dash": dash}}
+        if smooth and len(x) >= 10:
+            self.data.append(measured | {"opacity": 0.3, "line": {"color": colour, "width": 1}})
+            self.data.append(line | {"y": _rounded(smoothed), "line": measured["line"], "hoverinfo": "skip"})
+        else:
+            self.data.append(measured | {"mode": "lines+markers" if len(x) < 10 else "lines"})
+        self.legend[name] = colour
+
+    def add_estimates(
+        self, name: str, colour: str, places: Sequence[Any], estimates: Sequence[Estimate], **style: Any
+    ) -> None:
+        """Points with their intervals. With `across` the estimates run along x, and the places down y."""
+        along, other = ("x", "y") if style.pop("across", False) else ("y", "x")
+        bars = {
+            "array": _rounded([each.high - each.value for each in estimates]),
+            "arrayminus": _rounded([each.value - each.low for each in estimates]),
+            "color": colour,
+            "thickness": 1.5,
+            "width": 4,
+        }
+        marker = {"color": colour, "size": 9, "symbol": style.pop("symbol", "circle")}
+        series = {other: list(places), along: _rounded([each.value for each in estimates]), f"error_{along}": bars}
+        self.data.append(series | {"name": label(name), "mode": "markers", "marker": marker} | style)
+        self.legend[name] = colour
+
+
+def colour(number: int) -> str:
+    return f"c{number % _COLOURS}"
+
+
+def label(text: str) -> str:
+    """plotly reads a subset of HTML in any label, links included."""
+    return html.escape(visible(text), quote=False)
+
+
+def named_axis(names: Sequence[str]) -> dict[str, Any]:
+    """An axis on which place i has the i-th name. plotly's own category axis guesses that `2024` is a number."""
+    ticks = [label(name if len(name) <= 24 else f"{name[:11]}…{name[-12:]}") for name in names]
+    places = list(range(len(names)))
+    return {"tickvals": places, "ticktext": ticks, "range": [-0.5, len(names) - 0.5], "showgrid": False}
+
+
+def titled(title: str, **axis: Any) -> dict[str, Any]:
+    return {"title": {"text": title}, **axis}
+
+
+def _rounded(values: Sequence[float]) -> list[float]:
+    return [float(f"{value:.5g}") for value in values]

@@ -1,0 +1,148 @@
+"""The charts of a run: what its evaluations found, and how its steps went."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from anabranch.evaluation.scores import Score, average
+from anabranch.report.charts import SHARE, WHOLE_SHARE, Chart, colour, label, named_axis, titled
+from anabranch.report.curves import StageLog, curves
+
+_FEWEST_IN_A_BUCKET = 5
+_SHARES = ("accuracy", "parallel_ratio", "block_position", "no_signal", "truncated")
+CURVES = {
+    "reward": ("Reward", "The mean of each step's responses. Stages may use different rewards."),
+    "accuracy": ("Training accuracy", "The share of each step's responses that are correct."),
+    "parallel_ratio": ("Parallel ratio", "The share of each step's responses that have a block."),
+    "block_position": ("Block position", "How far into a response its blocks open: early explores, late verifies."),
+    "total_tokens": ("Length", "Mean tokens in a response, and dotted, those on its critical path."),
+    "logprob_gap": ("Log-probability gap", "Sampler against trainer. Rounding alone gives about 1e-6 in fp32."),
+    "g_positive": ("Likelihood of samples", "Mean token probability of correct responses, and dotted, of wrong ones."),
+    "loss": ("Loss", "Each kind of stage has a loss of its own."),
+    "entropy": ("Entropy", "Mean surprise of a sampled token, in nats."),
+    "no_signal": ("Groups without a signal", "Their rewards are all equal, so they teach nothing."),
+    "kl": ("KL divergence", "From the stage's first weights."),
+    "grad_norm": ("Gradient norm", "Before clipping."),
+    "time_step": ("Time of a step", "Seconds, and dotted, those spent on sampling."),
+}
+_DOTTED = {"total_tokens": "critical_tokens", "g_positive": "g_negative", "time_step": "time_sample"}
+_LOGARITHMIC = {"type": "log", "exponentformat": "e", "hoverformat": ".3~g"}
+
+
+def overall(scores: Sequence[Score]) -> Score:
+    return scores[0] if len(scores) == 1 else average(scores)
+
+
+def evaluation_charts(results: Mapping[str, Sequence[Score]], colours: Mapping[str, str]) -> list[Chart]:
+    charts = [_by_stage(results, colours), _by_usage(results, colours), _by_length(results, colours)]
+    return [chart for chart in charts if chart.data]
+
+
+def training_charts(logs: dict[str, StageLog], colours: Mapping[str, str]) -> list[Chart]:
+    charts = [_metric(logs, metric, colours) for metric in CURVES]
+    charts.insert(4, _accuracy_and_usage(logs))
+    return [chart for chart in charts if chart.data]
+
+
+def curve_chart(metric: str) -> Chart:
+    """Its titles and axes, with no curve yet."""
+    y = SHARE if metric in _SHARES else _LOGARITHMIC if metric in ("logprob_gap", "grad_norm") else {}
+    return Chart(*CURVES[metric], titled("step"), {"hoverformat": ".4~g"} | y)
+
+
+def _metric(logs: dict[str, StageLog], metric: str, colours: Mapping[str, str]) -> Chart:
+    chart = curve_chart(metric)
+    worst = metric == "logprob_gap"  # One bad step matters there, and a mean would hide it.
+    starts = {}
+    for curve in curves(logs, metric, max if worst else fmean):
+        chart.add_curve(curve.stage, colours[curve.stage], curve, smooth=not worst)
+        starts[curve.stage] = curve.before
+    for curve in curves(logs, _DOTTED.get(metric, "")):
+        if curve.stage in starts:
+            chart.add_curve(curve.stage, colours[curve.stage], curve._replace(before=starts[curve.stage]), dash="dot")
+    if worst and not all(value for series in chart.data for value in series["y"]):
+        chart.y = chart.y | {"type": "linear"}  # A gap of exactly zero has no place on a logarithmic axis.
+    chart.rules = {start + 0.5 for start in starts.values() if start}
+    return chart
+
+
+def _accuracy_and_usage(logs: dict[str, StageLog]) -> Chart:
+    caption = "Whether accuracy rises with the use of blocks, or outlasts it."
+    chart = Chart("Accuracy and usage", caption, titled("step"), WHOLE_SHARE)
+    graded = {stage: log for stage, log in logs.items() if {"accuracy", "parallel_ratio"} <= log.columns.keys()}
+    for metric, name, shade in (("accuracy", "accuracy", "ink"), ("parallel_ratio", "parallel ratio", "accent")):
+        for curve in curves(graded, metric):
+            chart.add_curve(name, shade, curve)
+            chart.rules |= {curve.before + 0.5} if curve.before else set()
+    return chart
+
+
+def _by_stage(results: Mapping[str, Sequence[Score]], colours: Mapping[str, str]) -> Chart:
+    """With one benchmark the colours are the stages', and with several they tell the benchmarks apart."""
+    caption = "On the evaluation's problems, with 95% intervals."
+    chart = Chart("Accuracy", caption, named_axis(list(results)), SHARE | {"rangemode": "tozero"})
+    names = list(dict.fromkeys(score.data for scores in results.values() for score in scores if score.accuracy))
+    for number, name in enumerate(names):
+        found = {
+            place: score.accuracy
+            for place, scores in enumerate(results.values())
+            for score in scores
+            if score.data == name and score.accuracy
+        }
+        if len(names) > 1:
+            places = [place + 0.4 * (number / (len(names) - 1) - 0.5) for place in found]
+            chart.add_estimates(name, colour(number), places, list(found.values()), hoverinfo="y+name")
+            continue
+        path = {"x": list(found), "y": [each.value for each in found.values()], "line": {"color": "rule", "width": 2}}
+        chart.data.append(path | {"mode": "lines", "hoverinfo": "skip"})
+        for place, accuracy in found.items():
+            stage = list(results)[place]
+            chart.add_estimates(stage, colours[stage], [place], [accuracy])
+    return chart
+
+
+def _by_usage(results: Mapping[str, Sequence[Score]], colours: Mapping[str, str]) -> Chart:
+    caption = "Each evaluation, by the share of its responses that have a block."
+    chart = Chart(
+        "Accuracy against usage", caption, titled("parallel ratio", **WHOLE_SHARE), SHARE | {"rangemode": "tozero"}
+    )
+    scores = {stage: overall(scores) for stage, scores in results.items()}
+    if any(score.parallel_ratio for score in scores.values()):
+        for stage, score in scores.items():
+            if score.accuracy:
+                chart.add_estimates(stage, colours[stage], [score.parallel_ratio], [score.accuracy])
+    return chart
+
+
+def _by_length(results: Mapping[str, Sequence[Score]], colours: Mapping[str, str]) -> Chart:
+    responses: Counter[tuple[str, int]] = Counter()
+    correct: Counter[tuple[str, int]] = Counter()
+    for stage, scores in results.items():
+        for bucket in (bucket for score in scores for bucket in score.by_length):
+            responses[stage, bucket["from"]] += bucket["responses"]
+            correct[stage, bucket["from"]] += round(bucket["responses"] * bucket["accuracy"])
+    shown = {key: count for key, count in responses.items() if count >= _FEWEST_IN_A_BUCKET}
+    lows = sorted({low for _, low in shown})
+    chart = Chart(
+        "Accuracy by length",
+        f"Larger points hold more responses; those with fewer than {_FEWEST_IN_A_BUCKET} are left out.",
+        titled("tokens", **named_axis([f"{low}–{2 * low - 1}" for low in lows])),
+        SHARE | {"rangemode": "tozero"},
+    )
+    for stage in results:
+        if counts := {low: shown[stage, low] for low in lows if (stage, low) in shown}:
+            sizes = [round(4 + 9 * (count / sum(counts.values())) ** 0.5) for count in counts.values()]
+            chart.legend[stage] = colours[stage]
+            chart.data.append(
+                {
+                    "name": label(stage),
+                    "x": [lows.index(low) for low in counts],
+                    "y": [correct[stage, low] / count for low, count in counts.items()],
+                    "customdata": list(counts.values()),
+                    "hovertemplate": "%{y} of %{customdata}",
+                    "mode": "lines+markers",
+                    "line": {"color": colours[stage], "width": 1.5},
+                    "marker": {"size": sizes, "opacity": 1, "line": {"width": 0}},
+                }
+            )
+    return chart
