@@ -4,7 +4,7 @@ Shapes: T query rows, L keys, H query heads, G key-value heads, D head width; N,
 """
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,16 @@ from anabranch.model.tiles import Keys, Stack
 
 IMPLEMENTATION = "anabranch"
 _SMALL_PLAN_PAIRS = 2**23
+
+
+class Heads(NamedTuple):
+    """All that an attention kernel is specialised for."""
+
+    queries: int
+    groups: int
+    width: int
+    dtype: torch.dtype
+    device: torch.device
 
 
 class Attend(Protocol):
@@ -118,8 +128,10 @@ def _hook(
     **_: Any,
 ) -> tuple[Tensor, None]:
     # Under autocast the rotary embedding leaves queries and keys in fp32.
-    states = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
-    return attend(module.layer_idx, next(states), next(states), next(states), scaling)[None], None
+    if query.dtype != value.dtype or key.dtype != value.dtype:
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+    return attend(module.layer_idx, query, key, value, scaling).unsqueeze(0), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _hook)

@@ -1,5 +1,9 @@
-"""Choosing a device and a precision, and asking how much memory is free."""
+"""Choosing a device and a precision, and managing its memory."""
 
+import ctypes
+import os
+import platform
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -9,6 +13,8 @@ from anabranch.errors import AnabranchError
 from anabranch.settings import suggest
 
 _PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for them
+_LARGEST_KEPT = 2**25  # The most that glibc allows.
 
 
 def choose_device(name: str) -> torch.device:
@@ -34,6 +40,16 @@ def choose_precision(name: str, device: torch.device) -> torch.dtype:
     if name not in _PRECISIONS:
         raise AnabranchError(f"'{name}' is not a precision. {suggest(name, ['auto', *_PRECISIONS])}")
     return _PRECISIONS[name]
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Make glibc reuse what tensors free. It would hand each large one back to the system, and take a page fault on
+    every page of the next. Its own `MALLOC_` variables overrule this."""
+    if platform.libc_ver()[0] == "glibc" and not {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"} & set(os.environ):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT)
+        libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def free_bytes(device: torch.device) -> int:

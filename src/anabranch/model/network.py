@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from anabranch.graph import Stretch
 from anabranch.model import head
-from anabranch.model.attention import Attend
+from anabranch.model.attention import Attend, Heads
+from anabranch.model.devices import keep_freed_memory
 from anabranch.model.head import Bans, Targets
 
 
@@ -40,6 +41,8 @@ class Network(nn.Module):
         super().__init__()
         self.transformer = transformer.eval()  # Dropout would part the trainer from the sampler.
         self.precision = precision
+        if self.device.type == "cpu":
+            keep_freed_memory()
         config = transformer.config
         # Cohere multiplies its logits, and Granite divides them.
         self._logit_scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
@@ -51,6 +54,14 @@ class Network(nn.Module):
     @property
     def output(self) -> nn.Linear:
         return self.transformer.get_output_embeddings()
+
+    @property
+    def heads(self) -> Heads:
+        config = self.transformer.config
+        queries = config.num_attention_heads
+        width = getattr(config, "head_dim", None) or config.hidden_size // queries
+        groups = getattr(config, "num_key_value_heads", None) or queries
+        return Heads(queries, groups, width, self.precision, self.device)
 
     def forward(self, batch: Batch, targets: Targets, bans: Bans) -> Tensor:
         """The targets' log-probabilities, [P]."""

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from anabranch.sampling.sampler import Request
 from anabranch.settings import Decoding
 
+_FIRST_NUCLEUS = 128
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -36,16 +36,16 @@ def draw(logits: Tensor, settings: Sequence[Decoding], keys: Sequence[Sequence[i
 
     A row's key is its request's key, block, path and token index.
     """
-    logprobs = logits.log_softmax(1)
-    weights = logprobs.exp()
+    probabilities = weights = logits.softmax(1)
     narrowed: dict[tuple[int, float], list[int]] = {}
     for row, each in enumerate(settings):
         if each.top_k or each.top_p < 1 or each.temperature == 0:
             narrowed.setdefault((each.top_k if each.temperature else 1, each.top_p), []).append(row)
+    weights = weights.clone() if narrowed else weights
     for (top_k, top_p), rows in narrowed.items():
         weights[rows] = _narrow(weights[rows], top_k, top_p)
     tokens = _race(weights, keys)
-    return tokens.tolist(), logprobs.gather(1, tokens[:, None])[:, 0].tolist()
+    return tokens.tolist(), probabilities.gather(1, tokens[:, None])[:, 0].log().tolist()
 
 
 def likeliest(logits: Tensor, count: int) -> list[tuple[int, float]]:
@@ -55,10 +55,22 @@ def likeliest(logits: Tensor, count: int) -> list[tuple[int, float]]:
 
 
 def _narrow(weights: Tensor, top_k: int, top_p: float) -> Tensor:
-    top, tokens = weights.topk(min(top_k or weights.shape[1], weights.shape[1]))
+    if not top_k:
+        return _nucleus(weights, top_p, _FIRST_NUCLEUS)
+    top, tokens = weights.topk(min(top_k, weights.shape[1]))
     if top_p < 1:
         top = top.masked_fill(top.cumsum(1) - top >= top_p * top.sum(1, keepdim=True), 0)
     return torch.zeros_like(weights).scatter_(1, tokens, top)
+
+
+def _nucleus(weights: Tensor, top_p: float, count: int) -> Tensor:
+    """Most nuclei are small, so sort only the top, and look deeper only in the rows where that was not enough."""
+    top, tokens = weights.topk(min(count, weights.shape[1]))
+    mass = top.cumsum(1)
+    kept = torch.zeros_like(weights).scatter_(1, tokens, top.masked_fill(mass - top >= top_p, 0))
+    if count < weights.shape[1] and (short := mass[:, -1] < top_p).any():
+        kept[short] = _nucleus(weights[short], top_p, 16 * count)
+    return kept
 
 
 def _race(weights: Tensor, keys: Sequence[Sequence[int]]) -> Tensor:
@@ -67,11 +79,15 @@ def _race(weights: Tensor, keys: Sequence[Sequence[int]]) -> Tensor:
     That is an exact draw from 2√V random numbers. Inverting the cumulative distribution needs only one, but then
     rounding in any logit moves every boundary after it, and a change of batch size changes tokens far more often.
     """
-    rows, side = len(weights), math.isqrt(weights.shape[1] - 1) + 1
-    buckets = F.pad(weights, (0, side * side - weights.shape[1])).view(rows, side, side)
+    size = weights.shape[1]
+    side = math.isqrt(size - 1) + 1
+    whole = (size - 1) // side * side
+    totals = torch.cat([weights[:, :whole].unflatten(1, (-1, side)).sum(2), weights[:, whole:].sum(1, keepdim=True)], 1)
     variates = torch.from_numpy(_exponentials(keys, 2 * side)).to(weights.device)
-    bucket = (buckets.sum(2) / variates[:, :side]).argmax(1)
-    return bucket * side + (buckets[torch.arange(rows, device=weights.device), bucket] / variates[:, side:]).argmax(1)
+    first = side * (totals / variates[:, : totals.shape[1]]).argmax(1)
+    tokens = first[:, None] + torch.arange(side, device=weights.device)
+    members = weights.gather(1, tokens.clamp(max=size - 1)).masked_fill_(tokens >= size, 0)
+    return first + (members / variates[:, side:]).argmax(1)
 
 
 def _exponentials(keys: Sequence[Sequence[int]], count: int) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from anabranch.draft import Branch
 from anabranch.model.devices import free_bytes
-from anabranch.model.frozen import can_pack, choose_kernel
+from anabranch.model.frozen import can_pack, choose_kernel, usable
 from anabranch.model.model import Model
 from anabranch.sampling.draw import Choice
 from anabranch.sampling.runner import Runner
@@ -34,9 +34,8 @@ class Engine:
     def __init__(self, model: Model, settings: EngineSettings | None = None) -> None:
         self.model = model
         self.settings = settings = settings or EngineSettings()
-        self.kernel = choose_kernel(model.network) if settings.kernel == "auto" else settings.kernel
-        if not can_pack(model.network):
-            self.kernel = "plain"
+        network, asked = model.network, settings.kernel
+        self.kernel = choose_kernel(network) if asked == "auto" else usable(network, asked)
         self.computed_tokens = 0
         self._live: tuple[Scheduler, Runner] | None = None
 
@@ -100,10 +99,7 @@ class Engine:
 def pool_tokens(model: Model, reserved_bytes: int = 0) -> int:
     """How many tokens fit in half of the memory that is free once the sampler has its copy of the weights."""
     network, config = model.network, model.network.transformer.config
-    heads = config.num_attention_heads
-    width = (getattr(config, "num_key_value_heads", None) or heads) * (
-        getattr(config, "head_dim", None) or config.hidden_size // heads
-    )
+    width = network.heads.groups * network.heads.width
     size = network.precision.itemsize
     copied = can_pack(network) or network.output.weight.dtype != network.precision
     free = free_bytes(network.device) - reserved_bytes - copied * size * sum(p.numel() for p in network.parameters())

@@ -1,0 +1,58 @@
+"""Holds a kernel to its plain twin before it is trusted."""
+
+from array import array
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from anabranch.graph import Segment, Stretch
+from anabranch.model.attention import Heads, PlainAttention
+from anabranch.model.pool import OverPool, Pool, gathering
+from anabranch.model.tiles import Keys
+from anabranch.progress import log
+
+Pairs = Sequence[tuple[Tensor, Tensor]]
+"""What a kernel gave, and what its twin did."""
+
+
+def random_states(heads: Heads, rows: int) -> list[Tensor]:
+    """Queries, keys and values."""
+    generator = torch.Generator().manual_seed(rows)
+    counts = (heads.queries, heads.groups, heads.groups)
+    drawn = (torch.randn(rows, count, heads.width, generator=generator) for count in counts)
+    return [states.to(heads.device, heads.dtype) for states in drawn]
+
+
+def passes(kernel: str, trial: Callable[[], Pairs], precision: torch.dtype) -> bool:
+    tolerance = 1e-4 if precision == torch.float32 else 3e-2
+    try:
+        pairs = [(found.float(), expected.float()) for found, expected in trial()]
+        if all((found - expected).norm() <= tolerance * expected.norm() for found, expected in pairs):
+            return True
+        reason = "its results differ from the plain routine's"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Compilers and drivers raise all kinds.
+        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    log.warning(f"Going on more slowly without {kernel} ({reason}).")
+    return False
+
+
+def trial_graph() -> tuple[list[Stretch], Keys]:
+    """A prompt, three paths and their join, with lengths on both sides of the kernels' block sizes."""
+    prompt = Segment([0] * 140)
+    paths = [Segment([0] * length, [prompt]) for length in (1, 150, 33)]
+    keys, rows = {}, 0
+    for segment in (prompt, *paths, Segment([0] * 9, paths)):
+        keys[segment] = array("q", range(rows, rows := rows + len(segment.ids)))
+    return [Stretch(segment, 0, len(segment.ids)) for segment in keys], keys
+
+
+def pool_trial(kernel: OverPool, heads: Heads) -> Pairs:
+    stretches, in_order = trial_graph()
+    rows = sum(map(len, in_order.values()))
+    slots = {segment: array("q", (rows - 1 - row for row in own)) for segment, own in in_order.items()}
+    states = random_states(heads, rows)
+    found = kernel(stretches, slots, Pool(rows, heads))(0, *states, None)
+    return [(found, gathering(stretches, slots, Pool(rows, heads), PlainAttention)(0, *states, None))]

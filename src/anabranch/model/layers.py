@@ -1,0 +1,46 @@
+"""Recognises the two layers that most decoders share, by what their classes compute and not by their names."""
+
+from collections.abc import Callable
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_GATED_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+
+
+def is_rms_norm(module: nn.Module) -> bool:
+    return hasattr(module, "variance_epsilon") and _normalises(type(module))
+
+
+def is_swiglu(module: nn.Module) -> bool:
+    """`down_proj(silu(gate_proj(x)) * up_proj(x))`."""
+    parts = dict(module.named_children())
+    return parts.keys() == _GATED_PARTS and _gates(type(module), type(parts["act_fn"]))
+
+
+@cache
+def _normalises(kind: Any) -> bool:
+    weight = torch.arange(4.0, device="cpu")
+    stand_in = SimpleNamespace(weight=weight, variance_epsilon=0.5)
+    return _agree(lambda states: kind.forward(stand_in, states), lambda states: F.rms_norm(states, [4], weight, 0.5))
+
+
+@cache
+def _gates(kind: Any, activation: Any) -> bool:
+    def found(states: Tensor) -> Tensor:
+        parts = {"gate_proj": torch.neg, "up_proj": torch.square, "down_proj": torch.sinh, "act_fn": activation()}
+        return kind.forward(SimpleNamespace(**parts), states)
+
+    return _agree(found, lambda states: (F.silu(-states) * states.square()).sinh())
+
+
+def _agree(found: Callable[[Tensor], Tensor], expected: Callable[[Tensor], Tensor]) -> bool:
+    states = torch.linspace(-2, 3, 8, device="cpu").view(1, 2, 4)
+    try:
+        return torch.allclose(found(states), expected(states), atol=1e-6)
+    except (AttributeError, TypeError, RuntimeError):  # It needs more than the stand-in has, so it does more.
+        return False

@@ -1,0 +1,86 @@
+"""The KV pool's tensors, and attention over them: what the in-place kernels are told, and their plain twin.
+
+Shapes: T rows of a pass, G key-value heads, D head width.
+"""
+
+from array import array
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from anabranch.graph import Segment, Stretch
+from anabranch.model.attention import Attend, Heads, TiledAttention
+from anabranch.model.tiles import Keys
+
+
+class Pool(dict[int, tuple[Tensor, Tensor]]):
+    """Each layer's keys and values, [slots, G, D], allocated when the layer first asks."""
+
+    def __init__(self, slots: int, heads: Heads) -> None:
+        self.slots, self.heads = slots, heads
+
+    def __missing__(self, layer: int) -> tuple[Tensor, Tensor]:
+        _, groups, width, dtype, device = self.heads
+        keys = torch.empty(self.slots, groups, width, dtype=dtype, device=device)
+        return self.setdefault(layer, (keys, torch.empty_like(keys)))
+
+
+OverPool = Callable[[Sequence[Stretch], Keys, Pool], Attend]
+"""Makes the attention of one pass, which writes the pass's keys and values to the pool and then reads it."""
+
+
+class Reach(NamedTuple):
+    """What each row of a pass sees, as flat lists. A segment's slots stand once, however many rows see them."""
+
+    written: "array[int]"
+    """[T], the slot of each row."""
+    bounds: "array[int]"
+    """[T + 1], where each row's runs begin."""
+    runs: "array[int]"
+    """Pairs of a start in `slots` and a length: one for each ancestor, and one for the row's own segment."""
+    slots: "array[int]"
+
+    @classmethod
+    def of(cls, stretches: Sequence[Stretch], keys: Keys) -> Self:
+        written, bounds, runs, slots = array("q"), array("q", [0]), array("q"), array("q")
+        starts: dict[Segment, int] = {}
+        for segment, start, stop in stretches:
+            seen = array("q")
+            for each in (*segment.ancestors, segment):
+                if each not in starts:
+                    starts[each] = len(slots)
+                    slots += keys[each]
+                seen.extend((starts[each], len(each.ids)))
+            written += keys[segment][start:stop]
+            for length in range(start + 1, stop + 1):
+                seen[-1] = length
+                runs += seen
+                bounds.append(len(runs) // 2)
+        return cls(written, bounds, runs, slots)
+
+
+def as_tensor(values: "array[int]") -> Tensor:
+    return torch.frombuffer(values, dtype=torch.int64)
+
+
+def gathering(
+    stretches: Sequence[Stretch],
+    keys: Keys,
+    pool: Pool,
+    attention: Callable[[Sequence[Stretch], Keys, torch.device], Attend] = TiledAttention,
+) -> Attend:
+    """An `OverPool` for any device, which copies out the keys that each tile sees."""
+    over_pool, fresh = attention(stretches, keys, pool.heads.device), array("q")
+    for segment, start, stop in stretches:
+        fresh += keys[segment][start:stop]
+    written = as_tensor(fresh).to(pool.heads.device)
+
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        all_keys, all_values = pool[layer]
+        return over_pool(
+            layer, query, all_keys.index_copy_(0, written, key), all_values.index_copy_(0, written, value), scale
+        )
+
+    return attend
