@@ -1,7 +1,9 @@
 """`generate` and `evaluate`: using a model without training it."""
 
 import hashlib
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
+from typing import cast
 
 from anabranch import files, progress
 from anabranch.data import Data, Source, load_problems
@@ -11,10 +13,12 @@ from anabranch.evaluation.graded import sample_graded
 from anabranch.evaluation.settings import EvalSettings
 from anabranch.grading import Grader
 from anabranch.grading.rewards import RewardFunction
-from anabranch.model.model import Model, as_model
+from anabranch.model.model import Model
 from anabranch.problem import Problem
 from anabranch.sampling.engine import Engine
+from anabranch.sampling.remote import open_sampler
 from anabranch.sampling.sampler import requests_for
+from anabranch.sampling.stream import Watch, Watched
 from anabranch.settings import EngineSettings, Prompt, Sampling
 from anabranch.trace import Trace
 
@@ -29,10 +33,12 @@ def generate(
     sampling: Sampling | None = None,
     engine: EngineSettings | None = None,
     out: str | Path | None = None,
+    view: AbstractContextManager[Watch] | None = None,
 ) -> list[Trace]:
     """Answer one problem or a data set. The traces come in order, graded where there is a gold.
 
-    The keys that `sampling` sets replace the model's own.
+    The keys that `sampling` sets replace the model's own. With `engine.remote`, servers sample, and no weights are
+    loaded. On the local engine, a `view` takes the progress bar's place and is shown each step's tokens.
     """
     if (problem is None) == (data is None):
         raise AnabranchError("Give either a problem or a data set.")
@@ -42,14 +48,18 @@ def generate(
     if out is not None:
         files.check_output(Path(out), source and source.source)
     problems = load_problems(source, need_answer=False) if source else [Problem("0", problem or "")]
-    model = as_model(model)
-    sampling = model.sampling_with(sampling)
-    requests = requests_for(model, problems, model.prompt_with(prompt), sampling, samples)
+    policy, sampler = open_sampler(model, engine)
+    requests = requests_for(policy, problems, policy.prompt_with(prompt), policy.sampling_with(sampling), samples)
     finished = {}
-    with Grader() as grader, progress.bar("generate", len(requests)) as advance:
-        for request, trace in sample_graded(Engine(model, engine), grader, requests):
+    with Grader() as grader, ExitStack() as shown:
+        if view and isinstance(sampler, Engine):
+            sampler, advance = Watched(sampler, shown.enter_context(view)), None
+        else:
+            advance = shown.enter_context(progress.bar("generate", len(requests)))
+        for request, trace in sample_graded(sampler, grader, requests):
             finished[request] = trace
-            advance()
+            if advance:
+                advance()
     traces = [finished[request] for request in requests]
     if out is not None:
         files.write_lines(Path(out), (trace.to_row() for trace in traces))
@@ -81,13 +91,13 @@ def evaluate(
     benchmarks = settings.load()
     if not benchmarks:
         raise AnabranchError("Name a data set or a protocol to evaluate on.")
-    model = as_model(model)
-    sampling = model.sampling.replace(**settings.sampling_changes | (sampling or Sampling()).given())
-    prompt = model.prompt_with(prompt)
+    policy, sampler = open_sampler(model, engine)
+    sampling = policy.sampling.replace(**settings.sampling_changes | (sampling or Sampling()).given())
+    prompt = policy.prompt_with(prompt)
     if out is None and under is not None:
-        identity = repr((model.fingerprint(), prompt.identity(), sampling.identity(), benchmarks)).encode(
+        identity = repr((policy.fingerprint(), prompt.identity(), sampling.identity(), benchmarks)).encode(
             errors="replace"
         )
         out = Path(under) / f"eval-{hashlib.blake2b(identity, digest_size=4).hexdigest()}"
     folder = None if out is None else Path(out)
-    return run_evaluation(model, Engine(model, engine), benchmarks, settings, prompt, sampling, folder)
+    return run_evaluation(cast(Model, policy), sampler, benchmarks, settings, prompt, sampling, folder)

@@ -146,8 +146,50 @@ class Sampling(Decoding):
     """Seed of the random numbers."""
 
 
+class EndpointSettings(Settings):
+    """How an endpoint is called. They do not change what it replies."""
+
+    concurrency: int = Field(default=8, ge=1, le=1024)
+    """Most requests to an endpoint at once."""
+    timeout: float = Field(default=600, gt=0, le=86400)
+    """Seconds that one request to an endpoint may take."""
+    retries: int = Field(default=5, ge=0, le=100)
+    """Further attempts after a time-out, a busy or failing server, or an empty or malformed reply."""
+    backoff: float = Field(default=1, ge=0)
+    """Seconds before the first retry. Each later wait is twice as long."""
+    key_variable: str = "OPENAI_API_KEY"
+    """The name of the environment variable that holds the endpoint's key."""
+
+
+class Remote(EndpointSettings):
+    """Servers that sample in place of the local engine. An address, or a list of them, stands for `urls`."""
+
+    urls: list[str] = Field(min_length=1)
+    """Sample on these servers of vLLM, SGLang or llama.cpp, which all serve the model."""
+    served_model: str | None = None
+    """The servers' name for the model; by default the first that they list."""
+    concurrency: int = Field(default=64, ge=1, le=1024)
+    """Most requests to each server at once."""
+    timeout: float = Field(default=600, gt=0, le=86400)
+    """Seconds that one request to a server may take. It asks for at most 2,048 tokens."""
+    retries: int = Field(default=5, ge=0, le=100)
+    """Further attempts once a request has failed on every server."""
+    key_variable: str = "ANABRANCH_REMOTE_KEY"
+    """The name of the environment variable that holds the servers' key."""
+    admin_key_variable: str = "SGLANG_ADMIN_API_KEY"
+    """Likewise for the key that lets training replace an SGLang server's weights, where that is another."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_addresses(cls, values: Any) -> Any:
+        values = {"urls": values} if isinstance(values, str | list | tuple) else values
+        if isinstance(values, Mapping) and isinstance(values.get("urls"), str):
+            return {**values, "urls": [values["urls"]]}
+        return values
+
+
 class EngineSettings(Settings):
-    """How the local engine uses the machine. They change its speed, and not what it samples."""
+    """Where sampling runs. Apart from `remote`, these change the local engine's speed and not what it samples."""
 
     pool_tokens: int | None = Field(default=None, ge=1)
     """Tokens in the KV pool; by default what fits in half of the free memory."""
@@ -155,5 +197,7 @@ class EngineSettings(Settings):
     """Most responses in progress at once."""
     max_pass_tokens: int = Field(default=2048, ge=1)
     """Most tokens in one forward pass."""
-    kernel: Literal["auto", "plain", "packed"] = "auto"
-    """Matrix routine on a CPU; `auto` times both at the start."""
+    kernel: Literal["auto", "plain", "packed", "compiled"] = "auto"
+    """`compiled` is our C or Triton kernels, `packed` takes oneDNN's products on a CPU, and `auto` times them."""
+    remote: Remote | None = None
+    """Sample on other servers. The keys above are then unused."""

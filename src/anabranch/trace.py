@@ -14,6 +14,18 @@ from anabranch.settings import Join, Sampling
 
 VERSION = 1
 
+LogprobKind = Literal["tempered", "raw", "narrowed"]
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What drew a remote trace."""
+
+    server: str
+    """`vllm`, `sglang` or `llama.cpp`."""
+    logprobs: LogprobKind
+    """`tempered` as in a local trace, `raw` before bans and temperature, or `narrowed` after top-k and top-p too."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Trace:
@@ -31,13 +43,18 @@ class Trace:
     ids: list[int]
     """The response in reading order, with its end token."""
     logprobs: list[float | None]
-    """One for each id, after bans and temperature and before top-k and top-p. None where the runtime forced it."""
+    """One for each id, after bans and temperature and before top-k and top-p. None where the runtime forced it.
+
+    A remote trace's are its server's, and `remote.logprobs` says where in sampling they were taken.
+    """
     finish: Literal["stop", "length"]
     grammar: Grammar
     prefill: str = ""
     """A thinking tag that the chat template left open, and so belongs in front of `text`."""
     tag_names: dict[str, str] = field(default_factory=dict)
     """What the prompt called `think` and `answer`, where it renamed them."""
+    remote: Provenance | None = None
+    """Set where another server drew the response, which is then neither exact nor repeatable."""
     benchmark: str | None = None
     extracted: str | None = None
     verdict: str | None = None
@@ -80,6 +97,7 @@ class Trace:
         return {"version": VERSION, **stored} | {
             "sampling": self.sampling.model_dump(),
             "grammar": asdict(self.grammar),
+            "remote": self.remote and asdict(self.remote),
             "join": self.join,
             "total_tokens": self.total_tokens,
             "critical_tokens": self.critical_tokens,
@@ -92,6 +110,8 @@ class Trace:
             stored = {each.name: row[each.name] for each in fields(cls) if each.name in row}
             stored["sampling"] = Sampling.parse(row["sampling"], "sampling")
             stored["grammar"] = Grammar(**{name: tuple(ids) for name, ids in row["grammar"].items()})
+            if remote := row.get("remote"):
+                stored["remote"] = Provenance(remote["server"], remote["logprobs"])
             return cls(**stored)
         except (KeyError, TypeError) as error:
             raise AnabranchError(f"The trace of problem {row.get('id')} is incomplete: {error}") from None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from anabranch.errors import AnabranchError
-from anabranch.settings import Prompt, Settings, read_template
+from anabranch.settings import EngineSettings, Prompt, Remote, Settings, read_template
 
 if TYPE_CHECKING:
     from anabranch.data import Data
@@ -23,6 +23,7 @@ Source = Annotated[
 Out = Annotated[Path, typer.Option(metavar="FILE", help="The JSON Lines file to write.")]
 ModelName = Annotated[str, typer.Option("--model", metavar="M", help="A Hub id, a model's folder or a run's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_REMOTE_FLAGS = ("urls", "served_model", "concurrency", "timeout", "retries", "backoff", "key_variable")
 
 
 class Reading(NamedTuple):
@@ -74,6 +75,17 @@ class Machine(NamedTuple):
 
         return load_model(name, device=self.device, precision=self.precision)
 
+    def load_unless_served(self, name: str, engine: EngineSettings) -> "Model | str":
+        if not engine.remote:
+            return self.load(name)
+        if self != Machine():
+            raise AnabranchError("--device and --precision are the server's to choose under --remote.")
+        return name
+
+
+class ServedEngine(EngineSettings):
+    """As a parameter's type, it adds the flags of `remote` to the engine's. The command gets `EngineSettings`."""
+
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Turn each parameter whose type is one of the groups above, or a settings class, into a flag for each field."""
@@ -85,8 +97,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     def expanded(**given: Any) -> None:
         for name, flags in groups.items():
             values = {flag.name: value for flag in flags if (value := given.pop(flag.name)) is not None}
-            group = own[name].annotation
-            given[name] = group.parse(values) if issubclass(group, Settings) else group(**values)
+            given[name] = _group_of(own[name].annotation, values)
         command(**given)
 
     expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -99,12 +110,26 @@ def _flags_of(group: Any) -> list[inspect.Parameter]:
         return [each.replace(kind=each.KEYWORD_ONLY) for each in inspect.signature(group).parameters.values()]
     if not (isinstance(group, type) and issubclass(group, Settings)):
         return []
+    fields = {name: field for name, field in group.model_fields.items() if name != "remote"}
+    if group is ServedEngine:
+        fields |= {name: Remote.model_fields[name] for name in _REMOTE_FLAGS}
     flags = []
-    for name, field in group.model_fields.items():
+    for name, field in fields.items():
         kind: Any = field.annotation
-        option = Annotated[kind | None, typer.Option(help=(field.description or "").replace("`", ""))]
+        text = (field.description or "").replace("`", "")
+        flag = typer.Option("--remote", metavar="URL", help=f"{text} Repeat it for each.") if name == "urls" else None
+        option = Annotated[kind | None, flag or typer.Option(help=text)]
         flags.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option))
     return flags
+
+
+def _group_of(group: Any, values: dict[str, Any]) -> Any:
+    if group is not ServedEngine:
+        return group.parse(values) if issubclass(group, Settings) else group(**values)
+    remote = {name: values.pop(name) for name in _REMOTE_FLAGS if name in values}
+    if remote and "urls" not in remote:
+        raise AnabranchError(f"--{next(iter(remote)).replace('_', '-')} needs --remote.")
+    return EngineSettings.parse(values | ({"remote": remote} if remote else {}))
 
 
 def parse_change(text: str) -> tuple[str, Any]:

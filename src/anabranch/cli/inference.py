@@ -9,7 +9,7 @@ import typer
 
 from anabranch.cli import flags
 from anabranch.errors import AnabranchError
-from anabranch.settings import EngineSettings, Sampling
+from anabranch.settings import Sampling
 
 
 @flags.with_groups
@@ -24,7 +24,7 @@ def generate(
     asking: flags.Asking,
     reading: flags.Reading,
     machine: flags.Machine,
-    engine: EngineSettings,
+    engine: flags.ServedEngine,
     as_json: flags.Json = False,
 ) -> None:
     if (problem is None) == (data is None):
@@ -32,12 +32,21 @@ def generate(
     prompt = asking.changes()
 
     from anabranch import inference
-    from anabranch.cli import display
+    from anabranch.cli import display, live
 
     source = None if data is None else reading.data(data)
-    loaded = machine.load(model)
+    loaded = machine.load_unless_served(model, engine)
+    view = live.watching() if problem is not None and samples == 1 and sys.stdout.isatty() and not as_json else None
     traces = inference.generate(
-        loaded, problem, data=source, samples=samples, prompt=prompt, sampling=sampling, engine=engine, out=out
+        loaded,
+        problem,
+        data=source,
+        samples=samples,
+        prompt=prompt,
+        sampling=sampling,
+        engine=engine,
+        out=out,
+        view=view,
     )
     for trace in traces if out is None or problem is not None else ():
         if as_json:
@@ -70,7 +79,7 @@ def evaluate(
     asking: flags.Asking,
     reading: flags.Reading,
     machine: flags.Machine,
-    engine: EngineSettings,
+    engine: flags.ServedEngine,
     as_json: flags.Json = False,
 ) -> None:
     prompt = asking.changes()
@@ -81,7 +90,7 @@ def evaluate(
 
     sources = [reading.data(source) for source in (*(data or ()), *(more or ()))]
     evaluation = inference.evaluate(
-        machine.load(model),
+        machine.load_unless_served(model, engine),
         *sources,
         protocol=protocol,
         samples=samples,

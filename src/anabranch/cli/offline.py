@@ -8,8 +8,7 @@ import typer
 
 from anabranch.cli import flags
 from anabranch.errors import AnabranchError
-from anabranch.sampling.chat import EndpointSettings
-from anabranch.settings import EngineSettings, Sampling
+from anabranch.settings import EndpointSettings, Sampling
 
 if TYPE_CHECKING:
     from anabranch.offline import Tally
@@ -38,7 +37,7 @@ def select(
     asking: flags.Asking,
     reading: flags.Reading,
     machine: flags.Machine,
-    engine: EngineSettings,
+    engine: flags.ServedEngine,
     as_json: flags.Json = False,
 ) -> None:
     """Keep the hard problems: those with long responses, not all of them correct."""
@@ -49,7 +48,7 @@ def select(
         if model is None or attempts or len(data) > 1:
             raise AnabranchError("--pilot takes one source and --model, and no --attempts.")
 
-        loaded, log = machine.load(model), out.with_name(f"{out.name}.pilot")
+        loaded, log = machine.load_unless_served(model, engine), out.with_name(f"{out.name}.pilot")
         offline.sample(
             data[0], loaded, log, samples=pilot, prompt=asking.changes(), sampling=sampling, engine=engine, pilot=True
         )
@@ -70,7 +69,7 @@ def sample(
     asking: flags.Asking,
     reading: flags.Reading,
     machine: flags.Machine,
-    engine: EngineSettings,
+    engine: flags.ServedEngine,
     as_json: flags.Json = False,
 ) -> None:
     """Sample responses to each problem. Running it again resumes."""
@@ -81,7 +80,7 @@ def sample(
     from anabranch import offline
 
     data = reading.data(source)
-    loaded = machine.load(model)
+    loaded = machine.load_unless_served(model, engine)
     part = int(share[1]), int(share[2])
     _show(
         offline.sample(data, loaded, out, samples=samples, shard=part, prompt=prompt, sampling=sampling, engine=engine),

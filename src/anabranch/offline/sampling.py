@@ -15,7 +15,7 @@ from anabranch.settings import EngineSettings, Prompt, Sampling, differences
 
 if TYPE_CHECKING:
     from anabranch.model.model import Model
-    from anabranch.sampling.sampler import Sampler
+    from anabranch.sampling.sampler import Policy, Sampler
 
 
 def sample(
@@ -34,8 +34,7 @@ def sample(
 
     A `pilot` sample has random numbers of its own, so that selecting by it does not bias the main one.
     """
-    from anabranch.model.model import as_model
-    from anabranch.sampling.engine import Engine
+    from anabranch.sampling.remote import open_sampler
 
     data, out, (share, shares) = Data.parse(data), Path(out), shard
     if not 1 <= share <= shares:
@@ -44,14 +43,14 @@ def sample(
         raise AnabranchError(f"samples must be at least 1, not {samples}.")
     files.check_output(out, data.source)
     problems = load_problems(data, purpose="train")[share - 1 :: shares]
-    model = as_model(model)
-    settings = model.prompt_with(prompt), model.sampling_with(sampling)
-    return sample_into(out, model, Engine(model, engine), problems, *settings, samples, step=int(pilot))
+    policy, sampler = open_sampler(model, engine)
+    settings = policy.prompt_with(prompt), policy.sampling_with(sampling)
+    return sample_into(out, policy, sampler, problems, *settings, samples, step=int(pilot))
 
 
 def sample_into(
     out: Path,
-    model: "Model",
+    model: "Policy",
     sampler: "Sampler",
     problems: Sequence[Problem],
     prompt: Prompt,

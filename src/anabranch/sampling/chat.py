@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from pydantic import Field
-
 from anabranch.errors import AnabranchError
 from anabranch.markup import for_grading
 from anabranch.problem import Problem
-from anabranch.settings import EngineSettings, Prompt, Sampling, Settings
+from anabranch.settings import EndpointSettings as EndpointSettings
+from anabranch.settings import EngineSettings, Prompt, Sampling
 
 if TYPE_CHECKING:
     from anabranch.model.model import Model
@@ -54,21 +53,6 @@ class Chat(Protocol):
 
     def ask(self, questions: Iterable[Question]) -> Iterator[tuple[Question, Reply | Failure]]:
         """Yield each outcome when it is known, in any order. A fault that every question would meet is raised."""
-
-
-class EndpointSettings(Settings):
-    """How an endpoint is called. They do not change what it replies."""
-
-    concurrency: int = Field(default=8, ge=1, le=1024)
-    """Most requests to an endpoint at once."""
-    timeout: float = Field(default=600, gt=0, le=86400)
-    """Seconds that one request to an endpoint may take."""
-    retries: int = Field(default=5, ge=0, le=100)
-    """Further attempts after a time-out, a busy or failing server, or an empty or malformed reply."""
-    backoff: float = Field(default=1, ge=0)
-    """Seconds before the first retry. Each later wait is twice as long."""
-    key_variable: str = "OPENAI_API_KEY"
-    """The name of the environment variable that holds the endpoint's key."""
 
 
 class LocalChat:

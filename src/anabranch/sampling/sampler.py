@@ -4,12 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from anabranch.draft import Draft
 from anabranch.errors import AnabranchError
 from anabranch.grammar import Grammar
-from anabranch.model.model import Model
+from anabranch.model.codec import Codec
 from anabranch.problem import Problem
 from anabranch.settings import Prompt, Sampling
-from anabranch.trace import Trace
+from anabranch.trace import Provenance, Trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,20 @@ class Request:
     tag_names: dict[str, str] = field(default_factory=dict)
     alternatives: int = 0
     """How many of the likeliest tokens the engine reports beside each one that it draws."""
+
+
+class Policy(Protocol):
+    """What asking for traces and storing them needs of a model, wherever its weights are. A `Model` is one."""
+
+    codec: Codec
+    context: int
+    sampling: Sampling
+
+    def prompt_with(self, changes: Prompt | str | None) -> Prompt: ...
+
+    def sampling_with(self, changes: Sampling | None) -> Sampling: ...
+
+    def fingerprint(self) -> str: ...
 
 
 class Sampler(Protocol):
@@ -56,7 +71,7 @@ def check_context(context: int, problem: Problem, prompt_ids: Sequence[int], sam
 
 
 def requests_for(
-    model: Model, problems: Iterable[Problem], prompt: Prompt, sampling: Sampling, samples: int
+    model: Policy, problems: Iterable[Problem], prompt: Prompt, sampling: Sampling, samples: int
 ) -> list[Request]:
     """`samples` requests for each problem, all checked before any work starts."""
     check_sampling(model.codec.grammar, sampling)
@@ -68,3 +83,23 @@ def requests_for(
             Request(problem, prompt_ids, sampling, sample, tag_names=prompt.tag_names) for sample in range(samples)
         ]
     return requests
+
+
+def trace_of(request: Request, draft: Draft, codec: Codec, remote: Provenance | None = None) -> Trace:
+    return Trace(
+        id=request.problem.id,
+        sample=request.sample,
+        problem=request.problem.text,
+        answer=request.problem.answer,
+        text=codec.decode(draft.trunk.ids),
+        sampling=request.sampling,
+        prompt_ids=request.prompt_ids,
+        ids=draft.trunk.ids,
+        logprobs=draft.trunk.logprobs,
+        finish=draft.finish,
+        grammar=codec.grammar,
+        prefill=codec.prefill(request.prompt_ids, request.tag_names),
+        tag_names=request.tag_names,
+        remote=remote,
+        benchmark=request.problem.benchmark,
+    )

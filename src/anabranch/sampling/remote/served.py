@@ -1,0 +1,53 @@
+"""A model whose weights are on a server: its tokenizer, its shape and its defaults."""
+
+import hashlib
+from pathlib import Path
+
+from anabranch.model import architecture, sources
+from anabranch.model.model import Model, load_codec, read_defaults
+from anabranch.settings import Prompt, Sampling, read_template
+
+_PLACES_READ = 997
+
+
+class ServedModel:
+    """A `Policy`. Given a name, it reads only the small files of the model's folder."""
+
+    def __init__(self, model: Model | str | Path) -> None:
+        self._source = model
+        if isinstance(model, Model):
+            config = model.network.transformer.config
+            self.codec, self.prompt, self.sampling = model.codec, model.prompt, model.sampling
+        else:
+            config, self.codec = sources.read_config(model), load_codec(model)
+            untrained = Prompt(template="baseline"), Sampling(fork="never")
+            self.prompt, self.sampling = read_defaults(model) or (
+                (Prompt(), Sampling()) if self.codec.grammar.tags else untrained
+            )
+        self.context = architecture.context_length(config.get_text_config())
+        self.rows: int = config.get_text_config().vocab_size
+        """Of the embedding, which may have more than the tokenizer has tokens."""
+        self.served_as = ""
+        """What the servers say that they are, once they have been asked."""
+
+    def prompt_with(self, changes: Prompt | str | None) -> Prompt:
+        if isinstance(changes, str):
+            return self.prompt.replace(template=read_template(changes, Path()))
+        return self.prompt.replace(**changes.given()) if changes else self.prompt
+
+    def sampling_with(self, changes: Sampling | None) -> Sampling:
+        return self.sampling.replace(**changes.given()) if changes else self.sampling
+
+    def fingerprint(self) -> str:
+        """Servers name their weights and do not describe them, so any weights that are here stand in for theirs."""
+        if isinstance(self._source, Model):
+            return f"{self._source.fingerprint()} on {self.served_as}"
+        source = sources.locate(self._source)
+        digest = hashlib.blake2b(b"" if Path(source).is_dir() else source.encode(), digest_size=8)
+        for path in sorted(Path(source).glob("*.safetensors")):
+            size = path.stat().st_size
+            with path.open("rb", buffering=0) as file:
+                for place in range(0, size, size // _PLACES_READ + 1):
+                    file.seek(place)
+                    digest.update(file.read(16))
+        return f"{digest.hexdigest()} on {self.served_as}"
