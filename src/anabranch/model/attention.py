@@ -4,6 +4,7 @@ Shapes: T query rows, L keys, H query heads, G key-value heads, D head width; N,
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -17,6 +18,7 @@ from anabranch.model.tiles import Keys, Stack
 
 IMPLEMENTATION = "anabranch"
 _SMALL_PLAN_PAIRS = 2**23
+_ATEN = torch.ops.aten
 
 
 class Heads(NamedTuple):
@@ -38,64 +40,90 @@ class TiledAttention:
     """Attention for one batch, in all layers. A small batch keeps its masks; a long one rebuilds them as needed."""
 
     def __init__(self, stretches: Sequence[Stretch], keys: Keys, device: torch.device) -> None:
-        self.plan = tiles.plan(stretches, keys, device)
-        self._small = self.plan.pairs <= _SMALL_PLAN_PAIRS
+        self.stretches, self.keys, self._device = stretches, keys, device
         self._biases: dict[tuple[int, int], Tensor] = {}
 
+    @cached_property
+    def plan(self) -> tiles.Plan:
+        return tiles.plan(self.stretches, self.keys, self._device)
+
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        if self._small:
-            return self.forward(query, key, value, scale)
-        return _Recomputed.apply(query, key, value, scale, self)
+        return _Regathered.apply(query, key, value, scale, self)
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        outputs = [self.attend(stack, *_fetch(stack, query, key, value), scale) for stack in self.plan.stacks]
-        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).index_select(0, self.plan.order)
-
-    def attend(self, stack: Stack, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        """[N·R, H, D], [N·K, G, D], [N·K, G, D] -> [N·R, H, D]."""
-        (count, rows), heads, groups = stack.rows.shape, query.shape[1], key.shape[1]
-        share = heads // groups
+    def inputs(self, stack: Stack, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The stack's queries [N, G, R·H/G, D], keys and values [N, G, K, D], and mask as a bias."""
+        groups = key.shape[1]
+        share = query.shape[1] // groups
         bias = self._biases.get((id(stack), share))
         if bias is None:
             bias = torch.where(stack.mask(), 0.0, -torch.inf).to(query.dtype).repeat_interleave(share, dim=1)[:, None]
-            if self._small:
+            if self.plan.pairs <= _SMALL_PLAN_PAIRS:
                 self._biases[id(stack), share] = bias
-        # Heads that share keys become extra rows, so that each key is read once.
-        query = query.view(count, rows, groups, share, -1).transpose(1, 2).flatten(2, 3)
-        key, value = (states.unflatten(0, (count, -1)).transpose(1, 2) for states in (key, value))
-        output = F.scaled_dot_product_attention(query, key, value, attn_mask=bias, scale=scale)
-        return output.unflatten(2, (rows, share)).transpose(1, 2).reshape(count * rows, heads, -1)
+        key, value = (_fold(states.index_select(0, stack.keys.flatten()), stack, groups) for states in (key, value))
+        return _fold(query.index_select(0, stack.rows.flatten()), stack, groups), key, value, bias
 
 
-def _fetch(stack: Stack, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    keys = stack.keys.flatten()
-    return query.index_select(0, stack.rows.flatten()), key.index_select(0, keys), value.index_select(0, keys)
+def _fold(states: Tensor, stack: Stack, groups: int) -> Tensor:
+    """[N·R, H, D] -> [N, G, R·H/G, D]. Heads that share keys become extra rows, so that each key is read once."""
+    _, heads, width = states.shape
+    return states.view(len(stack.rows), -1, groups, heads // groups, width).transpose(1, 2).flatten(2, 3)
 
 
-class _Recomputed(torch.autograd.Function):
-    """Keeps only its inputs. Masks and gathered keys would grow with the square of the length."""
+def _unfold(states: Tensor, heads: int) -> Tensor:
+    _, groups, _, width = states.shape
+    return states.unflatten(2, (-1, heads // groups)).transpose(1, 2).reshape(-1, heads, width)
+
+
+class _Regathered(torch.autograd.Function):
+    """Keeps no masks and no gathered keys, which would grow with the square of the length.
+
+    The CPU's kernel gives the log-sum-exp that its backward pass needs. Elsewhere each stack is computed again.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None, attention: TiledAttention
     ) -> Tensor:
-        ctx.save_for_backward(query, key, value)
+        outputs, sums = [], []
+        for stack in attention.plan.stacks:
+            *states, bias = attention.inputs(stack, query, key, value)
+            if _has_sums(query):
+                output, own = _ATEN._scaled_dot_product_flash_attention_for_cpu(*states, attn_mask=bias, scale=scale)
+                sums.append(own)
+            else:
+                output = F.scaled_dot_product_attention(states[0], states[1], states[2], bias, scale=scale)
+            outputs.append(_unfold(output, query.shape[1]))
+        output = (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).index_select(0, attention.plan.order)
+        ctx.save_for_backward(query, key, value, output, *sums)
         ctx.scale, ctx.attention = scale, attention
-        return attention.forward(query, key, value, scale)
+        return output
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, plan = ctx.saved_tensors, ctx.attention.plan
-        sizes = [stack.rows.numel() for stack in plan.stacks]
+        (query, key, value, output, *sums), plan = ctx.saved_tensors, ctx.attention.plan
+        sizes, groups = [stack.rows.numel() for stack in plan.stacks], key.shape[1]
         padded = upstream[0].new_zeros(sum(sizes), *upstream[0].shape[1:]).index_copy_(0, plan.order, upstream[0])
-        totals = [torch.zeros(states.shape, dtype=torch.float32, device=states.device) for states in inputs]
-        for stack, gradient in zip(plan.stacks, padded.split(sizes), strict=True):
-            fetched = [states.requires_grad_() for states in _fetch(stack, *inputs)]
-            with torch.enable_grad():
-                parts = torch.autograd.grad(ctx.attention.attend(stack, *fetched, ctx.scale), fetched, gradient)
+        totals = [torch.zeros(each.shape, dtype=torch.float32, device=each.device) for each in (query, key, value)]
+        for number, (stack, rows) in enumerate(zip(plan.stacks, padded.split(sizes), strict=True)):
+            *states, bias = ctx.attention.inputs(stack, query, key, value)
+            slope = _fold(rows, stack, groups)
+            if sums:
+                own = _fold(output.index_select(0, stack.rows.flatten()), stack, groups)
+                parts = _ATEN._scaled_dot_product_flash_attention_for_cpu_backward(
+                    slope, *states, own, sums[number], 0.0, False, attn_mask=bias, scale=ctx.scale
+                )
+            else:
+                with torch.enable_grad():
+                    leaves = [each.detach().requires_grad_() for each in states]
+                    again = F.scaled_dot_product_attention(leaves[0], leaves[1], leaves[2], bias, scale=ctx.scale)
+                    parts = torch.autograd.grad(again, leaves, slope)
             for total, index, part in zip(totals, (stack.rows, stack.keys, stack.keys), parts, strict=True):
-                total.index_add_(0, index.flatten(), part.float())
-        return (*(total.to(states.dtype) for total, states in zip(totals, inputs, strict=True)), None, None)
+                total.index_add_(0, index.flatten(), _unfold(part, total.shape[1]).float())
+        return (*(total.to(query.dtype) for total in totals), None, None)
+
+
+def _has_sums(query: Tensor) -> bool:
+    return query.is_cpu and hasattr(_ATEN, "_scaled_dot_product_flash_attention_for_cpu_backward")
 
 
 class PlainAttention:

@@ -14,7 +14,6 @@ from anabranch.settings import suggest
 
 _PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for them
-_LARGEST_KEPT = 2**25  # The most that glibc allows.
 
 
 def choose_device(name: str) -> torch.device:
@@ -48,7 +47,8 @@ def keep_freed_memory() -> None:
     every page of the next. Its own `MALLOC_` variables overrule this."""
     if platform.libc_ver()[0] == "glibc" and not {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"} & set(os.environ):
         libc = ctypes.CDLL(None)
-        libc.mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT)
+        if not libc.mallopt(_MMAP_THRESHOLD, 2**27):
+            libc.mallopt(_MMAP_THRESHOLD, 2**25)  # The most that older versions allow.
         libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
 
 

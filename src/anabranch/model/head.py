@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from anabranch.grammar import ALLOW_ALL, Grammar
+from anabranch.model.kernels import cpu
+from anabranch.model.kernels.lean import product
 
-_CHUNK_LOGITS = 2**24
+_CHUNK_LOGITS = 2**26
 
 
 def chunks(rows: int, vocabulary: int) -> list[slice]:
@@ -52,42 +53,60 @@ def logprobs(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targe
     return _Chunked.apply(hidden, weight, bias, targets, bans)
 
 
-def _distribution(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets, bans: Bans, at: slice
+def _logits(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets, bans: Bans, at: slice, buffer: Tensor
 ) -> Tensor:
-    logits = F.linear(hidden[at], weight, None if bias is None else bias.to(hidden.dtype))
-    return bans.apply(logits, targets.allowed[at], targets.temperature[at])
+    logits = product(hidden[at], weight.T, buffer[: len(hidden[at])])
+    return bans.apply(logits if bias is None else logits.add_(bias), targets.allowed[at], targets.temperature[at])
 
 
 class _Chunked(torch.autograd.Function):
+    """All chunks share one buffer, and the backward pass starts from the probabilities that the last one left there.
+
+    So a micro-batch of one chunk computes its logits once.
+    """
+
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets, bans: Bans) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias)
-        ctx.targets, ctx.bans = targets, bans
+        ctx.targets, ctx.bans, ctx.left = targets, bans, None
         weight = weight.to(hidden.dtype)
         scores = torch.empty(len(hidden), dtype=torch.float32, device=hidden.device)
+        buffer = _buffer(hidden, weight)
         for at in chunks(len(hidden), len(weight)):
-            logits = _distribution(hidden, weight, bias, targets, bans, at)
-            scores[at] = logits.log_softmax(1).gather(1, targets.labels[at, None])[:, 0]
+            logits = _logits(hidden, weight, bias, targets, bans, at, buffer)
+            # By way of the likeliest token, since the label's own probability may be too small for fp32.
+            behind = logits.gather(1, targets.labels[at, None])[:, 0] - logits.amax(1)
+            scores[at] = behind + torch.softmax(logits, 1, out=logits).amax(1).log()
+            ctx.left = buffer, logits
         return scores
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, master, bias = ctx.saved_tensors
         targets, weight = ctx.targets, master.to(hidden.dtype)
-        to_hidden = torch.empty_like(hidden)
-        to_weight = torch.zeros_like(master) if ctx.needs_input_grad[1] else None
+        (buffer, probabilities), ctx.left = ctx.left or (_buffer(hidden, weight), None), None
+        to_hidden = hidden.new_empty(hidden.shape)
+        to_weight = master.new_zeros(master.shape) if ctx.needs_input_grad[1] else None
         to_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
-        for at in chunks(len(hidden), len(weight)):
+        for at in reversed(chunks(len(hidden), len(weight))):
+            if probabilities is None:
+                logits = _logits(hidden, weight, bias, targets, ctx.bans, at, buffer)
+                probabilities = torch.softmax(logits, 1, out=logits)
             # The slope of a log-probability in the logits is (one-hot - probabilities) / temperature.
             scale = (upstream[0][at] / targets.temperature[at])[:, None]
-            slope = _distribution(hidden, weight, bias, targets, ctx.bans, at).softmax(1).mul_(-scale)
-            slope = slope.scatter_add_(1, targets.labels[at, None], scale).to(hidden.dtype)
-            to_hidden[at] = slope @ weight
+            slope = probabilities.mul_(-scale).scatter_add_(1, targets.labels[at, None], scale).to(hidden.dtype)
+            probabilities = None
+            product(slope, weight, to_hidden[at])
             if to_weight is not None and to_weight.dtype == slope.dtype:
-                to_weight.addmm_(slope.T, hidden[at])
+                product(slope.T, hidden[at], to_weight, add=True)
             elif to_weight is not None:
                 to_weight += slope.T @ hidden[at]
             if to_bias is not None:
                 to_bias += slope.sum(0)
         return to_hidden, to_weight, to_bias, None, None
+
+
+def _buffer(hidden: Tensor, weight: Tensor) -> Tensor:
+    shape = min(len(hidden), max(1, _CHUNK_LOGITS // len(weight))), len(weight)
+    return cpu.empty(*shape) if hidden.is_cpu and hidden.dtype == torch.float32 else hidden.new_empty(shape)

@@ -1,5 +1,6 @@
 """The root module: a transformers backbone that is handed positions and visibility, and the chunked head."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,8 @@ from anabranch.model import head
 from anabranch.model.attention import Attend, Heads
 from anabranch.model.devices import keep_freed_memory
 from anabranch.model.head import Bans, Targets
+from anabranch.model.kernels import flex, lean
+from anabranch.model.pool import as_tensor
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,17 @@ class Batch:
 
     @classmethod
     def of(cls, stretches: Sequence[Stretch], attend: Attend, device: torch.device) -> Self:
-        ids: list[int] = []
-        positions: list[int] = []
-        for segment, start, stop in stretches:
-            ids += segment.ids[start:stop]
-            positions += range(segment.start + start, segment.start + stop)
-        return cls(torch.tensor(ids, device=device), torch.tensor(positions, device=device), attend)
+        ids, positions = tokens_of(stretches)
+        return cls(as_tensor(ids).to(device), as_tensor(positions).to(device), attend)
+
+
+def tokens_of(stretches: Sequence[Stretch]) -> tuple["array[int]", "array[int]"]:
+    """Their ids and positions."""
+    ids, positions = array("q"), array("q")
+    for segment, start, stop in stretches:
+        ids.extend(segment.ids[start:stop])
+        positions.extend(range(segment.start + start, segment.start + stop))
+    return ids, positions
 
 
 class Network(nn.Module):
@@ -43,7 +51,11 @@ class Network(nn.Module):
         self.precision = precision
         if self.device.type == "cpu":
             keep_freed_memory()
+        lean.install(transformer)
         config = transformer.config
+        queries = config.num_attention_heads
+        width = getattr(config, "head_dim", None) or config.hidden_size // queries
+        self._head_shape: tuple[int, int, int] = queries, getattr(config, "num_key_value_heads", None) or queries, width
         # Cohere multiplies its logits, and Granite divides them.
         self._logit_scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
 
@@ -57,11 +69,7 @@ class Network(nn.Module):
 
     @property
     def heads(self) -> Heads:
-        config = self.transformer.config
-        queries = config.num_attention_heads
-        width = getattr(config, "head_dim", None) or config.hidden_size // queries
-        groups = getattr(config, "num_key_value_heads", None) or queries
-        return Heads(queries, groups, width, self.precision, self.device)
+        return Heads(*self._head_shape, self.precision, self.device)
 
     def forward(self, batch: Batch, targets: Targets, bans: Bans) -> Tensor:
         """The targets' log-probabilities, [P]."""
@@ -69,13 +77,14 @@ class Network(nn.Module):
             self.hidden(batch, targets.predictors), self.output.weight, self.output.bias, targets, bans
         )
 
-    def hidden(self, batch: Batch, rows: Tensor) -> Tensor:
-        """The input of the output embedding at some of the batch's rows, [P, W]."""
+    def hidden(self, batch: Batch, rows: Tensor | None) -> Tensor:
+        """The input of the output embedding at some of the batch's rows or at all, [P, W]."""
+        attend = flex.faster(batch.attend, self.heads)
         with torch.autocast(self.device.type, self.precision, enabled=self.precision != torch.float32):
             states = self.transformer.base_model(
-                input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False, attend=batch.attend
+                input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False, attend=attend
             ).last_hidden_state[0]
-        return (states.index_select(0, rows) * self._logit_scale).to(self.precision)
+        return ((states if rows is None else states.index_select(0, rows)) * self._logit_scale).to(self.precision)
 
     def checkpoint_activations(self, enabled: bool) -> None:
         """Recompute each layer in the backward pass instead of keeping its activations."""

@@ -3,6 +3,8 @@
 Shapes: T rows of a pass, G key-value heads, D head width.
 """
 
+import math
+import mmap
 from array import array
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
@@ -23,8 +25,15 @@ class Pool(dict[int, tuple[Tensor, Tensor]]):
 
     def __missing__(self, layer: int) -> tuple[Tensor, Tensor]:
         _, groups, width, dtype, device = self.heads
-        keys = torch.empty(self.slots, groups, width, dtype=dtype, device=device)
-        return self.setdefault(layer, (keys, torch.empty_like(keys)))
+        shape = (2, self.slots, groups, width)
+        if device.type == "cpu":  # Mapped apart from the heap, so that only the slots in use ever cost memory.
+            both = torch.frombuffer(
+                mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY), dtype=dtype
+            )
+        else:
+            both = torch.empty(shape, dtype=dtype, device=device)
+        keys, values = both.view(shape)
+        return self.setdefault(layer, (keys, values))
 
 
 OverPool = Callable[[Sequence[Stretch], Keys, Pool], Attend]

@@ -10,6 +10,7 @@ Shapes: N tiles, R rows and K keys in a tile, S segments that a tile's keys come
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import numpy.typing as npt
@@ -49,7 +50,7 @@ class Plan:
     stacks: list[Stack]
     order: Tensor  # [T], where each row of the batch is among the stacks' flattened rows
 
-    @property
+    @cached_property
     def pairs(self) -> int:
         """How many query-key pairs the kernel computes."""
         return sum(stack.rows.numel() * stack.keys.shape[1] for stack in self.stacks)

@@ -39,9 +39,9 @@ def passes(kernel: str, trial: Callable[[], Pairs], precision: torch.dtype) -> b
     return False
 
 
-def trial_graph() -> tuple[list[Stretch], Keys]:
+def trial_graph(prompt_tokens: int = 140) -> tuple[list[Stretch], Keys]:
     """A prompt, three paths and their join, with lengths on both sides of the kernels' block sizes."""
-    prompt = Segment([0] * 140)
+    prompt = Segment([0] * prompt_tokens)
     paths = [Segment([0] * length, [prompt]) for length in (1, 150, 33)]
     keys, rows = {}, 0
     for segment in (prompt, *paths, Segment([0] * 9, paths)):
@@ -49,10 +49,15 @@ def trial_graph() -> tuple[list[Stretch], Keys]:
     return [Stretch(segment, 0, len(segment.ids)) for segment in keys], keys
 
 
-def pool_trial(kernel: OverPool, heads: Heads) -> Pairs:
+def pool_trial(kernel: OverPool, heads: Heads, *, decoding: bool = False) -> Pairs:
+    """A pass over the whole graph, or a pass of a few rows after it."""
     stretches, in_order = trial_graph()
     rows = sum(map(len, in_order.values()))
     slots = {segment: array("q", (rows - 1 - row for row in own)) for segment, own in in_order.items()}
-    states = random_states(heads, rows)
-    found = kernel(stretches, slots, Pool(rows, heads))(0, *states, None)
-    return [(found, gathering(stretches, slots, Pool(rows, heads), PlainAttention)(0, *states, None))]
+    pool, states = Pool(rows, heads), random_states(heads, rows)
+    expected = gathering(stretches, slots, pool, PlainAttention)(0, *states, None)
+    if not decoding:
+        return [(kernel(stretches, slots, Pool(rows, heads))(0, *states, None), expected)]
+    last = [in_order[segment][-1] for segment, _, _ in stretches[1:]]
+    tips = [Stretch(segment, stop - 1, stop) for segment, _, stop in stretches[1:]]
+    return [(kernel(tips, slots, pool)(0, *(each[last] for each in states), None), expected[last])]

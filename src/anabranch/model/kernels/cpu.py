@@ -1,10 +1,12 @@
-"""The matrix product and the attention that `cpu.c` computes. They take fp32 on a CPU, and have no gradient."""
+"""The matrix products and the attention that the C kernels compute. They take fp32 on a CPU, and have no gradient."""
 
 import ctypes
 import sys
+import threading
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -18,6 +20,7 @@ from anabranch.model.tiles import Keys
 LANES = 8
 """Widths of heads and layers must be multiples of this."""
 _PANEL = 2 * LANES
+_SCRATCH = 288 * 96 * _PANEL  # `DEPTH * BREADTH`
 
 
 @cache
@@ -38,8 +41,36 @@ def _trial() -> check.Pairs:
     return [
         (Linear(up)(states), up(states)),
         (Linear(up, gate=gate)(states[:3]), F.silu(gate(states[:3])) * up(states[:3])),
+        (product(states.T, states), states.T @ states),
+        (product(states, states.T), states @ states.T),
         *check.pool_trial(InPlace, Heads(6, 2, 64, torch.float32, torch.device("cpu"))),
     ]
+
+
+def empty(*shape: int) -> Tensor:
+    """From plain `malloc`. PyTorch asks for aligned memory, for which glibc cannot reuse a freed block of the same
+    size, so a forward pass leaves the heap full of holes. These tensors fill them."""
+    return torch.from_numpy(np.empty(shape, dtype=np.float32))
+
+
+def product(left: Tensor, right: Tensor, out: Tensor | None = None, *, add: bool = False) -> Tensor:
+    """`left @ right`, written or added to `out`."""
+    (rows, inner), columns = left.shape, right.shape[1]
+    out = empty(rows, columns) if out is None else out
+    assert inner == len(right) > 0 and out.shape == (rows, columns) and out.is_contiguous()
+    assert left.dtype == right.dtype == out.dtype == torch.float32
+    given = [each if 1 in each.stride() else each.contiguous() for each in (left, right)]
+    scratch = _scratch(threading.get_ident())
+    library().product(
+        *[part for each in given for part in (each.data_ptr(), *each.stride())],
+        *(out.data_ptr(), scratch.data_ptr(), rows, inner, columns, add, torch.get_num_threads()),
+    )
+    return out
+
+
+@lru_cache(maxsize=8)
+def _scratch(thread: int) -> Tensor:
+    return torch.empty(_SCRATCH)
 
 
 class Linear(nn.Module):

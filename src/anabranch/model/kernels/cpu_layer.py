@@ -1,4 +1,4 @@
-"""A whole decoder layer in one call of `cpu.c`, for layers that prove to compute what Llama's or Qwen's does.
+"""A whole decoder layer in one call of `decode.c`, for layers that prove to compute what Llama's or Qwen's does.
 
 Streaming the weights empties the processor's caches, so each of the fifty small operations in a layer starts cold.
 With one row in a pass they take nearly as long as the products do.

@@ -1,105 +1,13 @@
-// Decoding on a CPU in fp32: a matrix product for few rows, attention over the KV pool in place, and a whole layer.
+// Decoding in fp32: attention over the KV pool in place, and a whole layer around it.
 //
-// Vectors are the compiler's own, so it needs no intrinsics. A row's result never depends on the other rows.
-// Shapes: M rows, K inputs, N outputs, G key-value heads, D head width.
+// Shapes: M rows, G key-value heads, D head width.
 
-#include <math.h>
-#include <stdint.h>
-#include <string.h>
+#include "vectors.h"
 
-enum { LANES = 8, PANEL = 2 * LANES, TALLEST = 6, SLAB = 16 * TALLEST, TILE = 8, BLOCK = 4 * LANES, LINE = 16 };
+enum { TILE = 8, BLOCK = 4 * LANES };
 
-typedef int64_t i64;
-typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
-
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 8")
-#define AT(pointer) (*(vec *)(pointer))
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-#ifdef __clang__
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (ivec){__VA_ARGS__})
-#endif
-
-INLINE vec splat(float x) { return (vec){x, x, x, x, x, x, x, x}; }
-INLINE vec where(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
-INLINE vec larger(vec a, vec b) { return where(a > b, a, b); }
-INLINE float sum_of(vec v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
-
-INLINE vec largest_of(vec v) {
-    v = larger(v, SHUFFLE(v, v, 4, 5, 6, 7, 0, 1, 2, 3));
-    v = larger(v, SHUFFLE(v, v, 2, 3, 0, 1, 6, 7, 4, 5));
-    return larger(v, SHUFFLE(v, v, 1, 0, 3, 2, 5, 4, 7, 6));
-}
-
-INLINE vec pair_sums(vec a, vec b) {
-    return SHUFFLE(a, b, 0, 2, 8, 10, 4, 6, 12, 14) + SHUFFLE(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
-}
-
-// Lane i of the result is the sum of v[i].
-INLINE vec sums_of(const vec v[LANES]) {
-    vec low = pair_sums(pair_sums(v[0], v[1]), pair_sums(v[2], v[3]));
-    vec high = pair_sums(pair_sums(v[4], v[5]), pair_sums(v[6], v[7]));
-    return SHUFFLE(low, high, 0, 1, 2, 3, 8, 9, 10, 11) + SHUFFLE(low, high, 4, 5, 6, 7, 12, 13, 14, 15);
-}
-
-// e^x = 2^n e^r with |r| <= ln(2)/2, where seven Taylor terms reach fp32's precision. x is at most 80, and under -80
-// the result is 0, so that no denormal slows what follows.
-INLINE vec exponential(vec x) {
-    const float rounder = 0x1.8p23f;
-    vec shifted = x * 1.44269504f + rounder, n = shifted - rounder;
-    vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    vec tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
-    vec series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * tail)));
-    return where(x < -80.f, splat(0), series * (vec)((((ivec)shifted & 0x1ff) + 127) << 23));
-}
-
-// Up to TALLEST rows times one panel, [K, PANEL], held in registers. Meanwhile it fetches the weights at `ahead`,
-// `pace` floats for each input, so that memory and arithmetic overlap.
-INLINE void strip(const int rows, const float *x, i64 K, const float *panel, const float *ahead, i64 pace,
-                  const float *bias, i64 gated, float *y, i64 width, i64 columns) {
-    vec left[TALLEST], right[TALLEST];
-    UNROLLED for (int r = 0; r < rows; r++) left[r] = AT(bias), right[r] = AT(bias + LANES);
-    for (i64 k = 0; k < K; k++) {
-        __builtin_prefetch(ahead + k * pace, 0, 2);
-        vec a = AT(panel + k * PANEL), b = AT(panel + k * PANEL + LANES);
-        UNROLLED for (int r = 0; r < rows; r++) {
-            vec input = splat(x[r * K + k]);
-            left[r] += input * a, right[r] += input * b;
-        }
-    }
-    UNROLLED for (int r = 0; r < rows; r++) {
-        vec out[2] = {left[r], right[r]};
-        if (gated) out[0] = left[r] * right[r] / (1 + exponential(-larger(splat(-80), left[r])));
-        if (columns == PANEL) AT(y + r * width) = out[0], AT(y + r * width + LANES) = out[1];
-        else if (columns == LANES) AT(y + r * width) = out[0];
-        else memcpy(y + r * width, out, columns * sizeof(float));
-    }
-}
-
-// y = x W' + bias, for weights in panels, [N / PANEL, K, PANEL]. Where `gated`, a panel's left half is a gate and its
-// right half what is gated, and y = silu(left) * right.
 void linear(const float *x, const float *panels, const float *bias, float *y, i64 M, i64 K, i64 N, i64 gated,
-            i64 threads) {
-    const i64 step = gated ? LANES : PANEL, count = (N + step - 1) / step;
-#pragma omp parallel num_threads(threads) if (K * N * (M + 8) > 1 << 19)
-    for (i64 top = 0; top < M; top += SLAB) {
-        const i64 height = MIN(SLAB, M - top), strips = (height + TALLEST - 1) / TALLEST;
-        const i64 pace = (PANEL + strips - 1) / strips;
-#pragma omp for schedule(static) nowait
-        for (i64 p = 0; p < count; p++)
-            for (i64 s = 0; s < strips; s++) {
-                const i64 first = top + height * s / strips, rows = top + height * (s + 1) / strips - first;
-                const float *panel = panels + p * K * PANEL;
-                const float *ahead = strips == 1 ? panel + 64 * PANEL : panel + K * PANEL + s * K * pace;
-#define STRIP(n) case n: strip(n, x + first * K, K, panel, ahead, pace, bias + p * PANEL, gated, \
-                               y + first * N + p * step, N, MIN(step, N - p * step)); break;
-                switch (rows) { STRIP(1) STRIP(2) STRIP(3) STRIP(4) STRIP(5) STRIP(6) }
-            }
-    }
-}
+            i64 threads);
 
 // A softmax in progress: the largest score so far, and the sum of the weights under it, spread over lanes.
 typedef struct { vec peak, total; } Softmax;

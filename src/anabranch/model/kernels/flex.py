@@ -1,0 +1,109 @@
+"""Graph attention for training on a GPU, as a block-sparse mask for FlexAttention.
+
+Shapes: T rows, S stretches, B blocks of rows.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anabranch.graph import Stretch
+from anabranch.model.attention import Attend, Heads, PlainAttention, TiledAttention
+from anabranch.model.kernels import check
+from anabranch.model.tiles import Keys
+
+BLOCK = 128
+_FEWEST_ROWS = 2 * BLOCK  # A smaller batch would not pay back compiling.
+
+
+def faster(attend: Attend, heads: Heads) -> Attend:
+    """FlexAttention in place of a training batch's tiles, where it runs and has passed its check."""
+    if not isinstance(attend, TiledAttention) or heads.device.type != "cuda":
+        return attend
+    if sum(stop - start for _, start, stop in attend.stretches) < _FEWEST_ROWS or not _works(heads):
+        return attend
+    return FlexAttention(attend.stretches, attend.keys, heads.device)
+
+
+@cache
+def _works(heads: Heads) -> bool:
+    def trial() -> check.Pairs:
+        # Two sizes, so that the kernel for any length is the one that is checked.
+        return [pair for prompt in (140, 600) for pair in _both_ways(heads, *check.trial_graph(prompt))]
+
+    with torch.inference_mode(False), torch.enable_grad():
+        return check.passes("FlexAttention", trial, heads.dtype)
+
+
+def _both_ways(heads: Heads, stretches: Sequence[Stretch], keys: Keys) -> check.Pairs:
+    states = [each.requires_grad_() for each in check.random_states(heads, sum(map(len, keys.values())))]
+    results = []
+    for attention in (FlexAttention, PlainAttention):
+        output = attention(stretches, keys, heads.device)(0, *states, None)
+        results.append([output.detach(), *torch.autograd.grad(output, states, states[0].detach())])
+    return list(zip(*results, strict=True))
+
+
+class FlexAttention:
+    """Keys must be rows of the batch, as `packing.pack` lays them out."""
+
+    def __init__(self, stretches: Sequence[Stretch], keys: Keys, device: torch.device) -> None:
+        self.mask = block_mask(stretches, keys, device)
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        rows = len(query)
+        padded = [F.pad(each, (0, 0, 0, 0, 0, -rows % BLOCK)).transpose(0, 1)[None] for each in (query, key, value)]
+        output = _compiled()(*padded, block_mask=self.mask, scale=scale, enable_gqa=True)
+        return output[0].transpose(0, 1)[:rows]
+
+
+@cache
+def _compiled() -> Callable[..., Tensor]:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    return torch.compile(flex_attention)
+
+
+def block_mask(stretches: Sequence[Stretch], keys: Keys, device: torch.device) -> Any:
+    """Built from the stretches, in memory that grows with S² and B², and never with T²."""
+    from torch.nn.attention.flex_attention import BlockMask
+
+    lengths = [stop - start for _, start, stop in stretches]
+    rows = sum(lengths)
+    seen = [
+        np.concatenate([*(keys[each] for each in segment.ancestors), keys[segment][:stop]])
+        for segment, _, stop in stretches
+    ]
+    lengths.append(-rows % BLOCK)  # Padding is one more stretch, which sees only itself.
+    seen.append(np.arange(rows, rows + lengths[-1]))
+    owner = np.repeat(np.arange(len(lengths)), lengths)  # [T]
+    blocks = len(owner) // BLOCK
+
+    # What a stretch sees of another is always its start, so one row number says where that ends.
+    ends = np.zeros((len(seen), len(seen)), dtype=np.int32)
+    for own, visible in zip(ends, seen, strict=True):
+        np.maximum.at(own, owner[visible], (visible + 1).astype(np.int32))
+    queries = np.stack([np.bincount(block, minlength=len(seen)) for block in owner.reshape(blocks, BLOCK)])  # [B, S]
+    in_block = np.stack([np.bincount(visible // BLOCK, minlength=blocks) for visible in seen])  # [S, B]
+    pairs = np.tril(queries.astype(np.float32) @ in_block.astype(np.float32))
+    whole = np.tril(pairs == BLOCK * BLOCK, -1)
+
+    def on_device(values: npt.NDArray[Any]) -> Tensor:
+        return torch.from_numpy(values.astype(np.int32)).to(device)
+
+    def listed(chosen: npt.NDArray[np.bool_]) -> list[Tensor]:
+        return [on_device(each)[None, None] for each in (chosen.sum(1), np.argsort(~chosen, axis=1, kind="stable"))]
+
+    table, line, column = on_device(ends.ravel()), on_device(owner * len(seen)), on_device(owner)
+
+    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key < table[line[query] + column[key]])
+
+    partial, full = listed((pairs > 0) & ~whole), listed(whole)
+    return BlockMask.from_kv_blocks(partial[0], partial[1], full[0], full[1], BLOCK_SIZE=BLOCK, mask_mod=sees)

@@ -1,0 +1,101 @@
+"""Decoding on a GPU through CUDA graphs: a pass is recorded once for each size, and replayed on refilled inputs."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from anabranch.graph import Segment, Stretch
+from anabranch.model.attention import Heads
+from anabranch.model.kernels import check
+from anabranch.model.network import Batch, Network, tokens_of
+from anabranch.model.pool import Pool, Reach, as_tensor
+from anabranch.model.tiles import Keys
+
+MOST_ROWS = 512
+"""A larger pass is mostly prompts, which keep a GPU busy without this, and whose rows are better taken in tiles."""
+_RUNS_PER_ROW = 32
+_CHECKED_PASSES = 3
+
+Work = Callable[[], Tensor]
+
+
+@cache
+def available(heads: Heads) -> bool:
+    def trial() -> check.Pairs:
+        from anabranch.model.kernels.triton_decode import in_place
+
+        return [pair for few in (False, True) for pair in check.pool_trial(in_place, heads, decoding=few)]
+
+    return check.passes("the Triton decoding kernel", trial, heads.dtype)
+
+
+class CudaRecorder:
+    """Turns work into its replay. All recordings share their memory, since they never run at once."""
+
+    def __init__(self) -> None:
+        self._memory = torch.cuda.graph_pool_handle()
+
+    def __call__(self, work: Work) -> Work:
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            work()  # Compiling, and allocating the pool, must not be recorded.
+        torch.cuda.current_stream().wait_stream(side)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._memory, side, capture_error_mode="thread_local"):
+            output = work()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+
+class Replayer:
+    """Pads each pass to one of a few sizes, with rows that write and see only the pool's last slot."""
+
+    def __init__(self, network: Network, pool: Pool, record: Callable[[Work], Work]) -> None:
+        self._network, self._pool = network, pool
+        self._record: Callable[[Work], Work] | None = record
+        self._recorded: dict[int, Work] = {}
+        self._unchecked = _CHECKED_PASSES
+        # Ids, positions and a `Reach`. A borrowed slot stands once for each prompt, so slots may outnumber the pool's.
+        sizes = (MOST_ROWS, MOST_ROWS, MOST_ROWS, MOST_ROWS + 1, 2 * _RUNS_PER_ROW * MOST_ROWS, 2 * pool.slots)
+        self._inputs = [torch.zeros(size, dtype=torch.int64, device=network.device) for size in sizes]
+
+    def hidden(self, stretches: Sequence[Stretch], slots: Keys) -> Tensor | None:
+        """Every row's hidden state, valid until the next pass; None for a pass that does not fit the inputs."""
+        rows = sum(stop - start for _, start, stop in stretches)
+        if rows > MOST_ROWS:
+            return None
+        size, padding = min(1 << (rows - 1).bit_length(), -(-rows // 32) * 32), Segment([0])
+        stretches = [*stretches, *[Stretch(padding, 0, 1)] * (size - rows)]
+        reach = Reach.of(stretches, {**slots, padding: array("q", [self._pool.slots - 1])})
+        filling = [*tokens_of(stretches), *reach]
+        if any(len(values) > len(tensor) for values, tensor in zip(filling, self._inputs, strict=True)):
+            return None
+        for values, tensor in zip(filling, self._inputs, strict=True):
+            tensor[: len(values)].copy_(as_tensor(values))
+        if self._record and (self._unchecked or size not in self._recorded):
+            self._unchecked = max(self._unchecked - 1, 0)
+            if not check.passes("CUDA graphs", lambda: self._trial(size), self._network.precision):
+                self._record, self._recorded = None, {}
+        return (self._recorded.get(size) or self._work(size))()[:rows]
+
+    def _trial(self, size: int) -> check.Pairs:
+        """Running a pass again is harmless: it writes the same keys to the same slots."""
+        assert self._record is not None
+        if size not in self._recorded:
+            self._recorded[size] = self._record(self._work(size))
+        return [(self._recorded[size](), self._work(size)())]
+
+    def _work(self, size: int) -> Work:
+        from anabranch.model.kernels.triton_decode import InPlace
+
+        network, (ids, positions, written, *reach) = self._network, self._inputs
+        batch = Batch(ids[:size], positions[:size], InPlace([written[:size], *reach], self._pool))
+        return lambda: network.hidden(batch, None)
