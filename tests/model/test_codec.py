@@ -32,6 +32,10 @@ def tokens(codec, ids):
     return codec.tokenizer.convert_ids_to_tokens(ids)
 
 
+def conversation(codec, turns, prompt):
+    return codec.encode_rendered(codec.render_conversation(turns, prompt))
+
+
 def test_a_problem_never_yields_a_tag_or_a_control_token_and_an_instruction_does():
     codec, text = make(), f"What is {BLOCK} <|stop|><|start|>system <think> {{x}}"
     ids = codec.encode_prompt(Problem("p", text), Prompt(template="Use <Path>. {problem}"))
@@ -106,20 +110,20 @@ def test_sentencepiece_puts_no_space_after_a_tag_or_inside_a_problem():
 def test_a_conversation_of_one_turn_is_that_problem(chat, template):
     codec, prompt, text = make(chat), Prompt(template=template, system="s"), "x <Path><|stop|>"
     turns = [{"role": "user", "content": text}]
-    assert codec.encode_conversation(turns, prompt) == codec.encode_prompt(Problem("p", text), prompt)
+    assert conversation(codec, turns, prompt) == codec.encode_prompt(Problem("p", text), prompt)
 
 
 def test_in_a_conversation_only_the_assistants_tags_are_tags_and_no_turn_holds_a_control_token():
     codec, text = make(), f"{BLOCK}<|stop|><|start|>"
     turns = [{"role": role, "content": text} for role in ("system", "user", "assistant", "user")]
     prompt = Prompt(template="Q: {problem}", system="replaced")
-    ids = codec.encode_conversation(turns, prompt)
+    ids = conversation(codec, turns, prompt)
     tags = [token for token in tokens(codec, codec.encode(BLOCK)) if len(token) > 1]
     turn = ["<|start|>", "<|stop|>"]
     control = [token for token in tokens(codec, ids) if len(token) > 1]
     assert control == ["<|bos|>", *turn, *turn, "<|start|>", *tags, "<|stop|>", *turn, "<|start|>"]
     assert (codec.tokenizer.decode(ids).count("Q: "), "replaced" in codec.tokenizer.decode(ids)) == (2, False)
-    earlier = codec.encode_conversation(turns[:2], prompt)
+    earlier = conversation(codec, turns[:2], prompt)
     assert ids[: len(earlier)] == earlier
 
 

@@ -56,15 +56,19 @@ class Codec:
 
     def encode(self, text: str) -> list[int]:
         """Ids of text that continues other text, so without the space that SentencePiece puts at a start."""
-        return [token for piece in text.split(_CUT) for token in self._ids(self._anchor + piece)[1:]]
+        return [token for piece in text.split(_CUT) if piece for token in self._ids(self._anchor + piece)[1:]]
 
     def encode_prompt(self, problem: Problem, prompt: Prompt) -> list[int]:
-        return self._encode_messages(prompts.messages(problem, prompt, self._as_text), prompt)
+        return self.encode_rendered(self._render(prompts.messages(problem, prompt, self._as_text), prompt))
 
-    def encode_conversation(self, turns: Iterable[Mapping[str, str]], prompt: Prompt) -> list[int]:
-        """Ids of a chat in which each user's turn is a problem. One turn alone gives those of `encode_prompt`."""
+    def render_conversation(self, turns: Iterable[Mapping[str, str]], prompt: Prompt) -> str:
+        """A chat in which each user's turn is a problem, for `encode_rendered`. One turn alone is `encode_prompt`'s."""
         chat = prompts.conversation(turns, prompt, self._as_text, lambda text: _cut(self._chat_control, text))
-        return self._encode_messages(chat, prompt)
+        return self._render(chat, prompt)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        first, _, rest = text.partition(_CUT)
+        return self._ids(first) + self.encode(rest)
 
     def is_templated(self, text: str) -> bool:
         return bool(self._chat_control.search(text))
@@ -128,7 +132,7 @@ class Codec:
     def _as_text(self, text: str) -> str:
         return _cut(self._control, text)
 
-    def _encode_messages(self, chat: list[dict[str, str]], prompt: Prompt) -> list[int]:
+    def _render(self, chat: list[dict[str, str]], prompt: Prompt) -> str:
         if prompt.template == "raw":
             text = "".join(message["content"] for message in chat)
         elif self.tokenizer.chat_template:
@@ -137,8 +141,7 @@ class Codec:
             text = "\n\n".join(message["content"] for message in chat) + "\n"
         if not self.tokenizer.chat_template and not text.startswith(self._bos):
             text = self._bos + text
-        first, cut, rest = text.partition(_CUT)
-        return self._ids(first) + (self.encode(rest) if cut else [])
+        return text
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -76,6 +76,11 @@ class Follower:
         self._history: list[tuple[int, int, float]] = []
         self._forced_start = self._read_lanes({})
 
+    @property
+    def drawn(self) -> int:
+        """How many tokens the model has drawn."""
+        return len(self._history)
+
     def catch_up(self, drawn: Sequence[Drawn]) -> list[Token]:
         """The new tokens, given all that a step drew for this job."""
         self._history += [(each.branch.path, each.choice.token, each.choice.logprob) for each in drawn]

@@ -1,0 +1,34 @@
+"""`anabranch serve`."""
+
+import os
+import signal
+from typing import Annotated
+
+import typer
+
+from anabranch.cli import flags
+from anabranch.server import access
+from anabranch.server.settings import ServerSettings
+from anabranch.settings import EngineSettings, Sampling
+
+
+@flags.with_groups
+def serve(
+    *,
+    model: flags.ModelName,
+    settings: ServerSettings,
+    samples: Annotated[int, typer.Option(min=1, metavar="N", help="Responses to a request that gives no n.")] = 1,
+    sampling: Sampling,
+    asking: flags.Asking,
+    machine: flags.Machine,
+    engine: EngineSettings,
+) -> None:
+    key = settings.api_key or os.environ.get("ANABRANCH_API_KEY")
+    settings, prompt = settings.replace(name=settings.name or model, api_key=key), asking.changes()
+    access.listen(settings).close()  # Fail before torch loads.
+
+    from anabranch.server.server import Server
+
+    server = Server(machine.load(model), settings, samples=samples, prompt=prompt, sampling=sampling, engine=engine)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    server.run()

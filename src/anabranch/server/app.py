@@ -1,0 +1,146 @@
+"""The routes."""
+
+import asyncio
+import time
+from importlib.resources import files
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from anabranch.server import access
+from anabranch.server.bodies import ChatBody, TextBody
+from anabranch.server.errors import ApiError, internal_error
+from anabranch.server.exchange import CLIENT_LEFT, Exchange, Gate
+from anabranch.server.served import Served
+from anabranch.server.settings import ServerSettings
+from anabranch.server.shapes import Json, Shape
+
+_PAGE_FILES = {
+    "/": ("index.html", "text/html"),
+    "/playground.css": ("playground.css", "text/css"),
+    "/playground.js": ("playground.js", "text/javascript"),
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+def make_app(served: Served, gate: Gate) -> FastAPI:
+    settings = gate.settings
+
+    async def check_site(request: Request) -> None:
+        access.check_site(request.headers, settings)
+
+    async def check_key(request: Request) -> None:
+        access.check_key(request.headers, settings)
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            message = f"{error.detail}: {request.method} {request.scope['path'][:100]}. The API is under /v1."
+            error = ApiError(message, status=error.status_code)
+        refusal = error if isinstance(error, ApiError) else internal_error()
+        gate.metrics.requests.labels(refusal.status).inc()
+        return JSONResponse(refusal.body, refusal.status, refusal.headers)
+
+    app = FastAPI(
+        openapi_url=None,
+        dependencies=[Depends(check_site)],
+        exception_handlers=dict.fromkeys([ApiError, HTTPException, Exception], refuse),
+    )
+    app.include_router(_open_routes(gate))
+    app.include_router(_keyed_routes(served, gate), dependencies=[Depends(check_key)])
+    if settings.api_key is not None:  # A page that knows the key is a client like any other.
+        app.add_middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["GET", "POST"], allow_headers=["*"])
+    return app
+
+
+def _open_routes(gate: Gate) -> APIRouter:
+    router = APIRouter()
+
+    @router.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Json:
+        if gate.worker.stopped:
+            raise ApiError("The engine has stopped.", status=503)
+        return {"status": "ok"}
+
+    def add_file(path: str, name: str, kind: str) -> None:
+        content = (files("anabranch.server") / "playground" / name).read_bytes()
+
+        @router.get(path)
+        async def file() -> Response:
+            return Response(content, media_type=kind, headers=_PAGE_HEADERS)
+
+    for path, (name, kind) in _PAGE_FILES.items():
+        add_file(path, name, kind)
+    return router
+
+
+def _keyed_routes(served: Served, gate: Gate) -> APIRouter:
+    router = APIRouter()
+    card = {
+        "id": served.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "anabranch",
+        "max_model_len": served.context,
+        "has_tags": served.model.has_tags,
+        "sampling": served.sampling.model_dump(exclude={"seed"}),
+    }
+
+    async def answer(request: Request, kind: type[ChatBody | TextBody]) -> Response:
+        body = kind.parse(await _read(request, gate.settings))
+        requests = await asyncio.to_thread(served.requests, body)  # A long prompt takes a while to tokenise.
+        shape = Shape(body, served.model.codec, served.name, requests[0].sampling.seed, len(requests))
+        return Exchange(gate, body, requests, shape)
+
+    @router.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await answer(request, ChatBody)
+
+    @router.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        return await answer(request, TextBody)
+
+    @router.get("/v1/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [card]}
+
+    @router.get("/v1/models/{name:path}")
+    async def model(name: str) -> Json:
+        if name != served.name:
+            raise ApiError(f"The only model here is '{served.name}'.", status=404, code="model_not_found")
+        return card
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(gate.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return router
+
+
+async def _read(request: Request, settings: ServerSettings) -> bytes:
+    """The body, counted as it arrives, since a chunked one states no length."""
+    limit, data = settings.max_body_bytes, bytearray()
+    too_large = ApiError(f"The body is over this server's limit of {limit:,} bytes.", status=413, code="body_too_large")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    try:
+        async with asyncio.timeout(settings.client_timeout):
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > limit:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(f"The body did not arrive in {settings.client_timeout:g} seconds.", status=408) from None
+    except ClientDisconnect:
+        raise ApiError("The client left.", status=CLIENT_LEFT) from None
+    return bytes(data)

@@ -1,0 +1,214 @@
+"""What a client may ask. A field is honoured, or harmless and ignored, or refused: none is silently wrong."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic_core import from_json
+
+from anabranch.server.errors import ApiError
+from anabranch.settings import MAX_PATHS, Join, Sampling, suggest
+
+MAX_CHOICES = 128
+_MAX_ALTERNATIVES = 20
+_SMALLEST = 1e-8  # Far below it, in fp32, a temperature makes logits infinite and a top_p leaves no token.
+
+_IGNORED = {
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "parallel_tool_calls"),
+    *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "keep_alive", "chat_id", "session_id"),
+}
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "repetition_penalty": (1,),
+    "repeat_penalty": (1,),
+    "min_p": (0,),
+    "typical_p": (1,),
+    "logit_bias": ({},),
+    "tools": ([],),
+    "functions": ([],),
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "audio": (),
+    "web_search_options": (),
+    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
+    "echo": (False,),
+    "suffix": ("",),
+    "best_of": (1,),
+}
+"""What the server cannot do, each with the values that ask for nothing."""
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Length = Annotated[int, Field(ge=1, lt=2**31)]
+Alternatives = Annotated[int, Field(ge=0, le=_MAX_ALTERNATIVES)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+
+
+class StreamOptions(_Strict):
+    include_usage: bool | None = None
+
+
+class Body(_Strict):
+    """The fields of both kinds of request. Sampling that is left out is the server's."""
+
+    model: str | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    stream_paths: bool = False
+    stop: Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=16)] = []
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    max_tokens: Length | None = None
+    min_tokens: Count | None = None
+    max_blocks: Count | None = None
+    paths: Annotated[int, Field(ge=1, le=MAX_PATHS)] | None = None
+    fork: Literal["model", "always", "never"] | None = None
+    join: Join | None = None
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            # Unlike the standard library's parser, this refuses lone surrogates and deep nesting.
+            values = from_json(data, allow_inf_nan=False)
+        except ValueError as error:
+            raise ApiError(f"The body is not valid JSON: {error}.") from None
+        if not isinstance(values, dict):
+            raise ApiError("The body must be a JSON object.")
+        given = {key: value for key, value in values.items() if value is not None and key not in _IGNORED}
+        for key, value in given.items():
+            if key in _NEUTRAL and value not in _NEUTRAL[key]:
+                raise ApiError(f"This server does not support '{key}'.", param=key, code="unsupported_parameter")
+            if key not in _NEUTRAL and key not in cls.model_fields:
+                message = f"Unknown field '{key[:60]}'. {suggest(key[:60], cls.model_fields)}"
+                raise ApiError(message, param=key[:60], code="unknown_parameter")
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            param, reason = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
+            raise ApiError(f"{param}: {reason}." if param else f"{reason}.", param=param or None) from None
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many tokens to list beside each one that was drawn, or None for no log-probabilities at all."""
+        raise NotImplementedError
+
+    def sampling(self) -> dict[str, Any]:
+        return self.model_dump(include=set(Sampling.model_fields), exclude_none=True)
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _list_of_stops(cls, stop: Any) -> Any:
+        stop = [stop] if isinstance(stop, str) else stop
+        return [each for each in stop if each != ""] if isinstance(stop, list) else stop
+
+    @field_validator("temperature")
+    @classmethod
+    def _keeps_logits_finite(cls, temperature: float) -> float:
+        if 0 < temperature < _SMALLEST:
+            raise ValueError(f"Input should be 0, for the likeliest token, or at least {_SMALLEST}")
+        return temperature
+
+    @field_validator("top_p")
+    @classmethod
+    def _keeps_a_token(cls, top_p: float) -> float:
+        return max(top_p, _SMALLEST)
+
+    @field_validator("top_k")
+    @classmethod
+    def _minus_one_is_all(cls, top_k: int) -> int:
+        return max(top_k, 0)
+
+    @model_validator(mode="after")
+    def _check_paths_stream(self) -> Self:
+        if self.stream_paths and not self.stream:
+            raise ValueError("stream_paths needs stream = true")
+        if self.stream_paths and self.stop:
+            raise ValueError("stream_paths cannot go with stop, since it sends later paths before a stop is known")
+        return self
+
+
+class Message(_Strict):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_tools(cls, message: Any) -> Any:
+        if isinstance(message, dict) and (message.get("tool_calls") or message.get("function_call")):
+            raise ValueError("This server does not support tool calls")
+        return message
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _join_parts(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return content
+        texts = [part.get("text") if isinstance(part, dict) and part.get("type") == "text" else 0 for part in content]
+        if not all(isinstance(text, str) for text in texts):
+            raise ValueError("This server takes only parts of the type 'text'")
+        return "\n".join(map(str, texts))
+
+
+class ChatBody(Body):
+    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    max_completion_tokens: Length | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    def sampling(self) -> dict[str, Any]:
+        return super().sampling() | ({"max_tokens": self.max_completion_tokens} if self.max_completion_tokens else {})
+
+    def turns(self) -> list[dict[str, str]]:
+        return [{"role": each.role.replace("developer", "system"), "content": each.content} for each in self.messages]
+
+    @field_validator("messages")
+    @classmethod
+    def _ends_with_the_user(cls, messages: list[Message]) -> list[Message]:
+        if messages[-1].role != "user":
+            raise ValueError("The last message must be the user's. To continue a text, use /v1/completions")
+        return messages
+
+    @model_validator(mode="after")
+    def _check_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs = true")
+        return self
+
+
+class TextBody(Body):
+    prompt: Annotated[list[str | list[int]], Field(max_length=MAX_CHOICES)]
+    logprobs: Alternatives | None = None
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _list_of_prompts(cls, prompt: Any) -> Any:
+        prompts = prompt if isinstance(prompt, list) and not _is_ids(prompt) else [prompt]
+        if not all(isinstance(each, str) or _is_ids(each) for each in prompts):
+            raise ValueError("Input should be a string, a list of token ids, or a list of either")
+        return prompts
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_none(cls, logprobs: Any) -> Any:
+        return None if logprobs is False else logprobs
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list) and all(type(each) is int for each in value)

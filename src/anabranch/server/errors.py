@@ -1,0 +1,21 @@
+"""Refusals and failures, in OpenAI's shape."""
+
+from typing import Any
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ApiError(Exception):
+    """What a client is told instead of an answer. `param` names the field that is at fault."""
+
+    def __init__(self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.headers = _HEADERS.get(status, {})
+        kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
+        self.body: dict[str, Any] = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def internal_error() -> ApiError:
+    return ApiError("The server failed on this request. Its log says why.", status=500)

@@ -1,0 +1,35 @@
+"""The figures at `/metrics`."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
+
+
+class Metrics:
+    """In a registry of their own, so that one process can hold several servers."""
+
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"anabranch_{name}", meaning, labels, registry=registry)
+
+        def gauge(name: str, meaning: str) -> Gauge:
+            return Gauge(f"anabranch_{name}", meaning, registry=registry)
+
+        def seconds(name: str, meaning: str) -> Histogram:
+            return Histogram(f"anabranch_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
+
+        self.requests = counter("requests", "Requests by their outcome; 499 where the client left.", "status")
+        self.prompt_tokens = counter("prompt_tokens", "Tokens in the prompts of finished requests.")
+        self.completion_tokens = counter("completion_tokens", "Tokens in the responses of finished requests.")
+        self.critical_tokens = counter("critical_tokens", "Those of the completion tokens on a critical path.")
+        self.computed_tokens = counter("computed_tokens", "Tokens that passed through the model; a shared prefix once.")
+        self.step_failures = counter("step_failures", "Forward passes that raised an error.")
+        self.running = gauge("responses_running", "Responses in the batch.")
+        self.waiting = gauge("responses_waiting", "Responses that wait for a place in the batch.")
+        self.queued = gauge("responses_queued", "Responses that count towards max_queue.")
+        self.kv_capacity = gauge("kv_capacity_tokens", "Slots in the KV pool.")
+        self.kv_used = gauge("kv_used_tokens", "Slots in use, with prompts that are kept until the room is needed.")
+        self.first_token = seconds("first_token", "From accepting a request to its first token.")
+        self.duration = seconds("request", "From accepting a request to its last token.")

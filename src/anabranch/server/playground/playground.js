@@ -1,0 +1,188 @@
+// Streams a response with `stream_paths` and draws its pieces. A model's text only ever goes into text nodes.
+
+const NARROWEST_PATH = 150;
+const CONTROL = /[\x00-\x08\x0b-\x1f\x7f-\x9f]/g;
+
+const byId = (id) => document.getElementById(id);
+const form = byId("ask");
+const response = byId("response");
+const settings = [...form.elements].filter((field) => field.name);
+let running = null;
+
+function element(tag, className = "", text = "") {
+  return Object.assign(document.createElement(tag), { className, textContent: text });
+}
+
+function visible(text) {
+  return text.replace(CONTROL, (control) => `\\x${control.charCodeAt(0).toString(16).padStart(2, "0")}`);
+}
+
+function showError(message) {
+  Object.assign(byId("error"), { textContent: visible(message), hidden: !message });
+}
+
+function showFacts(facts) {
+  byId("facts").replaceChildren(...facts.filter(Boolean).map((fact) => element("span", "", fact)));
+}
+
+async function call(path, options = {}) {
+  const key = byId("key").value.trim();
+  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  const answer = await fetch(path, { ...options, headers });
+  byId("unlock").hidden = answer.status !== 401;
+  if (answer.status === 401) {
+    byId("key").focus();
+    throw new Error(key ? "That API key is wrong." : "");
+  }
+  if (!answer.ok) {
+    const body = await answer.json().catch(() => null);
+    throw new Error(body?.error?.message ?? `The server answered with status ${answer.status}.`);
+  }
+  return answer;
+}
+
+function explain(error) {
+  showError(error instanceof TypeError ? "The server cannot be reached." : error.message);
+}
+
+async function connect() {
+  showError("");
+  const [model] = (await (await call("v1/models")).json()).data;
+  byId("model").textContent = model.id;
+  for (const field of settings) {
+    if (field.name === "fork") field.value = model.sampling.fork;
+    else if (field.name in model.sampling) field.placeholder = model.sampling[field.name];
+    field.disabled = !model.has_tags && ["fork", "paths"].includes(field.name);
+  }
+  byId("problem").focus();
+}
+
+async function* chunksOf(answer) {
+  const reader = answer.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unread = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const events = (unread + read.value).split("\n\n");
+    unread = events.pop();
+    for (const data of events.map((event) => event.slice("data: ".length))) {
+      if (data === "[DONE]") return;
+      yield JSON.parse(data);
+    }
+  }
+  throw new Error("The connection ended before the response did.");
+}
+
+function arrange(block) {
+  const paths = block.children.length;
+  const rows = Math.ceil(paths / Math.max(1, Math.floor(response.clientWidth / NARROWEST_PATH)));
+  block.style.setProperty("--across", Math.ceil(paths / rows));
+  block.classList.toggle("framed", rows > 1 || paths === 1);
+}
+
+// The parts of one response. A block takes as many paths as arrive for it.
+class Drawing {
+  parts = new Map();
+  blocks = new Map();
+
+  add(piece) {
+    const place = `${piece.block} ${piece.part} ${piece.path}`;
+    if (!this.parts.has(place)) {
+      if (piece.part === "main" && !piece.text.trim()) return;
+      this.parts.set(place, { card: this.open(piece), text: "" });
+    }
+    const part = this.parts.get(place);
+    part.text += visible(piece.text);
+    part.card.lastChild.textContent = part.text.trim();
+    part.card.classList.toggle("open", !piece.closed);
+  }
+
+  open({ block, part, path }) {
+    const card = element("div", `card part ${part}`);
+    if (part !== "main") card.append(element("h2", "", path ? `${part} ${path}` : part));
+    card.append(element("div", "text"));
+    if (!path) {
+      this.blocks.get(block)?.classList.add("joined");
+      return response.appendChild(card);
+    }
+    if (!this.blocks.has(block)) this.blocks.set(block, response.appendChild(element("div", "block")));
+    card.style.setProperty("--path", path - 1);
+    this.blocks.get(block).append(card);
+    arrange(this.blocks.get(block));
+    return card;
+  }
+}
+
+function requestBody() {
+  const chosen = settings.filter((field) => field.value !== "" && !field.disabled);
+  return JSON.stringify({
+    ...Object.fromEntries(chosen.map((field) => [field.name, field.type === "number" ? +field.value : field.value])),
+    messages: [{ role: "user", content: byId("problem").value.toWellFormed() }],
+    n: 1,
+    stream: true,
+    stream_paths: true,
+    stream_options: { include_usage: true },
+  });
+}
+
+async function write(signal) {
+  const started = performance.now();
+  const answer = await call("v1/chat/completions", { method: "POST", body: requestBody(), signal });
+  const drawing = new Drawing();
+  let finish = null;
+  for await (const { error, choices, usage, seed } of chunksOf(answer)) {
+    if (error) throw new Error(error.message);
+    choices[0]?.pieces?.forEach((piece) => drawing.add(piece));
+    finish ??= choices[0]?.finish_reason;
+    if (usage) {
+      showFacts([
+        `${usage.completion_tokens} tokens`,
+        `${usage.critical_tokens} on the critical path`,
+        finish === "length" && "cut short",
+        `${((performance.now() - started) / 1000).toFixed(2)} s`,
+        `seed ${seed}`,
+      ]);
+    }
+  }
+}
+
+function setRunning(controller) {
+  running = controller;
+  response.setAttribute("aria-busy", Boolean(running));
+  byId("run").textContent = running ? "Stop" : "Run";
+}
+
+async function run() {
+  byId("hint").hidden = true;
+  response.replaceChildren();
+  showError("");
+  showFacts(["writing…"]);
+  setRunning(new AbortController());
+  try {
+    await write(running.signal);
+  } catch (error) {
+    showFacts([running.signal.aborted && "stopped"]);
+    if (!running.signal.aborted) explain(error);
+  } finally {
+    setRunning(null);
+  }
+}
+
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  if (!running) run();
+});
+byId("run").addEventListener("click", (event) => {
+  if (!running) return;
+  event.preventDefault();
+  running.abort();
+});
+byId("problem").addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  form.requestSubmit();
+});
+byId("unlock").addEventListener("submit", (event) => {
+  event.preventDefault();
+  connect().catch(explain);
+});
+addEventListener("resize", () => response.querySelectorAll(".block").forEach(arrange));
+connect().catch(explain);

@@ -1,0 +1,89 @@
+"""The model as it is served: its defaults, and the engine's requests that a client's body stands for."""
+
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from anabranch.errors import AnabranchError
+from anabranch.model.model import Model
+from anabranch.problem import Problem
+from anabranch.sampling.sampler import Request, check_sampling
+from anabranch.server.bodies import MAX_CHOICES, Body, ChatBody, TextBody
+from anabranch.server.errors import ApiError
+from anabranch.settings import Prompt, Sampling
+
+_MAX_LOGPROBS = 2**20
+_MAX_CHARACTERS_A_TOKEN = 32  # Far above any text's mean. A prompt past it is refused without the work of tokenising.
+
+
+@dataclass(frozen=True)
+class Served:
+    model: Model
+    name: str
+    prompt: Prompt
+    sampling: Sampling
+    """For what a request leaves out. Without a seed of its own, it gives each such request a fresh one."""
+    samples: int
+    context: int
+
+    def requests(self, body: ChatBody | TextBody) -> list[Request]:
+        """One for each choice. They have `generate`'s stage and step, so a seed draws what it draws there."""
+        try:
+            return self._requests(body)
+        except AnabranchError as error:
+            raise ApiError(str(error)) from None
+
+    def _requests(self, body: ChatBody | TextBody) -> list[Request]:
+        samples = body.n or self.samples
+        if isinstance(body, TextBody) and samples * len(body.prompt) > MAX_CHOICES:
+            raise ApiError(f"The prompts and n ask for more than {MAX_CHOICES} choices.", param="n")
+        sampling = self.sampling.replace(**{"seed": secrets.randbits(31)} | self.sampling.given() | body.sampling())
+        requests = []
+        for ids in self._prompts(body):
+            fitted = self._fit(sampling, len(ids), body)
+            check_sampling(self.model.codec.grammar, fitted)
+            requests += [
+                Request(Problem("request", ""), ids, fitted, sample, alternatives=body.alternatives or 0)
+                for sample in range(samples)
+            ]
+        if sum(each.alternatives * each.sampling.max_tokens for each in requests) > _MAX_LOGPROBS:
+            message = f"That could list over {_MAX_LOGPROBS:,} alternative tokens. Lower n, max_tokens or their number."
+            raise ApiError(message, param="logprobs")
+        return requests
+
+    def _prompts(self, body: ChatBody | TextBody) -> Iterator[list[int]]:
+        codec = self.model.codec
+        if isinstance(body, ChatBody):
+            yield self._encode(body.turns(), self.prompt, body)
+            return
+        for prompt in body.prompt:
+            if isinstance(prompt, str):
+                yield self._encode([{"role": "user", "content": prompt}], Prompt(template="raw"), body)
+            elif all(0 <= token < codec.size for token in prompt):
+                yield prompt
+            else:
+                raise ApiError(f"Token ids must be from 0 to {codec.size - 1}.", param="prompt")
+
+    def _encode(self, turns: list[dict[str, str]], prompt: Prompt, body: Body) -> list[int]:
+        text = self.model.codec.render_conversation(turns, prompt)
+        if len(text) > _MAX_CHARACTERS_A_TOKEN * self.context:
+            raise self._too_long(f"The prompt has {len(text):,} characters. Shorten it.", body)
+        return self.model.codec.encode_rendered(text)
+
+    def _fit(self, sampling: Sampling, length: int, body: Body) -> Sampling:
+        """The server's `max_tokens` gives way to a long prompt. A client's own does not, since it shapes the blocks."""
+        if not length:
+            raise ApiError("The prompt is empty.", param=_prompt_field(body))
+        wanted = body.sampling().get("max_tokens", 1)
+        if length + wanted > self.context:
+            reason = f"The prompt has {length}, and the response needs room for {wanted} more."
+            raise self._too_long(f"{reason} Shorten the prompt, or lower max_tokens.", body)
+        return sampling.replace(max_tokens=min(sampling.max_tokens, self.context - length))
+
+    def _too_long(self, reason: str, body: Body) -> ApiError:
+        message = f"This model's maximum context length is {self.context} tokens. {reason}"
+        return ApiError(message, param=_prompt_field(body), code="context_length_exceeded")
+
+
+def _prompt_field(body: Body) -> str:
+    return "messages" if isinstance(body, ChatBody) else "prompt"

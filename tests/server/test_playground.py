@@ -1,0 +1,103 @@
+import json
+
+import pytest
+import serving
+from playwright.sync_api import expect
+
+import tiny
+
+HOSTILE = "<script>window.ran=1</script><img src=x onerror=window.ran=1>\x1b[31m"
+WAIT = {"timeout": 1000 * serving.PATIENCE}
+
+
+@pytest.fixture(scope="module")
+def tab(browser):
+    page = browser.new_page()
+    page.set_default_timeout(WAIT["timeout"])
+    yield page
+    page.close()
+
+
+@pytest.fixture
+def page(tab):
+    faults = []
+    tab.on("pageerror", lambda error: faults.append(error))
+    tab.set_viewport_size({"width": 1200, "height": 800})
+    yield tab
+    tab.unroute_all()
+    assert not faults
+
+
+def run(page, problem="1+2", fork="always", **fields):
+    expect(page.locator("#model")).not_to_be_empty(**WAIT)
+    page.select_option("[name=fork]", fork)
+    for name, value in fields.items():
+        page.fill(f"[name={name}]", str(value))
+    page.fill("#problem", problem)
+    page.press("#problem", "Enter")
+
+
+def boxes(page):
+    return page.locator(".block").first.locator(".path").evaluate_all("all => all.map(e => e.getBoundingClientRect())")
+
+
+def test_paths_fill_in_side_by_side_and_join_and_fit_a_phone(page):
+    sampling = {"seed": 1, "paths": 3, "max_tokens": 90, "fork": "always"}
+    (trace,) = serving.expected(("1+2", sampling))
+    with serving.start() as server:
+        fetched = []
+        page.on("request", lambda request: fetched.append(request.url))
+        page.goto(server.url)
+        with serving.stalled(server, after=1):
+            run(page, **sampling)
+            expect(page.locator(".path")).to_have_count(3, **WAIT)
+            assert page.locator(".summary").count() == 0 < page.locator(".path.open").count()
+        expect(page.locator("#facts")).to_contain_text(f"{trace.critical_tokens} on the critical path", **WAIT)
+    assert page.locator(".path .text").all_text_contents() == [p.strip() for b in trace.blocks for p in b.paths]
+    assert page.locator(".summary .text").all_text_contents() == [block.summary.strip() for block in trace.blocks]
+    assert len({box["top"] for box in boxes(page)}) == 1 and len({box["left"] for box in boxes(page)}) == 3
+    assert all(url.startswith(server.url) for url in fetched)
+    page.set_viewport_size({"width": 360, "height": 700})
+    expect(page.locator(".block").first).to_have_class("block joined framed", **WAIT)
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert min(box["width"] for box in boxes(page)) > 140
+
+
+def test_markup_and_escapes_show_as_text(page):
+    with serving.start(tiny.model(words=tiny.tokenizer([HOSTILE])), name=HOSTILE) as server:
+        page.goto(server.url)
+        run(page, HOSTILE, seed=0, temperature=100, max_tokens=40)
+        expect(page.locator("#facts")).to_contain_text("seed 0", **WAIT)
+    assert HOSTILE.replace("\x1b", "\\x1b") in page.inner_text("#response")
+    assert page.locator("body script, body img").count() == 0 and page.evaluate("window.ran") is None
+
+
+def test_each_block_has_as_many_paths_as_arrive_for_it(page):
+    places = [(1, "path", 1), (1, "path", 2), (1, "summary", 0), *((2, "path", path) for path in (1, 2, 3, 4))]
+    pieces = [{"block": block, "part": part, "path": path, "text": "x", "closed": True} for block, part, path in places]
+    stream = f"data: {json.dumps({'choices': [{'pieces': pieces}]})}\n\n"
+    page.route("**/completions", lambda route: route.fulfill(body=stream))
+    with serving.start() as server:
+        page.goto(server.url)
+        run(page)
+        expect(page.locator("#error")).to_contain_text("ended before the response did", **WAIT)
+    assert [block.locator(".path").count() for block in page.locator(".block").all()] == [2, 4]
+
+
+def test_the_page_asks_for_the_key_shows_refusals_and_stops(page):
+    with serving.start(api_key="secret") as server:
+        page.goto(server.url)
+        page.fill("#key", "wrong")
+        page.press("#key", "Enter")
+        expect(page.locator("#error")).to_contain_text("key is wrong", **WAIT)
+        page.fill("#key", "secret")
+        page.press("#key", "Enter")
+        run(page, max_tokens=5000)
+        expect(page.locator("#error")).to_contain_text("maximum context length", **WAIT)
+        with serving.stalled(server, after=1):
+            run(page, max_tokens=500)
+            expect(page.locator(".path")).to_have_count(2, **WAIT)
+            page.click("#run")
+            expect(page.locator("#facts")).to_have_text("stopped", **WAIT)
+            serving.wait_until_whole(server)
+        assert page.is_hidden("#error") and page.is_hidden("#unlock")
