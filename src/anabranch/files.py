@@ -1,10 +1,11 @@
 """Writes that survive being killed: whole files appear at once, and logs lose at most their last line."""
 
+import glob
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,46 @@ from anabranch.errors import AnabranchError
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a temporary name for a file or folder, and rename it to `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    draft = draft_of(path)
     try:
         yield draft
         if draft.is_dir() and path.is_dir():
-            shutil.rmtree(path)
+            remove(path)
         draft.replace(path)
     finally:
         if draft.is_dir():
             shutil.rmtree(draft)
         draft.unlink(missing_ok=True)
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.getpid()}.tmp")
+
+
+def remove(folder: Path) -> None:
+    """Remove a folder, if there is one, so that a part of it is never left under its name."""
+    if folder.exists():
+        shutil.rmtree(folder.replace(draft_of(folder.with_name(f"{folder.name}.old"))))
+
+
+def remove_drafts(folder: Path) -> None:
+    """Remove what killed processes left half written below a folder. The caller holds its lock."""
+    for draft in list(folder.rglob(".*.[0-9]*.tmp")):
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        draft.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's files, would survive a power cut. Do it before removing what they replace."""
+    if os.name == "posix":
+        for each in (*(path.iterdir() if path.is_dir() else ()), path, path.parent):
+            descriptor = os.open(each, os.O_RDONLY)
+            try:
+                with suppress(OSError) if each.is_dir() else nullcontext():  # Some file systems sync no folders.
+                    os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
 @contextmanager
@@ -111,6 +142,35 @@ def recover_lines(path: Path) -> Iterator[dict[str, Any]]:
     with path.open("r+b") as file:
         file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
     return read_lines(path)
+
+
+def part_of(log: Path, writer: int) -> Path:
+    """Where one of several processes appends. The first has the log itself."""
+    return log.with_name(f".{log.name}.{writer}.part") if writer else log
+
+
+def parts_of(log: Path) -> list[Path]:
+    """The other writers' parts that are not merged yet."""
+    return sorted(log.parent.glob(f".{glob.escape(log.name)}.*.part"))
+
+
+def merge_parts(log: Path, key: Callable[[dict[str, Any]], Any]) -> None:
+    """Leave one log, in the order of the rows' keys and with each key once. Only the keys are held in memory."""
+    parts, places = parts_of(log), {}
+    with ExitStack() as stack:
+        for path in filter(Path.exists, [log, *parts]):
+            rows, file, offset = recover_lines(path), stack.enter_context(path.open("rb")), 0
+            for row, line in zip(rows, file, strict=True):
+                places[key(row)] = file, offset, len(line)
+                offset += len(line)
+        if not parts and list(places) == sorted(places):
+            return
+        with atomic(log) as draft, draft.open("wb") as merged:
+            for file, offset, size in map(places.__getitem__, sorted(places)):
+                file.seek(offset)
+                merged.write(file.read(size))
+    for path in parts:
+        path.unlink()
 
 
 def check_version(found: Any, newest: int, what: object) -> None:

@@ -116,8 +116,8 @@ def test_given_problems_the_stage_runs_the_four_steps_and_learns(recipe, tmp_pat
 def test_other_training_settings_reuse_the_samples_and_another_round_does_not(recipe, tmp_path, monkeypatch):
     recipe = {key: value for key, value in recipe.items() if key != "eval"}
     anabranch.run(recipe, out=tmp_path / "first")
-    stages, original = [], Engine._trace
-    monkeypatch.setattr(Engine, "_trace", lambda engine, job: stages.append(job.request.stage) or original(engine, job))
+    stages, original = [], Engine.trace
+    monkeypatch.setattr(Engine, "trace", lambda engine, job: stages.append(job.request.stage) or original(engine, job))
     done = anabranch.run(recipe, out=tmp_path / "second", changes={"stage.offline.lr": 1e-5, "stage.offline.rounds": 2})
     assert set(stages) == {"offline-2"}
     assert [row["stage"] for row in files.read_lines(done.folder / "metrics.jsonl")] == ["offline"] * 8 + [

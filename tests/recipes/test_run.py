@@ -68,7 +68,7 @@ def test_the_folder_holds_what_is_promised(finished):
     assert [(row["stage"], row["data"]) for row in results] == [(s, "arithmetic:easy") for s in ("base", "cold", "rl")]
     assert results[0]["parallel_ratio"] == 0 <= results[0]["accuracy"] <= 1
     assert anabranch.load_model(finished.folder).has_tags
-    assert not list(finished.folder.glob("checkpoints/*"))
+    assert (finished.folder / "report.html").exists()
 
 
 def test_the_resolved_recipe_repeats_the_run(finished, tmp_path):

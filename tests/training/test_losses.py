@@ -54,3 +54,40 @@ def test_packs_hold_every_row_once_within_the_budget_and_are_nearly_full():
     assert sorted(row for pack in packs for row in pack) == list(range(2000))
     assert max(sum(lengths[row] for row in pack) for pack in packs) <= 1000
     assert sum(lengths) / (1000 * len(packs)) > 0.93
+
+
+def test_unscaled_advantages_and_the_overlong_ramp():
+    assert losses.group_advantages([1, -1, -1, -1], scaled=False) == [1.5, -0.5, -0.5, -0.5]
+    assert [losses.overlong(tokens, 100, 20) for tokens in (5, 80, 85, 100)] == [0, 0, 0.25, 1]
+
+
+def test_gspo_clips_whole_responses_by_their_geometric_mean_ratio():
+    logprobs = torch.tensor([2.0, 0.5, 1.21, 1.5, 1.5]).log().requires_grad_()
+    loss, clipped = losses.policy_loss("gspo", logprobs, torch.zeros(5), torch.ones(5), [3, 2], 0.2, 0.2)
+    (loss / losses.response_lengths([3, 2], loss)).sum().backward()
+    ratio = 1.21 ** (1 / 3)
+    assert loss.tolist() == pytest.approx([-ratio] * 3 + [-1.2] * 2)
+    assert logprobs.grad.tolist() == pytest.approx([-ratio / 3] * 3 + [0, 0])
+    assert clipped.tolist() == [False] * 3 + [True] * 2
+
+
+def test_cispo_clips_the_weight_and_keeps_every_gradient():
+    logprobs = torch.tensor([3.0, 1.1, 0.1]).log().requires_grad_()
+    loss, clipped = losses.policy_loss("cispo", logprobs, torch.zeros(3), torch.tensor([1.0, 1, -2]), [3], 1.0, 0.5)
+    loss.sum().backward()
+    assert logprobs.grad.tolist() == pytest.approx([-1.5, -1.1, 0.2])
+    assert clipped.tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize("baseline", [0.0, 1.3])
+def test_the_entropy_loss_has_the_entropys_gradient_on_average(baseline):
+    logits = torch.tensor([0.3, -1.0, 2.0], requires_grad=True)
+    (expected,) = torch.autograd.grad(-torch.distributions.Categorical(logits=logits).entropy(), logits)
+    logprobs = logits.log_softmax(0)
+    (found,) = torch.autograd.grad((logprobs.detach().exp() * losses.entropy_loss(logprobs, baseline)).sum(), logits)
+    torch.testing.assert_close(found, expected)
+
+
+def test_importance_weights_are_the_ratio_up_to_the_cap():
+    trainer, sampler = torch.tensor([0.1, 0.3, 0.9]).log(), torch.tensor([0.2, 0.2, 0.1]).log()
+    assert losses.importance_weights(trainer, sampler, 2).tolist() == pytest.approx([0.5, 1.5, 2])

@@ -7,11 +7,12 @@ import torch
 import tiny
 from anabranch import AnabranchError, EngineSettings, Problem, scoring
 from anabranch.grading import Grader
-from anabranch.sampling.engine import Engine
 from anabranch.training import losses
 from anabranch.training.corpus import Corpus
-from anabranch.training.grpo import Grpo, usable_prompts
+from anabranch.training.grpo import Grpo
 from anabranch.training.learner import Learner
+from anabranch.training.rollouts import usable_prompts
+from anabranch.training.samplers import Samplers
 from anabranch.training.settings import GrpoStage, LearnerSettings, SftStage
 from anabranch.training.sft import Sft
 
@@ -26,7 +27,7 @@ def grpo(model, sampling=None, **settings):
     sampling = model.sampling.replace(**{"max_tokens": 48} | (sampling or {}))
     problems = [Problem(each.id, each.text) for each in tiny.problems(4)]
     prompts = usable_prompts(model.codec, model.context, stage, problems, tiny.BARE, sampling)
-    return Grpo(model, stage, prompts, Engine(model, EngineSettings(pool_tokens=5000)), Grader())
+    return Grpo(model, stage, prompts, Samplers(EngineSettings(pool_tokens=5000)), Grader())
 
 
 def test_reward_rises():
@@ -92,10 +93,79 @@ def test_flat_scoring_recomputes_the_old_log_probabilities():
     assert flat["grad_norm"] != pytest.approx(exact["grad_norm"], rel=1e-3)
 
 
+@pytest.mark.parametrize(("mini_batches", "without_gradient"), [(1, 0), (2, 1)])
+def test_flat_scoring_makes_a_pass_for_them_only_ahead_of_later_updates(mini_batches, without_gradient):
+    model, gradients = tiny.model(), []
+    settings = {"scoring": "flat", "mini_batches": mini_batches, "micro_batch_tokens": 9999}
+    trainer = grpo(model, {"join": "reencode"}, reward=lambda trace, _: trace.sample, **settings)
+    model.network.register_forward_hook(lambda _, inputs, scores: gradients.append(scores.requires_grad))
+    trainer.step(1)
+    assert gradients == [False] * without_gradient + [True] * mini_batches
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"average": "budget", "scale_advantages": False},
+        {"average": "responses"},
+        {"objective": "gspo"},
+        {"objective": "cispo", "mask_truncated": True},
+        {"overlong_tokens": 16, "overlong_penalty": 3.0},
+    ],
+    ids=str,
+)
+def test_each_option_weighs_the_responses_as_its_paper_says(settings):
+    model = tiny.model()
+    start = copy.deepcopy(model)
+    report = grpo(model, reward=lambda trace, _: trace.sample**2, micro_batch_tokens=150, **settings).step(1)
+    traces = report.rollouts
+    assert {trace.finish for trace in traces} == {"stop", "length"}
+
+    penalty = settings.get("overlong_penalty", 0)
+    rewards = torch.tensor([t.sample**2 - penalty * max(t.total_tokens - 32, 0) / 16 for t in traces]).view(4, 4)
+    advantages = rewards - rewards.mean(1, keepdim=True)
+    weights = (
+        advantages / rewards.std(1, keepdim=True) if "scale_advantages" not in settings else advantages
+    ).flatten()
+    examples = [scoring.as_sampled(trace) for trace in traces]
+    lengths = torch.tensor([len(example.labels) for example in examples])
+    counted = torch.tensor([trace.finish == "stop" or "mask_truncated" not in settings for trace in traces])
+    if settings.get("average") == "budget":
+        weights /= 16 * 48
+    elif settings.get("average") == "responses" or settings.get("objective") == "gspo":
+        weights /= 16 * lengths
+    else:
+        weights *= counted / lengths[counted].sum()
+    plain = Learner(start, LearnerSettings(lr=1e-3, micro_batch_tokens=1), 20)
+    plain.backward(examples, lambda scores, members: -weights[members[0]] * scores.sum(), 1)
+    assert report.metrics["grad_norm"] == pytest.approx(plain.update(1)["grad_norm"], rel=1e-4)
+    assert report.metrics["reward"] == pytest.approx(rewards.mean().item())
+
+
+def test_dynamic_sampling_fills_the_batch_with_groups_that_have_a_signal():
+    def step(**settings):
+        def reward(trace, problem):
+            return trace.sample * (problem.id in "01")
+
+        return grpo(tiny.model(), reward=reward, **settings).step(1).metrics
+
+    plain, filled = step(), step(dynamic_sampling=5)
+    assert (filled["sampled_groups"], filled["trained_groups"]) == (8, 4)
+    assert (filled["no_signal"], filled["reward"]) == (plain["no_signal"], plain["reward"])
+    nothing = grpo(tiny.model(), reward=lambda *_: 1, dynamic_sampling=1, mini_batches=2).step(1).metrics
+    assert (nothing["sampled_groups"], nothing["trained_groups"], nothing["grad_norm"]) == (8, 0, 0)
+
+
+def test_an_entropy_bonus_raises_the_entropy():
+    trainer = grpo(tiny.model(), {"min_tokens": 20, "max_tokens": 24}, reward=lambda *_: 0, entropy_bonus=1, lr=5e-3)
+    found = [trainer.step(step).metrics["entropy"] for step in range(1, 13)]
+    assert fmean(found[-3:]) > fmean(found[:2]) + 0.15
+
+
 def test_a_stale_sampler_stops_the_run_before_any_update():
     model = tiny.model()
     trainer = grpo(model)
-    trainer._sampler = Engine(tiny.model(seed=1), EngineSettings(pool_tokens=5000))
+    model.for_sampling = tiny.model(seed=1).for_sampling
     before = model.fingerprint()
     with pytest.raises(AnabranchError, match="max_logprob_gap"):
         trainer.step(1)

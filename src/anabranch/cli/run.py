@@ -1,12 +1,14 @@
 """`anabranch run` and `anabranch recipes`."""
 
 import json
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from anabranch.cli.flags import Json, parse_change
+from anabranch.errors import AnabranchError
 
 
 def run(
@@ -15,26 +17,49 @@ def run(
     changes: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Such as seed=1 or stage.hard.lr=2e-6.")
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the recipe and its data, and stop.")] = False,
+    nproc: Annotated[int, typer.Option(min=1, metavar="N", help="Shard over N devices of this machine.")] = 1,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check the recipe and its data, estimate the memory, and stop.")
+    ] = False,
+    nodes: Annotated[int, typer.Option(min=1, metavar="N", help="With --dry-run, estimate for N such machines.")] = 1,
     as_json: Json = False,
 ) -> None:
-    from anabranch.progress import log
     from anabranch.recipes.toml import load_recipe
 
     settings = dict(map(parse_change, changes or ()))
-    checked = load_recipe(recipe, settings)  # A mistyped key need not wait for torch to load.
+    load_recipe(recipe, settings)  # A mistyped key need not wait for torch to load.
     if dry_run:
-        from anabranch.recipes.inputs import Inputs
+        from anabranch.recipes.plan import plan
 
-        plan = Inputs(checked).plan()
-        lines = (f"{row['name']}: " + ", ".join(f"{k} {v}" for k, v in row.items() if k != "name") for row in plan)
-        print(json.dumps(plan, indent=2) if as_json else "\n".join(lines))
-        return
+        rows = plan(recipe, changes=settings, nproc=nproc, nodes=nodes)
+        print(json.dumps(rows, indent=2) if as_json else "\n".join(map(_plan_line, rows)))
+    elif nodes > 1:
+        raise AnabranchError("--nodes is for --dry-run. Start a run on several machines with torchrun.")
+    elif nproc > 1:
+        from anabranch.cli.launch import launch
 
+        if "RANK" in os.environ:
+            raise AnabranchError("This process is already a rank of a launcher's, so leave out --nproc.")
+        options = [f"--set={change}" for change in changes or ()] + [f"--out={out}"] * bool(out) + ["--json"] * as_json
+        raise typer.Exit(launch(["run", *options, "--", recipe], nproc))
+    else:
+        _run_here(recipe, out, settings, as_json)
+
+
+def _run_here(recipe: str, out: Path | None, changes: dict[str, Any], as_json: bool) -> None:
     from anabranch.cli import display
+    from anabranch.model.ranks import giving_way, launched_rank
+    from anabranch.progress import log
     from anabranch.recipes.run import run as run_recipe
+    from anabranch.training.interrupts import Stopped
 
-    done = run_recipe(recipe, out=out, changes=settings)
+    try:
+        with giving_way():
+            done = run_recipe(recipe, out=out, changes=changes)
+    except Stopped as stop:
+        raise typer.Exit(128 + stop.args[0]) from None
+    if launched_rank():
+        return
     if as_json:
         print((done.folder / "results.json").read_text(), end="")
     else:
@@ -43,6 +68,16 @@ def run(
         if done.example:
             display.show_trace(done.example)
     log.info(f"The model is in {done.model}.")
+
+
+def _plan_line(row: dict[str, Any]) -> str:
+    sizes = ", ".join(f"{key} {row[key]}" for key in ("rows", "steps", "samples") if key in row)
+    parts = ", ".join(f"{name} {size:.1f}" for name, size in row["parts_gb"].items() if size >= 0.05)
+    host = f", and {row['host_gb']:.1f} GB of the host's for each" if "host_gb" in row else ""
+    return (
+        f"{row['name']}: {row['kind']}, {sizes}, at most {row['longest']} tokens each\n"
+        f"  about {row['memory_gb']:.1f} GB a device{host}{f' ({parts})' if parts else ''}"
+    )
 
 
 def recipes(

@@ -13,9 +13,9 @@ from anabranch.evaluation.scores import Score, average, score
 from anabranch.evaluation.settings import EvalSettings
 from anabranch.grading import Grader
 from anabranch.grading.rewards import Reward
-from anabranch.model.model import Model
+from anabranch.model.ranks import ALONE, Ranks
 from anabranch.problem import Problem
-from anabranch.sampling.sampler import Request, Sampler, requests_for
+from anabranch.sampling.sampler import Policy, Request, Sampler, requests_for
 from anabranch.settings import Prompt, Sampling, differences
 from anabranch.trace import Trace
 
@@ -38,24 +38,27 @@ class Evaluation:
 class _Store:
     """The traces so far and the time spent on them, in memory and, given a folder, on disk."""
 
-    def __init__(self, folder: Path | None, identity: dict[str, Any]) -> None:
+    def __init__(self, folder: Path | None, writer: int = 0) -> None:
         self._folder = folder
+        self._writer = writer
         self._traces: dict[tuple[str | None, str, int], Trace] = {}
         self._seconds: dict[tuple[str | None, str, int], float] = {}
-        if folder is None:
-            return
-        if (header := folder / "evaluation.json").exists():
-            stored = files.read_json(header)
-            files.check_version(stored.pop("version", None), VERSION, header)
-            if changed := differences(stored, identity):
-                raise AnabranchError(
-                    f"{folder} holds an evaluation with another {', '.join(changed)}. Use a new folder."
-                )
-        elif (folder / _TRACES).exists() or (folder / "results.json").exists():
-            raise AnabranchError(f"{folder} holds results that are not an evaluation's. Use a new folder.")
-        files.write_json(header, {"version": VERSION, **identity})
-        for row in files.recover_lines(folder / _TRACES):
-            self._remember(Trace.from_row(row), row["seconds"])
+
+    def read(self) -> None:
+        if self._folder and (self._folder / _TRACES).exists():
+            for row in files.read_lines(self._folder / _TRACES):
+                self._remember(Trace.from_row(row), row["seconds"])
+
+    def merge(self, requests: Sequence[Request]) -> None:
+        """Put all ranks' traces into one file, in the order of the requests, whichever finished first."""
+        places = {(each.problem.benchmark, each.problem.id, each.sample): i for i, each in enumerate(requests)}
+
+        def place(row: dict[str, Any]) -> tuple[int, str]:
+            key = row.get("benchmark"), row["id"], row["sample"]
+            return places.get(key, len(places)), repr(key)
+
+        if self._folder:
+            files.merge_parts(self._folder / _TRACES, place)
 
     def find(self, request: Request) -> Trace | None:
         problem = request.problem
@@ -70,7 +73,9 @@ class _Store:
         """`seconds` is the wall time since the trace before, so a benchmark's sum to its wall time."""
         self._remember(trace, seconds)
         if self._folder:
-            files.append_lines(self._folder / _TRACES, [trace.to_row() | {"seconds": seconds}])
+            files.append_lines(
+                files.part_of(self._folder / _TRACES, self._writer), [trace.to_row() | {"seconds": seconds}]
+            )
 
     def seconds(self, traces: Sequence[Trace]) -> float:
         return sum(self._seconds[trace.benchmark, trace.id, trace.sample] for trace in traces)
@@ -80,8 +85,19 @@ class _Store:
         self._traces[key], self._seconds[key] = trace, seconds
 
 
+def _claim(folder: Path, identity: dict[str, Any]) -> None:
+    if (header := folder / "evaluation.json").exists():
+        stored = files.read_json(header)
+        files.check_version(stored.pop("version", None), VERSION, header)
+        if changed := differences(stored, identity):
+            raise AnabranchError(f"{folder} holds an evaluation with another {', '.join(changed)}. Use a new folder.")
+    elif (folder / _TRACES).exists() or (folder / "results.json").exists():
+        raise AnabranchError(f"{folder} holds results that are not an evaluation's. Use a new folder.")
+    files.write_json(header, {"version": VERSION, **identity})
+
+
 def run_evaluation(
-    model: Model,
+    model: Policy,
     sampler: Sampler,
     benchmarks: Mapping[str, Sequence[Problem]],
     settings: EvalSettings,
@@ -89,24 +105,33 @@ def run_evaluation(
     sampling: Sampling,
     folder: Path | None,
     title: str = "eval",
+    ranks: Ranks = ALONE,
 ) -> Evaluation:
+    """Several ranks share the problems, and need a folder. All get the scores, and the first the traces too."""
     reward = Reward(settings.reward) if settings.reward else None
     requests = {
         name: requests_for(model, problems, prompt, sampling, settings.samples_for(name))
         for name, problems in benchmarks.items()
     }
     identity = {"model": model.fingerprint(), "prompt": prompt.identity(), "sampling": sampling.identity()}
-    with files.locked(folder), Grader() as grader:
-        store = _Store(folder, identity)
-        everything = [request for each in requests.values() for request in each]
-        missing = [request for request in everything if store.find(request) is None]
-        with progress.bar(title, len(everything), len(everything) - len(missing)) as advance:
+    everything = [request for each in requests.values() for request in each]
+    store, everyone = _Store(folder, ranks.rank), list[Trace]()
+
+    def draw(missing: list[Request]) -> None:
+        own = ranks.share(missing, lambda request: (request.problem.benchmark, request.problem.id))
+        done = (len(everything) - len(missing)) // ranks.size
+        with Grader() as grader, progress.bar(ranks.titled(title), done + len(own), done) as advance:
             clock = time.perf_counter()
-            for _, trace in sample_graded(sampler, grader, missing):
+            for _, trace in sample_graded(sampler, grader, own):
                 before, clock = clock, time.perf_counter()
-                store.add(trace, clock - before)
+                store.add(trace, (clock - before) / ranks.size)
                 advance()
-        scores, everyone = [], []
+
+    def conclude() -> list[Score]:
+        store.merge(everything)
+        if ranks.size > 1:
+            store.read()
+        scores = []
         for name, each in requests.items():
             traces = [
                 replace(found, reward=reward(found, request.problem)) if reward else found
@@ -115,7 +140,19 @@ def run_evaluation(
             ]
             seconds = store.seconds(traces)
             scores.append(score(name, traces, k=settings.k, vote_tokens=settings.vote_tokens, seconds=seconds))
-            everyone += traces
+            everyone.extend(traces)
         if folder:
             files.write_json(folder / "results.json", [each.to_row() for each in scores])
-    return Evaluation(scores, everyone, folder)
+        return scores
+
+    def resume() -> list[int]:
+        if folder:
+            _claim(folder, identity)
+        store.merge(everything)
+        store.read()
+        return [i for i, request in enumerate(everything) if store.find(request) is None]
+
+    with ranks.locked(folder):
+        missing = [everything[i] for i in ranks.on_first(resume)]
+        ranks.together(lambda: draw(missing))
+        return Evaluation(ranks.on_first(conclude), everyone, folder)

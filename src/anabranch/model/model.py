@@ -1,47 +1,65 @@
 """A model: its network, its tokenizer, and the prompt and sampling that it was trained for."""
 
+import copy
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
-import transformers
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
-from transformers.utils.hub import cached_file
+from transformers import GenerationConfig
 
 from anabranch.errors import AnabranchError
 from anabranch.files import atomic, check_version, read_json, write_json
 from anabranch.grammar import TAGS
-from anabranch.model import architecture
+from anabranch.model import architecture, sources
 from anabranch.model.codec import Codec
 from anabranch.model.devices import choose_device, choose_precision
 from anabranch.model.head import Bans
+from anabranch.model.lora import Adapter, merged, with_plain_tables
 from anabranch.model.network import Network
+from anabranch.model.ranks import ALONE, Ranks
+from anabranch.model.settings import Lora
+from anabranch.model.sharding import Layout, Shards, rebuilt
 from anabranch.settings import Prompt, Sampling, read_template
 
 VERSION = 1
-_DEFAULTS_FILE = "anabranch.json"
 
 
 class Model:
-    """A transformers decoder and its tokenizer, made ready for graphs. `load_model` makes one."""
+    """A transformers decoder and its tokenizer, made ready for graphs. `load_model` makes one.
 
-    def __init__(self, transformer: Any, tokenizer: Any, precision: torch.dtype = torch.float32) -> None:
+    One that is made `for_sharding` computes nothing until `shard` is called. After that, every rank must make the
+    same calls of `fingerprint`, `for_sampling` and `save`.
+    """
+
+    def __init__(
+        self, transformer: Any, tokenizer: Any, precision: torch.dtype = torch.float32, *, for_sharding: bool = False
+    ) -> None:
         architecture.check_config(transformer.config)
         self.network = Network(transformer, precision)
-        architecture.install_attention(self.network)
+        self.adapter: Adapter | None = None
+        self.shards: Shards | None = None
+        self._for_sharding = for_sharding
+        if not for_sharding:
+            architecture.install_attention(self.network)
         self.context = architecture.context_length(transformer.config)
-        stops = transformer.generation_config.eos_token_id
-        self._use(Codec(tokenizer, [stops] if isinstance(stops, int) else stops or ()))
+        self._use(_codec(tokenizer, transformer.generation_config))
         self.prompt = Prompt(template="parallel" if self.has_tags else "baseline")
         self.sampling = Sampling(fork="model" if self.has_tags else "never")
 
     @property
     def has_tags(self) -> bool:
         return bool(self.codec.grammar.tags)
+
+    @property
+    def device(self) -> torch.device:
+        """Where it computes. Offloaded weights lie elsewhere."""
+        return self.shards.layout.device if self.shards else self.network.device
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.shards.layout.ranks if self.shards else ALONE
 
     def prompt_with(self, changes: Prompt | str | None) -> Prompt:
         """The model's prompt, with what `changes` sets. A name, file or template keeps its system message."""
@@ -57,12 +75,14 @@ class Model:
         """A digest of a sample of every weight, to tell whether stored traces came from this model."""
         digest = hashlib.blake2b(digest_size=8)
         for parameter in self.network.parameters():
-            digest.update(parameter.flatten()[:: parameter.numel() // 997 + 1].float().cpu().numpy().tobytes())
+            weight = self.shards.whole(parameter) if self.shards else parameter
+            digest.update(weight.flatten()[:: weight.numel() // 997 + 1].float().cpu().numpy().tobytes())
         return digest.hexdigest()
 
     @torch.no_grad()
     def add_tags(self) -> None:
         """Give each missing tag a token, whose embeddings start as the mean of those of its pieces."""
+        assert self.has_tags or not (self.adapter or self.shards), "the embeddings can no longer grow"
         tokenizer, transformer = self.codec.tokenizer, self.network.transformer
         pieces = {tag: self.codec.encode(tag) for tag in TAGS if tag not in tokenizer.get_added_vocab()}
         self._use(self.codec.with_tags())
@@ -73,15 +93,78 @@ class Model:
             for tag, ids in pieces.items():
                 table[self.codec.grammar.id_of(tag)] = table[ids].mean(0)
 
+    def adapt(self, settings: Lora, base: str, seed: int = 0) -> None:
+        """Freeze the weights, which were loaded from `base`, and add LoRA adapters."""
+        grammar = self.codec.grammar
+        self.adapter = Adapter(self.network, settings, [grammar.ends[0], *grammar.tags], base, seed)
+
+    def merge_adapter(self) -> None:
+        if self.adapter:
+            self.adapter.merge()
+            self.adapter = None
+
+    def shard(self, layout: Layout) -> None:
+        self.shards = Shards(self.network, layout)
+        if self._for_sharding:
+            self.shards.inside(lambda: architecture.install_attention(self.network))
+        self._use(self.codec)
+
+    def settle(self) -> None:
+        """Call it after forward passes that had no backward, before the weights are next read or changed."""
+        if self.shards:
+            self.shards.settle()
+
+    def for_sampling(self) -> Self:
+        """The model as it is now, for an engine: with whole weights, so that sampling needs no other rank."""
+        view = copy.copy(self)
+        view.shards = view.adapter = None
+        if self.shards:
+            view.network = self.shards.for_sampling()
+        if self.adapter:
+            view.network = with_plain_tables(view.network)
+        return view
+
     def save(self, folder: str | Path) -> None:
-        """Write a plain Hugging Face folder, and beside its files the defaults that make the model branch."""
-        folder = Path(folder)
-        if folder.exists() and not (folder / _DEFAULTS_FILE).exists() and any(folder.iterdir()):
-            raise AnabranchError(f"{folder} holds other files than a saved model; name an empty or new folder.")
-        tokenizer, transformer, ends = self.codec.tokenizer, self.network.transformer, self.codec.grammar.ends
+        """Write a plain Hugging Face folder, and beside its files the defaults that make the model branch.
+
+        A model that is training under LoRA writes its adapter in place of the weights.
+        """
+        folder, network = Path(folder), self._whole_network()
+
+        def write() -> None:
+            if folder.exists() and not (folder / sources.DEFAULTS_FILE).exists() and any(folder.iterdir()):
+                raise AnabranchError(f"{folder} holds other files than a saved model; name an empty or new folder.")
+            with atomic(folder) as draft:
+                self._write(draft, network, self.adapter)
+
+        self.ranks.on_first(write)
+
+    def save_for_servers(self, folder: Path) -> None:
+        """Write whole weights in the compute precision, with any adapter merged."""
+        precision = self.network.precision
+        network = self.shards.for_saving(dtype=precision) if self.shards else self.network
+
+        def write() -> None:
+            plain = merged(network) if self.adapter else network
+            cast = {name: each.detach().to("cpu", precision) for name, each in plain.named_parameters()}
+            with atomic(folder) as draft:
+                self._write(draft, rebuilt(plain, cast), None)
+
+        self.ranks.on_first(write)
+
+    def describe(self, folder: Path) -> None:
+        """Write what makes a checkpoint's folder a model too. An adapter is small, and is written in full."""
+        network = self._whole_network() if self.adapter else None
+        self.ranks.on_first(lambda: self._write(folder, network, self.adapter))
+
+    def _whole_network(self) -> Network:
+        return self.shards.for_saving(only_trained=bool(self.adapter)) if self.shards else self.network
+
+    def _write(self, folder: Path, network: Network | None, adapter: Adapter | None) -> None:
+        tokenizer, config, ends = self.codec.tokenizer, self.network.transformer.config, self.codec.grammar.ends
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(ends[0])
-        transformer.config.eos_token_id = ends[0]
-        transformer.generation_config = GenerationConfig(
+        config.eos_token_id = ends[0]
+        generation = GenerationConfig(
             bos_token_id=tokenizer.bos_token_id, eos_token_id=list(ends), pad_token_id=tokenizer.pad_token_id
         )
         defaults = {
@@ -90,36 +173,97 @@ class Model:
             "join": self.sampling.join,
             "sampling": self.sampling.model_dump(exclude={"join", "seed"}),
         }
-        with atomic(folder) as draft, _quiet():
-            transformer.save_pretrained(draft)
-            tokenizer.save_pretrained(draft)
-            write_json(draft / _DEFAULTS_FILE, defaults)
+        write_json(folder / sources.DEFAULTS_FILE, defaults)
+        try:
+            with sources.quiet():
+                if network is None:
+                    config.save_pretrained(folder)
+                elif adapter:
+                    adapter.save(folder, network)
+                else:
+                    network.transformer.generation_config = generation
+                    network.transformer.save_pretrained(folder)
+                generation.save_pretrained(folder)
+                tokenizer.save_pretrained(folder)
+        except Exception as error:
+            # Neither of the Rust writers reports a full disk as an OSError.
+            if not isinstance(error, SafetensorError) and "os error" not in str(error):
+                raise
+            raise AnabranchError(f"Cannot write a model in {folder.parent} ({error}).") from None
 
     def _use(self, codec: Codec) -> None:
         self.codec = codec
-        self.bans = Bans(codec.grammar, codec.size, self.network.device)
+        self.bans = Bans(codec.grammar, codec.size, self.device)
 
 
 def load_model(name: str | Path, *, device: str = "auto", precision: str = "auto", trainable: bool = False) -> Model:
-    """Load from a folder or the Hub. A trainable model keeps fp32 weights, whatever precision it computes in."""
+    """Load from a folder or the Hub. A trainable model keeps fp32 weights, whatever precision it computes in.
+
+    A LoRA run's adapter is merged into its base model, unless the model is to be trainable.
+    """
     where = choose_device(device)
-    dtype = choose_precision(precision, where)
-    source = _locate(name)
-    with _loading(name):
-        architecture.check_config(AutoConfig.from_pretrained(source, trust_remote_code=False))
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        transformer: Any = AutoModelForCausalLM.from_pretrained(
-            source, dtype=torch.float32 if trainable else dtype, trust_remote_code=False
-        )
-    model = Model(transformer.to(where), tokenizer, dtype)
+    dtype, stored = choose_precision(precision, where), sources.read_adapter(name)
+    if trainable:
+        return load_for_training(name, where, dtype, lora=stored.settings if stored else None)
+    return _load(name, where, dtype, dtype)
+
+
+def load_for_training(
+    name: str | Path,
+    where: torch.device | Layout,
+    precision: torch.dtype,
+    *,
+    tags: bool = False,
+    lora: Lora | None = None,
+    seed: int = 0,
+) -> Model:
+    """With `lora`, a stored adapter trains on; without, it is merged and all weights train. `tags` adds the tags."""
+    stored = sources.read_adapter(name)
+    base = stored.base if stored and lora else name
+    # Sharding converts a layer at a time, unless an adapter has to be merged first, which rounding would spoil.
+    as_stored = isinstance(where, Layout) and (lora or not stored)
+    model = _load(base, where, precision, None if as_stored else precision if lora else torch.float32)
+    if not model.has_tags and (tags or (stored and stored.has_tags)):
+        if not lora:
+            model.network.transformer.get_input_embeddings().float()
+            model.network.output.float()
+        model.add_tags()
+    if lora:
+        source = sources.locate(base)
+        model.adapt(lora, str(Path(source).resolve()) if Path(source).exists() else source, seed)
+    if model.adapter and stored:
+        if stored.settings != model.adapter.settings:
+            raise AnabranchError(f"{name} is an adapter with {stored.settings}, so model.lora must say the same.")
+        model.adapter.load(stored.weights)
+    model.prompt, model.sampling = read_defaults(name) or (model.prompt, model.sampling)
+    if isinstance(where, Layout):
+        model.shard(where)
+    return model
+
+
+def _load(name: str | Path, where: torch.device | Layout, precision: torch.dtype, dtype: torch.dtype | None) -> Model:
+    """`dtype` is that of the weights."""
+    if stored := sources.read_adapter(name):
+        model = _load(stored.base, where, precision, dtype)
+        if stored.has_tags:
+            model.add_tags()
+        model.adapt(stored.settings, stored.base)
+        assert model.adapter is not None
+        model.adapter.load(stored.weights)
+        model.merge_adapter()
+    else:
+        transformer = sources.read_transformer(name, dtype)
+        transformer.generation_config = _generation_config(name, transformer.config)
+        if not isinstance(where, Layout):
+            transformer.to(where)
+        model = Model(transformer, sources.read_tokenizer(name), precision, for_sharding=isinstance(where, Layout))
     model.prompt, model.sampling = read_defaults(name) or (model.prompt, model.sampling)
     return model
 
 
 def load_codec(name: str | Path) -> Codec:
     """A model's tokenizer alone."""
-    with _loading(name):
-        return Codec(AutoTokenizer.from_pretrained(_locate(name), trust_remote_code=False))
+    return _codec(sources.read_tokenizer(name), _generation_config(name, None))
 
 
 def as_model(model: Model | str | Path) -> Model:
@@ -128,49 +272,21 @@ def as_model(model: Model | str | Path) -> Model:
 
 def read_defaults(name: str | Path) -> tuple[Prompt, Sampling] | None:
     """The prompt and sampling that a model was saved with, if Anabranch saved it."""
-    optional: dict[str, Any] = {
-        "_raise_exceptions_for_missing_entries": False,
-        "_raise_exceptions_for_connection_errors": False,
-    }
-    with _loading(name):
-        path = cached_file(_locate(name), _DEFAULTS_FILE, **optional)
-    if path is None:
+    if (path := sources.find_file(name, sources.DEFAULTS_FILE)) is None:
         return None
-    stored = read_json(Path(path))
+    stored = read_json(path)
     check_version(stored.get("version"), VERSION, path)
     sampling = stored.get("sampling", {}) | {"join": stored.get("join", "merge")}
     return Prompt.parse(stored.get("prompt", {}), f"{path}: prompt"), Sampling.parse(sampling, f"{path}: sampling")
 
 
-def _locate(name: str | Path) -> str:
-    """A Hub id, or a model's folder; a run's folder stands for its final model."""
-    folder = Path(name).expanduser()
-    for candidate in (folder, folder / "model"):
-        if (candidate / "config.json").exists():
-            return str(candidate)
-    if folder.exists():
-        raise AnabranchError(f"{name} is not a model folder: it has no config.json.")
-    if str(name).startswith((".", "~")) or str(name).count("/") > 1 or folder.is_absolute():
-        raise AnabranchError(f"The model folder {name} does not exist.")
-    return str(name)
+def _generation_config(name: str | Path, otherwise: Any) -> GenerationConfig:
+    """Only the end tokens: what else a model's maker chose must not reach sampling."""
+    path = sources.find_file(name, "generation_config.json")
+    stops = read_json(path).get("eos_token_id") if path else getattr(otherwise, "eos_token_id", None)
+    return GenerationConfig(eos_token_id=stops)
 
 
-@contextmanager
-def _loading(name: str | Path) -> Iterator[None]:
-    try:
-        with _quiet():
-            yield
-    except (OSError, ValueError, SafetensorError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise AnabranchError(f"Cannot load the model '{name}' from a folder or the Hub: {reason}") from None
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Hide transformers' bars for reading and writing weights, which would break into ours."""
-    logging = transformers.utils.logging
-    previous = logging.set_tqdm_hook(lambda factory, args, options: factory(*args, **options | {"disable": True}))
-    try:
-        yield
-    finally:
-        logging.set_tqdm_hook(previous)
+def _codec(tokenizer: Any, generation: GenerationConfig) -> Codec:
+    stops = generation.eos_token_id
+    return Codec(tokenizer, [stops] if isinstance(stops, int) else stops or ())

@@ -34,6 +34,19 @@ def learn_tokenizer(texts: Iterable[str], size: int) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END)
 
 
+def scratch_config(tokenizer: Any, layers: int, width: int, heads: int) -> LlamaConfig:
+    shape: dict[str, Any] = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": width,
+        "intermediate_size": 3 * width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "max_position_embeddings": 4096,
+        "initializer_range": 0.5 * width**-0.5,
+    }
+    return LlamaConfig(**shape, bos_token_id=None, eos_token_id=tokenizer.eos_token_id)
+
+
 def scratch_model(
     texts: Iterable[str],
     *,
@@ -46,19 +59,8 @@ def scratch_model(
     precision: str,
 ) -> Model:
     tokenizer = learn_tokenizer(texts, vocabulary)
-    shape: dict[str, Any] = {
-        "vocab_size": len(tokenizer),
-        "hidden_size": width,
-        "intermediate_size": 3 * width,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "max_position_embeddings": 4096,
-        "initializer_range": 0.5 * width**-0.5,
-    }
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        transformer: Any = LlamaForCausalLM(
-            LlamaConfig(**shape, bos_token_id=None, eos_token_id=tokenizer.eos_token_id)
-        )
+        transformer: Any = LlamaForCausalLM(scratch_config(tokenizer, layers, width, heads))
     where = choose_device(device)
     return Model(transformer.to(where), tokenizer, choose_precision(precision, where))

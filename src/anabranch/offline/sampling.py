@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from anabranch import files, progress
 from anabranch.data import Data, Source, load_problems
@@ -15,7 +15,8 @@ from anabranch.settings import EngineSettings, Prompt, Sampling, differences
 
 if TYPE_CHECKING:
     from anabranch.model.model import Model
-    from anabranch.sampling.sampler import Policy, Sampler
+    from anabranch.model.ranks import Ranks
+    from anabranch.sampling.sampler import Policy, Request, Sampler
 
 
 def sample(
@@ -59,7 +60,10 @@ def sample_into(
     *,
     stage: str = "offline",
     step: int = 0,
+    ranks: "Ranks | None" = None,
 ) -> Tally:
+    """A run's `ranks` share the problems, and leave the log in their order. It must then hold no other problems."""
+    from anabranch.model.ranks import ALONE
     from anabranch.sampling.sampler import requests_for
 
     if samples > 1 and sampling.temperature == 0:
@@ -73,24 +77,42 @@ def sample_into(
         "stream": f"{stage} {step}",
     }
     expected = {**origin, "sampling": sampling.identity()}
-    with files.locked(out.parent, out.name):
-        done = set()
-        for row in files.read_lines(out) if out.exists() else ():
-            if not isinstance(row, dict) or not isinstance(row.get("origin"), dict):
-                raise AnabranchError(f"{out} holds rows that `offline sample` did not write. Name another file.")
-            if changed := differences(
-                {**row["origin"], "sampling": Sampling.parse(row["sampling"]).identity()}, expected
-            ):
-                raise AnabranchError(f"{out} holds samples with another {', '.join(changed)}. Name another file.")
-            done.add((fingerprint(row["problem"]), row["sample"]))
-        files.recover_lines(out)
-        wanted = {(fingerprint(request.problem.text), request.sample): request for request in requests}
-        missing = [request for key, request in wanted.items() if key not in done]
-        files.append_lines(out, [])
-        with progress.bar("sample", len(wanted), len(wanted) - len(missing)) as advance:
-            for _, trace in sampler.sample(missing):
-                files.append_lines(out, [trace.to_row() | {"origin": origin}])
+    team = ranks or ALONE
+    wanted = {(fingerprint(request.problem.text), request.sample): request for request in requests}
+    places = {key: i for i, key in enumerate(wanted)}
+
+    def merge() -> None:
+        if ranks:
+            files.merge_parts(out, lambda row: places[fingerprint(row["problem"]), row["sample"]])
+
+    def draw(missing: list["Request"]) -> None:
+        own = team.share(missing, lambda request: request.problem.text)
+        before = (len(wanted) - len(missing)) // team.size
+        with progress.bar(team.titled("sample"), before + len(own), before) as advance:
+            for _, trace in sampler.sample(own):
+                files.append_lines(files.part_of(out, team.rank), [trace.to_row() | {"origin": origin}])
                 advance()
+
+    with team.locked(out.parent, out.name):
+        team.on_first(merge)
+        done = team.on_first(lambda: _resume(out, expected))
+        missing = [request for key, request in wanted.items() if key not in done]
+        team.together(lambda: draw(missing))
+        team.on_first(merge)
     tally = Tally("responses", kept=len(done) + len(missing))
     tally.notes.update({"problems": len(problems), "sampled now": len(missing), "there already": len(done)})
     return tally
+
+
+def _resume(out: Path, expected: dict[str, Any]) -> set[tuple[bytes, int]]:
+    """The samples that the log has, by problem and number."""
+    done = set()
+    for row in files.read_lines(out) if out.exists() else ():
+        if not isinstance(row, dict) or not isinstance(row.get("origin"), dict):
+            raise AnabranchError(f"{out} holds rows that `offline sample` did not write. Name another file.")
+        if changed := differences({**row["origin"], "sampling": Sampling.parse(row["sampling"]).identity()}, expected):
+            raise AnabranchError(f"{out} holds samples with another {', '.join(changed)}. Name another file.")
+        done.add((fingerprint(row["problem"]), row["sample"]))
+    files.recover_lines(out)
+    files.append_lines(out, [])
+    return done

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,25 +12,28 @@ import tomli_w
 from anabranch import files
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.scores import Score
-from anabranch.model.model import Model
 from anabranch.progress import log
 from anabranch.recipes.recipe import Recipe
 from anabranch.recipes.toml import read_toml, resolved
 from anabranch.sampling.chat import EndpointSettings
 from anabranch.settings import differences
 from anabranch.trace import Trace, read_traces
-from anabranch.training.checkpoints import last_step
+from anabranch.training import checkpoints
+from anabranch.training.settings import Stage
 
 VERSION = 1
 _LOG_SUFFIXES = (".log", ".out", ".err")  # A shell or a job scheduler may have made these for this very run.
 # These change how a run fits the machine or what it keeps, and not what it learns.
 _FREE_KEYS = {"description", "engine", "device", "micro_batch_tokens", "checkpoint_activations", "save_every"}
 _FREE_KEYS |= {"keep_rollouts", "reward_timeout", "max_logprob_gap", "endpoint", *EndpointSettings.model_fields}
+_FREE_KEYS |= {"sharding", "track", "keep_checkpoints"}
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.exchange = path / "for-servers"
+        """Where remote samplers read new weights from."""
         self._state = path / "run.json"
         self._metrics = path / "metrics.jsonl"
         self._results = path / "results.json"
@@ -65,12 +68,12 @@ class RunFolder:
         if not (self.path / "recipe.toml").exists():
             return
         old = read_toml(self.path / "recipe.toml")
-        begun = {stage["name"]: stage for stage in old["stage"] if self._begun(stage["name"])}
-        if not begun and not any(self.path.glob("evals/*/traces.jsonl")):
+        begun = self._begun(old)
+        if not begun and not any(self.path.glob("evals/*/*traces.jsonl*")):
             return
-        for stage in recipe.stage:
-            if stage.name in begun and stage.steps and 0 < last_step(self.checkpoints(stage.name)) <= stage.steps:
-                begun[stage.name]["steps"] = stage.steps
+        if stage := self._lengthened(recipe, begun):
+            length = {"steps": stage.steps, "epochs": stage.epochs}
+            begun[stage.name] = {key: value for key, value in (begun[stage.name] | length).items() if value is not None}
 
         def differing(defaults: bool) -> list[str]:
             new = resolved(recipe, defaults=defaults)
@@ -86,18 +89,41 @@ class RunFolder:
             keys = ", ".join(changed)
             raise AnabranchError(f"{self.path} holds a run with another {keys}. Restore that, or choose another --out.")
 
-    def begin(self, recipe: Recipe, engine: dict[str, Any]) -> dict[str, Any]:
-        """Record the recipe, and return the engine choices that the run first made, so that a resume repeats them."""
+    def tidy(self, recipe: Recipe) -> None:
+        """Clear away what a killed process left, and reopen a finished stage that the recipe has made longer."""
+        files.remove_drafts(self.path)
+        files.remove(self.exchange)
+        if (self.path / "recipe.toml").exists():
+            stage = self._lengthened(recipe, self._begun(read_toml(self.path / "recipe.toml")))
+            if stage and self.stage_model(stage.name).exists():
+                files.write_json(self._results, [r for r in files.read_json(self._results) if r["stage"] != stage.name])
+                files.remove(self.evaluation(stage.name))
+                files.remove(self.stage_model(stage.name))
+
+    def begin(self, recipe: Recipe) -> None:
         if not self._state.exists():
-            files.write_json(self._state, {"version": VERSION, "engine": engine})
-        with files.atomic(self.path / "recipe.toml") as draft:
-            draft.write_text(tomli_w.dumps(resolved(recipe), multiline_strings=True), encoding="utf-8")
+            files.write_json(self._state, {"version": VERSION, "engine": {}})
         if not self._results.exists():
             files.write_json(self._results, [])
-        return files.read_json(self._state)["engine"]
+        with files.atomic(self.path / "recipe.toml") as draft:
+            draft.write_text(tomli_w.dumps(resolved(recipe), multiline_strings=True), encoding="utf-8")
 
-    def rewind(self, stage: str, step: int) -> None:
-        """Forget what was logged after the checkpoint that training goes on from."""
+    def remember_engine(self, choose: Callable[[], dict[str, Any]], ranks: int) -> dict[str, Any]:
+        """The choices that the run first made on this many ranks, so that a resume computes the same numbers."""
+        state = files.read_json(self._state)
+        if not state["engine"] or state.get("ranks", 1) != ranks:
+            files.write_json(self._state, state := state | {"engine": choose(), "ranks": ranks})
+        return state["engine"]
+
+    def remember(self, key: str, value: str) -> str:
+        """The first value that the run was given for the key."""
+        state = files.read_json(self._state)
+        if key not in state:
+            files.write_json(self._state, state := state | {key: value})
+        return state[key]
+
+    def rewind(self, stage: str, step: int) -> list[dict[str, Any]]:
+        """Forget what was logged after the checkpoint that training goes on from. Return the stage's other rows."""
         rows = list(files.recover_lines(self._metrics))
         kept = [
             row
@@ -105,6 +131,10 @@ class RunFolder:
             if self.stage_model(row["stage"]).exists() or (row["stage"] == stage and row["step"] <= step)
         ]
         files.write_lines(self._metrics, kept)
+        for path in self.path.glob(f"rollouts/{stage}/[0-9]*.jsonl"):
+            if int(path.stem) > step:
+                path.unlink()
+        return [row for row in kept if row["stage"] == stage]
 
     def log(self, row: dict[str, Any], rollouts: Sequence[Trace]) -> None:
         if rollouts:
@@ -112,15 +142,29 @@ class RunFolder:
             files.write_lines(path, (trace.to_row() for trace in rollouts))
         files.append_lines(self._metrics, [row])
 
-    def finish_stage(self, stage: str, model: Model) -> None:
-        model.save(self.stage_model(stage))
-        self.publish(stage)
+    def sync_log(self) -> None:
+        """A checkpoint must not outlive the rows that led to it."""
+        files.sync(self._metrics)
 
-    def publish(self, stage: str) -> None:
-        """Make a finished stage's model the run's, and drop the checkpoints that led to it."""
+    def steps_logged(self) -> dict[str, int]:
+        rows = files.read_lines(self._metrics) if self._metrics.exists() else ()
+        return {row["stage"]: row["step"] for row in rows}
+
+    def publish(self, finished: Sequence[str]) -> None:
+        """Make the last finished stage's model the run's, and drop the checkpoints that can serve no more.
+
+        That stage keeps its final one, from which it could go on. Each keeps its best, unless that is its end.
+        """
+        *earlier, last = finished
+        files.sync(self.stage_model(last))
         with files.atomic(self.path / "model") as draft:
-            shutil.copytree(self.stage_model(stage), draft, copy_function=_link_weights)
-        shutil.rmtree(self.path / "checkpoints" / stage, ignore_errors=True)
+            shutil.copytree(self.stage_model(last), draft, copy_function=_link_weights)
+        checkpoints.prune(self.checkpoints(last), 1)
+        logged = self.steps_logged()
+        for stage in earlier:
+            checkpoints.prune(self.checkpoints(stage), 0)
+            if checkpoints.best_step(self.checkpoints(stage)) in (None, logged.get(stage)):
+                files.remove(self.checkpoints(stage))
 
     def results(self) -> dict[str, list[Score]]:
         by_stage: dict[str, list[Score]] = {}
@@ -138,8 +182,23 @@ class RunFolder:
         traces = read_traces(paths[-1]) if paths else ()
         return max(traces, key=lambda trace: (bool(trace.spans), trace.correct, trace.finish == "stop"), default=None)
 
-    def _begun(self, stage: str) -> bool:
-        return self.stage_model(stage).exists() or last_step(self.checkpoints(stage)) > 0
+    def _begun(self, stored: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        """The stored recipe's stages that have left something to go on from."""
+        return {
+            stage["name"]: stage
+            for stage in stored["stage"]
+            if self.stage_model(stage["name"]).exists() or checkpoints.steps_in(self.checkpoints(stage["name"]))
+        }
+
+    def _lengthened(self, recipe: Recipe, begun: dict[str, dict[str, Any]]) -> Stage | None:
+        """The last stage that has begun, if the recipe gives it another length that its checkpoint can reach."""
+        stage = next((each for each in recipe.stage if each.name in list(begun)[-1:]), None)
+        if stage is None or not (saved := checkpoints.steps_in(self.checkpoints(stage.name))):
+            return None
+        old = begun[stage.name]
+        if stage.steps:
+            return stage if stage.steps != old.get("steps") and stage.steps >= saved[-1] else None
+        return stage if "steps" not in old and (stage.epochs or 1) > old.get("epochs", 1) else None
 
 
 def _is_free(key: str) -> bool:

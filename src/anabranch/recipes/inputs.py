@@ -1,6 +1,6 @@
 """What a recipe reads. Problems are loaded once; responses stream, since they may not fit in memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from anabranch.data import load_problems, read_problems, stream_demonstrations
 from anabranch.grading.rewards import Reward
@@ -31,18 +31,11 @@ class Inputs:
             return self.problems[stage.name]
         return stream_demonstrations(self._recipe.training_data(stage), avoid=self._avoid)
 
-    def plan(self) -> list[dict[str, str | int]]:
-        """What each stage and each evaluation would work through. Steps that depend on the model are left out."""
-        rows: list[dict[str, str | int]] = []
+    def texts(self) -> Iterator[str]:
+        """All that the stages train on, for a tokenizer to learn from."""
         for stage in self._recipe.stage:
-            count = sum(1 for _ in self.rows(stage))
-            known = stage.steps or not (isinstance(stage, OfflineStage) or getattr(stage, "pack_tokens", None))
-            steps = {"steps": stage.total_steps(count)} if known else {}
-            rows.append({"name": stage.name, "kind": stage.kind, "rows": count, **steps})
-        for name, problems in self.benchmarks.items():
-            samples = self._recipe.eval.samples_for(name)
-            rows.append({"name": name, "kind": "eval", "rows": len(problems), "samples": samples})
-        return rows
+            for row in self.rows(stage):
+                yield from (row.text, row.response or "")
 
 
 def _has_responses(stage: Stage) -> bool:

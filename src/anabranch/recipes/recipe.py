@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from anabranch.data import Data
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.settings import EvalSettings
+from anabranch.model.settings import Lora, Sharding
 from anabranch.settings import Decoding, EngineSettings, Join, Prompt, Sampling, Settings, suggest
 from anabranch.training.settings import STAGE_KINDS, AnyStage, GrpoStage, OfflineStage, Stage
 
@@ -46,11 +47,14 @@ class ModelSettings(Settings):
     """`auto`, `cpu`, `cuda`, `cuda:1`, `mps` and so on."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Of the arithmetic, since weights train in fp32. `auto` is bf16 where CUDA has it; fp16 scales the loss."""
+    lora: Lora | None = None
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
         if self.name is None and self.scratch is None:
             raise ValueError("give a name (a Hub id or a folder), or a [model.scratch] table")
+        if self.name is None and self.lora:
+            raise ValueError("LoRA adapts a trained model, so it needs a name")
         return self
 
 
@@ -61,9 +65,12 @@ class Recipe(Settings):
     """One line, for `anabranch recipes`."""
     seed: int = 0
     """Seeds sampling, the order of the data, and a model from scratch."""
+    track: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
+    """Also send the metrics to `tensorboard` or `wandb`. Each needs the extra of its name."""
     model: ModelSettings
     sampling: Decoding = Field(default_factory=Decoding)
     engine: EngineSettings = Field(default_factory=EngineSettings)
+    sharding: Sharding = Field(default_factory=Sharding)
     stage: list[AnyStage] = Field(min_length=1)
     eval: EvalSettings = Field(default_factory=EvalSettings)
 
@@ -85,6 +92,8 @@ class Recipe(Settings):
                 raise ValueError(f"stage.{stage.name}: scoring = 'flat' needs model.join = 'reencode'")
             if isinstance(stage, GrpoStage) and sampling.temperature == 0:
                 raise ValueError(f"stage.{stage.name}: GRPO needs a temperature above 0")
+            if isinstance(stage, GrpoStage) and stage.overlong_tokens > sampling.max_tokens:
+                raise ValueError(f"stage.{stage.name}: overlong_tokens cannot be more than max_tokens")
         return self
 
     def prompt_of(self, stage: Stage | None) -> Prompt:
@@ -93,6 +102,14 @@ class Recipe(Settings):
     def sampling_of(self, stage: Stage | None) -> Sampling:
         changes = stage.sampling.given() if stage else {}
         return Sampling.parse(self.sampling.given() | changes | {"join": self.model.join, "seed": self.seed})
+
+    def evaluated_as(self, stage: Stage | None, has_tags: bool) -> tuple[Prompt, Sampling]:
+        prompt = self.prompt_of(stage).replace(**self.eval.prompt.given() if self.eval.prompt else {})
+        sampling = self.sampling_of(stage).replace(**self.eval.sampling_changes)
+        if has_tags:
+            return prompt, sampling
+        untagged = prompt.replace(template="baseline") if prompt.template == "parallel" else prompt
+        return untagged, sampling.replace(fork="never")
 
     @property
     def evaluation(self) -> EvalSettings:

@@ -1,104 +1,123 @@
-"""Makes a stage's trainer in two halves: all that can be checked before the run, and the rest in its turn."""
+"""Makes a stage's trainer in two halves: all that can be checked without weights, and the rest in its turn."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
-from anabranch import offline
-from anabranch.data import load_problems, stream_demonstrations
-from anabranch.data.reader import fingerprint
 from anabranch.errors import AnabranchError
 from anabranch.grading import Grader
 from anabranch.model.codec import Codec
 from anabranch.model.model import Model
-from anabranch.offline.sampling import sample_into
 from anabranch.problem import Problem
-from anabranch.progress import log
+from anabranch.recipes.collect import collect
 from anabranch.recipes.folder import RunFolder
 from anabranch.recipes.inputs import Inputs
 from anabranch.recipes.recipe import Recipe
-from anabranch.sampling.sampler import Sampler, check_context, check_sampling
+from anabranch.sampling.sampler import check_context, check_sampling
+from anabranch.settings import Prompt, Sampling
 from anabranch.training.corpus import Corpus
-from anabranch.training.grpo import Grpo, usable_prompts
+from anabranch.training.grpo import Grpo
 from anabranch.training.offline import Offline
-from anabranch.training.settings import AnyStage, GrpoStage, OfflineStage, SftStage
-from anabranch.training.sft import Sft
+from anabranch.training.rollouts import usable_prompts
+from anabranch.training.samplers import Samplers
+from anabranch.training.settings import AnyStage, GrpoStage, SftStage
+from anabranch.training.sft import Sft, packs_of
 from anabranch.training.spool import Spool
 from anabranch.training.step import Trainer
 
-MakeTrainer = Callable[[Sampler, Grader], Trainer]
+
+class Size(NamedTuple):
+    """How much work a stage or an evaluation is, in as far as that is known before it runs."""
+
+    rows: int
+    steps: int | None
+    longest: int
+    """Most tokens in one example, with its prompt."""
+    trained_tokens: int
+    """Most tokens in one update."""
+    sampled_tokens: int = 0
+    """Most tokens that are asked of the sampler at once, and 0 where nothing is sampled."""
+
+
+class Prepared(NamedTuple):
+    size: Size
+    trainer: Callable[[Model, Samplers, Grader, RunFolder], Trainer]
 
 
 def prepare(
-    stage: AnyStage, recipe: Recipe, inputs: Inputs, model: Model, codec: Codec, folder: RunFolder
-) -> MakeTrainer:
-    """`codec` is the model's as it will be when the stage comes."""
+    recipe: Recipe, inputs: Inputs, stages: Sequence[AnyStage], codec: Codec, context: int, spools: Path | None
+) -> dict[str, Prepared]:
+    """Read each stage's data as it will be when the stage comes, so that no fault waits for hours to show."""
+    prepared, checked = {}, set()
+    for stage in stages:
+        if recipe.sampling_of(stage).fork != "never" and not codec.grammar.tags:
+            codec = codec.with_tags()
+        prepared[stage.name] = _prepare(stage, recipe, inputs, codec, context, spools)
+        prompt, sampling = recipe.evaluated_as(stage, bool(codec.grammar.tags))
+        if inputs.benchmarks and (case := repr((prompt, sampling))) not in checked:
+            checked.add(case)
+            problems = (problem for problems in inputs.benchmarks.values() for problem in problems)
+            longest_sampled(recipe, problems, codec, context, prompt, sampling)
+    return prepared
+
+
+def longest_sampled(
+    recipe: Recipe, problems: Iterable[Problem], codec: Codec, context: int, prompt: Prompt, sampling: Sampling
+) -> int:
+    """Check that the problems can be sampled, and return the most tokens that one prompt and its response may have."""
+    check_sampling(codec.grammar, sampling)
+    _check_join(recipe, codec, sampling)
+    longest = 0
+    for problem in problems:
+        check_context(context, problem, prompt_ids := codec.encode_prompt(problem, prompt), sampling)
+        longest = max(longest, len(prompt_ids))
+    return longest + sampling.max_tokens
+
+
+def _prepare(
+    stage: AnyStage, recipe: Recipe, inputs: Inputs, codec: Codec, context: int, spools: Path | None
+) -> Prepared:
     prompt, sampling = recipe.prompt_of(stage), recipe.sampling_of(stage)
     if isinstance(stage, GrpoStage):
+        _check_join(recipe, codec, sampling)
         whole = sampling.replace(top_k=0, top_p=1.0)
-        prompts = usable_prompts(codec, model.context, stage, inputs.problems[stage.name], prompt, whole)
-        return lambda sampler, grader: Grpo(model, stage, prompts, sampler, grader)
+        prompts = usable_prompts(codec, context, stage, inputs.problems[stage.name], prompt, whole)
+        longest_prompt = max(len(request.prompt_ids) for request in prompts)
+        tokens = stage.batch * (longest_prompt + stage.samples * sampling.max_tokens)
+        longest, steps = longest_prompt + sampling.max_tokens, stage.total_steps(len(prompts))
+        size = Size(len(prompts), steps, longest, tokens // stage.mini_batches, tokens)
+        return Prepared(size, lambda model, samplers, grader, _: Grpo(model, stage, prompts, samplers, grader))
 
-    limits = [model.context, stage.max_length, stage.pack_tokens if isinstance(stage, SftStage) else None]
-    corpus = Corpus(stage.name, codec, prompt, sampling, min(filter(None, limits)), folder.path)
+    pack_tokens = stage.pack_tokens if isinstance(stage, SftStage) else None
+    max_length = min(filter(None, [context, stage.max_length, pack_tokens]))
+    corpus = Corpus(stage.name, codec, prompt, sampling, max_length, spools)
+
+    def size_of(spool: Spool) -> Size:
+        longest = max(entry.tokens for entry in spool.entries)
+        packs = packs_of(spool, pack_tokens, f"{recipe.seed} {stage.name}")
+        return Size(len(spool.entries), stage.total_steps(len(packs)), longest, stage.batch * (pack_tokens or longest))
+
     if isinstance(stage, SftStage):
         demonstrations = corpus.demonstrations(inputs.rows(stage))
-        return lambda *_: Sft(model, stage, demonstrations, stage.pack_tokens)
+        return Prepared(size_of(demonstrations), lambda model, *_: Sft(model, stage, demonstrations, pack_tokens))
 
-    def read(rows: Iterable[Problem]) -> Spool:
-        return corpus.rewarded(rows, only_positives=stage.loss == "rejection")
-
+    read = partial(corpus.rewarded, only_positives=stage.loss == "rejection")
     train = Sft if stage.loss == "rejection" else Offline
     if stage.name not in inputs.problems:
         responses = read(inputs.rows(stage))
-        return lambda *_: train(model, stage, responses)
+        return Prepared(size_of(responses), lambda model, *_: train(model, stage, responses))
     problems = inputs.problems[stage.name]
-    check_sampling(codec.grammar, sampling)
-    for problem in problems:
-        check_context(model.context, problem, codec.encode_prompt(problem, prompt), sampling)
-    return lambda sampler, _: train(model, stage, read(_collect(stage, problems, model, sampler, folder)))
-
-
-def _collect(
-    stage: OfflineStage, problems: list[Problem], model: Model, sampler: Sampler, folder: RunFolder
-) -> Iterable[Problem]:
-    """The four steps, in a folder named after all that decides the samples, and nothing that decides only training."""
-    prompt, sampling = model.prompt, model.sampling
-    asked = [(problem.id, problem.text, problem.answer, problem.messages) for problem in problems]
-    decisive = (
-        model.fingerprint(),
-        prompt.identity(),
-        sampling.identity(),
-        asked,
-        stage.name,
-        stage.pilot,
-        stage.min_mean_tokens,
-        stage.samples,
+    longest = longest_sampled(recipe, problems, codec, context, prompt, sampling)
+    kept = min(longest, max_length)
+    return Prepared(
+        Size(len(problems), stage.steps, kept, stage.batch * kept, len(problems) * stage.samples * longest),
+        lambda model, samplers, _, folder: train(model, stage, read(collect(stage, problems, model, samplers, folder))),
     )
-    work = folder.offline(fingerprint(repr(decisive)).hex()[:12])
 
-    def report(step: str, tally: offline.Tally) -> None:
-        log.info(f"{step}: {tally}")
-        if not tally.kept:
-            raise AnabranchError(f"Stage {stage.name} has nothing left after `{step}`. Its files are in {work}.")
 
-    def sample(name: str, problems: list[Problem], samples: int, step: int) -> offline.Tally:
-        return sample_into(
-            work / name, model, sampler, problems, prompt, sampling, samples, stage=stage.name, step=step
+def _check_join(recipe: Recipe, codec: Codec, sampling: Sampling) -> None:
+    if recipe.engine.remote and sampling.join == "merge" and codec.grammar.can_fork(sampling, used=0, blocks=0):
+        raise AnabranchError(
+            "A server takes no attention mask or positions, so engine.remote needs model.join = 'reencode'."
         )
-
-    if stage.pilot:
-        report("pilot", sample("pilot.jsonl", problems, stage.pilot, 1))
-        report(
-            "select",
-            offline.select(work / "pilot.jsonl", out=work / "hard.jsonl", min_mean_tokens=stage.min_mean_tokens),
-        )
-        hard = {problem.text for problem in load_problems(work / "hard.jsonl")}
-        problems = [problem for problem in problems if problem.text in hard]
-    report("sample", sample("samples.jsonl", problems, stage.samples, 0))
-    sampler.release()
-    report("verify", offline.verify(work / "samples.jsonl", out=work / "verified.jsonl", settings=stage.verify))
-    kept = work / "kept.jsonl"
-    report(
-        "filter",
-        offline.filter_traces(work / "verified.jsonl", out=kept, max_positive_tokens=stage.max_positive_tokens),
-    )
-    return stream_demonstrations(kept)

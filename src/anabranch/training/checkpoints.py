@@ -1,63 +1,152 @@
-"""A stage's weights and optimiser state on disk. All else follows from the recipe and the step."""
+"""A stage's weights, optimiser and reference policy on disk, in a form that loads on any number of ranks.
+
+The learning rate, the position in the data and all random numbers follow from the recipe and the step.
+"""
 
 import shutil
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from anabranch import files
 from anabranch.errors import AnabranchError
-from anabranch.files import atomic
+from anabranch.model.sources import CHECKPOINT_FILE, checkpoint_errors
+from anabranch.progress import log
 from anabranch.training.learner import Learner
 
-
-def last_step(folder: Path) -> int:
-    """The step of the newest checkpoint, or 0."""
-    return max((int(path.name) for path in folder.glob("*") if path.name.isdigit()), default=0)
+VERSION = 1
+_BLOCK = 2**24
 
 
-def save(folder: Path, step: int, learner: Learner) -> None:
-    """Write a checkpoint, and only then remove the older ones."""
-    from torch.distributed import checkpoint  # Slow to import, and short stages never need it.
-
-    with atomic(folder / str(step)) as draft, _reporting(f"Cannot write a checkpoint in {folder}"):
-        checkpoint.save(_state(learner), checkpoint_id=draft, no_dist=True)
-    for older in folder.iterdir():
-        if older.name != str(step):
-            shutil.rmtree(older)
+class _Damaged(AnabranchError):
+    pass
 
 
-def load(folder: Path, step: int, learner: Learner) -> None:
+def steps_in(folder: Path) -> list[int]:
+    """The steps that have a checkpoint, oldest first."""
+    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdigit())
+
+
+def best_step(folder: Path) -> int | None:
+    """The checkpoint with the highest score, and of equals the latest."""
+    scores = {}
+    for step in steps_in(folder):
+        try:
+            scores[step] = float(files.read_json(folder / str(step) / CHECKPOINT_FILE)["score"])
+        except (AnabranchError, OSError, KeyError, TypeError):
+            continue
+    return max(reversed(scores), key=scores.__getitem__, default=None)
+
+
+def prune(folder: Path, keep: int) -> None:
+    """Leave the last `keep` and the best."""
+    steps, best = steps_in(folder), best_step(folder)
+    for step in steps[: max(len(steps) - keep, 0)]:
+        if step != best:
+            files.remove(folder / str(step))
+
+
+def save(folder: Path, step: int, learner: Learner, score: float | None) -> None:
+    """The checkpoint gets its name only once every rank's files are on the disk. A higher `score` is better."""
+    from torch.distributed import checkpoint  # Slow to import, and only training needs it.
+
+    model, path = learner.model, folder / str(step)
+    ranks = model.ranks
+    draft = ranks.on_first(lambda: files.draft_of(path))
+
+    def finish() -> None:
+        stored = {"version": VERSION, "step": step, "score": score, "ranks": ranks.size, "files": sums}
+        files.write_json(draft / CHECKPOINT_FILE, stored)
+        files.sync(draft)
+        files.remove(path)
+        files.sync(draft.replace(path))
+
+    try:
+        with checkpoint_errors("writing failed"):
+            checkpoint.save(learner.state(), checkpoint_id=draft, no_dist=model.shards is None)
+        model.describe(draft)
+        names = ranks.on_first(lambda: sorted(file.name for file in draft.iterdir()))
+        shares = ranks.together(lambda: _checksums(draft, names[ranks.rank :: ranks.size]))
+        sums = dict(sorted(item for share in shares for item in share.items()))
+        ranks.on_first(finish)
+    except (AnabranchError, OSError) as error:
+        raise AnabranchError(_unsaved(folder, step, error)) from None
+    finally:
+        if ranks.first:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def restore(folder: Path, learner: Learner) -> int:
+    """Load the newest checkpoint that is whole, and return its step, or 0 if the stage has none."""
+    ranks, damaged = learner.model.ranks, list[Path]()
+    for step in reversed(ranks.on_first(lambda: steps_in(folder))):
+        try:
+            _load(folder / str(step), learner)
+        except _Damaged as fault:
+            log.warning(f"{fault} The run falls back to the one before it, if there is one.")
+            damaged.append(folder / str(step))
+        else:
+            ranks.on_first(lambda: _set_aside(damaged))
+            return step
+    if damaged:
+        raise AnabranchError(f"Every checkpoint in {folder} is damaged. Remove that folder to start the stage again.")
+    return 0
+
+
+def _load(path: Path, learner: Learner) -> None:
     from torch.distributed import checkpoint
-    from torch.distributed.checkpoint.state_dict import set_state_dict
 
-    state, path = _state(learner), folder / str(step)
-    with _reporting(f"Cannot read the checkpoint {path}; remove it to start the stage again"):
-        checkpoint.load(state, checkpoint_id=path, no_dist=True)
-    set_state_dict(
-        learner.network, learner.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
-    )
+    state, ranks = learner.state(), learner.model.ranks
+    described = ranks.on_first((path / CHECKPOINT_FILE).exists)
+    if described:
+        ranks.together(lambda: _verify(path, ranks.rank, ranks.size))
+    else:  # The first checkpoints had no checksums, and left the reference to be the stage's first weights.
+        del state["reference"]
+    try:
+        ranks.together((path / ".metadata").stat)
+        with checkpoint_errors(f"Cannot read the checkpoint {path}"):
+            checkpoint.load(state, checkpoint_id=path, no_dist=learner.model.shards is None)
+    except (AnabranchError, OSError) as error:
+        raise (AnabranchError if described else _Damaged)(str(error)) from None
     learner.scaler.load_state_dict(state["scaler"])
 
 
-def _state(learner: Learner) -> dict[str, Any]:
-    from torch.distributed.checkpoint.state_dict import get_state_dict
-
-    weights, optimizer = get_state_dict(learner.network, learner.optimizer)
-    return {"model": weights, "optimizer": optimizer, "scaler": learner.scaler.state_dict()}
-
-
-@contextmanager
-def _reporting(failure: str) -> Iterator[None]:
-    from torch.distributed.checkpoint import CheckpointException
-
+def _verify(path: Path, rank: int, size: int) -> None:
+    """Checked before loading, since flipped bits in a tensor would load without complaint."""
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            yield
-    except CheckpointException as error:
-        cause = next(iter(error.failures.values()))[0]
-        if isinstance(cause, KeyboardInterrupt):
-            raise cause from None
-        raise AnabranchError(f"{failure} ({cause!r}).") from None
+        stored = files.read_json(path / CHECKPOINT_FILE)
+        version, expected = stored["version"], dict(list(stored["files"].items())[rank::size])
+        found = _checksums(path, expected)
+    except (AnabranchError, AttributeError, FileNotFoundError, KeyError, TypeError) as error:
+        raise _Damaged(f"The checkpoint {path} is damaged ({error}).") from None
+    files.check_version(version, VERSION, path)
+    if changed := [name for name in expected if found[name] != expected[name]]:
+        raise _Damaged(f"The checkpoint {path} is damaged ({changed[0]} has changed since it was written).")
+
+
+def _checksums(folder: Path, names: Iterable[str]) -> dict[str, Any]:
+    sums = {}
+    for name in names:
+        checksum = 0
+        with (folder / name).open("rb") as file:
+            while block := file.read(_BLOCK):
+                checksum = zlib.crc32(block, checksum)
+            sums[name] = {"bytes": file.tell(), "crc32": checksum}
+    return sums
+
+
+def _set_aside(paths: Iterable[Path]) -> None:
+    for path in paths:
+        files.remove(aside := path.with_suffix(".damaged"))
+        path.replace(aside)
+
+
+def _unsaved(folder: Path, step: int, error: Exception) -> str:
+    free = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
+    earlier = steps_in(folder)
+    then = f"goes on from the checkpoint of step {earlier[-1]}" if earlier else "starts the stage again"
+    return (
+        f"Cannot save step {step} in {folder}: {str(error).rstrip('.')}. The disk had {free / 1e9:.1f} GB left. "
+        f"Make room, or lower keep_checkpoints; running it again {then}."
+    )

@@ -3,11 +3,9 @@
 Unlike the authors' code, it scores the graph that was sampled, and puts no loss on tokens that the runtime forced.
 """
 
-import copy
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from statistics import fmean
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -16,149 +14,143 @@ from torch import Tensor
 from anabranch import scoring
 from anabranch.errors import AnabranchError
 from anabranch.evaluation import behaviour
-from anabranch.evaluation.graded import sample_graded
 from anabranch.grading import Grader
-from anabranch.grading.rewards import Reward
-from anabranch.model.codec import Codec
 from anabranch.model.model import Model
-from anabranch.problem import Problem
-from anabranch.progress import log
-from anabranch.sampling.sampler import Request, Sampler, check_context, check_sampling
+from anabranch.sampling.sampler import Request
 from anabranch.scoring import Example
-from anabranch.settings import Prompt, Sampling
 from anabranch.trace import Trace
-from anabranch.training import losses
+from anabranch.training import interrupts, losses
 from anabranch.training.learner import Learner
-from anabranch.training.order import batch_rows
+from anabranch.training.rollouts import Group, Rollouts
+from anabranch.training.samplers import Samplers
 from anabranch.training.settings import GrpoStage
 from anabranch.training.step import Report
 
-_NEARLY_ALL = 0.9
-
-
-def usable_prompts(
-    codec: Codec, context: int, stage: GrpoStage, problems: Sequence[Problem], prompt: Prompt, sampling: Sampling
-) -> list[Request]:
-    """A request for each problem whose prompt is short enough."""
-    check_sampling(codec.grammar, sampling)
-    requests = [
-        Request(each, codec.encode_prompt(each, prompt), sampling, stage=stage.name, tag_names=prompt.tag_names)
-        for each in problems
-    ]
-    if limit := stage.max_prompt_tokens:
-        requests = [request for request in requests if len(request.prompt_ids) <= limit]
-        if not requests:
-            raise AnabranchError(f"Every prompt of stage {stage.name} is longer than max_prompt_tokens = {limit}.")
-        if dropped := len(problems) - len(requests):
-            log.warning(f"Stage {stage.name} drops {dropped} problems whose prompts are longer than {limit} tokens.")
-    for request in requests:
-        check_context(context, request.problem, request.prompt_ids, sampling)
-    return requests
-
 
 @dataclass
-class _Rollout:
-    """A response that has a gradient. Tensors are [its sampled tokens]."""
+class _Response:
+    """One that has a gradient. Tensors are [its sampled tokens]."""
 
+    trace: Trace
     example: Example
     advantages: Tensor
-    old: Tensor
+    drawn: Tensor
+    """The sampler's log-probabilities."""
+    exact: Tensor | None = None
+    """The trainer's on the same graph before the step's first update, where the sampler's cannot stand for them."""
+    old: Tensor | None = None
+    """The ratio's denominator. The first update's own pass gives it, where there is none."""
     reference: Tensor | None = None
 
 
 class _MiniBatch(NamedTuple):
-    rollouts: list[_Rollout]
-    tokens: int
-    """The loss's denominator, which counts the responses that were skipped too."""
+    responses: list[_Response]
+    """This rank's."""
+    lengths: list[int]
+    """Of all ranks' responses, with those that are skipped for having no gradient."""
 
 
 class Grpo:
     """Build it before loading a checkpoint: the weights that it finds are the reference policy."""
 
     def __init__(
-        self, model: Model, stage: GrpoStage, prompts: list[Request], sampler: Sampler, grader: Grader
+        self, model: Model, stage: GrpoStage, prompts: list[Request], samplers: Samplers, grader: Grader
     ) -> None:
-        self._reference = copy.deepcopy(model.network).requires_grad_(False) if stage.kl else None
-        self.learner = Learner(model, stage, stage.total_steps(len(prompts)))
+        self.learner = Learner(model, stage, stage.total_steps(len(prompts)), reference=bool(stage.kl))
         self._stage = stage
-        self._prompts = prompts
-        self._sampler = sampler
-        self._grader = grader
-        self._reward = Reward(stage.reward, stage.reward_timeout)
-        self._seed = f"{model.sampling.seed} {stage.name}"
-        self._max_gap = stage.max_logprob_gap or (1e-3 if model.network.precision == torch.float32 else 0.05)
-        self._warned = False
+        self._rollouts = Rollouts(model, stage, prompts, samplers, grader)
+        self._max_tokens = prompts[0].sampling.max_tokens
+        self._remote = samplers.remote is not None
+        self._flat = stage.scoring == "flat"
+        local_gap = 1e-3 if model.network.precision == torch.float32 else 0.05
+        self._max_gap = stage.max_logprob_gap or (0.1 if self._remote else local_gap)
 
     def step(self, step: int) -> Report:
-        report, stage = Report(), self._stage
-        with report.timing("sample"):
-            sampled = self._sample(step)
-        with report.timing("reward"):
-            groups = [[replace(t, reward=self._reward(t, problem, step)) for t in group] for problem, group in sampled]
+        report, count = Report(), self._stage.mini_batches
+        groups = self._rollouts.collect(step, report)
+        entropy = report.metrics["entropy"] or 0.0
         with report.timing("train"):
-            batches = [self._weigh(groups[i :: stage.mini_batches]) for i in range(stage.mini_batches)]
-            updates = [self._update(batch, step, first=batch is batches[0]) for batch in batches]
+            batches = [self._weigh(groups[i::count], first=i == 0) for i in range(count)]
+            updates = []
+            for batch in batches:
+                with interrupts.held() if updates else nullcontext():
+                    updates.append(self._update(batch, step, entropy, first=not updates))
         for name in updates[0]:
             report.metrics[name] = behaviour.mean(value for each in updates if (value := each[name]) is not None)
-        report.metrics |= self._describe(groups)
-        report.rollouts = [trace for group in groups[: stage.keep_rollouts] for trace in group]
         return report
 
-    def _sample(self, step: int) -> list[tuple[Problem, list[Trace]]]:
-        samples, seen = self._stage.samples, Counter[int]()
-        groups = []
-        for row in batch_rows(len(self._prompts), self._stage.batch, step, self._seed):
-            # A problem that comes twice in a batch must not get the same random numbers twice.
-            groups.append([replace(self._prompts[row], step=step, sample=seen[row] + i) for i in range(samples)])
-            seen[row] += samples
-        traces = dict(sample_graded(self._sampler, self._grader, [request for group in groups for request in group]))
-        self._sampler.release()
-        return [(group[0].problem, [traces[request] for request in group]) for group in groups]
-
-    def _weigh(self, groups: Sequence[Sequence[Trace]]) -> _MiniBatch:
-        flat, device = self._stage.scoring == "flat", self.learner.network.device
-        rollouts, tokens = [], 0
+    def _weigh(self, groups: Sequence[Group], first: bool) -> _MiniBatch:
+        stage, learner, responses = self._stage, self.learner, []
         for group in groups:
-            for trace, advantage in zip(group, losses.group_advantages(_rewards(group)), strict=True):
-                sampled = [logprob for logprob in trace.logprobs if logprob is not None]
-                tokens += len(sampled)
-                if advantage or self._reference is not None:
-                    old = torch.tensor(sampled, device=device)
-                    rollouts.append(
-                        _Rollout(scoring.as_sampled(trace, flat=flat), torch.full_like(old, advantage), old)
-                    )
-        examples = [rollout.example for rollout in rollouts]
-        if flat:
-            for rollout, old in zip(rollouts, self.learner.score(examples), strict=True):
-                rollout.old = old
-        if self._reference is not None:
-            for rollout, reference in zip(rollouts, self.learner.score(examples, self._reference), strict=True):
-                rollout.reference = reference
-        return _MiniBatch(rollouts, tokens)
+            for trace, advantage, length in zip(group.traces, group.advantages, group.lengths, strict=False):
+                if length and (advantage or stage.kl or stage.entropy_bonus):
+                    drawn = torch.tensor([p for p in trace.logprobs if p is not None], device=learner.model.device)
+                    example = scoring.as_sampled(trace, flat=self._flat)
+                    responses.append(_Response(trace, example, torch.full_like(drawn, advantage), drawn))
+        examples = [response.example for response in responses]
 
-    def _update(self, batch: _MiniBatch, step: int, first: bool) -> dict[str, float | None]:
-        stage, rollouts = self._stage, batch.rollouts
-        clip = stage.clip_low, stage.clip_high
+        def fill(name: str, scores: Sequence[Tensor | None]) -> None:
+            for response, own in zip(responses, scores, strict=True):
+                setattr(response, name, own)
 
-        def column(name: str, members: Sequence[int] = range(len(rollouts))) -> Tensor:
-            return torch.cat([getattr(rollouts[i], name) for i in members])
+        if not self._flat and not self._remote:
+            fill("old", [response.drawn for response in responses])
+        elif not first:
+            fill("old", learner.score(examples))
+        if self._remote and self._flat:
+            fill("exact", learner.score([scoring.as_sampled(response.trace) for response in responses]))
+        elif self._remote:
+            fill("exact", [response.old for response in responses])
+        if stage.kl:
+            fill("reference", learner.score_reference(examples))
+        return _MiniBatch(responses, [length for group in groups for length in group.lengths if length])
+
+    def _update(self, batch: _MiniBatch, step: int, entropy: float, first: bool) -> dict[str, float | None]:
+        stage, responses = self._stage, batch.responses
+        average = stage.average or ("responses" if stage.objective == "gspo" else "tokens")
+        tokens, count = sum(batch.lengths), len(batch.lengths)
+        denominator = {"tokens": tokens, "responses": count, "budget": count * self._max_tokens}[average]
+        sums = torch.zeros(5, dtype=torch.float64)
 
         def loss(logprobs: Tensor, members: list[int]) -> Tensor:
-            each = losses.clipped_policy_loss(logprobs, column("old", members), column("advantages", members), *clip)
-            if stage.kl:
-                each = each + stage.kl * losses.kl_estimate(logprobs, column("reference", members))
-            return each.sum()
+            chosen = [responses[i] for i in members]
+            each, figures = self._token_losses(logprobs, chosen, entropy)
+            sums.add_(figures.cpu())
+            return (each / losses.response_lengths(_lengths(chosen), each) if average == "responses" else each).sum()
 
-        value, scores = self.learner.backward([rollout.example for rollout in rollouts], loss, batch.tokens)
-        metrics: dict[str, float | None] = {"loss": value, "clip_share": 0.0, "kl": None, "logprob_gap": None}
-        if rollouts:
-            new, old = torch.cat(scores), column("old")
-            metrics["clip_share"] = losses.is_clipped(new, old, column("advantages"), *clip).sum().item() / batch.tokens
-            if stage.kl:
-                metrics["kl"] = losses.kl_estimate(new, column("reference")).mean().item()
-            if first and stage.scoring == "exact":
-                metrics["logprob_gap"] = self._checked((new - old).abs().mean().item(), step)
+        value, _ = self.learner.backward([response.example for response in responses], loss, denominator)
+        scored, clipped, kl, gap, capped = map(sum, zip(*self.learner.model.ranks.gather(sums.tolist()), strict=True))
+        metrics: dict[str, float | None] = {
+            "loss": value,
+            "clip_share": clipped / max(tokens, 1),
+            "kl": kl / scored if scored and stage.kl else None,
+            "logprob_gap": None,
+        }
+        if scored and first and (self._remote or not self._flat):
+            metrics["logprob_gap"] = self._checked(gap / scored, step)
+        if self._remote:
+            metrics["capped_share"] = capped / max(tokens, 1)
         return metrics | self.learner.update(step)
+
+    def _token_losses(self, logprobs: Tensor, responses: list[_Response], entropy: float) -> tuple[Tensor, Tensor]:
+        """A loss for each token, and the sums that the metrics are made from."""
+        stage, now = self._stage, logprobs.detach()
+
+        def column(name: str) -> Tensor:
+            return now if getattr(responses[0], name) is None else torch.cat([getattr(one, name) for one in responses])
+
+        old, exact, drawn = column("old"), column("exact"), column("drawn")
+        each, clipped = losses.policy_loss(
+            stage.objective, logprobs, old, column("advantages"), _lengths(responses), stage.clip_low, stage.clip_high
+        )
+        kl = losses.kl_estimate(logprobs, column("reference"))
+        if stage.kl:
+            each = each + stage.kl * kl
+        if stage.entropy_bonus:
+            each = each + stage.entropy_bonus * losses.entropy_loss(logprobs, entropy)
+        weights = losses.importance_weights(exact, drawn, stage.importance_cap)
+        figures = torch.ones_like(now), clipped, kl.detach(), (exact - drawn).abs(), weights >= stage.importance_cap
+        return each * weights if self._remote else each, torch.stack([one.float().sum() for one in figures])
 
     def _checked(self, gap: float, step: int) -> float:
         if not gap <= self._max_gap:
@@ -168,24 +160,6 @@ class Grpo:
             )
         return gap
 
-    def _describe(self, groups: Sequence[Sequence[Trace]]) -> dict[str, float | None]:
-        traces = [trace for group in groups for trace in group]
-        no_signal = fmean(len(set(_rewards(group))) == 1 for group in groups)
-        if no_signal >= _NEARLY_ALL and not self._warned:
-            self._warned = True
-            log.warning(
-                f"In stage {self._stage.name}, {no_signal:.0%} of a step's groups had equal rewards and so taught "
-                "nothing. If that lasts, change the problems or the reward, or raise samples."
-            )
-        return {
-            "reward": fmean(_rewards(traces)),
-            "accuracy": behaviour.mean(trace.correct for trace in traces if trace.verdict is not None),
-            "no_signal": no_signal,
-            # The samples come from the whole distribution, so their mean surprise is an unbiased estimate.
-            "entropy": fmean(-logprob for trace in traces for logprob in trace.logprobs if logprob is not None),
-            **behaviour.shape(traces),
-        }
 
-
-def _rewards(traces: Sequence[Trace]) -> list[float]:
-    return [trace.reward for trace in traces if trace.reward is not None]
+def _lengths(responses: Sequence[_Response]) -> list[int]:
+    return [len(response.drawn) for response in responses]

@@ -25,10 +25,8 @@ class Offline:
         self._seed = f"{model.sampling.seed} {stage.name}"
 
     def step(self, step: int) -> Report:
-        report, spool = Report(), self._spool
-        traces = [
-            spool.read(spool.entries[i]) for i in batch_rows(len(spool.entries), self._stage.batch, step, self._seed)
-        ]
+        report, spool, ranks = Report(), self._spool, self.learner.model.ranks
+        traces = spool.read_share(batch_rows(len(spool.entries), self._stage.batch, step, self._seed), ranks)
         examples = [scoring.as_offline(trace, flat=self._stage.scoring == "flat") for trace in traces]
         rewards = [trace.reward or 0.0 for trace in traces]
 
@@ -37,13 +35,14 @@ class Offline:
             return torch.stack([losses.geometric_mean_loss(own, rewards[i]) for i, own in each]).sum()
 
         with report.timing("train"):
-            value, scores = self.learner.backward(examples, loss, len(examples))
+            value, scores = self.learner.backward(examples, loss, self._stage.batch)
             report.metrics |= {"loss": value, **self.learner.update(step)}
-        g = [(reward, own.mean().exp().item()) for reward, own in zip(rewards, scores, strict=True)]
+        own = [(t.reward or 0.0, s.mean().exp().item(), t.total_tokens) for t, s in zip(traces, scores, strict=True)]
+        found = [each for share in ranks.gather(own) for each in share]
         report.metrics |= {
-            "g_positive": mean(each for reward, each in g if reward > 0),
-            "g_negative": mean(each for reward, each in g if reward < 0),
-            "positive_share": mean(reward > 0 for reward in rewards),
-            "total_tokens": mean(trace.total_tokens for trace in traces),
+            "g_positive": mean(g for reward, g, _ in found if reward > 0),
+            "g_negative": mean(g for reward, g, _ in found if reward < 0),
+            "positive_share": mean(reward > 0 for reward, _, _ in found),
+            "total_tokens": mean(tokens for _, _, tokens in found),
         }
         return report

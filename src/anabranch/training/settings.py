@@ -64,6 +64,8 @@ class Stage(LearnerSettings):
     """Keys that replace those of `[sampling]`."""
     save_every: int = Field(default=50, ge=1)
     """Steps between checkpoints."""
+    keep_checkpoints: int = Field(default=2, ge=1)
+    """How many of the latest checkpoints are kept, beside the best."""
 
     @model_validator(mode="after")
     def _check_name(self) -> Self:
@@ -99,16 +101,34 @@ class GrpoStage(Stage):
     """Responses in a group."""
     mini_batches: int = Field(default=1, ge=1)
     """Updates in a step, each on its share of the groups."""
+    objective: Literal["clip", "gspo", "cispo"] = "clip"
+    """`clip` clips each token's probability ratio, `gspo` each response's, and `cispo` only a token's weight."""
     clip_low: float = Field(default=0.2, ge=0, le=1)
     """The probability ratio is clipped below at 1 minus this."""
     clip_high: float = Field(default=0.2, ge=0)
     """The probability ratio is clipped above at 1 plus this."""
     kl: float = Field(default=0.0, ge=0)
     """The weight of the KL penalty against the model that the stage started from."""
+    entropy_bonus: float = Field(default=0.0, ge=0)
+    """The weight of a bonus for the entropy of each token's distribution."""
+    scale_advantages: bool = True
+    """Divide a group's advantages by its rewards' standard deviation. Dr. GRPO does not."""
+    average: Literal["tokens", "responses", "budget"] | None = None
+    """The loss is a mean over `tokens` (default), over `responses` (GSPO's default), or over their whole `budget`."""
+    dynamic_sampling: int = Field(default=0, ge=0)
+    """Drop groups with equal rewards, and sample up to this many more batches in a step to replace them."""
+    overlong_tokens: int = Field(default=0, ge=0)
+    """A response loses reward for each token that it has among the last this many of `max_tokens`."""
+    overlong_penalty: float = Field(default=1.0, ge=0)
+    """The reward that it has lost on reaching `max_tokens`."""
+    mask_truncated: bool = False
+    """Put no loss on responses that ran out of tokens."""
+    importance_cap: float = Field(default=2.0, gt=1)
+    """Under `engine.remote`, the most that a token is weighted up for being likelier to the trainer than the server."""
     max_prompt_tokens: int | None = Field(default=None, ge=1)
     """Drop problems with a longer prompt."""
     max_logprob_gap: float | None = Field(default=None, gt=0)
-    """Stop if sampler and trainer differ by more; by default 0.001 in fp32 and 0.05 in half precision."""
+    """Stop if sampler and trainer differ by more; by default 0.001 in fp32, 0.05 in half precision, 0.1 on servers."""
     keep_rollouts: int = Field(default=2, ge=0)
     """Groups of each step whose traces are saved."""
 

@@ -3,10 +3,12 @@
 import tempfile
 import weakref
 from array import array
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from anabranch.model.ranks import Ranks
 from anabranch.trace import Trace
 
 
@@ -36,6 +38,11 @@ class Spool:
         tokens = array("i", [*trace.prompt_ids, *forced_as_negative])
         self.entries.append(Entry(trace.id, trace.reward, self._file.seek(0, 2), len(trace.prompt_ids), len(tokens)))
         tokens.tofile(self._file)
+
+    def read_share(self, rows: Sequence[int], ranks: Ranks) -> list[Trace]:
+        """This rank's part of some rows. The responses to one problem stay together, since they share its prompt."""
+        entries = [self.entries[row] for row in rows]
+        return [self.read(entry) for entry in ranks.share(entries, lambda each: each.id, lambda each: each.tokens)]
 
     def read(self, entry: Entry) -> Trace:
         assert self._first is not None

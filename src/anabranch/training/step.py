@@ -6,8 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from anabranch.errors import AnabranchError
 from anabranch.trace import Trace
 from anabranch.training.learner import Learner
+
+
+class BeforeUpdate(AnabranchError):
+    """A step failed on every rank before it changed the weights, so the step before it can be saved."""
 
 
 @dataclass
@@ -15,13 +20,15 @@ class Report:
     """What one step did."""
 
     metrics: dict[str, float | None] = field(default_factory=dict)
+    times: dict[str, float] = field(default_factory=dict)
+    """Seconds, by what they were spent on."""
     rollouts: list[Trace] = field(default_factory=list)
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self.metrics[f"time_{name}"] = time.perf_counter() - start
+        self.times[name] = self.times.get(name, 0.0) + time.perf_counter() - start
 
 
 class Trainer(Protocol):

@@ -1,0 +1,118 @@
+"""A network whose weights are spread over the ranks by FSDP2, and whole copies of it for sampling and saving."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anabranch.errors import AnabranchError
+from anabranch.model.network import Network
+from anabranch.model.ranks import Ranks
+from anabranch.model.settings import Sharding
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a model's shards go."""
+
+    ranks: Ranks
+    device: torch.device
+    settings: Sharding
+
+
+class Shards:
+    """Shards a network in place, a layer at a time, so that weights which are mapped from disk never load whole."""
+
+    def __init__(self, network: Network, layout: Layout) -> None:
+        from torch.distributed import fsdp  # Slow to import, and one device never needs it.
+
+        self.layout = layout
+        self._network = network
+        self._skeleton = rebuilt(network, {name: each.to("meta") for name, each in network.named_parameters()})
+        mesh = _mesh(layout)
+        self.replicas: int = layout.ranks.size // mesh.shape[-1]
+        """How many ranks hold each shard."""
+        options: dict[str, Any] = {"mesh": mesh}
+        if layout.settings.offload:
+            options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=layout.device.type != "cpu")
+        # Layers travel in the compute precision. The embeddings do not, which keeps the residual stream in fp32.
+        in_layers = fsdp.MixedPrecisionPolicy(network.precision, torch.float32, cast_forward_inputs=False)
+        self._travelling: set[nn.Parameter] = set()
+        for layer in network.modules():
+            if type(layer).__name__ in network.transformer._no_split_modules:
+                fsdp.fully_shard(_widened(layer, network.precision), mp_policy=in_layers, **options)
+                self._travelling.update(layer.parameters())
+        fsdp.fully_shard(_widened(network, network.precision), **options)
+        self._parameters = dict(network.named_parameters())
+
+    def inside(self, work: Callable[[], None]) -> None:
+        """Run code that calls inner modules, which FSDP2 allows only within a call of the root."""
+        from torch.distributed import fsdp
+
+        vars(self._network)["inside"] = work
+        fsdp.register_fsdp_forward_method(self._network, "inside")
+        with torch.no_grad():
+            vars(self._network).pop("inside")()
+        self.settle()
+
+    def settle(self) -> None:
+        """After a pass with no backward, the root's modules still hold whole weights, which an update would miss."""
+        self._network.reshard()  # type: ignore[operator]
+
+    def whole(self, parameter: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """One weight from its shards, on every rank's device."""
+        shard: Any = parameter.detach().to(self.layout.device, dtype)
+        return shard.full_tensor()
+
+    def for_sampling(self) -> Network:
+        """A plain copy on every rank, with each weight in the precision in which the trainer computes with it."""
+        weights = {
+            name: self.whole(each, self._network.precision if each in self._travelling else None)
+            for name, each in self._parameters.items()
+        }
+        return rebuilt(self._skeleton, weights)
+
+    def for_saving(self, *, only_trained: bool = False, dtype: torch.dtype | None = None) -> Network:
+        """A plain copy in the first rank's host memory. On the others, and where not asked for, weights are empty."""
+        weights = {}
+        for name, each in self._parameters.items():
+            if each.requires_grad or not only_trained:
+                whole = self.whole(each, dtype)
+                if self.layout.ranks.first:
+                    weights[name] = whole.cpu()
+        return rebuilt(self._skeleton, weights)
+
+
+def rebuilt(network: Network, weights: Mapping[str, Tensor]) -> Network:
+    """A copy of the modules that holds these weights, and shares all others."""
+    shared: dict[int, Any] = {id(each): each for each in (*network.buffers(), network.transformer.config)}
+    for name, each in network.named_parameters():
+        shared[id(each)] = nn.Parameter(weights[name].detach(), each.requires_grad) if name in weights else each
+    return copy.deepcopy(network, shared)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor, which is all of one that is not sharded."""
+    return getattr(tensor.detach(), "to_local", tensor.detach)()
+
+
+def _widened(module: nn.Module, frozen: torch.dtype) -> Any:
+    for parameter in module.parameters():
+        if type(parameter) is nn.Parameter:
+            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else frozen)
+    return module
+
+
+def _mesh(layout: Layout) -> Any:
+    from torch.distributed.device_mesh import init_device_mesh
+
+    ranks = layout.ranks
+    if layout.settings.across == "all" or ranks.per_node == ranks.size:
+        return init_device_mesh(layout.device.type, (ranks.size,))
+    if len(set(ranks.gather(ranks.per_node))) > 1:
+        raise AnabranchError("sharding.across = 'node' needs the same number of ranks on every machine.")
+    shape = (ranks.size // ranks.per_node, ranks.per_node)
+    return init_device_mesh(layout.device.type, shape, mesh_dim_names=("replicate", "shard"))

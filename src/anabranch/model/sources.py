@@ -1,0 +1,143 @@
+"""Finding and reading what a model's name stands for: a Hub id, a folder, a run, an adapter or a checkpoint."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.hub import cached_file
+
+from anabranch.errors import AnabranchError
+from anabranch.files import read_json
+from anabranch.model import architecture, lora
+from anabranch.model.settings import Lora
+
+DEFAULTS_FILE = "anabranch.json"
+CHECKPOINT_FILE = "checkpoint.json"
+_IN_CHECKPOINT = "model.transformer."
+
+
+class StoredAdapter(NamedTuple):
+    base: str
+    settings: Lora
+    weights: str
+    has_tags: bool
+
+
+def locate(name: str | Path) -> str:
+    """A Hub id, or a model's folder; a run's folder stands for its final model."""
+    folder = Path(name).expanduser()
+    for candidate in (folder, folder / "model"):
+        if (candidate / "config.json").exists() or (candidate / lora.CONFIG_FILE).exists():
+            return str(candidate)
+    if folder.exists():
+        raise AnabranchError(f"{name} is not a model folder: it has no config.json.")
+    if str(name).startswith((".", "~")) or str(name).count("/") > 1 or folder.is_absolute():
+        raise AnabranchError(f"The model folder {name} does not exist.")
+    return str(name)
+
+
+def find_file(name: str | Path, file: str) -> Path | None:
+    optional: dict[str, Any] = {
+        "_raise_exceptions_for_missing_entries": False,
+        "_raise_exceptions_for_connection_errors": False,
+    }
+    with loading(name):
+        path = cached_file(locate(name), file, **optional)
+    return Path(path) if path else None
+
+
+def read_adapter(name: str | Path) -> StoredAdapter | None:
+    """What a LoRA run stored, if the name stands for that."""
+    if (path := find_file(name, lora.CONFIG_FILE)) is None:
+        return None
+    config, weights = read_json(path), find_file(name, lora.WEIGHTS_FILE)
+    rows = config.get("trainable_token_indices")
+    if not (weights and isinstance(rows, dict) and find_file(name, DEFAULTS_FILE)):
+        raise AnabranchError(f"{name} is not a whole adapter of Anabranch's. Merge it into its base model with peft.")
+    base = config["base_model_name_or_path"]
+    if Path(base).is_absolute() and not Path(base).exists():
+        raise AnabranchError(f"{name} is an adapter for {base}, which does not exist. Correct that in {path}.")
+    settings = Lora(rank=config["r"], alpha=config["lora_alpha"], targets=sorted(config["target_modules"]))
+    return StoredAdapter(base, settings, str(weights), has_tags=max(map(len, rows.values())) > 1)
+
+
+def read_config(name: str | Path) -> Any:
+    """An adapter's is that of its base."""
+    adapter = read_adapter(name)
+    with loading(name):
+        config = AutoConfig.from_pretrained(locate(adapter.base if adapter else name), trust_remote_code=False)
+    architecture.check_config(config)
+    return config
+
+
+def read_tokenizer(name: str | Path) -> Any:
+    options = {"config": read_config(name)} if read_adapter(name) else {}
+    with loading(name):
+        return AutoTokenizer.from_pretrained(locate(name), trust_remote_code=False, **options)
+
+
+def read_transformer(name: str | Path, dtype: torch.dtype | None) -> Any:
+    """With no `dtype` the weights stay as they are stored: mapped from their files, and not yet read."""
+    source, config = locate(name), read_config(name)
+    with loading(name):
+        if (Path(source) / CHECKPOINT_FILE).exists():
+            kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+            weights = _checkpoint_weights(source)
+            return kind.from_pretrained(None, config=config, state_dict=weights, dtype=dtype or torch.float32)
+        return AutoModelForCausalLM.from_pretrained(source, dtype=dtype or "auto", trust_remote_code=False)
+
+
+def _checkpoint_weights(folder: str) -> dict[str, torch.Tensor]:
+    from torch.distributed import checkpoint
+
+    with checkpoint_errors(f"Cannot read the checkpoint {folder}"):
+        stored: dict[str, Any] = checkpoint.FileSystemReader(folder).read_metadata().state_dict_metadata
+        state = {key: torch.empty(each.size) for key, each in stored.items() if key.startswith(_IN_CHECKPOINT)}
+        checkpoint.load(state, checkpoint_id=folder, no_dist=True)
+    return {key.removeprefix(_IN_CHECKPOINT): weight for key, weight in state.items()}
+
+
+@contextmanager
+def checkpoint_errors(failure: str) -> Iterator[None]:
+    """`torch.distributed.checkpoint` wraps whatever went wrong on any rank, and raises it on all."""
+    from torch.distributed.checkpoint import CheckpointException
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield
+    except CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        if isinstance(cause, KeyboardInterrupt):
+            raise cause from None
+        while not isinstance(cause, OSError) and cause.__context__:
+            cause = cause.__context__
+        reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
+        raise AnabranchError(f"{failure} ({reason}).") from None
+
+
+@contextmanager
+def loading(name: str | Path) -> Iterator[None]:
+    try:
+        with quiet():
+            yield
+    except (OSError, ValueError, SafetensorError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise AnabranchError(f"Cannot load the model '{name}' from a folder or the Hub: {reason}") from None
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hide transformers' bars for reading and writing weights, which would break into ours."""
+    logging = transformers.utils.logging
+    previous = logging.set_tqdm_hook(lambda factory, args, options: factory(*args, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(previous)

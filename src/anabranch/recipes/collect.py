@@ -1,0 +1,68 @@
+"""The four steps by which an offline stage turns problems into rewarded responses."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from anabranch import offline
+from anabranch.data import load_problems, stream_demonstrations
+from anabranch.data.reader import fingerprint
+from anabranch.errors import AnabranchError
+from anabranch.model.model import Model
+from anabranch.offline.sampling import sample_into
+from anabranch.problem import Problem
+from anabranch.progress import log
+from anabranch.recipes.folder import RunFolder
+from anabranch.training.samplers import Samplers
+from anabranch.training.settings import OfflineStage
+
+
+def collect(
+    stage: OfflineStage, problems: list[Problem], model: Model, samplers: Samplers, folder: RunFolder
+) -> Iterable[Problem]:
+    """The files' folder is named after all that decides the samples, and nothing that decides only training."""
+    asked = [(problem.id, problem.text, problem.answer, problem.messages) for problem in problems]
+    decisive = (
+        model.fingerprint(),
+        model.prompt.identity(),
+        model.sampling.identity(),
+        asked,
+        stage.name,
+        stage.pilot,
+        stage.min_mean_tokens,
+        stage.samples,
+        *["remote"] * (samplers.remote is not None),
+    )
+    work = model.ranks.on_first(lambda: folder.offline(fingerprint(repr(decisive)).hex()[:12]))
+    _sample(stage, problems, model, samplers, work)
+    samples, verified, kept = (work / f"{name}.jsonl" for name in ("samples", "verified", "kept"))
+    tally = model.ranks.on_first(lambda: offline.verify(samples, out=verified, settings=stage.verify))
+    _report(stage, "verify", tally, work)
+    longest = stage.max_positive_tokens
+    tally = model.ranks.on_first(lambda: offline.filter_traces(verified, out=kept, max_positive_tokens=longest))
+    _report(stage, "filter", tally, work)
+    return stream_demonstrations(kept)
+
+
+def _sample(stage: OfflineStage, problems: list[Problem], model: Model, samplers: Samplers, work: Path) -> None:
+    with samplers.on(model) as (policy, sampler):
+
+        def sample(file: Path, samples: int, step: int) -> offline.Tally:
+            settings = model.prompt, model.sampling, samples
+            return sample_into(
+                file, policy, sampler, problems, *settings, stage=stage.name, step=step, ranks=model.ranks
+            )
+
+        if stage.pilot:
+            pilot, hard = work / "pilot.jsonl", work / "hard.jsonl"
+            _report(stage, "pilot", sample(pilot, stage.pilot, 1), work)
+            tally = model.ranks.on_first(lambda: offline.select(pilot, out=hard, min_mean_tokens=stage.min_mean_tokens))
+            _report(stage, "select", tally, work)
+            texts = {problem.text for problem in load_problems(hard)}
+            problems = [problem for problem in problems if problem.text in texts]
+        _report(stage, "sample", sample(work / "samples.jsonl", stage.samples, 0), work)
+
+
+def _report(stage: OfflineStage, step: str, tally: offline.Tally, work: Path) -> None:
+    log.info(f"{step}: {tally}")
+    if not tally.kept:
+        raise AnabranchError(f"Stage {stage.name} has nothing left after `{step}`. Its files are in {work}.")

@@ -1,0 +1,60 @@
+"""`run --dry-run`: all the checks that come before a run's first step, and its size, with no weights loaded."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from anabranch.model import architecture, sources
+from anabranch.model.codec import Codec
+from anabranch.model.model import load_codec
+from anabranch.model.scratch import learn_tokenizer, scratch_config
+from anabranch.recipes.estimate import Estimator
+from anabranch.recipes.inputs import Inputs
+from anabranch.recipes.recipe import Recipe
+from anabranch.recipes.run import complete_recipe
+from anabranch.recipes.stages import longest_sampled, prepare
+
+
+def plan(
+    recipe: str | Path | Mapping[str, Any],
+    *,
+    changes: Mapping[str, Any] | None = None,
+    nproc: int = 1,
+    nodes: int = 1,
+) -> list[dict[str, Any]]:
+    """Check a recipe and its data. Return a row for each stage and benchmark, with its memory on each device.
+
+    The run is taken to have `nproc` devices on each of `nodes` machines. What depends on the samples is left out.
+    """
+    settings = complete_recipe(recipe, changes)
+    inputs = Inputs(settings)
+    codec, config = _without_weights(settings, inputs)
+    context, estimator = architecture.context_length(config), Estimator(settings, config, nproc, nodes)
+    prepared = prepare(settings, inputs, settings.stage, codec, context, None)
+    rows: list[dict[str, Any]] = []
+    for stage in settings.stage:
+        size = prepared[stage.name].size
+        steps = {"steps": size.steps} if size.steps else {}
+        memory = estimator.stage(stage, size).to_row()
+        rows.append(
+            {"name": stage.name, "kind": stage.kind, "rows": size.rows, **steps, "longest": size.longest} | memory
+        )
+    if any(settings.sampling_of(stage).fork != "never" for stage in settings.stage):
+        codec = codec.with_tags()
+    asked = settings.evaluated_as(settings.stage[-1], bool(codec.grammar.tags))
+    for name, problems in inputs.benchmarks.items():
+        samples, longest = settings.eval.samples_for(name), longest_sampled(settings, problems, codec, context, *asked)
+        memory = estimator.evaluation(longest).to_row()
+        rows.append(
+            {"name": name, "kind": "eval", "rows": len(problems), "samples": samples, "longest": longest} | memory
+        )
+    return rows
+
+
+def _without_weights(recipe: Recipe, inputs: Inputs) -> tuple[Codec, Any]:
+    if name := recipe.model.name:
+        return load_codec(name), sources.read_config(name)
+    assert recipe.model.scratch is not None
+    shape = recipe.model.scratch
+    tokenizer = learn_tokenizer(inputs.texts(), shape.vocabulary)
+    return Codec(tokenizer), scratch_config(tokenizer, shape.layers, shape.width, shape.heads)

@@ -1,0 +1,165 @@
+"""Runs in other processes, forked from one that has done the slow imports. As a script, one rank under `torchrun`."""
+
+import json
+import multiprocessing
+import os
+import socket
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import torch
+from safetensors.torch import load_file
+
+import anabranch
+from anabranch import files
+from anabranch.recipes.run import _Runner
+from anabranch.training.learner import Learner
+
+PATIENCE = 900
+LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+BLOCK = "<Parallel><Path>1</Path><Path>2</Path></Parallel>\n<Summary>3</Summary>"
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    [
+        "anabranch.cli.display",
+        "anabranch.recipes.run",
+        "peft",
+        "torch.distributed.checkpoint",
+        "torch.distributed.fsdp",
+        "transformers.models.llama.modeling_llama",
+    ]
+)
+
+
+def write_study(folder):
+    """A model without tags that answers 1 or 2, and a recipe with every kind of stage, none of which splits evenly."""
+    import tiny
+
+    tiny.model(tags=False, spare_rows=0, tie_word_embeddings=True).save(folder / "random")
+    guesses = [{"problem": str(i), "response": answer} for i in range(10) for answer in "12"]
+    stage = {"kind": "sft", "data": guesses, "steps": 25, "batch": 20, "lr": 1e-2}
+    teaching = {"model": {"name": str(folder / "random")}, "stage": [stage]}
+    with without_reports():
+        start = anabranch.run(teaching, out=folder / "taught").model
+    rows = [{"problem": str(i), "answer": 1, "response": BLOCK * (i % 3) + "1"} for i in range(7)]
+    files.write_lines(folder / "rows.jsonl", rows)
+    (folder / "mine.py").write_text("def varied(trace, problem):\n    return sum(trace.ids) % 7 * (problem.text < '5')")
+    common = {"data": str(folder / "rows.jsonl"), "steps": 3, "lr": 1e-3, "save_every": 2, "micro_batch_tokens": 40}
+    rl = {"reward": f"{folder}/mine.py:varied", "batch": 3, "samples": 3, "mini_batches": 2, "kl": 0.1}
+    return {
+        "model": {"name": str(start)},
+        "sampling": {"max_tokens": 6, "fork": "model"},
+        "engine": {"pool_tokens": 2000},
+        "stage": [
+            {"name": "cold", "kind": "sft", "batch": 3, "checkpoint_activations": True, **common},
+            {"name": "rl", "kind": "grpo", "sampling": {"fork": "always", "max_tokens": 36}, **rl, **common},
+            {"name": "off", "kind": "offline", "batch": 5, "pilot": 4, "samples": 4, **common},
+        ],
+        "eval": {"data": [str(folder / "rows.jsonl")], "limit": 3, "samples": 2},
+    }
+
+
+def everywhere(**settings):
+    """Changes to every stage of the study."""
+    return {f"stage.{stage}.{key}": value for stage in ("cold", "rl", "off") for key, value in settings.items()}
+
+
+def without_reports():
+    return mock.patch.object(_Runner, "report", lambda _: None)
+
+
+@contextmanager
+def recording_gradients(path):
+    """Store the whole gradient of each update, before clipping."""
+    original, gradients = Learner.update, []
+
+    def update(learner, step):
+        model = learner.model
+        parts = [each.grad for each in model.network.parameters() if each.grad is not None]
+        gradients.append(torch.cat([(model.shards.whole(each) if model.shards else each).flatten() for each in parts]))
+        return original(learner, step)
+
+    with mock.patch.object(Learner, "update", update):
+        yield
+    if os.environ.get("RANK", "0") == "0":
+        torch.save(gradients, path)
+
+
+def run_all(recipe, jobs):
+    """`jobs` maps each run's folder to its changes."""
+    for out, changes in jobs.items():
+        with without_reports(), recording_gradients(f"{out}.gradients"):
+            anabranch.run(recipe, out=out, changes=changes)
+
+
+def gradient_error(folder, expected):
+    pairs = zip(torch.load(f"{folder}.gradients"), torch.load(f"{expected}.gradients"), strict=True)
+    return max(((found - wanted).norm() / wanted.norm()).item() for found, wanted in pairs)
+
+
+def metrics(folder):
+    rows = files.read_lines(folder / "metrics.jsonl")
+    return [{key: value for key, value in row.items() if not key.startswith("time_")} for row in rows]
+
+
+def weights(folder):
+    (path,) = (folder / "model").glob("*.safetensors")
+    return load_file(path)
+
+
+def assert_same_run(folder, other):
+    assert metrics(folder) == metrics(other)
+    torch.testing.assert_close(weights(folder), weights(other), atol=0, rtol=0)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def started(work, *arguments, ranks=1, per_node=None):
+    """The processes, all of which are ended when the block is."""
+    shared = {"MASTER_PORT": free_port(), "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": per_node or ranks, **LOOPBACK}
+    environments = [shared | {"RANK": rank} if ranks > 1 else LOOPBACK for rank in range(ranks)]
+    processes = [_CONTEXT.Process(target=_enter, args=(each, work, arguments)) for each in environments]
+    try:
+        for process in processes:
+            process.start()
+        yield processes
+    finally:
+        for process in filter(lambda process: process.pid, processes):
+            process.kill()
+            process.join()
+
+
+def exit_codes(processes):
+    for process in processes:
+        process.join(PATIENCE)
+    return [process.exitcode for process in processes]
+
+
+def call(work, *arguments, **how):
+    with started(work, *arguments, **how) as processes:
+        assert not any(code != 0 for code in exit_codes(processes))
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def _enter(environment, work, arguments):
+    os.environ.update({name: str(value) for name, value in environment.items()})
+    work(*arguments)
+
+
+if __name__ == "__main__":
+    run_all(*json.loads(Path(sys.argv[1]).read_text()))
