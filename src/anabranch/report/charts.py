@@ -31,24 +31,43 @@ class Chart:
     def figure(self) -> dict[str, Any]:
         return {"data": self.data, "x": self.x, "y": self.y, "rules": sorted(self.rules)}
 
-    def add_curve(self, name: str, colour: str, curve: Curve, *, smooth: bool = True, dash: str = "solid") -> None:
-        """A noisy curve is drawn faintly, under its trend."""
-        x, smoothed = [curve.before + step for step in curve.steps], trend(curve.values) if smooth else curve.values
-        line = {"x": x, "mode": "lines", "name": label(name)}
-        hover = {"customdata": curve.steps, "hovertemplate": "step %{customdata}: %{y}"}
-        measured = line | hover | {"y": _rounded(curve.values), "line": {"color": colour, "width": 2, "dash": dash}}
-        if smooth and len(x) >= 10:
-            self.data.append(measured | {"opacity": 0.3, "line": {"color": colour, "width": 1}})
-            self.data.append(line | {"y": _rounded(smoothed), "line": measured["line"], "hoverinfo": "skip"})
-        else:
-            self.data.append(measured | {"mode": "lines+markers" if len(x) < 10 else "lines"})
+    def add_curve(self, name: str, colour: str, curve: Curve, **style: Any) -> None:
+        series = {
+            "name": label(name),
+            "x": [round(curve.before + step * curve.scale, 4) for step in curve.steps],
+            "y": _rounded(curve.values),
+            "customdata": curve.steps,
+            "hovertemplate": "step %{customdata}: %{y}",
+            "mode": "lines+markers" if len(curve.steps) < 10 else "lines",
+            "marker": {"size": 5},
+            "line": {"color": colour, "width": style.pop("width", 2), "dash": style.pop("dash", "solid")},
+        }
+        self.data.append(series | style)
         self.legend[name] = colour
 
+    def add_trend(self, name: str, colour: str, curve: Curve, **style: Any) -> None:
+        self.add_curve(name, colour, curve._replace(values=trend(curve.values)), **style)
+
+    def add_noisy(self, name: str, colour: str, curve: Curve, **style: Any) -> None:
+        """The curve faintly, under its trend."""
+        if len(curve.steps) < 10:
+            self.add_curve(name, colour, curve, **style)
+        else:
+            self.add_curve(name, colour, curve, width=1, opacity=0.35)
+            self.add_trend(name, colour, curve, customdata=None, hovertemplate=None, hoverinfo="skip", **style)
+
     def add_estimates(
-        self, name: str, colour: str, places: Sequence[Any], estimates: Sequence[Estimate], **style: Any
+        self,
+        name: str,
+        colour: str,
+        places: Sequence[Any],
+        estimates: Sequence[Estimate],
+        *,
+        across: bool = False,
+        **style: Any,
     ) -> None:
         """Points with their intervals. With `across` the estimates run along x, and the places down y."""
-        along, other = ("x", "y") if style.pop("across", False) else ("y", "x")
+        along, other = ("x", "y") if across else ("y", "x")
         bars = {
             "array": _rounded([each.high - each.value for each in estimates]),
             "arrayminus": _rounded([each.value - each.low for each in estimates]),
@@ -56,9 +75,11 @@ class Chart:
             "thickness": 1.5,
             "width": 4,
         }
-        marker = {"color": colour, "size": 9, "symbol": style.pop("symbol", "circle")}
         series = {other: list(places), along: _rounded([each.value for each in estimates]), f"error_{along}": bars}
-        self.data.append(series | {"name": label(name), "mode": "markers", "marker": marker} | style)
+        marker = {"color": colour, "size": 9}
+        self.data.append(
+            series | {"name": label(name), "mode": "markers", "marker": marker, "cliponaxis": False} | style
+        )
         self.legend[name] = colour
 
 
@@ -73,7 +94,7 @@ def label(text: str) -> str:
 
 def named_axis(names: Sequence[str]) -> dict[str, Any]:
     """An axis on which place i has the i-th name. plotly's own category axis guesses that `2024` is a number."""
-    ticks = [label(name if len(name) <= 24 else f"{name[:11]}…{name[-12:]}") for name in names]
+    ticks = [label(name if len(name) <= 28 else f"{name[:13]}…{name[-14:]}") for name in names]
     places = list(range(len(names)))
     return {"tickvals": places, "ticktext": ticks, "range": [-0.5, len(names) - 0.5], "showgrid": False}
 

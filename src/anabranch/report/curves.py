@@ -34,6 +34,8 @@ class Curve(NamedTuple):
     values: list[float]
     merged: int
     """How many steps each point stands for."""
+    scale: float = 1
+    """The width of a step on the chart."""
 
 
 def read_logs(folder: Path) -> dict[str, StageLog]:

@@ -4,10 +4,11 @@ import json
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, groupby, islice, zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from anabranch import files, markup
 from anabranch.errors import AnabranchError
@@ -55,7 +56,7 @@ class Example(NamedTuple):
 class EvaluationIndex:
     """Where each evaluated response lies in its file, by benchmark and problem, and then by evaluation."""
 
-    paths: dict[str, Path]
+    files: dict[str, BinaryIO] = field(default_factory=dict)
     places: dict[tuple[str, str], dict[str, list[tuple[int, int]]]] = field(default_factory=dict)
     """Pairs of a sample's number and its offset."""
 
@@ -72,29 +73,33 @@ class EvaluationIndex:
             rows = ((name, self._row(name, at)) for name, offsets in places.items() for _, at in offsets[:samples])
             yield _example(key[0], firsts[-1], [_response(name, row) for name, row in rows])
 
+    def add(self, evaluation: str, file: BinaryIO) -> None:
+        self.files[evaluation], offset = file, 0
+        for number, line in enumerate(file, 1):
+            if not line.endswith(b"\n"):
+                break
+            try:
+                row = json.loads(line)
+                key, sample = (row.get("benchmark") or "evaluation", row["id"]), row["sample"]
+            except (ValueError, KeyError, AttributeError):
+                raise AnabranchError(f"{file.name}, line {number}, is not a trace.") from None
+            self.places.setdefault(key, {}).setdefault(evaluation, []).append((sample, offset))
+            offset += len(line)
+
     def _row(self, evaluation: str, offset: int) -> dict[str, Any]:
-        with self.paths[evaluation].open("rb") as file:
-            file.seek(offset)
-            return json.loads(file.readline())
+        self.files[evaluation].seek(offset)
+        return json.loads(self.files[evaluation].readline())
 
 
-def index_evaluations(folder: Folder) -> EvaluationIndex:
+@contextmanager
+def indexed_evaluations(folder: Folder) -> Iterator[EvaluationIndex]:
+    """The files stay open, because an evaluation that ends replaces its file with a sorted one."""
     paths = [(name, path) for name, own in folder.evaluations.items() if (path := own / "traces.jsonl").exists()]
-    index = EvaluationIndex(dict(_spread(paths, _EVALUATIONS)))
-    for name, path in index.paths.items():
-        with path.open("rb") as file:
-            offset = 0
-            for number, line in enumerate(file, 1):
-                if not line.endswith(b"\n"):
-                    break
-                try:
-                    row = json.loads(line)
-                    key, sample = (row.get("benchmark") or "evaluation", row["id"]), row["sample"]
-                except (ValueError, KeyError, AttributeError):
-                    raise AnabranchError(f"{path}, line {number}, is not a trace.") from None
-                index.places.setdefault(key, {}).setdefault(name, []).append((sample, offset))
-                offset += len(line)
-    return index
+    index = EvaluationIndex()
+    with ExitStack() as opened:
+        for name, path in _spread(paths, _EVALUATIONS):
+            index.add(name, opened.enter_context(path.open("rb")))
+        yield index
 
 
 def rollout_files(folder: Folder) -> list[Path]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-_SECRET_KEY = re.compile(r"(?:^|[_-])(?:endpoint|url|key|token|secret|password|authorization)$", re.IGNORECASE)
+_SECRET_KEY = re.compile(r"(?:^|[._-])(?:endpoint|urls?|key|token|secret|password|authorization)$", re.IGNORECASE)
 _SECRET = re.compile(r"\b(?:hf_|sk-|ghp_)[\w-]{16,}|(?<=://)[^/\s]+(?=@)")
 _QUERY = re.compile(r"(://[^\s?]+)\?\S+")
 _ROOT = r"(?:~?/|[A-Za-z]:\\|\\\\)"
@@ -22,6 +22,6 @@ def redacted(value: Any, key: str = "") -> Any:
         return value
     if _SECRET_KEY.search(key):
         return "<withheld>"
-    if key not in _PROSE_KEYS and re.match(_ROOT, value):
+    if key.rpartition(".")[2] not in _PROSE_KEYS and re.match(_ROOT, value):
         value = re.split(r"[/\\]", value.rstrip("/\\"))[-1]
     return _FOLDERS_IN_PROSE.sub("", _SECRET.sub("<withheld>", _QUERY.sub(r"\1", value)))

@@ -9,24 +9,29 @@ from anabranch.report.charts import SHARE, WHOLE_SHARE, Chart, colour, label, na
 from anabranch.report.curves import StageLog, curves
 
 _FEWEST_IN_A_BUCKET = 5
-_SHARES = ("accuracy", "parallel_ratio", "block_position", "no_signal", "truncated")
 CURVES = {
-    "reward": ("Reward", "The mean of each step's responses. Stages may use different rewards."),
-    "accuracy": ("Training accuracy", "The share of each step's responses that are correct."),
-    "parallel_ratio": ("Parallel ratio", "The share of each step's responses that have a block."),
-    "block_position": ("Block position", "How far into a response its blocks open: early explores, late verifies."),
-    "total_tokens": ("Length", "Mean tokens in a response, and dotted, those on its critical path."),
-    "logprob_gap": ("Log-probability gap", "Sampler against trainer. Rounding alone gives about 1e-6 in fp32."),
-    "g_positive": ("Likelihood of samples", "Mean token probability of correct responses, and dotted, of wrong ones."),
+    "reward": ("Reward", "The mean over a step. Stages may use different rewards."),
+    "accuracy": ("Training accuracy", "The share of a step's responses that are correct."),
+    "parallel_ratio": ("Parallel ratio", "The share of a step's responses that have a block."),
+    "block_position": ("Block position", "How far into a response its blocks open."),
+    "total_tokens": ("Length", "Mean tokens in a response."),
+    "logprob_gap": ("Log-probability gap", "Sampler against trainer. Only rounding should show."),
+    "g_positive": ("Likelihood of the samples", "Per token, of correct responses."),
     "loss": ("Loss", "Each kind of stage has a loss of its own."),
-    "entropy": ("Entropy", "Mean surprise of a sampled token, in nats."),
+    "entropy": ("Entropy", "The mean surprise of a sampled token, in nats."),
     "no_signal": ("Groups without a signal", "Their rewards are all equal, so they teach nothing."),
     "kl": ("KL divergence", "From the stage's first weights."),
     "grad_norm": ("Gradient norm", "Before clipping."),
-    "time_step": ("Time of a step", "Seconds, and dotted, those spent on sampling."),
+    "time_step": ("Time of a step", "In seconds."),
 }
-_DOTTED = {"total_tokens": "critical_tokens", "g_positive": "g_negative", "time_step": "time_sample"}
-_LOGARITHMIC = {"type": "log", "exponentformat": "e", "hoverformat": ".3~g"}
+_DOTTED = {
+    "total_tokens": ("critical_tokens", "on the critical path"),
+    "g_positive": ("g_negative", "of wrong ones"),
+    "time_step": ("time_sample", "spent on sampling"),
+}
+_FROM_ZERO = {"rangemode": "tozero", "exponentformat": "e"}
+_AXES = dict.fromkeys(("accuracy", "parallel_ratio", "no_signal"), SHARE) | {"block_position": WHOLE_SHARE}
+_AXES |= dict.fromkeys(("total_tokens", "logprob_gap", "kl", "grad_norm", "time_step"), _FROM_ZERO)
 
 
 def overall(scores: Sequence[Score]) -> Score:
@@ -46,33 +51,41 @@ def training_charts(logs: dict[str, StageLog], colours: Mapping[str, str]) -> li
 
 def curve_chart(metric: str) -> Chart:
     """Its titles and axes, with no curve yet."""
-    y = SHARE if metric in _SHARES else _LOGARITHMIC if metric in ("logprob_gap", "grad_norm") else {}
-    return Chart(*CURVES[metric], titled("step"), {"hoverformat": ".4~g"} | y)
+    return Chart(*CURVES[metric], titled("step"), {"hoverformat": ".4~g"} | _AXES.get(metric, {}))
 
 
 def _metric(logs: dict[str, StageLog], metric: str, colours: Mapping[str, str]) -> Chart:
     chart = curve_chart(metric)
     worst = metric == "logprob_gap"  # One bad step matters there, and a mean would hide it.
-    starts = {}
-    for curve in curves(logs, metric, max if worst else fmean):
-        chart.add_curve(curve.stage, colours[curve.stage], curve, smooth=not worst)
-        starts[curve.stage] = curve.before
-    for curve in curves(logs, _DOTTED.get(metric, "")):
-        if curve.stage in starts:
-            chart.add_curve(curve.stage, colours[curve.stage], curve._replace(before=starts[curve.stage]), dash="dot")
-    if worst and not all(value for series in chart.data for value in series["y"]):
-        chart.y = chart.y | {"type": "linear"}  # A gap of exactly zero has no place on a logarithmic axis.
-    chart.rules = {start + 0.5 for start in starts.values() if start}
+    found = {curve.stage: curve for curve in curves(logs, metric, max if worst else fmean)}
+    lengths = [logs[stage].steps for stage in found]
+    if lengths and min(lengths) < max(lengths) / 10:  # Thousands of SFT steps would leave no room for a few of RL.
+        found = {
+            stage: curve._replace(before=place, scale=1 / logs[stage].steps)
+            for place, (stage, curve) in enumerate(found.items())
+        }
+        ends = {"tickvals": list(range(1, len(found) + 1)), "ticktext": [f"{steps:,}" for steps in lengths]}
+        chart.x = titled("step, with each stage drawn equally wide", **ends)
+    for stage, curve in found.items():
+        (chart.add_curve if worst else chart.add_noisy)(stage, colours[stage], curve)
+    if metric in _DOTTED:
+        other, meaning = _DOTTED[metric]
+        dotted = [curve for curve in curves(logs, other) if curve.stage in found]
+        chart.caption += f" Dotted: {meaning}." if dotted else ""
+        for curve in dotted:
+            beside = found[curve.stage]._replace(steps=curve.steps, values=curve.values)
+            chart.add_noisy(curve.stage, colours[curve.stage], beside, dash="dot")
+    chart.rules = {curve.before + curve.scale / 2 for curve in found.values() if curve.before}
     return chart
 
 
 def _accuracy_and_usage(logs: dict[str, StageLog]) -> Chart:
-    caption = "Whether accuracy rises with the use of blocks, or outlasts it."
+    caption = "Whether accuracy follows the use of blocks, or outlasts it."
     chart = Chart("Accuracy and usage", caption, titled("step"), WHOLE_SHARE)
     graded = {stage: log for stage, log in logs.items() if {"accuracy", "parallel_ratio"} <= log.columns.keys()}
     for metric, name, shade in (("accuracy", "accuracy", "ink"), ("parallel_ratio", "parallel ratio", "accent")):
         for curve in curves(graded, metric):
-            chart.add_curve(name, shade, curve)
+            chart.add_noisy(name, shade, curve)
             chart.rules |= {curve.before + 0.5} if curve.before else set()
     return chart
 
@@ -102,7 +115,7 @@ def _by_stage(results: Mapping[str, Sequence[Score]], colours: Mapping[str, str]
 
 
 def _by_usage(results: Mapping[str, Sequence[Score]], colours: Mapping[str, str]) -> Chart:
-    caption = "Each evaluation, by the share of its responses that have a block."
+    caption = "Each evaluation, by how often its responses branch."
     chart = Chart(
         "Accuracy against usage", caption, titled("parallel ratio", **WHOLE_SHARE), SHARE | {"rangemode": "tozero"}
     )
@@ -125,8 +138,8 @@ def _by_length(results: Mapping[str, Sequence[Score]], colours: Mapping[str, str
     lows = sorted({low for _, low in shown})
     chart = Chart(
         "Accuracy by length",
-        f"Larger points hold more responses; those with fewer than {_FEWEST_IN_A_BUCKET} are left out.",
-        titled("tokens", **named_axis([f"{low}–{2 * low - 1}" for low in lows])),
+        f"Larger points hold more responses, and at least {_FEWEST_IN_A_BUCKET}.",
+        titled("tokens, from each number up to its double", **named_axis([f"{low:,}" for low in lows])),
         SHARE | {"rangemode": "tozero"},
     )
     for stage in results:
@@ -141,6 +154,7 @@ def _by_length(results: Mapping[str, Sequence[Score]], colours: Mapping[str, str
                     "customdata": list(counts.values()),
                     "hovertemplate": "%{y} of %{customdata}",
                     "mode": "lines+markers",
+                    "cliponaxis": False,
                     "line": {"color": colours[stage], "width": 1.5},
                     "marker": {"size": sizes, "opacity": 1, "line": {"width": 0}},
                 }

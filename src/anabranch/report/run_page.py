@@ -15,6 +15,7 @@ from anabranch.report.charts import colour
 from anabranch.report.curves import StageLog, curves, read_logs
 from anabranch.report.examples import Example
 from anabranch.report.folders import Folder, read_folder
+from anabranch.report.groups import short_names
 from anabranch.report.page import check_page, templates, write_page
 from anabranch.report.redaction import redacted
 from anabranch.report.run_charts import CURVES, evaluation_charts, overall, training_charts
@@ -53,7 +54,7 @@ def write_report(run_folder: str | Path, out: str | Path | None = None) -> Path:
     return write_page(
         out,
         "report.html",
-        title=folder.path.name,
+        title=short_names([folder.path])[folder.path],
         kind="run" if (folder.path / "run.json").exists() else "evaluation",
         description=recipe.get("description", ""),
         facts=_facts(recipe),
@@ -127,10 +128,11 @@ def _tiles(folder: Folder, logs: dict[str, StageLog]) -> list[_Tile]:
 
 def _browser(folder: Folder) -> tuple[list[Markup], str]:
     """The problems as HTML, and a sentence on what is left out."""
-    index, paths = examples.index_evaluations(folder), examples.rollout_files(folder)
-    trained = _within(examples.rollout_examples(paths), _ROLLOUT_BYTES if index.places else _TRACE_BYTES)
-    room = _TRACE_BYTES - sum(len(html.encode()) for _, html in trained.values())
-    evaluated = _within(enumerate(islice(index.examples(), _PROBLEMS)), room)
+    paths = examples.rollout_files(folder)
+    with examples.indexed_evaluations(folder) as index:
+        trained = _within(examples.rollout_examples(paths), _ROLLOUT_BYTES if index.places else _TRACE_BYTES)
+        room = _TRACE_BYTES - sum(len(html.encode()) for _, html in trained.values())
+        evaluated = _within(enumerate(islice(index.examples(), _PROBLEMS)), room)
     shown = []
     if index.places:
         stored = sum(len(offsets) for places in index.places.values() for offsets in places.values())
@@ -138,8 +140,8 @@ def _browser(folder: Folder) -> tuple[list[Markup], str]:
         shown.append(
             f"{len(evaluated):,} of {counted(len(index.places), 'evaluated problem')}, picked blindly, with "
             f"{responses:,} of the {counted(stored, 'response')}"
-            + f" in {len(index.paths)} of the {len(folder.evaluations)} evaluations"
-            * (len(index.paths) < len(folder.evaluations))
+            + f" in {len(index.files)} of the {len(folder.evaluations)} evaluations"
+            * (len(index.files) < len(folder.evaluations))
         )
     if paths:
         shown.append(f"rollouts from {len({step for step, _ in trained})} of {counted(len(paths), 'training step')}")

@@ -35,17 +35,21 @@ def table(rows: Sequence[Mapping[str, Cell | str]], labels: int) -> Table:
 
 def results_table(results: Mapping[str, Sequence[Score]]) -> Table:
     rows: list[dict[str, Cell | str]] = []
+    ks = {score.k for scores in results.values() for score in scores if score.k and score.k > 1}
+    one_k = len(ks) == 1
     for stage, scores in results.items():
         for score in [*scores, average(scores)] if len(scores) > 1 else scores:
             several = score.responses > score.problems
-            passes = estimate(score.pass_at_k if several else None)
+            passes = estimate(score.pass_at_k if several and (score.k in ks or not one_k) else None).text
             rows.append(
                 {
                     "stage": stage,
                     "data": score.data,
                     "problems × samples": f"{score.problems} × {score.responses / score.problems:.3g}",
                     "accuracy": estimate(score.accuracy),
-                    "pass@k": Cell(passes.text, f"k = {score.k}" if passes.text and score.k else ""),
+                    f"pass@{min(ks) if one_k else 'k'}": Cell(
+                        passes, f"k = {score.k}" if passes and score.k and not one_k else ""
+                    ),
                     "majority": estimate(score.majority if several else None).text,
                     "reward": number(score.reward, 3),
                     "parallel": percent(score.parallel_ratio),

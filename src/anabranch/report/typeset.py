@@ -31,6 +31,7 @@ _ATTRIBUTES = re.compile(
     "display|displaystyle|scriptlevel|mathvariant|stretchy|fence|form|accent|movablelimits|linethickness|columnalign"
     "|notation|minsize|maxsize|lspace|rspace|width"
 )
+_ARGUMENTS = {"mfrac": 2, "mroot": 2, "msub": 2, "msup": 2, "msubsup": 3}
 _PLAIN_VALUE = re.compile(r"[a-z -]{1,40}|-?\d(?:\.\d+)?[a-z]{0,2}")
 
 
@@ -69,6 +70,8 @@ def _rebuilt(element: Element) -> str:
     text = html.unescape(element.text or "")
     if not _ELEMENTS.fullmatch(element.tag) or (element.tag == "mi" and re.match(r"\\\w", text)):
         raise ValueError("unknown command")
+    if len(element) != _ARGUMENTS.get(element.tag, len(element)):
+        raise ValueError("missing argument")
     attributes = "".join(
         f' {name}="{value}"'
         for name, value in element.attrib.items()

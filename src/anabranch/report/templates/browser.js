@@ -91,7 +91,8 @@
     const passing = examples.filter(match);
     document.querySelector("#count").textContent = `${passing.length} of ${examples.length} problems`;
     document.querySelector("#problems").replaceChildren(...passing.map((example) => make("li", {}, example.button)));
-    show(passing.includes(chosen) ? chosen : passing[0]);
+    const branching = passing.find((example) => match(example).dataset.shape === "parallel");
+    show(passing.includes(chosen) ? chosen : (branching ?? passing[0]));
   }
 
   for (const example of examples) {

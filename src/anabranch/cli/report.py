@@ -1,0 +1,76 @@
+"""`anabranch report` and `anabranch compare`."""
+
+import json
+import sys
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from anabranch.cli.flags import Json
+from anabranch.errors import AnabranchError
+
+if TYPE_CHECKING:
+    from anabranch.report import Comparison
+
+_TONES = {"good": "green", "bad": "red", "": ""}
+_Folders = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Folders of runs or of evaluations.")]
+
+
+def report(
+    runs: _Folders,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="The page; by default RUN/report.html.")] = None,
+) -> None:
+    if out is not None and len(runs) > 1:
+        raise AnabranchError("--out names one page, so give one RUN. `anabranch compare` puts several on a page.")
+
+    from anabranch.report import write_report
+
+    for run in runs:
+        print(write_report(run, out))
+
+
+def compare(
+    runs: _Folders,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="RUN", help="A folder or a group to compare with; by default the first.")
+    ] = None,
+    stage: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Take each run after this stage; by default its last.")
+    ] = None,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The page.")] = Path("compare.html"),
+    as_json: Json = False,
+) -> None:
+    from anabranch import report
+    from anabranch.progress import log
+
+    comparison = report.compare(runs, baseline=baseline, stage=stage, out=out)
+    if as_json:
+        print(json.dumps(comparison.to_json(), indent=2))
+    else:
+        _show(comparison)
+    log.info(f"The page is {comparison.page}.")
+
+
+def _show(comparison: "Comparison") -> None:
+    """A table for each benchmark, since one with a column for their names is too wide for a terminal."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from anabranch.report.comparison import comparison_table
+    from anabranch.report.tables import counted
+    from anabranch.report.typeset import visible
+
+    console = Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 200)
+    for (data, problems), scores in groupby(comparison.scores, lambda score: (score.data, score.problems)):
+        plain = comparison_table(list(scores), comparison.baseline, name_data=False)
+        table = Table(box=box.SIMPLE_HEAD)
+        for column, header in enumerate(plain.headers):
+            table.add_column(header, overflow="fold", justify="left" if column < plain.labels else "right")
+        for row in plain.rows:
+            table.add_row(*(Text(visible(str(cell)), _TONES[cell.tone]) for cell in row))
+        console.print(Text(f"{visible(data)}, {counted(problems, 'problem')}", "bold"), table)
+    console.print(comparison.covers, soft_wrap=True)

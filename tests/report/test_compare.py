@@ -1,0 +1,160 @@
+import json
+import math
+import random
+from statistics import fmean, stdev
+
+import made_up
+import pytest
+
+from anabranch import AnabranchError, files
+from anabranch.evaluation import statistics
+from anabranch.report import compare
+
+
+def run(folder, solved, **settings):
+    return made_up.run(folder, {"cold": made_up.solving([0]), "rl": made_up.solving(range(solved))}, **settings)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("study")
+    slow = [run(folder / f"slow-seed{seed}", 2 + seed, seed=seed) for seed in range(3)]
+    return slow, [run(folder / "fast" / str(seed), 6 + seed, seed=seed, lr=1e-5) for seed in range(3)]
+
+
+def test_seeds_are_grouped_and_differences_are_paired(cli, runs, tmp_path):
+    slow, fast = runs
+    code, out, error = cli("compare", *slow, *reversed(fast), "--json", "--out", tmp_path / "page.html")
+    assert code == 0
+    assert "Warning" not in error
+    result = json.loads(out)
+    first, second = result["scores"]
+    assert (result["baseline"], first["group"], second["group"], second["seeds"]) == ("slow", "slow", "fast", 3)
+    assert (first["difference"], second["by_seed"]) == (None, pytest.approx([0.6, 0.7, 0.8]))
+    assert second["difference_low"] < second["difference"] == pytest.approx(0.4)
+    own = files.read_json(fast[0] / "results.json")[-1]
+    assert all(second[key] == own[key] for key in ("total_tokens", "critical_tokens", "parallel_ratio"))
+    assert "and the training seed. Differences are paired by problem and by seed" in out
+    assert "stage.rl.lr" in (tmp_path / "page.html").read_text()
+
+
+def test_named_groups_a_baseline_and_a_stage(runs):
+    slow, fast = runs
+    named = compare({"ours": fast, "theirs": slow[0]}, baseline="theirs")
+    assert [score.difference and round(score.difference.value, 6) for score in named.scores] == [0.5, None]
+    assert "except for theirs" in named.covers
+    assert named.page is None
+    assert compare([*slow, *fast], baseline=fast[1]).baseline == "fast"
+    assert [score.accuracy.value for score in compare([slow[0], fast[0]], stage="cold").scores] == [0.1, 0.1]
+    stages = compare([*(each / "evals" / "cold" for each in fast), *fast])
+    assert {name: len(folders) for name, folders in stages.groups.items()} == {"fast at cold": 3, "fast at rl": 3}
+
+
+def test_one_seed_has_its_evaluations_own_interval(tmp_path):
+    traces = [made_up.trace(i // 4, i % 4, verdict="wrong" if i % 3 else "correct") for i in range(40)]
+    result = compare([made_up.evaluation(tmp_path, traces)])
+    (own,) = files.read_json(tmp_path / "results.json")
+    assert result.scores[0].accuracy == pytest.approx(
+        [own[f"accuracy{end}"] for end in ("", "_low", "_high", "_error")]
+    )
+    assert "do not cover the training seed" in result.covers
+
+
+def test_a_repeated_seed_is_no_further_seed(tmp_path):
+    twins = [run(tmp_path / name / "run", 3) for name in "ab"]
+    assert list(compare(twins).groups) == ["a/run", "b/run"]
+    assert "share a seed" in compare({"both": twins}).warnings[0]
+
+
+def test_only_what_all_have_is_compared_and_the_rest_is_named(tmp_path):
+    ours = [*made_up.solving(range(6)), *made_up.solving([], data="more"), *made_up.solving([], data="ours")]
+    theirs = [*made_up.solving([0], problems=4, samples=3), *made_up.solving(range(5), data="more")]
+    result = compare(
+        [made_up.evaluation(tmp_path / "a", ours), made_up.evaluation(tmp_path / "b", theirs, temperature=0.6)]
+    )
+    found = {score.data: (score.problems, score.difference.value) for score in result.scores if score.difference}
+    assert found == {"sums": (4, -0.75), "more": (10, 0.5), "average": (14, -0.125)}
+    assert result.warnings == [
+        "The evaluations differ in temperature: 1.0 for a; 0.6 for b.",
+        "Of the 10 problems of sums, only the 4 that all have are compared.",
+        "ours is left out, because it is missing in b.",
+        "The evaluations differ in the number of samples on sums: 2 for a; 3 for b.",
+    ]
+
+
+def test_what_cannot_be_compared_is_refused(runs, tmp_path):
+    slow, _ = runs
+    same_ids = made_up.evaluation(tmp_path / "other", made_up.solving([1], answer="3"))
+    for folders, options, message in [
+        ([slow[0], same_ids], {}, "no problem in common"),
+        ([slow[0], made_up.run(tmp_path / "new", {})], {}, "no finished evaluation"),
+        (slow, {"stage": "rll"}, "Did you mean 'rl'"),
+        (slow, {"baseline": "sloww"}, "Did you mean 'slow'"),
+        ({"empty": []}, {}, "at least one"),
+    ]:
+        with pytest.raises(AnabranchError, match=message):
+            compare(folders, **options)
+
+
+def test_an_unfinished_run_is_pointed_out(runs, tmp_path):
+    going = made_up.run(tmp_path / "going", {"cold": made_up.solving([0])}, seed=5)
+    result = compare([*runs[0], going])
+    assert list(result.groups) == ["slow", "going"]
+    assert result.warnings == ["going has not finished, and counts as it was at cold."]
+
+
+def test_rewards_are_compared_where_there_is_no_accuracy(tmp_path):
+    folders = [
+        made_up.evaluation(tmp_path / name, [made_up.trace(0, verdict=None, reward=reward)], name)
+        for name, reward in (("a", 0.25), ("b", 0.5))
+    ]
+    result = compare(folders, out=tmp_path / "page.html")
+    assert [(score.reward, score.accuracy, score.difference) for score in result.scores] == [
+        (0.25, None, None),
+        (0.5, None, None),
+    ]
+    assert "no accuracy" in result.warnings[0]
+
+
+def test_the_table_shows_escapes_as_text(cli, tmp_path):
+    ours = made_up.evaluation(tmp_path / "a\x1b[2J[red]", made_up.solving([0], data=made_up.HOSTILE))
+    theirs = made_up.evaluation(tmp_path / "b", made_up.solving(range(6), data=made_up.HOSTILE), top_k=5)
+    code, out, error = cli("compare", ours, theirs, "--out", tmp_path / "page.html")
+    assert code == 0
+    assert "\x1b" not in out + error
+    assert all(text in out for text in ("a\\x1b[2J[red]", "<script>", "+50.0 (+12.3 to +87.7)", "baseline"))
+
+
+@pytest.mark.parametrize(("freedom", "point"), [(1, 12.7062), (2, 4.3027), (10, 2.2281), (1e9, 1.96)])
+def test_students_t_matches_the_tables(freedom, point):
+    assert statistics.student_t(freedom) == pytest.approx(point, abs=1e-3)
+
+
+def test_with_one_seed_a_difference_is_the_paired_t_interval():
+    ours, theirs = [1, 0.5, 0.75, 0, 1], [0.5, 0.5, 0.25, 0.25, 0.5]
+    gaps = [one - other for one, other in zip(ours, theirs, strict=True)]
+    half = 2.7764 * stdev(gaps) / math.sqrt(5)
+    found = statistics.difference([[ours]], [[theirs]])
+    assert found[:3] == pytest.approx((fmean(gaps), fmean(gaps) - half, fmean(gaps) + half), abs=1e-3)
+    same = statistics.difference([[[0] * 30]], [[[0] * 30]])
+    assert same.low < -0.1 < 0.1 < same.high
+
+
+@pytest.mark.parametrize(("luck", "same_seeds"), [(0, False), (0.15, False), (0.15, True)])
+def test_intervals_hold_the_truth_about_95_times_in_100(luck, same_seeds):
+    """Two equal arms of three seeds."""
+    rng = random.Random(0)
+
+    def arm(chances):
+        shifts = [rng.uniform(-luck, luck) for _ in range(3)]
+        return [[[sum(rng.random() < p + shift for _ in range(4)) / 4 for p in chances] for shift in shifts]]
+
+    differences, shares = [], []
+    for _ in range(100):
+        chances = [rng.uniform(0.15, 0.85) for _ in range(20)]
+        ours = arm(chances)
+        differences.append(statistics.difference(ours, arm(chances), same_seeds=same_seeds))
+        shares.append(statistics.share_over_seeds(ours, 240))
+    assert fmean(each.low <= 0 <= each.high for each in differences) >= 0.92
+    assert fmean(each.high - each.low for each in differences) < 0.3 + 2 * luck
+    assert fmean(each.low <= 0.5 <= each.high for each in shares) >= 0.92
