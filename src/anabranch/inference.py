@@ -3,7 +3,6 @@
 import hashlib
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import cast
 
 from anabranch import files, progress
 from anabranch.data import Data, Source, load_problems
@@ -100,4 +99,4 @@ def evaluate(
         )
         out = Path(under) / f"eval-{hashlib.blake2b(identity, digest_size=4).hexdigest()}"
     folder = None if out is None else Path(out)
-    return run_evaluation(cast(Model, policy), sampler, benchmarks, settings, prompt, sampling, folder)
+    return run_evaluation(policy, sampler, benchmarks, settings, prompt, sampling, folder)

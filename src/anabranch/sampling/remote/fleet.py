@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from anabranch.errors import AnabranchError
 from anabranch.progress import log
@@ -152,7 +152,7 @@ class Fleet:
         if wanted and wanted not in cards and not self._training:
             raise AnabranchError(f"The server at {address} has no model '{wanted}'. {suggest(wanted, cards)}")
         # SGLang renames its model after each folder that it is pushed.
-        card = cards.get(wanted) or next(iter(cards.values()), {})
+        card: dict[str, Any] = cards.get(wanted) or next(iter(cards.values()), {})
         if card.get("owned_by") not in _BY_OWNER:
             raise AnabranchError(
                 f"The server at {address} is not vLLM, SGLang or llama.cpp. Sampling needs one that takes token ids."

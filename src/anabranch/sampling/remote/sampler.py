@@ -84,7 +84,8 @@ class RemoteSampler:
                     workers.start(task)
                 if workers.idle:
                     return
-                (job, branch, _), (job.link, piece, provenance) = workers.take()
+                (job, branch, _), (link, piece, provenance) = workers.take()
+                job.link = link
                 for token, logprob in piece:
                     job.draft.push(branch, token, logprob)
                 job.ordered.remove(branch)
