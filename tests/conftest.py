@@ -11,6 +11,13 @@ from chat_server import Server
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_configure():
+    import torch
+
+    if not torch.cuda.is_available():  # Triton reads this when it is imported, which transformers may do.
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of public data sets, which the project does not ship."""

@@ -7,10 +7,14 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models
 
+from anabranch.grammar import ALLOW_ALL
+from anabranch.graph import Segment
+from anabranch.model import packing
 from anabranch.model.model import Model
 from anabranch.problem import Problem
 from anabranch.sampling.engine import Engine
 from anabranch.sampling.sampler import requests_for
+from anabranch.scoring import Example
 from anabranch.settings import EngineSettings, Prompt, Sampling
 
 LETTERS = "0123456789+= \n<>/"
@@ -91,3 +95,17 @@ def gradient(made):
     flat = torch.cat([parameter.grad.flatten() for parameter in made.network.parameters()])
     made.network.zero_grad()
     return flat
+
+
+def random_batch(seed, device):
+    """Prompts that borrow from each other, with forks and joins under them."""
+    rng = random.Random(seed)
+    examples = []
+    for _ in range(4):
+        prefix, body = Segment([5] * rng.randint(0, 300) + [6] * rng.randint(0, 1) * 20), []
+        for _ in range(rng.randint(1, 6)):
+            parents = rng.sample(body, min(len(body), rng.randint(0, 3))) or [prefix]
+            body.append(Segment([1] * rng.choice([0, 1, 30, 128, 300]), parents))
+        examples.append(Example("", prefix, body, [0], [1], [ALLOW_ALL], 1.0))
+    attend = packing.pack(examples, device)[0].attend
+    return attend.stretches, attend.keys

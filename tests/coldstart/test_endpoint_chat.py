@@ -8,7 +8,7 @@ import pytest
 
 from anabranch.errors import AnabranchError
 from anabranch.problem import Problem
-from anabranch.sampling import endpoint
+from anabranch.sampling import calls, endpoint
 from anabranch.sampling.chat import EndpointSettings, Failure, Question, Reply
 from anabranch.settings import Prompt, Sampling
 
@@ -27,7 +27,7 @@ def waits(monkeypatch):
     """The pauses between attempts, which are noted and not taken."""
     noted = []
     event = SimpleNamespace(wait=noted.append, set=lambda: None)
-    monkeypatch.setattr(endpoint, "threading", SimpleNamespace(Thread=threading.Thread, Event=lambda: event))
+    monkeypatch.setattr(calls, "threading", SimpleNamespace(Thread=threading.Thread, Event=lambda: event))
     return noted
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from anabranch import Problem, Sampling
 from anabranch.grammar import Grammar
+from anabranch.sampling.cache import Cache
 from anabranch.sampling.sampler import Request
 from anabranch.sampling.scheduler import Scheduler
 
@@ -33,3 +34,13 @@ def test_every_response_finishes_and_reads_only_its_own_tokens_however_tight_the
         assert scheduler.cache.is_whole()
     assert finished == 14
     assert scheduler.cache.make_room(scheduler.cache.capacity)
+
+
+def test_idle_prompts_do_not_pile_up_in_a_pool_that_never_fills():
+    cache = Cache(10_000)
+    for last in range(1500):
+        prompt = cache.prompt([7] * 20 + [last])
+        cache.pin(prompt)
+        cache.grow(prompt, len(prompt.ids) - len(cache.slots[prompt]))
+        cache.unpin(prompt)
+    assert len(cache.slots) == 1024 and prompt in cache.slots and cache.is_whole()

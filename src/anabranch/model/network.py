@@ -12,10 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 from anabranch.graph import Stretch
 from anabranch.model import head
-from anabranch.model.attention import Attend, Heads
+from anabranch.model.attention import Attend, Heads, TiledAttention
 from anabranch.model.devices import keep_freed_memory
 from anabranch.model.head import Bans, Targets
-from anabranch.model.kernels import flex, lean
+from anabranch.model.kernels import cpu_attention, flex, lean
 from anabranch.model.pool import as_tensor
 
 
@@ -40,6 +40,19 @@ def tokens_of(stretches: Sequence[Stretch]) -> tuple["array[int]", "array[int]"]
         ids.extend(segment.ids[start:stop])
         positions.extend(range(segment.start + start, segment.start + stop))
     return ids, positions
+
+
+def _fastest(attend: Attend, heads: Heads) -> Attend:
+    """The device's own kernel in place of a training batch's tiles, where it has one that has passed its check."""
+    if not isinstance(attend, TiledAttention):
+        return attend
+    stretches, device = attend.stretches, heads.device
+    if device.type == "cpu" and cpu_attention.available(heads):
+        return cpu_attention.CpuAttention(stretches, attend.keys, device)
+    pays = sum(stop - start for _, start, stop in stretches) >= 2 * flex.BLOCK  # Compiling it takes a while.
+    if device.type == "cuda" and pays and flex.available(heads):
+        return flex.FlexAttention(stretches, attend.keys, device)
+    return attend
 
 
 class Network(nn.Module):
@@ -68,18 +81,24 @@ class Network(nn.Module):
         return self.transformer.get_output_embeddings()
 
     @property
+    def layers(self) -> list[nn.Module]:
+        """The decoder layers. Sharding turns each into a subclass with another name."""
+        names = set(self.transformer._no_split_modules)
+        return [module for module in self.modules() if names & {kind.__name__ for kind in type(module).__mro__}]
+
+    @property
     def heads(self) -> Heads:
         return Heads(*self._head_shape, self.precision, self.device)
 
     def forward(self, batch: Batch, targets: Targets, bans: Bans) -> Tensor:
         """The targets' log-probabilities, [P]."""
-        return head.logprobs(
-            self.hidden(batch, targets.predictors), self.output.weight, self.output.bias, targets, bans
-        )
+        # Under LoRA, peft's wrapper gives the weight with the trained rows in it, and hides the bias.
+        weight, bias = self.output.weight, getattr(self.output, "original_module", self.output).bias
+        return head.logprobs(self.hidden(batch, targets.predictors), weight, bias, targets, bans)
 
     def hidden(self, batch: Batch, rows: Tensor | None) -> Tensor:
         """The input of the output embedding at some of the batch's rows or at all, [P, W]."""
-        attend = flex.faster(batch.attend, self.heads)
+        attend = _fastest(batch.attend, self.heads)
         with torch.autocast(self.device.type, self.precision, enabled=self.precision != torch.float32):
             states = self.transformer.base_model(
                 input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False, attend=attend
@@ -88,9 +107,8 @@ class Network(nn.Module):
 
     def checkpoint_activations(self, enabled: bool) -> None:
         """Recompute each layer in the backward pass instead of keeping its activations."""
-        for layer in self.modules():
-            if type(layer).__name__ in self.transformer._no_split_modules:
-                # Transformers' own switch works only in training mode, which would also turn dropout on.
-                vars(layer).pop("forward", None)
-                if enabled:
-                    vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
+        for layer in self.layers:
+            # Transformers' own switch works only in training mode, which would also turn dropout on.
+            vars(layer).pop("forward", None)
+            if enabled:
+                vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)

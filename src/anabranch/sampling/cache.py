@@ -7,6 +7,8 @@ from weakref import WeakValueDictionary
 
 from anabranch.graph import Segment, shared_length
 
+_MOST_IDLE = 1024  # A prompt that borrows nearly all its slots fills no pool, and still holds its ids.
+
 
 class Cache:
     """Maps segments to slots. A prompt outlives its responses, and lends its start to other prompts."""
@@ -48,13 +50,13 @@ class Cache:
         if not self._pins[prompt]:
             del self._pins[prompt]
             self._idle[prompt] = None
+            if len(self._idle) > _MOST_IDLE:
+                self._forget_oldest()
 
     def make_room(self, count: int) -> bool:
         """Forget idle prompts until `count` slots are free, and say whether they are."""
         while self.free < count and self._idle:
-            prompt = next(iter(self._idle))
-            del self._idle[prompt], self._resident[self._place(prompt)]
-            self.drop(prompt)
+            self._forget_oldest()
         return self.free >= count
 
     def grow(self, segment: Segment, count: int) -> None:
@@ -85,6 +87,11 @@ class Cache:
         owners = Counter(slot for slots in self.slots.values() for slot in slots)
         accounted = sorted([*owners, *self._returned]) == list(range(self._untouched))
         return accounted and owners - Counter(owners.keys()) == self._loans
+
+    def _forget_oldest(self) -> None:
+        prompt = next(iter(self._idle))
+        del self._idle[prompt], self._resident[self._place(prompt)]
+        self.drop(prompt)
 
     def _place(self, prompt: Segment) -> int:
         return bisect_left(self._resident, prompt.ids, key=lambda other: other.ids)

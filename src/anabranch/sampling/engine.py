@@ -10,7 +10,7 @@ from anabranch.model.frozen import can_pack, choose_kernel, usable
 from anabranch.model.model import Model
 from anabranch.sampling.draw import Choice
 from anabranch.sampling.runner import Runner
-from anabranch.sampling.sampler import Request
+from anabranch.sampling.sampler import Request, trace_of
 from anabranch.sampling.scheduler import Job, Scheduler
 from anabranch.settings import EngineSettings
 from anabranch.trace import Trace
@@ -77,23 +77,7 @@ class Engine:
         return self._live
 
     def trace(self, job: Job) -> Trace:
-        request, trunk, codec = job.request, job.draft.trunk, self.model.codec
-        return Trace(
-            id=request.problem.id,
-            sample=request.sample,
-            problem=request.problem.text,
-            answer=request.problem.answer,
-            text=codec.decode(trunk.ids),
-            sampling=request.sampling,
-            prompt_ids=request.prompt_ids,
-            ids=trunk.ids,
-            logprobs=trunk.logprobs,
-            finish=job.draft.finish,
-            grammar=codec.grammar,
-            prefill=codec.prefill(request.prompt_ids, request.tag_names),
-            tag_names=request.tag_names,
-            benchmark=request.problem.benchmark,
-        )
+        return trace_of(job.request, job.draft, self.model.codec)
 
 
 def pool_tokens(model: Model, reserved_bytes: int = 0) -> int:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anabranch.graph import Segment, Stretch
-from anabranch.model.attention import Heads, PlainAttention
+from anabranch.model.attention import Attend, Heads, PlainAttention
 from anabranch.model.pool import OverPool, Pool, gathering
 from anabranch.model.tiles import Keys
 from anabranch.progress import log
@@ -61,3 +61,18 @@ def pool_trial(kernel: OverPool, heads: Heads, *, decoding: bool = False) -> Pai
     last = [in_order[segment][-1] for segment, _, _ in stretches[1:]]
     tips = [Stretch(segment, stop - 1, stop) for segment, _, stop in stretches[1:]]
     return [(kernel(tips, slots, pool)(0, *(each[last] for each in states), None), expected[last])]
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def training_trial(
+    kernel: Callable[[Sequence[Stretch], Keys, torch.device], Attend], heads: Heads, prompt_tokens: int = 140
+) -> Pairs:
+    """The output, and the gradients in queries, keys and values."""
+    stretches, keys = trial_graph(prompt_tokens)
+    states = [each.requires_grad_() for each in random_states(heads, sum(map(len, keys.values())))]
+    results = []
+    for attention in (kernel, PlainAttention):
+        output = attention(stretches, keys, heads.device)(0, states[0], states[1], states[2], None)
+        results.append([output.detach(), *torch.autograd.grad(output, states, states[0].detach().cos())])
+    return list(zip(*results, strict=True))

@@ -2,7 +2,7 @@
 //
 // Shapes: M rows, G key-value heads, D head width.
 
-#include "vectors.h"
+#include "crowd.h"
 
 enum { TILE = 8, BLOCK = 4 * LANES };
 
@@ -53,8 +53,44 @@ INLINE void meet(const i64 D, const float *query, const float *keys, const float
 typedef struct { i64 start, length; } Run;
 typedef struct { const i64 *bounds; const Run *runs; const i64 *slots; } Reach;
 
+// One head of one row, and how many keys of the present run it sees.
+typedef struct { const float *query; i64 length; Softmax *state; float *out; } Asker;
+
+static void together(const Asker *askers, i64 count, i64 D, const float *keys, const float *values, const i64 *slots,
+                     i64 stride, i64 longest, float scale) {
+    Lanes queries[D], mixed[D], limits, peak, total;
+    for (i64 q = 0; q < CROWD; q++) {
+        const Asker asker = askers[MIN(q, count - 1)];
+        LANE(limits, q) = asker.length;
+        for (i64 d = 0; d < D; d++) LANE(queries[d], q) = asker.query[d] * scale;
+    }
+    attend_crowd(queries, &limits, D, keys, values, slots, stride, longest, &peak, &total, mixed);
+    for (i64 q = 0; q < count; q++) {
+        Softmax *state = askers[q].state;
+        const vec higher = larger(state->peak, splat(LANE(peak, q))), decay = exponential(state->peak - higher);
+        const float own = exponential(LANE(peak, q) - higher)[0];
+        *state = (Softmax){higher, state->total * decay + LANE(total, q) * own / LANES};
+        for (i64 d = 0; d < D; d++) askers[q].out[d] = askers[q].out[d] * decay[0] + LANE(mixed[d], q) * own;
+    }
+}
+
+INLINE void in_turn(const i64 D, const Asker *askers, i64 count, const float *keys, const float *values,
+                    const i64 *slots, i64 stride, i64 longest, float scale) {
+    for (i64 done = 0; done < longest; done += BLOCK) {
+        i64 at[BLOCK];
+        for (i64 j = 0; j < BLOCK; j++) at[j] = slots[MIN(done + j, longest - 1)] * stride;
+        // Slots are scattered, so the processor cannot guess the next ones.
+        for (i64 j = done ? done + BLOCK : 0; j < MIN(done + 2 * BLOCK, longest); j++)
+            for (i64 d = slots[j] * stride, end = d + D; d < end; d += LINE)
+                __builtin_prefetch(keys + d, 0, 2), __builtin_prefetch(values + d, 0, 2);
+        for (const Asker *each = askers; each < askers + count; each++)
+            if (done < each->length)
+                meet(D, each->query, keys, values, at, MIN(BLOCK, each->length - done), scale, each->state, each->out);
+    }
+}
+
 // Neighbouring rows whose run at some depth starts at the same place, as a prompt does for its samples and their
-// paths, take each block of it in turn while that is in the first-level cache.
+// paths, read it once: as a crowd if they fill enough lanes, and else in turn while each block is in the cache.
 INLINE void tile(const i64 D, const float *query, i64 row_stride, i64 head_stride, const float *keys,
                  const float *values, Reach reach, i64 rows, i64 G, i64 share, float scale, float *out) {
     Softmax states[TILE][share];
@@ -69,22 +105,18 @@ INLINE void tile(const i64 D, const float *query, i64 row_stride, i64 head_strid
         for (i64 r = 0; r < rows; r++)
             runs[r] = reach.bounds[r] + depth < reach.bounds[r + 1] ? reach.runs[reach.bounds[r] + depth] : (Run){0, 0};
         for (i64 first = 0, last; first < rows; first = last) {
-            i64 longest = 0;
-            for (last = first; last < rows && runs[last].start == runs[first].start; last++)
+            Asker askers[TILE * share];
+            i64 longest = 0, count = 0, done = 0;
+            for (last = first; last < rows && runs[last].start == runs[first].start; last++) {
                 if (runs[last].length > longest) longest = runs[last].length;
-            const i64 *slots = reach.slots + runs[first].start;
-            for (i64 done = 0; done < longest; done += BLOCK) {
-                i64 at[BLOCK];
-                for (i64 j = 0; j < BLOCK; j++) at[j] = slots[MIN(done + j, longest - 1)] * G * D;
-                // Slots are scattered, so the processor cannot guess the next ones.
-                for (i64 j = done ? done + BLOCK : 0; j < MIN(done + 2 * BLOCK, longest); j++)
-                    for (i64 d = slots[j] * G * D, end = d + D; d < end; d += LINE)
-                        __builtin_prefetch(keys + d, 0, 2), __builtin_prefetch(values + d, 0, 2);
-                for (i64 r = first; r < last; r++)
-                    for (i64 h = 0; h < share && done < runs[r].length; h++)
-                        meet(D, query + r * row_stride + h * head_stride, keys, values, at,
-                             MIN(BLOCK, runs[r].length - done), scale, &states[r][h], out + (r * G * share + h) * D);
+                for (i64 h = 0; h < share && runs[last].length; h++)
+                    askers[count++] = (Asker){query + last * row_stride + h * head_stride, runs[last].length,
+                                              &states[last][h], out + (last * G * share + h) * D};
             }
+            const i64 *slots = reach.slots + runs[first].start;
+            for (; count - done >= CROWD / 2 && longest >= BLOCK; done += CROWD)
+                together(askers + done, MIN(CROWD, count - done), D, keys, values, slots, G * D, longest, scale);
+            if (done < count) in_turn(D, askers + done, count - done, keys, values, slots, G * D, longest, scale);
         }
     }
     for (i64 r = 0; r < rows; r++)

@@ -14,40 +14,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anabranch.graph import Stretch
-from anabranch.model.attention import Attend, Heads, PlainAttention, TiledAttention
+from anabranch.model.attention import Heads
 from anabranch.model.kernels import check
 from anabranch.model.tiles import Keys
 
 BLOCK = 128
-_FEWEST_ROWS = 2 * BLOCK  # A smaller batch would not pay back compiling.
-
-
-def faster(attend: Attend, heads: Heads) -> Attend:
-    """FlexAttention in place of a training batch's tiles, where it runs and has passed its check."""
-    if not isinstance(attend, TiledAttention) or heads.device.type != "cuda":
-        return attend
-    if sum(stop - start for _, start, stop in attend.stretches) < _FEWEST_ROWS or not _works(heads):
-        return attend
-    return FlexAttention(attend.stretches, attend.keys, heads.device)
 
 
 @cache
-def _works(heads: Heads) -> bool:
+def available(heads: Heads) -> bool:
     def trial() -> check.Pairs:
         # Two sizes, so that the kernel for any length is the one that is checked.
-        return [pair for prompt in (140, 600) for pair in _both_ways(heads, *check.trial_graph(prompt))]
+        return [pair for prompt in (140, 600) for pair in check.training_trial(FlexAttention, heads, prompt)]
 
-    with torch.inference_mode(False), torch.enable_grad():
-        return check.passes("FlexAttention", trial, heads.dtype)
-
-
-def _both_ways(heads: Heads, stretches: Sequence[Stretch], keys: Keys) -> check.Pairs:
-    states = [each.requires_grad_() for each in check.random_states(heads, sum(map(len, keys.values())))]
-    results = []
-    for attention in (FlexAttention, PlainAttention):
-        output = attention(stretches, keys, heads.device)(0, *states, None)
-        results.append([output.detach(), *torch.autograd.grad(output, states, states[0].detach())])
-    return list(zip(*results, strict=True))
+    return check.passes("FlexAttention", trial, heads.dtype)
 
 
 class FlexAttention:

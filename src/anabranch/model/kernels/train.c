@@ -1,0 +1,112 @@
+// Graph attention for training in fp32, forward and backward, with no mask and no copy of any key.
+//
+// Shapes: T rows, G key-value heads, D head width. Queries are [T, G * share, D], and keys and values [T, G, D].
+
+#include "crowd.h"
+
+// Up to CROWD queries of one stretch: its (row, head) pairs from number `first` up to `end`, where pair n is the row
+// n / share. Row r sees the first r + `ahead` of the keys that are listed in `slots` from `start`.
+typedef struct { i64 first, end, start, ahead; } Tile;
+
+// Where each query is among the [T, G * share] heads, and its limit. Spare lanes repeat the last.
+INLINE i64 place(Tile tile, i64 g, i64 G, i64 share, i64 heads[CROWD], Lanes *limits) {
+    for (i64 q = 0; q < CROWD; q++) {
+        const i64 pair = MIN(tile.first + q, tile.end - 1), row = pair / share;
+        heads[q] = (row * G + g) * share + pair % share, LANE(*limits, q) = row + tile.ahead;
+    }
+    return (tile.end - 1) / share + tile.ahead;
+}
+
+INLINE void to_lanes(const float *states, const i64 heads[CROWD], i64 D, float scale, Lanes *lanes) {
+    for (i64 d = 0; d < D; d += LANES) EACH(w, WIDE) {
+        vec v[LANES];
+        EACH(i, LANES) v[i] = AT(states + heads[w * LANES + i] * D + d) * scale;
+        transpose(v);
+        EACH(i, LANES) lanes[d + i].part[w] = v[i];
+    }
+}
+
+INLINE void from_lanes(const Lanes *lanes, const Lanes *scale, const i64 heads[CROWD], i64 count, i64 D, float *states) {
+    for (i64 d = 0; d < D; d += LANES) EACH(w, WIDE) {
+        vec v[LANES];
+        EACH(i, LANES) v[i] = lanes[d + i].part[w] * scale->part[w];
+        transpose(v);
+        EACH(i, LANES) if (w * LANES + i < count) AT(states + heads[w * LANES + i] * D + d) = v[i];
+    }
+}
+
+// `sums` is [T, G * share], each query's log-sum-exp.
+void attend_forward(const float *query, const float *key, const float *value, float *out, float *sums,
+                    const Tile *tiles, const i64 *slots, i64 count, i64 G, i64 share, i64 D, double scale,
+                    i64 threads) {
+#pragma omp parallel for collapse(2) schedule(dynamic, 4) num_threads(threads)
+    for (i64 g = 0; g < G; g++)
+        for (i64 t = 0; t < count; t++) {
+            Lanes queries[D], mixed[D], limits, peak, total;
+            i64 heads[CROWD];
+            const i64 longest = place(tiles[t], g, G, share, heads, &limits), real = tiles[t].end - tiles[t].first;
+            to_lanes(query, heads, D, scale, queries);
+            attend_crowd(queries, &limits, D, key + g * D, value + g * D, slots + tiles[t].start, G * D, longest,
+                         &peak, &total, mixed);
+            for (i64 q = 0; q < real; q++) sums[heads[q]] = LANE(peak, q) + logf(LANE(total, q));
+            EACH(w, WIDE) total.part[w] = 1 / total.part[w];
+            from_lanes(mixed, &total, heads, real, D, out);
+        }
+}
+
+INLINE void spread_part(const int deep, const int wide, const Lanes *weights, const float *states, const i64 *heads,
+                        i64 real, i64 D, const i64 *at, float *rows) {
+    vec sums[6][2] = {0};
+    for (i64 q = 0; q < real; q++)
+        EACH(i, deep) EACH(w, wide) sums[i][w] += splat(LANE(weights[i], q)) * AT(states + heads[q] * D + w * LANES);
+    EACH(i, deep) EACH(w, wide) AT(rows + at[i] + w * LANES) += sums[i][w];
+}
+
+// rows[j] += the sum over the real queries q of weights[j][q] * states[q]. Weights past `count` are zero.
+static void spread(const Lanes *weights, const float *states, const i64 *heads, i64 real, i64 D, const i64 *at,
+                   i64 count, float *rows) {
+    for (i64 j = 0; j < count; j += 6) {
+        i64 d = 0;
+        for (; d + 2 * LANES <= D; d += 2 * LANES)
+            spread_part(6, 2, weights + j, states + d, heads, real, D, at + j, rows + d);
+        if (d < D) spread_part(6, 1, weights + j, states + d, heads, real, D, at + j, rows + d);
+    }
+}
+
+// The tiles are dealt into `parts`, each of which adds to its own zeroed to_key and to_value, [parts, T, G, D]. So no
+// two threads add to one place, and the order of the additions is fixed.
+void attend_backward(const float *query, const float *key, const float *value, const float *out, const float *sums,
+                     const float *slope, float *to_query, float *to_key, float *to_value, i64 T, i64 parts,
+                     const Tile *tiles, const i64 *slots, i64 count, i64 G, i64 share, i64 D, double scale,
+                     i64 threads) {
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
+    for (i64 g = 0; g < G; g++)
+        for (i64 part = 0; part < parts; part++)
+            for (i64 t = part; t < count; t += parts) {
+                Lanes queries[D], slopes[D], mixed[D], limits, sum, along = {0}, one;
+                i64 heads[CROWD], at[SPAN];
+                const i64 longest = place(tiles[t], g, G, share, heads, &limits), real = tiles[t].end - tiles[t].first;
+                to_lanes(query, heads, D, scale, queries);
+                to_lanes(slope, heads, D, 1, slopes);
+                to_lanes(out, heads, D, 1, mixed);
+                for (i64 d = 0; d < D; d++) EACH(w, WIDE) along.part[w] += slopes[d].part[w] * mixed[d].part[w];
+                for (i64 q = 0; q < CROWD; q++) LANE(sum, q) = sums[heads[q]], LANE(one, q) = 1;
+                memset(mixed, 0, sizeof mixed);
+                for (i64 done = 0; done < longest; done += SPAN) {
+                    Lanes weights[SPAN], changes[SPAN];
+                    const i64 seen = locate(slots + tiles[t].start, G * D, done, longest, at);
+                    dots(queries, D, key + g * D, at, seen, weights);
+                    dots(slopes, D, value + g * D, at, seen, changes);
+                    hide(weights, done, seen, &limits);
+                    for (i64 j = 0; j < seen; j++) EACH(w, WIDE) {
+                        const vec weight = weights[j].part[w] = exponential(weights[j].part[w] - sum.part[w]);
+                        changes[j].part[w] = weight * (changes[j].part[w] - along.part[w]) * (float)scale;
+                    }
+                    for (i64 j = seen; j < MIN(SPAN, seen + 5); j++) weights[j] = changes[j] = (Lanes){0};
+                    blend(changes, D, key + g * D, at, seen, mixed);
+                    spread(changes, query, heads, real, D, at, seen, to_key + (part * T * G + g) * D);
+                    spread(weights, slope, heads, real, D, at, seen, to_value + (part * T * G + g) * D);
+                }
+                from_lanes(mixed, &one, heads, real, D, to_query);
+            }
+}

@@ -1,0 +1,111 @@
+"""The GPU's kernels. Without one, Triton's interpreter and FlexAttention's plain forward pass stand in for it."""
+
+import os
+
+import pytest
+import torch
+
+import tiny
+from anabranch import EngineSettings, scoring
+from anabranch.model import packing
+from anabranch.model.attention import Heads, PlainAttention
+from anabranch.model.kernels import check, flex, replay
+from anabranch.model.model import Model
+from anabranch.sampling.engine import Engine
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no CUDA device")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_block_mask_is_the_graphs_rule_and_lists_exactly_the_blocks_in_use(seed):
+    stretches, keys = tiny.random_batch(seed, DEVICE)
+    mask, visible = flex.block_mask(stretches, keys, DEVICE), PlainAttention(stretches, keys, DEVICE)._visible
+    every = torch.arange(mask.shape[-1], device=DEVICE)
+    dense = mask.mask_mod(None, None, every[:, None], every[None])
+    assert [row.nonzero()[:, 0].tolist() for row in dense[: len(visible)]] == [sorted(row) for row in visible]
+    assert dense.diagonal().all()
+
+    def listed(counts, columns):
+        return {(i, j) for i, row in enumerate(columns[0, 0].tolist()) for j in row[: counts[0, 0, i]]}
+
+    pairs = dense.unflatten(0, (-1, 128)).unflatten(2, (-1, 128)).sum((1, 3))
+    full = set(map(tuple, (pairs == 128**2).nonzero().tolist()))
+    assert listed(mask.full_kv_num_blocks, mask.full_kv_indices) == full
+    assert listed(mask.kv_num_blocks, mask.kv_indices) == set(map(tuple, pairs.nonzero().tolist())) - full
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@torch.no_grad()
+def test_flex_attentions_forward_pass_equals_the_dense_mask(monkeypatch):
+    from torch.nn.attention.flex_attention import flex_attention
+
+    if not HAS_GPU and not os.environ.get("ANABRANCH_TEST_COMPILE"):  # Compiling for a CPU takes a minute.
+        monkeypatch.setattr(flex, "_compiled", lambda: flex_attention)
+    stretches, keys = tiny.random_batch(0, DEVICE)
+    rows = sum(stop - start for _, start, stop in stretches)
+    states = check.random_states(Heads(4, 2, 16, torch.float32, DEVICE), rows)
+    found, expected = (kind(stretches, keys, DEVICE)(0, *states, 0.2) for kind in (flex.FlexAttention, PlainAttention))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("shape", "programs"), [((4, 2, 24), 1), ((3, 1, 16), 12)])
+def test_the_triton_kernel_equals_the_dense_mask(shape, programs, monkeypatch):
+    pytest.importorskip("triton")
+    from anabranch.model.kernels import triton_decode
+
+    monkeypatch.setattr(triton_decode, "_PROGRAMS", programs)
+    ((found, expected),) = check.pool_trial(triton_decode.in_place, Heads(*shape, torch.float32, DEVICE), decoding=True)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def stale(work):
+    output = work()
+    return lambda: output
+
+
+@pytest.mark.parametrize(("record", "warns"), [(lambda work: work, False), (stale, True)])
+def test_padded_passes_on_fixed_inputs_draw_the_same_and_a_stale_replay_is_caught(record, warns, monkeypatch, capsys):
+    pytest.importorskip("triton")
+    from anabranch.model.kernels import triton_decode
+
+    monkeypatch.setattr(triton_decode, "_PROGRAMS", 1)
+    monkeypatch.setattr(replay, "MOST_ROWS", 8)
+    model = on_device(tiny.model(num_hidden_layers=1, num_key_value_heads=1), torch.float32)
+    asked = tiny.requests(model, 1, 3, fork="never", min_tokens=5, max_tokens=5)
+    engine = Engine(model, EngineSettings(kernel="plain", pool_tokens=100))
+    decoder = engine._start()[1]._decoder
+    decoder._replayer = replay.Replayer(decoder.network, decoder._pool, record)
+    traces = dict(engine.sample(asked))
+    for request, expected in zip(asked, tiny.sample(model, asked, kernel="plain"), strict=True):
+        assert traces[request].ids == expected.ids
+        assert traces[request].logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+    assert ("without CUDA graphs" in capsys.readouterr().err) == warns
+    assert list(decoder._replayer._recorded) == ([] if warns else [4])
+
+
+def on_device(model, precision):
+    transformer = tiny.stock(model).to(DEVICE)
+    moved = Model(transformer, model.codec.tokenizer, precision)
+    moved.prompt, moved.sampling = model.prompt, model.sampling
+    return moved
+
+
+@needs_gpu
+@pytest.mark.parametrize("checkpoint", [False, True])
+@pytest.mark.parametrize("join", ["merge", "reencode"])
+@pytest.mark.parametrize(("precision", "limit"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05)])
+def test_on_a_gpu_no_kernel_falls_back_and_sampler_and_trainer_agree(precision, limit, join, checkpoint, capsys):
+    model = on_device(tiny.model("qwen3", head_dim=64), precision)
+    traces = tiny.sample(model, tiny.requests(model, 8, 4, join=join, paths=3, min_tokens=200, max_tokens=320))
+    examples = [scoring.as_sampled(trace) for trace in traces]
+    model.network.checkpoint_activations(checkpoint)
+    gradients = []
+    for kind in ({}, {"attention": PlainAttention}):
+        scores = model.network(*packing.pack(examples, DEVICE, **kind), model.bans)
+        scores.sum().backward()
+        gradients.append(tiny.gradient(model))
+        assert (scores.cpu() - torch.cat([tiny.sampled_logprobs(trace) for trace in traces])).abs().mean() < limit
+    assert (gradients[0] - gradients[1]).norm() < 2 * limit * gradients[1].norm()
+    assert "more slowly" not in capsys.readouterr().err
