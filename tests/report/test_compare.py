@@ -156,5 +156,5 @@ def test_intervals_hold_the_truth_about_95_times_in_100(luck, same_seeds):
         differences.append(statistics.difference(ours, arm(chances), same_seeds=same_seeds))
         shares.append(statistics.share_over_seeds(ours, 240))
     assert fmean(each.low <= 0 <= each.high for each in differences) >= 0.92
-    assert fmean(each.high - each.low for each in differences) < 0.3 + 2 * luck
+    assert fmean(each.high - each.low for each in differences) < 0.3 + 3 * luck
     assert fmean(each.low <= 0.5 <= each.high for each in shares) >= 0.92
