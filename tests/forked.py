@@ -1,5 +1,6 @@
 """Runs in other processes, forked from one that has done the slow imports. As a script, one rank under `torchrun`."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -18,6 +20,8 @@ from anabranch import files
 from anabranch.recipes.run import _Runner
 from anabranch.training.learner import Learner
 
+FULL = bool(os.environ.get("ANABRANCH_TEST_FULL"))
+"""Also run the checks that start many processes."""
 PATIENCE = 900
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 BLOCK = "<Parallel><Path>1</Path><Path>2</Path></Parallel>\n<Summary>3</Summary>"
@@ -30,6 +34,8 @@ _CONTEXT.set_forkserver_preload(
         "peft",
         "torch.distributed.checkpoint",
         "torch.distributed.fsdp",
+        "transformers.models.auto.modeling_auto",
+        "transformers.models.auto.tokenization_auto",
         "transformers.models.llama.modeling_llama",
     ]
 )
@@ -39,7 +45,7 @@ def write_study(folder):
     """A model without tags that answers 1 or 2, and a recipe with every kind of stage, none of which splits evenly."""
     import tiny
 
-    tiny.model(tags=False, spare_rows=0, tie_word_embeddings=True).save(folder / "random")
+    tiny.model(tags=False, spare_rows=0, tie_word_embeddings=True, num_hidden_layers=1).save(folder / "random")
     guesses = [{"problem": str(i), "response": answer} for i in range(10) for answer in "12"]
     stage = {"kind": "sft", "data": guesses, "steps": 25, "batch": 20, "lr": 1e-2}
     teaching = {"model": {"name": str(folder / "random")}, "stage": [stage]}
@@ -47,7 +53,7 @@ def write_study(folder):
         start = anabranch.run(teaching, out=folder / "taught").model
     rows = [{"problem": str(i), "answer": 1, "response": BLOCK * (i % 3) + "1"} for i in range(7)]
     files.write_lines(folder / "rows.jsonl", rows)
-    (folder / "mine.py").write_text("def varied(trace, problem):\n    return sum(trace.ids) % 7 * (problem.text < '5')")
+    (folder / "mine.py").write_text("def varied(trace, problem):\n    return sum(trace.ids) % 7 * (problem.text < '6')")
     common = {"data": str(folder / "rows.jsonl"), "steps": 3, "lr": 1e-3, "save_every": 2, "micro_batch_tokens": 40}
     rl = {"reward": f"{folder}/mine.py:varied", "batch": 3, "samples": 3, "mini_batches": 2, "kl": 0.1}
     return {
@@ -99,6 +105,15 @@ def run_all(recipe, jobs):
 def gradient_error(folder, expected):
     pairs = zip(torch.load(f"{folder}.gradients"), torch.load(f"{expected}.gradients"), strict=True)
     return max(((found - wanted).norm() / wanted.norm()).item() for found, wanted in pairs)
+
+
+def assert_close_runs(folder, other):
+    for found, expected in zip(metrics(folder), metrics(other), strict=True):
+        assert found == {
+            key: pytest.approx(value, rel=1e-3, abs=1e-5) if isinstance(value, float) else value
+            for key, value in expected.items()
+        }
+    torch.testing.assert_close(weights(folder), weights(other), atol=1e-4, rtol=0)
 
 
 def metrics(folder):
@@ -158,6 +173,7 @@ def wait_for(condition):
 
 def _enter(environment, work, arguments):
     os.environ.update({name: str(value) for name, value in environment.items()})
+    gc.freeze()  # Collecting would copy every page of the parent's heap.
     work(*arguments)
 
 

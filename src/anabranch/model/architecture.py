@@ -46,7 +46,8 @@ def install_attention(network: Network) -> None:
     if not transformer._supports_attention_backend:
         _refuse(transformer.config, "its attention cannot be replaced")
     prefix, sibling, own = Segment([3, 1, 4]), [1, 5, 9, 2], [6, 5, 3]
-    expected = transformer(torch.tensor([prefix.ids + own], device=device), use_cache=False).logits[0, -len(own) :]
+    with torch.autocast(device.type, network.precision, enabled=network.precision != torch.float32):
+        expected = transformer(torch.tensor([prefix.ids + own], device=device), use_cache=False).logits[0, -len(own) :]
     body = [Segment(sibling, [prefix]), Segment(own, [prefix])]
     rows = list(range(len(sibling), len(sibling) + len(own)))
     batch, targets = pack([Example("probe", prefix, body, rows, own, [ALLOW_ALL] * len(own), 1.0)], device)

@@ -41,10 +41,9 @@ class Shards:
         # Layers travel in the compute precision. The embeddings do not, which keeps the residual stream in fp32.
         in_layers = fsdp.MixedPrecisionPolicy(network.precision, torch.float32, cast_forward_inputs=False)
         self._travelling: set[nn.Parameter] = set()
-        for layer in network.modules():
-            if type(layer).__name__ in network.transformer._no_split_modules:
-                fsdp.fully_shard(_widened(layer, network.precision), mp_policy=in_layers, **options)
-                self._travelling.update(layer.parameters())
+        for layer in network.layers:
+            fsdp.fully_shard(_widened(layer, network.precision), mp_policy=in_layers, **options)
+            self._travelling.update(layer.parameters())
         fsdp.fully_shard(_widened(network, network.precision), **options)
         self._parameters = dict(network.named_parameters())
 

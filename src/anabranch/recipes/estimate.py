@@ -54,7 +54,7 @@ class Estimator:
         self._size = precision.itemsize
         with torch.device("meta"):
             self._network = network = Network(AutoModelForCausalLM.from_config(config), precision)
-        self._layers = [m for m in network.modules() if type(m).__name__ in network.transformer._no_split_modules]
+        self._layers = network.layers
         self._all = _count(network)
         self._layer = max(map(_count, self._layers))
         self._outside = self._all - sum(map(_count, self._layers))
@@ -70,8 +70,9 @@ class Estimator:
         trained = _FP32 * self._trained / self._shards
         copies = 3 if isinstance(stage, GrpoStage) and stage.kl else 2
         tokens = max(size.longest, min(stage.micro_batch_tokens, size.trained_tokens // self._ranks))
-        activations = _FRAGMENTS * (self._activations(tokens, stage.checkpoint_activations) + self._passing(stage))
-        sampling = self._sampling(size.longest) if size.sampled_tokens else 0
+        activations = self._activations(tokens, stage.checkpoint_activations) + self._passing(tokens, stage)
+        activations *= _FRAGMENTS
+        sampling = self._sampling(size.longest_sampled) if size.longest_sampled else 0
         return Memory(self._weights(), copies * trained, trained, activations, sampling, self._recipe.sharding.offload)
 
     def evaluation(self, longest: int) -> Memory:
@@ -82,20 +83,31 @@ class Estimator:
         return (frozen + _FP32 * self._trained) / self._shards
 
     def _activations(self, tokens: int, recomputed: bool) -> float:
-        """What the forward pass keeps for the backward pass."""
-        heads, width = self._network.heads, self._network.transformer.config.hidden_size
-        linears = [module for module in self._layers[0].modules() if isinstance(module, nn.Linear)]
-        inner = max(layer.in_features for layer in linears)
-        attention = 2 * (heads.queries + heads.groups) * heads.width
-        layer = 4 * width * _FP32 + (2 * width + attention + 4 * inner) * self._size
-        layer += self._size * sum(each.in_features for each in self._adapted) / len(self._layers) * (not self._on_cpu)
-        kept = len(self._layers) * width * _FP32 + layer if recomputed else len(self._layers) * layer
-        return tokens * (kept + layer / 2)  # One layer's gradients are in flight too.
+        """What the forward pass keeps for the backward pass, and one layer's gradients in flight."""
+        layer, count = self.layer_bytes(), len(self._layers)
+        inputs = self._network.transformer.config.hidden_size * _FP32
+        return tokens * ((count * inputs + layer if recomputed else count * layer) + layer / 2)
 
-    def _passing(self, stage: Stage) -> float:
-        """What a pass holds whatever its length."""
+    def layer_bytes(self) -> float:
+        """What a decoder layer keeps for each token."""
+        heads, width, size = self._network.heads, self._network.transformer.config.hidden_size, self._size
+        modules = list(self._layers[0].named_modules())
+        linears = [module for _, module in modules if isinstance(module, nn.Linear)]
+        inner = max(layer.in_features for layer in linears)
+        queries, keys = heads.queries * heads.width, heads.groups * heads.width
+        normed = 2 * width + (queries + keys) * any(name == "q_norm" for name, _ in modules)
+        attention = size * (2 * queries + 4 * keys)  # Keys and values are gathered for each tile that sees them.
+        if self._on_cpu and not self._adapted:  # Its own layers keep the least that they can.
+            return attention + size * (normed + 2 * width + queries + 2 * inner)
+        # Under autocast each linear layer casts its input for itself, and keeps that if it or its adapter trains.
+        inputs = sum(layer.in_features for layer in linears if not self._adapted or layer in self._adapted)
+        return attention + size * (inputs + 3 * inner) + _FP32 * normed * (1 if self._adapted else 2)
+
+    def _passing(self, tokens: int, stage: Stage) -> float:
+        """What a pass holds outside its layers."""
         vocabulary = len(self._network.output.weight)
-        logits = 3 * _FP32 * vocabulary * head.chunks(vocabulary, vocabulary)[0].stop
+        rows = min(tokens, head.chunks(1, vocabulary)[0].stop)
+        logits = rows * vocabulary * (_FP32 if self._size == _FP32 else _FP32 + 2 * self._size)
         if self._adapted:  # The tables with their trained rows put in, and those copies' gradients.
             total = logits + 3 * self._size * self._table
         else:  # The head's gradient and the embedding's exist beside their sum.

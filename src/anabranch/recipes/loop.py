@@ -55,6 +55,7 @@ def train(trainer: Trainer, stage: Stage, folder: RunFolder, trackers: Trackers)
             if step % stage.save_every == 0 or step == learner.steps:
                 save(step)
             advance(_note(report.metrics))
+    learner.release()
     interrupts.check()
 
 

@@ -135,7 +135,6 @@ class _Runner:
             with Grader() as grader, memory.advising(f"starting stage {stage.name}", advice):
                 make_trainer = prepared.pop(stage.name).trainer
                 train(make_trainer(model, self._samplers(), grader, folder), stage, folder, self._trackers)
-            gc.collect()  # The optimiser's state is in a reference cycle.
             model.save(folder.stage_model(stage.name))
             finished.append(stage.name)
             ranks.on_first(lambda: folder.publish(finished))

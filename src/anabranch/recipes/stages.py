@@ -36,8 +36,8 @@ class Size(NamedTuple):
     """Most tokens in one example, with its prompt."""
     trained_tokens: int
     """Most tokens in one update."""
-    sampled_tokens: int = 0
-    """Most tokens that are asked of the sampler at once, and 0 where nothing is sampled."""
+    longest_sampled: int = 0
+    """Most tokens that the sampler must hold for one response, and 0 where nothing is sampled."""
 
 
 class Prepared(NamedTuple):
@@ -86,7 +86,7 @@ def _prepare(
         longest_prompt = max(len(request.prompt_ids) for request in prompts)
         tokens = stage.batch * (longest_prompt + stage.samples * sampling.max_tokens)
         longest, steps = longest_prompt + sampling.max_tokens, stage.total_steps(len(prompts))
-        size = Size(len(prompts), steps, longest, tokens // stage.mini_batches, tokens)
+        size = Size(len(prompts), steps, longest, tokens // stage.mini_batches, longest)
         return Prepared(size, lambda model, samplers, grader, _: Grpo(model, stage, prompts, samplers, grader))
 
     pack_tokens = stage.pack_tokens if isinstance(stage, SftStage) else None
@@ -111,7 +111,7 @@ def _prepare(
     longest = longest_sampled(recipe, problems, codec, context, prompt, sampling)
     kept = min(longest, max_length)
     return Prepared(
-        Size(len(problems), stage.steps, kept, stage.batch * kept, len(problems) * stage.samples * longest),
+        Size(len(problems), stage.steps, kept, stage.batch * kept, longest),
         lambda model, samplers, _, folder: train(model, stage, read(collect(stage, problems, model, samplers, folder))),
     )
 

@@ -119,6 +119,11 @@ class Learner:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
 
+    def release(self) -> None:
+        """Give back the optimiser's and the reference's memory now, and not when the garbage is next collected."""
+        self.optimizer.state.clear()
+        self._reference.clear()
+
     def _norm(self, gradients: list[Tensor]) -> float:
         squares = self.model.ranks.gather(torch.nn.utils.get_total_norm(gradients).item() ** 2)
         return math.sqrt(sum(squares) / (self.model.shards.replicas if self.model.shards else 1))
