@@ -1,7 +1,7 @@
 """The root module: a transformers backbone that is handed positions and visibility, and the chunked head."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -26,6 +26,8 @@ class Batch:
     ids: Tensor  # [T]
     positions: Tensor  # [T]
     attend: Attend
+    wrap: Callable[[Attend], Attend] | None = None
+    """Goes around `attend`, or around the kernel that takes its place."""
 
     @classmethod
     def of(cls, stretches: Sequence[Stretch], attend: Attend, device: torch.device) -> Self:
@@ -99,6 +101,7 @@ class Network(nn.Module):
     def hidden(self, batch: Batch, rows: Tensor | None) -> Tensor:
         """The input of the output embedding at some of the batch's rows or at all, [P, W]."""
         attend = _fastest(batch.attend, self.heads)
+        attend = batch.wrap(attend) if batch.wrap else attend
         with torch.autocast(self.device.type, self.precision, enabled=self.precision != torch.float32):
             states = self.transformer.base_model(
                 input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False, attend=attend

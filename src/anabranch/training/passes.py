@@ -9,6 +9,7 @@ from anabranch.grammar import ALLOW_ALL
 from anabranch.graph import Segment
 from anabranch.model import packing
 from anabranch.model.model import Model
+from anabranch.model.stem import Stem, worth_sharing
 from anabranch.scoring import Example
 from anabranch.training import interrupts
 
@@ -17,17 +18,23 @@ def passes(model: Model, examples: Sequence[Example], max_tokens: int) -> Iterat
     """Each micro-batch's examples, by index, and their log-probabilities [P].
 
     A pass needs every rank's shards, so a rank that has run out of examples makes idle ones, which have no members.
+    Take each one's gradient before asking for the next, and ask to the end: that completes the gradient.
     """
     batches = packing.split(examples, max_tokens)
     idle = max(model.ranks.together(lambda: len(batches))) - len(batches)
+    shared = [] if model.shards else worth_sharing(examples, len(batches))  # FSDP2 wants each backward in its turn.
+    stem = Stem(model.network, shared) if shared else None
     try:
         for members in batches + [[]] * idle:
             model.ranks.together(interrupts.check)
             chosen = [examples[i] for i in members] or [_idle()]
-            yield members, model.network(*packing.pack(chosen, model.device), model.bans)
+            packed = packing.pack(chosen, model.device)
+            yield members, model.network(*stem.without(*packed) if stem else packed, model.bans)
     except interrupts.Stopped:
         model.settle()
         raise
+    if stem:
+        stem.backward()
     model.settle()
 
 
