@@ -40,7 +40,7 @@ def remove(folder: Path) -> None:
 
 def remove_drafts(folder: Path) -> None:
     """Remove what killed processes left half written below a folder. The caller holds its lock."""
-    for draft in list(folder.rglob(".*.[0-9]*.tmp")):
+    for draft in [*folder.glob(".*.[0-9]*.tmp"), *folder.glob("[!.]*/**/.*.[0-9]*.tmp")]:
         if draft.is_dir():
             shutil.rmtree(draft)
         draft.unlink(missing_ok=True)

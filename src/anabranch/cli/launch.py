@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 _LOOPBACK = "127.0.0.1"
 _LOOPBACK_INTERFACES = {"linux": "lo", "darwin": "lo0"}
-_SECONDS_TO_FOLLOW = 15
+_SECONDS_TO_FOLLOW = 3
 
 
 def launch(arguments: Sequence[str], count: int) -> int:

@@ -68,7 +68,7 @@ class Adapter:
     def save(self, folder: Path, network: Network) -> None:
         """Write peft's own files. `network` is the adapted one, or a whole copy of it."""
         self._wrapper.active_peft_config.save_pretrained(folder)
-        weights = {name: each.detach().cpu().clone() for name, each in _trained(network, shared_too=True).items()}
+        weights = {name: each.detach().cpu() for name, each in _trained(network).items()}
         save_file(weights, folder / WEIGHTS_FILE, {"format": "pt"})
 
     def merge(self) -> None:
@@ -120,10 +120,10 @@ def targets(network: Network, asked: Sequence[str]) -> list[str]:
     return sorted(asked or linear)
 
 
-def _trained(network: Network, *, shared_too: bool = False) -> dict[str, nn.Parameter]:
+def _trained(network: Network) -> dict[str, nn.Parameter]:
     """By the names that peft stores them under."""
     return {
         f"base_model.model.{name.replace('.default', '')}": each
-        for name, each in network.transformer.named_parameters(remove_duplicate=not shared_too)
+        for name, each in network.transformer.named_parameters()
         if each.requires_grad
     }

@@ -267,7 +267,10 @@ def load_codec(name: str | Path) -> Codec:
 
 
 def as_model(model: Model | str | Path) -> Model:
-    return model if isinstance(model, Model) else load_model(model)
+    """One that an engine can sample from."""
+    if not isinstance(model, Model):
+        return load_model(model)
+    return model.for_sampling() if model.adapter else model
 
 
 def read_defaults(name: str | Path) -> tuple[Prompt, Sampling] | None:

@@ -197,7 +197,8 @@ class RunFolder:
             return None
         old = begun[stage.name]
         if stage.steps:
-            return stage if stage.steps != old.get("steps") and stage.steps >= saved[-1] else None
+            reached = self.steps_logged().get(stage.name, 0) + 1 if self.stage_model(stage.name).exists() else saved[-1]
+            return stage if stage.steps != old.get("steps") and stage.steps >= reached else None
         return stage if "steps" not in old and (stage.epochs or 1) > old.get("epochs", 1) else None
 
 

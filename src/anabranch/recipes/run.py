@@ -68,8 +68,10 @@ def run(
             runner = _Runner(settings, inputs, folder, ranks, device, trackers)
             try:
                 runner.run()
-            except interrupts.Stopped:
+            except interrupts.Stopped as stop:
                 runner.report()
+                if ranks.all_raise(stop):
+                    ranks.gather(None)  # The end of any rank would end the first, with its report unwritten.
                 log.info(f"Stopped. Running the same command again resumes {folder.path}.")
                 raise
         return ranks.on_first(lambda: Run(folder.path, folder.results(), folder.example(settings.stage[-1].name)))

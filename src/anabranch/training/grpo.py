@@ -22,7 +22,7 @@ from anabranch.trace import Trace
 from anabranch.training import interrupts, losses
 from anabranch.training.learner import Learner
 from anabranch.training.rollouts import Group, Rollouts
-from anabranch.training.samplers import Samplers
+from anabranch.training.samplers import REMOTE_GAP, Samplers
 from anabranch.training.settings import GrpoStage
 from anabranch.training.step import Report
 
@@ -63,7 +63,7 @@ class Grpo:
         self._remote = samplers.remote is not None
         self._flat = stage.scoring == "flat"
         local_gap = 1e-3 if model.network.precision == torch.float32 else 0.05
-        self._max_gap = stage.max_logprob_gap or (0.1 if self._remote else local_gap)
+        self._max_gap = stage.max_logprob_gap or (REMOTE_GAP if self._remote else local_gap)
 
     def step(self, step: int) -> Report:
         report, count = Report(), self._stage.mini_batches

@@ -83,7 +83,7 @@ class Rollouts:
         """The groups to train on. The report describes the first batch, which no filter has touched."""
         stage, seen = self._stage, Counter[int]()
         try:
-            with report.timing("sample"), self._samplers.on(self._model) as (_, sampler):
+            with report.timing("sample"), self._samplers.on(self._model, stage.max_logprob_gap) as (_, sampler):
                 groups = first = self._batch(sampler, self._requests(step, 0, seen), report)
                 drawn = 1
                 while drawn <= stage.dynamic_sampling and sum(group.signal for group in groups) < stage.batch:

@@ -19,6 +19,7 @@ from anabranch.training import memory, passes
 
 Choices = dict[str, Any]
 
+REMOTE_GAP = 0.1
 _PROBE = Problem("probe", "1+2")
 _PROBE_PASS_TOKENS = 2048
 
@@ -40,10 +41,13 @@ class Samplers:
         self._servers: RemoteSampler | None = None
 
     @contextmanager
-    def on(self, model: Model) -> Iterator[tuple[Policy, Sampler]]:
-        """A sampler of the weights as they are now. All ranks enter together, and then need not wait for each other."""
+    def on(self, model: Model, max_gap: float | None = None) -> Iterator[tuple[Policy, Sampler]]:
+        """A sampler of the weights as they are now. All ranks enter together, and then need not wait for each other.
+
+        `max_gap` lets servers differ from the trainer by more than they usually may.
+        """
         if self.remote:
-            remote = self._updated(model, self.remote)
+            remote = self._updated(model, self.remote, max(max_gap or 0, REMOTE_GAP))
             yield remote.model, remote
             return
         advice = "Lower engine.pool_tokens or engine.max_pass_tokens, or sample on other servers (engine.remote)."
@@ -70,7 +74,7 @@ class Samplers:
         )
         return self._settings.replace(**choices | self._settings.model_dump(exclude_defaults=True))
 
-    def _updated(self, model: Model, settings: Remote) -> RemoteSampler:
+    def _updated(self, model: Model, settings: Remote, max_gap: float) -> RemoteSampler:
         def connect() -> None:
             self._servers = self._servers or RemoteSampler(model, settings, training=True)
 
@@ -82,5 +86,6 @@ class Samplers:
         ranks.on_first(lambda: files.remove(exchange))
         sampling = model.sampling.replace(temperature=model.sampling.temperature or 1.0)
         request = Request(_PROBE, model.codec.encode_prompt(_PROBE, model.prompt), sampling)
-        ranks.together(lambda: sampler.probe(request, partial(passes.score, model, max_tokens=_PROBE_PASS_TOKENS)))
+        score = partial(passes.score, model, max_tokens=_PROBE_PASS_TOKENS)
+        ranks.together(lambda: sampler.probe(request, score, max_gap))
         return sampler
