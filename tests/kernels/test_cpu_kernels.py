@@ -1,6 +1,8 @@
 """The compiled and the lean CPU paths against their plain twins."""
 
 import copy
+import gc
+import weakref
 from functools import cache
 
 import pytest
@@ -167,3 +169,27 @@ def test_the_nucleus_is_that_of_a_full_sort(top_p):
     ordered, tokens = weights.sort(descending=True)
     expected = torch.zeros_like(weights).scatter_(1, tokens, ordered * (ordered.cumsum(1) - ordered < top_p))
     assert torch.equal(_narrow(weights, 0, top_p), expected)
+
+
+@pytest.mark.parametrize("kernel", ["plain", "compiled"])
+def test_a_released_copy_of_the_weights_does_not_wait_for_the_collector(kernel, monkeypatch):
+    monkeypatch.setattr(lean, "_NARROWEST", 0)
+    model = tiny.model("qwen3")
+    model.network.checkpoint_activations(True)
+    engine = Engine(model, EngineSettings(kernel=kernel, pool_tokens=1000))
+    gc.disable()
+    try:
+        list(engine.sample(tiny.requests(model, 1, 1)))
+        copies = weakref.WeakSet(set(engine._start()[1]._decoder.network.modules()) - set(model.network.modules()))
+        assert len(copies) > 5
+        engine.release()
+        assert not list(copies)
+    finally:
+        gc.enable()
+
+
+def test_weights_are_not_packed_where_memory_has_no_room_for_the_copy(monkeypatch):
+    network = tiny.model().network
+    assert frozen.choose_kernel(network) == "compiled"
+    monkeypatch.setattr(frozen, "free_bytes", lambda device: 1000)
+    assert frozen.choose_kernel(network) == "plain"

@@ -1,6 +1,8 @@
 """The GPU's kernels. Without one, Triton's interpreter and FlexAttention's plain forward pass stand in for it."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -60,6 +62,16 @@ def test_the_triton_kernel_equals_the_dense_mask(shape, programs, monkeypatch):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
+def test_a_large_pass_is_shared_between_tiles_and_the_triton_kernel(monkeypatch):
+    pytest.importorskip("triton")
+    from anabranch.model.kernels import triton_decode
+
+    monkeypatch.setattr(triton_decode, "_PROGRAMS", 1)
+    monkeypatch.setattr(replay, "_LONG_ROWS", 30)
+    ((found, expected),) = check.pool_trial(replay.unrecorded, Heads(2, 1, 16, torch.float32, DEVICE))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
 def stale(work):
     output = work()
     return lambda: output
@@ -109,3 +121,23 @@ def test_on_a_gpu_no_kernel_falls_back_and_sampler_and_trainer_agree(precision, 
         assert (scores.cpu() - torch.cat([tiny.sampled_logprobs(trace) for trace in traces])).abs().mean() < limit
     assert (gradients[0] - gradients[1]).norm() < 2 * limit * gradients[1].norm()
     assert "more slowly" not in capsys.readouterr().err
+
+
+_COMPILE = """
+import triton
+from triton.backends.compiler import GPUTarget
+from anabranch.model.kernels.triton_decode import _attend
+
+types = ["*bf16"] * 3 + ["*i64"] * 3 + ["*fp32"] * 2 + ["fp32", "i32"] + ["constexpr"] * 6
+constants = dict(zip(_attend.arg_names[-6:], (8, 4, 128, 16, 128, 64)))
+source = triton.compiler.ASTSource(_attend, dict(zip(_attend.arg_names, types)), constants)
+print(triton.compile(source, GPUTarget("cuda", 90, 32)).metadata.shared)
+"""
+
+
+def test_the_triton_kernel_compiles_for_an_h100_within_any_cards_shared_memory(tmp_path):
+    pytest.importorskip("triton")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", _COMPILE], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert 0 < int(done.stdout) <= 48 * 1024

@@ -4,12 +4,14 @@ Shapes: T query rows, L keys, H query heads, G key-value heads, D head width; N,
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
 from anabranch.graph import Stretch
@@ -91,7 +93,7 @@ class _Regathered(torch.autograd.Function):
                 output, own = _ATEN._scaled_dot_product_flash_attention_for_cpu(*states, attn_mask=bias, scale=scale)
                 sums.append(own)
             else:
-                output = F.scaled_dot_product_attention(states[0], states[1], states[2], bias, scale=scale)
+                output = _attend(states, bias, scale)
             outputs.append(_unfold(output, query.shape[1]))
         output = (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).index_select(0, attention.plan.order)
         ctx.save_for_backward(query, key, value, output, *sums)
@@ -115,11 +117,18 @@ class _Regathered(torch.autograd.Function):
             else:
                 with torch.enable_grad():
                     leaves = [each.detach().requires_grad_() for each in states]
-                    again = F.scaled_dot_product_attention(leaves[0], leaves[1], leaves[2], bias, scale=ctx.scale)
+                    again = _attend(leaves, bias, ctx.scale)
                     parts = torch.autograd.grad(again, leaves, slope)
             for total, index, part in zip(totals, (stack.rows, stack.keys, stack.keys), parts, strict=True):
                 total.index_add_(0, index.flatten(), _unfold(part, total.shape[1]).float())
         return (*(total.to(query.dtype) for total in totals), None, None)
+
+
+def _attend(states: Sequence[Tensor], bias: Tensor, scale: float | None) -> Tensor:
+    """Not by cuDNN, which plans anew for every shape, and tiles seldom repeat one."""
+    query, key, value = states
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]) if query.is_cuda else nullcontext():
+        return F.scaled_dot_product_attention(query, key, value, bias, scale=scale)
 
 
 def _has_sums(query: Tensor) -> bool:

@@ -28,6 +28,7 @@ class Decoder:
         with self._on_device():
             if kernel == "compiled" and self._device.type == "cuda" and replay.available(network.heads):
                 self._replayer = replay.Replayer(self.network, self._pool, replay.CudaRecorder())
+                self._attention = replay.unrecorded
 
     def hidden(self, stretches: Sequence[Stretch], slots: Keys, rows: Sequence[int]) -> Tensor:
         """Write the stretches to the pool, and return the input of the output embedding at some of their rows."""
@@ -35,8 +36,8 @@ class Decoder:
         with self._on_device():
             if self._replayer and (states := self._replayer.hidden(stretches, slots)) is not None:
                 return states[wanted]
-        batch = Batch.of(stretches, self._attention(stretches, slots, self._pool), self._device)
-        return self.network.hidden(batch, wanted)
+            batch = Batch.of(stretches, self._attention(stretches, slots, self._pool), self._device)
+            return self.network.hidden(batch, wanted)
 
     def _on_device(self) -> AbstractContextManager[object]:
         """Triton and CUDA graphs launch on the current device, wherever their tensors are."""

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from anabranch.model.devices import free_bytes
 from anabranch.model.kernels import cpu, cpu_layer
 from anabranch.model.network import Network
 
@@ -18,6 +19,7 @@ _SMALLEST_PACKED = 2**16  # Below this many weights the call costs more than pac
 _TYPICAL_ROWS = 32
 _TRIAL_ROWS = 16
 _TRIAL_WEIGHTS = 2**24  # More than a processor's cache holds.
+_ROOM = 1.25  # The other kernels pack a copy of the weights, and the KV pool must fit beside it.
 _HANDICAP = 1.25  # The trial sees none of what the compiled kernels save by fusing.
 
 
@@ -62,6 +64,10 @@ def can_pack(network: Network) -> bool:
     return network.device.type == "cpu" and network.precision == torch.float32
 
 
+def has_room_to_pack(network: Network) -> bool:
+    return can_pack(network) and free_bytes(network.device) > _ROOM * sum(each.nbytes for each in network.parameters())
+
+
 def compiles(network: Network) -> bool:
     """Whether the compiled CPU kernels can run this network."""
     return can_pack(network) and not network.heads.width % cpu.LANES and cpu.available()
@@ -77,6 +83,8 @@ def usable(network: Network, kernel: Kernel) -> Kernel:
 @torch.no_grad()
 def choose_kernel(network: Network) -> Kernel:
     """On a CPU, time them on some of the network's own layers, since the winner differs between processors."""
+    if can_pack(network) and not has_room_to_pack(network):
+        return "plain"
     best = usable(network, "compiled")
     trial: list[nn.Linear] = []
     for layer in (module for module in network.modules() if type(module) is nn.Linear):

@@ -1,5 +1,6 @@
-"""Recognises the two layers that most decoders share, by what their classes compute and not by their names."""
+"""Recognises the layers that most decoders share, by what their classes compute, and replaces how one is run."""
 
+import weakref
 from collections.abc import Callable
 from functools import cache
 from types import SimpleNamespace
@@ -10,6 +11,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 _GATED_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+
+
+class Override:
+    """Stands as one module's `forward`, and calls `function(module, ...)`. In a deep copy it calls with the copy.
+
+    It holds the module weakly. A cycle would keep each dropped copy of the weights until Python next collects.
+    """
+
+    def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
+        self._module, self._function = weakref.ref(module), function
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self._function(self._module(), *arguments, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Override, (self._module(), self._function)
 
 
 def is_rms_norm(module: nn.Module) -> bool:

@@ -16,6 +16,7 @@ from anabranch.model.attention import Attend, Heads, TiledAttention
 from anabranch.model.devices import keep_freed_memory
 from anabranch.model.head import Bans, Targets
 from anabranch.model.kernels import cpu_attention, flex, lean
+from anabranch.model.layers import Override
 from anabranch.model.pool import as_tensor
 
 
@@ -114,4 +115,11 @@ class Network(nn.Module):
             # Transformers' own switch works only in training mode, which would also turn dropout on.
             vars(layer).pop("forward", None)
             if enabled:
-                vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
+                vars(layer)["forward"] = Override(layer, _checkpointed)
+
+
+def _checkpointed(layer: nn.Module, *arguments: Any, **options: Any) -> Any:
+    forward = partial(type(layer).forward, layer)
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **options)
+    return checkpoint(forward, *arguments, use_reentrant=False, preserve_rng_state=False, **options)

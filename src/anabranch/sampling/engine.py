@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from anabranch.draft import Branch
 from anabranch.model.devices import free_bytes
-from anabranch.model.frozen import can_pack, choose_kernel, usable
+from anabranch.model.frozen import choose_kernel, has_room_to_pack, usable
 from anabranch.model.model import Model
 from anabranch.sampling.draw import Choice
 from anabranch.sampling.runner import Runner
@@ -85,6 +85,6 @@ def pool_tokens(model: Model, reserved_bytes: int = 0) -> int:
     network, config = model.network, model.network.transformer.config
     width = network.heads.groups * network.heads.width
     size = network.precision.itemsize
-    copied = can_pack(network) or network.output.weight.dtype != network.precision
+    copied = has_room_to_pack(network) or network.output.weight.dtype != network.precision
     free = free_bytes(network.device) - reserved_bytes - copied * size * sum(p.numel() for p in network.parameters())
     return max(1, min(int(_POOL_SHARE * free / (2 * config.num_hidden_layers * width * size)), _MAX_POOL_TOKENS))

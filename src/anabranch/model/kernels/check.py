@@ -39,10 +39,10 @@ def passes(kernel: str, trial: Callable[[], Pairs], precision: torch.dtype) -> b
     return False
 
 
-def trial_graph(prompt_tokens: int = 140) -> tuple[list[Stretch], Keys]:
-    """A prompt, three paths and their join, with lengths on both sides of the kernels' block sizes."""
-    prompt = Segment([0] * prompt_tokens)
-    paths = [Segment([0] * length, [prompt]) for length in (1, 150, 33)]
+def trial_graph(copies: int = 1) -> tuple[list[Stretch], Keys]:
+    """A prompt, paths and their join, with lengths on both sides of the kernels' block sizes."""
+    prompt = Segment([0] * 140)
+    paths = [Segment([0] * length, [prompt]) for length in (1, 150, 33) * copies]
     keys, rows = {}, 0
     for segment in (prompt, *paths, Segment([0] * 9, paths)):
         keys[segment] = array("q", range(rows, rows := rows + len(segment.ids)))
@@ -66,13 +66,14 @@ def pool_trial(kernel: OverPool, heads: Heads, *, decoding: bool = False) -> Pai
 @torch.inference_mode(False)
 @torch.enable_grad()
 def training_trial(
-    kernel: Callable[[Sequence[Stretch], Keys, torch.device], Attend], heads: Heads, prompt_tokens: int = 140
+    kernel: Callable[[Sequence[Stretch], Keys, torch.device], Attend], heads: Heads, copies: int = 1
 ) -> Pairs:
     """The output, and the gradients in queries, keys and values."""
-    stretches, keys = trial_graph(prompt_tokens)
+    stretches, keys = trial_graph(copies)
     states = [each.requires_grad_() for each in random_states(heads, sum(map(len, keys.values())))]
     results = []
     for attention in (kernel, PlainAttention):
-        output = attention(stretches, keys, heads.device)(0, states[0], states[1], states[2], None)
+        with torch.autocast(heads.device.type, heads.dtype, enabled=heads.dtype != torch.float32):
+            output = attention(stretches, keys, heads.device)(0, states[0], states[1], states[2], heads.width**-0.5)
         results.append([output.detach(), *torch.autograd.grad(output, states, states[0].detach().cos())])
     return list(zip(*results, strict=True))

@@ -24,8 +24,8 @@ BLOCK = 128
 @cache
 def available(heads: Heads) -> bool:
     def trial() -> check.Pairs:
-        # Two sizes, so that the kernel for any length is the one that is checked.
-        return [pair for prompt in (140, 600) for pair in check.training_trial(FlexAttention, heads, prompt)]
+        # Two graphs, so that the kernel for any size is the one that is checked.
+        return [pair for copies in (1, 3) for pair in check.training_trial(FlexAttention, heads, copies)]
 
     return check.passes("FlexAttention", trial, heads.dtype)
 
@@ -47,7 +47,7 @@ class FlexAttention:
 def _compiled() -> Callable[..., Tensor]:
     from torch.nn.attention.flex_attention import flex_attention
 
-    return torch.compile(flex_attention)
+    return torch.compile(flex_attention, fullgraph=True)  # Uncompiled, it would silently make the dense scores.
 
 
 def block_mask(stretches: Sequence[Stretch], keys: Keys, device: torch.device) -> Any:

@@ -46,12 +46,13 @@ def install(transformer: Any) -> None:
     if transformer.config.hidden_size < _NARROWEST:
         return
     for module in transformer.modules():
-        if type(module) is nn.Linear:
-            module.forward = partial(_forward, _linear, module)  # type: ignore[method-assign]
-        elif layers.is_rms_norm(module):
-            module.forward = partial(_forward, _rms_norm, module)
-        elif layers.is_swiglu(module):
-            module.forward = partial(_forward, _swiglu, module)
+        fits = {
+            _linear: type(module) is nn.Linear,
+            _rms_norm: layers.is_rms_norm(module),
+            _swiglu: layers.is_swiglu(module),
+        }
+        for lean in filter(fits.get, fits):
+            vars(module)["forward"] = layers.Override(module, partial(_forward, lean))
 
 
 def _forward(lean: Callable[[Any, Tensor], Tensor], module: Any, states: Tensor) -> Tensor:

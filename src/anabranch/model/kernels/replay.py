@@ -3,21 +3,23 @@
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from anabranch.graph import Segment, Stretch
-from anabranch.model.attention import Heads
+from anabranch.model.attention import Attend, Heads
 from anabranch.model.kernels import check
 from anabranch.model.network import Batch, Network, tokens_of
-from anabranch.model.pool import Pool, Reach, as_tensor
+from anabranch.model.pool import Pool, Reach, as_tensor, gathering
 from anabranch.model.tiles import Keys
 
 MOST_ROWS = 512
-"""A larger pass is mostly prompts, which keep a GPU busy without this, and whose rows are better taken in tiles."""
+"""A larger pass keeps a GPU busy without this."""
 _RUNS_PER_ROW = 32
 _CHECKED_PASSES = 3
+_LONG_ROWS = 128
 
 Work = Callable[[], Tensor]
 
@@ -32,14 +34,30 @@ def available(heads: Heads) -> bool:
     return check.passes("the Triton decoding kernel", trial, heads.dtype)
 
 
+def unrecorded(stretches: Sequence[Stretch], keys: Keys, pool: Pool) -> Attend:
+    """An `OverPool` for larger passes. Long stretches go in tiles, whose rows share their reads, and the rest in place."""
+    from anabranch.model.kernels.triton_decode import in_place
+
+    # Parents come first, so each part finds in the pool what it needs of those before it.
+    parts = [(long, list(own)) for long, own in groupby(stretches, lambda each: each.stop - each.start >= _LONG_ROWS)]
+    attends = [gathering(own, keys, pool) if long else in_place(own, keys, pool) for long, own in parts]
+    rows = [sum(stop - start for _, start, stop in own) for _, own in parts]
+
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        shares = zip(attends, query.split(rows), key.split(rows), value.split(rows), strict=True)
+        return torch.cat([own(layer, queries, keys, values, scale) for own, queries, keys, values in shares])
+
+    return attend
+
+
 class CudaRecorder:
     """Turns work into its replay. All recordings share their memory, since they never run at once."""
 
     def __init__(self) -> None:
-        self._memory = torch.cuda.graph_pool_handle()
+        self._memory, self._side = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def __call__(self, work: Work) -> Work:
-        side = torch.cuda.Stream()
+        side = self._side
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             work()  # Compiling, and allocating the pool, must not be recorded.
