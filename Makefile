@@ -7,7 +7,7 @@ quickstart: .venv/installed
 	$(BIN)/anabranch run quickstart
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -16,7 +16,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed-bench
-	$(BIN)/python benchmarks/reference_step.py
+	$(BIN)/python benchmarks/speed
 
 reference: .venv/installed
 	$(BIN)/python docs/reference.py > docs/settings.md

@@ -1,0 +1,158 @@
+"""Runs the GPU tests, then times sampling and a GRPO step against plain transformers. It downloads nothing.
+
+The model has Qwen3's shape and random weights, and both sides use the very same module and optimiser, in turns. The
+work is 8 prompts of 280 tokens that share their first 190, with 8 samples of 128 to 1,024 tokens each. The peer samples
+with `generate` on a bf16 copy, and trains on padded rows under autocast. A step at the 4B shape needs an 80 GB card.
+
+    python benchmarks/gpu.py [--shape 4B] [--skip-tests]
+"""
+
+import argparse
+import copy
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import median
+
+import torch
+import torch.nn.functional as F
+from tokenizers import Tokenizer, models
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
+
+from anabranch import EngineSettings, Model, Problem, scoring
+from anabranch.model.attention import IMPLEMENTATION
+from anabranch.model.devices import choose_device, choose_precision
+from anabranch.sampling.engine import Engine
+from anabranch.sampling.sampler import Request
+from anabranch.training.learner import Learner
+from anabranch.training.settings import LearnerSettings
+
+# Words, width, inner width, layers, query heads. All have 8 key heads of width 128, and tied embeddings.
+SHAPES = {
+    "4B": (151_936, 2560, 9728, 36, 32),
+    "1.7B": (151_936, 2048, 6144, 28, 16),
+    "0.6B": (151_936, 1024, 3072, 28, 16),
+    "toy": (500, 32, 64, 1, 8),  # To try this script anywhere.
+}
+
+
+def make_model(shape, device):
+    words, width, inner, layers, heads = SHAPES[shape]
+    config = Qwen3Config(
+        vocab_size=words,
+        hidden_size=width,
+        intermediate_size=inner,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=8,
+        head_dim=128,
+        tie_word_embeddings=True,
+    )
+    core = Tokenizer(models.WordLevel({f"w{i}": i for i in range(words - 1)}, unk_token="w0"))
+    with device:
+        transformer = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
+    return Model(transformer, tokenizer, choose_precision("auto", device))
+
+
+class Sides:
+    def __init__(self, model, arguments):
+        rng, self.model, self.rows = random.Random(0), model, arguments.peer_micro_batch
+        self.transformer, self.precision = model.network.transformer, model.network.precision
+        shared = rng.choices(range(400), k=190)
+        self.requests = [
+            Request(Problem("", ""), ids, model.sampling.replace(min_tokens=length, max_tokens=length), length)
+            for ids in (shared + rng.choices(range(400), k=90) for _ in range(arguments.problems))
+            for length in range(arguments.tokens // 8, arguments.tokens + 1, arguments.tokens // 8)
+        ]
+        self.lengths = [request.sampling.max_tokens for request in self.requests]
+        self.engine = Engine(model, EngineSettings(pool_tokens=sum(self.lengths) + 300 * arguments.problems))
+        self.settings = LearnerSettings(lr=1e-6, micro_batch_tokens=8192, checkpoint_activations=True)
+        self.learner = Learner(model, self.settings, steps=1)
+
+    def our_sample(self):
+        traces = [trace for _, trace in self.engine.sample(self.requests)]
+        self.engine.release()
+        return traces
+
+    def our_train(self, traces):
+        examples = [scoring.as_sampled(trace) for trace in traces]
+        _, scores = self.learner.backward(examples, lambda logprobs, _: logprobs.sum(), sum(self.lengths))
+        self.learner.update(1)
+        sampled = torch.tensor([logprob for trace in traces for logprob in trace.logprobs])
+        self.gap = (torch.cat(scores).cpu() - sampled).abs().mean().item()
+
+    def peer_sample(self):
+        """Its batch runs until the longest sample ends, as it does when the others stop by themselves."""
+        halved = {id(each): torch.nn.Parameter(each.to(self.precision)) for each in self.transformer.parameters()}
+        twin = copy.deepcopy(self.transformer, halved)
+        for module in twin.modules():
+            vars(module).pop("forward", None)  # Only training needs our checkpointing.
+        twin.set_attn_implementation("sdpa")
+        ids = torch.tensor([request.prompt_ids for request in self.requests], device=twin.device)
+        with torch.inference_mode():
+            options = {"do_sample": True, "top_k": 0, "max_new_tokens": max(self.lengths), "eos_token_id": None}
+            return twin.generate(ids, attention_mask=torch.ones_like(ids), **options).tolist()
+
+    def peer_train(self, rows):
+        device, longest = self.transformer.device, max(self.lengths)
+        ids, lengths = torch.tensor(rows, device=device), torch.tensor(self.lengths, device=device)
+        real = torch.arange(ids.shape[1], device=device) < ids.shape[1] - longest + lengths[:, None]
+        self.transformer.set_attn_implementation("sdpa")
+        for own, mask in zip(ids.split(self.rows), real.split(self.rows), strict=True):
+            with torch.autocast(device.type, self.precision, enabled=self.precision != torch.float32):
+                logits = self.transformer(own, mask, use_cache=False, logits_to_keep=longest + 1).logits[:, :-1]
+            losses = F.cross_entropy(logits.flatten(0, 1).float(), own[:, -longest:].flatten(), reduction="none")
+            (-(losses * mask[:, -longest:].flatten()).sum() / sum(self.lengths)).backward()
+        self.transformer.set_attn_implementation(IMPLEMENTATION)
+        self.learner.update(1)
+
+
+def timed(device, sample, train):
+    def now():
+        if device.type != "cpu":
+            torch.accelerator.synchronize()
+        return time.perf_counter()
+
+    if device.type != "cpu":
+        torch.accelerator.reset_peak_memory_stats()
+    start, samples, middle = now(), sample(), now()
+    train(samples)
+    peak = torch.accelerator.max_memory_allocated() / 1e9 if device.type != "cpu" else float("nan")
+    return middle - start, now() - start, peak
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--shape", choices=SHAPES, default="4B")
+    parser.add_argument("--problems", type=int, default=8)
+    parser.add_argument("--tokens", type=int, default=1024, help="in the longest sample")
+    parser.add_argument("--peer-micro-batch", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=2, help="after one that compiles, and is not counted")
+    parser.add_argument("--skip-tests", action="store_true")
+    arguments, device = parser.parse_args(), choose_device("auto")
+    if device.type == "cpu" and arguments.shape != "toy":
+        parser.error("PyTorch finds no GPU here; only --shape toy runs without one")
+    if not arguments.skip_tests:
+        tests = Path(__file__).parents[1] / "tests" / "kernels" / "test_gpu_kernels.py"
+        if failed := subprocess.run([sys.executable, "-m", "pytest", tests]).returncode:
+            sys.exit(failed)
+    sides = Sides(make_model(arguments.shape, device), arguments)
+    rounds = [
+        (timed(device, sides.our_sample, sides.our_train), timed(device, sides.peer_sample, sides.peer_train))
+        for _ in range(1 + arguments.rounds)
+    ][1:]
+    for column, (name, unit) in enumerate((("sampling", "s"), ("step", "s"), ("peak memory", "GB"))):
+        ours, theirs = ([each[side][column] for each in rounds] for side in (0, 1))
+        ratios = [peer / own for own, peer in zip(ours, theirs, strict=True)]
+        print(
+            f"{name}: {median(ours):.1f} {unit} against {median(theirs):.1f} {unit}, "
+            f"a ratio of {median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})"
+        )
+    print(f"logprob_gap {sides.gap:.1e}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""Anabranch's sides, all with default settings."""
+
+import tempfile
+from dataclasses import replace
+from unittest.mock import patch
+
+from work import LR, MODEL, prompts_of, reward_of
+
+import anabranch
+from anabranch.grammar import PATH_END, SUMMARY_END, State
+from anabranch.sampling.engine import Engine
+from anabranch.sampling.sampler import Request
+
+
+def _exactly(request, tokens):
+    return replace(request, sampling=request.sampling.replace(min_tokens=tokens, max_tokens=tokens))
+
+
+def step(work, data, turns):
+    """A real run. A round lasts from the start of one step's sampling to the start of the next."""
+    texts, prompts = prompts_of(work, data)
+    sample = Engine.sample
+
+    def in_turn(engine, requests):
+        turns.wait()
+        asked = {_exactly(request, work.lengths[request.sample]): request for request in requests}
+        assert {tuple(request.prompt_ids) for request in asked} == set(map(tuple, prompts))
+        traces = [(asked[request], trace) for request, trace in sample(engine, asked)]
+        assert sum(trace.total_tokens for _, trace in traces) == work.tokens
+        turns.mark("sampling")
+        yield from traces
+
+    stage = {
+        "kind": "grpo",
+        "data": [{"problem": text} for text in texts],
+        "reward": lambda trace, problem: reward_of(trace.ids),
+        "steps": 50,
+        "batch": work.problems,
+        "samples": len(work.lengths),
+        "lr": LR,
+    }
+    model = {"name": MODEL, "device": "cpu", "prompt": "raw"}
+    with tempfile.TemporaryDirectory() as folder, patch.object(Engine, "sample", in_turn):
+        anabranch.run({"model": model, "sampling": {"fork": "never"}, "stage": [stage]}, out=folder)
+
+
+def _forgetting(engine):
+    """No round may reuse the prompts of the one before. The packed weights stay, as a peer's loaded model does."""
+    cache = engine.scheduler.cache
+    assert cache.make_room(cache.capacity)
+    return engine
+
+
+def sample(work, data, turns):
+    engine = Engine(anabranch.load_model(MODEL, device="cpu"))
+    requests = [
+        _exactly(Request(anabranch.Problem("", ""), ids, engine.model.sampling, number), length)
+        for ids in prompts_of(work, data)[1]
+        for number, length in enumerate(work.lengths)
+    ]
+    _forgetting(engine)
+
+    def action():
+        assert sum(trace.total_tokens for _, trace in _forgetting(engine).sample(requests)) == work.tokens
+
+    turns.repeat(action)
+
+
+def branch(work, data, turns, *, paths, path_tokens, summary_tokens):
+    """One response of one block. The model has no say in when a path or the summary closes."""
+    from anabranch.draft import Draft
+
+    model = anabranch.load_model(MODEL, device="cpu")
+    model.add_tags()
+    engine, grammar, push = Engine(model), model.codec.grammar, Draft.push
+    sampling = model.sampling.replace(fork="always", paths=paths, max_tokens=4 * work.tokens)
+    request = Request(anabranch.Problem("", ""), prompts_of(work, data)[1][0], sampling)
+    _forgetting(engine)
+
+    def scripted(draft, branch, token, logprob):
+        if branch.state is State.PATH and len(branch.ids) == path_tokens - 1:
+            token = grammar.id_of(PATH_END)
+        elif branch.state is State.SUMMARY and len(branch.segment.ids) == len(grammar.join_ids) + summary_tokens - 1:
+            token = grammar.id_of(SUMMARY_END)
+        elif branch.state is State.MAIN and draft.blocks:
+            token = grammar.ends[0]
+        push(draft, branch, token, logprob)
+
+    def action():
+        with patch.object(Draft, "push", scripted), patch.object(Draft, "allowed", lambda *_: 0):
+            ((_, trace),) = _forgetting(engine).sample([request])
+        assert trace.total_tokens == work.tokens and len(trace.spans[0].paths) == paths
+
+    turns.repeat(action)

@@ -1,0 +1,156 @@
+"""The peers' sides."""
+
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from work import LR, MODEL, prompts_of, reward_of
+
+
+def trl(work, data, turns, *, micro_batch):
+    import torch
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    texts, prompts = prompts_of(work, data)
+    lengths = work.lengths * work.problems
+
+    class InTurn(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            turns.wait()
+
+    class EndOnTime:
+        """Only the last token of a sample may be, and must be, the end token."""
+
+        start = None
+
+        def __call__(self, ids, scores):
+            self.start = min(self.start or ids.shape[1], ids.shape[1])
+            last = torch.tensor(lengths) == ids.shape[1] - self.start + 1
+            scores[:, trainer.processing_class.eos_token_id] = torch.where(last, 1e9, -torch.inf)
+            return scores
+
+    def reward(prompts, completion_ids, **_):
+        assert [len(ids) for ids in completion_ids] == lengths
+        turns.mark("sampling")
+        return [reward_of(ids) for ids in completion_ids]
+
+    with tempfile.TemporaryDirectory() as folder:
+        config = GRPOConfig(
+            output_dir=folder,
+            use_cpu=True,
+            bf16=False,
+            model_init_kwargs={"dtype": torch.float32, "attn_implementation": "sdpa"},
+            gradient_checkpointing=False,
+            optim="adamw_torch_fused",
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=len(lengths) // micro_batch,
+            num_generations=len(work.lengths),
+            max_completion_length=max(lengths),
+            beta=0.0,
+            learning_rate=LR,
+            max_steps=50,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        rows = Dataset.from_list([{"prompt": text} for text in texts])
+        trainer = GRPOTrainer(MODEL, reward, config, rows, callbacks=[InTurn()])
+        assert trainer.processing_class(texts).input_ids == prompts
+        trainer.model.generate = partial(trainer.model.generate, logits_processor=[EndOnTime()])
+        trainer.train()
+
+
+def _transformer(work):
+    import torch
+    from transformers import AutoModelForCausalLM, GenerationConfig
+
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, attn_implementation="sdpa")
+    (length,) = set(work.lengths)
+    model.generation_config = GenerationConfig(do_sample=True, top_k=0, max_new_tokens=length, pad_token_id=0)
+    return model
+
+
+def generate(work, data, turns, *, share_prompts):
+    """With `share_prompts`, a prompt is computed once and its cache is repeated for its samples."""
+    import torch
+
+    model, prompts, samples = _transformer(work), prompts_of(work, data)[1], len(work.lengths)
+    widest = max(map(len, prompts))
+    ids = torch.tensor([[0] * (widest - len(each)) + each for each in prompts])
+    mask = (torch.arange(widest) >= torch.tensor([widest - len(each) for each in prompts])[:, None]).long()
+
+    @torch.inference_mode()
+    def action():
+        start = {}
+        if share_prompts:
+            positions = (mask.cumsum(1) - 1).clamp(min=0)
+            cache = model.base_model(ids[:, :-1], mask[:, :-1], positions[:, :-1], use_cache=True).past_key_values
+            cache.batch_repeat_interleave(samples)
+            start = {"past_key_values": cache}
+        repeated = [each.repeat_interleave(samples, 0) for each in (ids, mask)]
+        assert model.generate(repeated[0], attention_mask=repeated[1], **start)[:, widest:].numel() == work.tokens
+
+    turns.repeat(action)
+
+
+def continuous(work, data, turns, *, page_size):
+    from transformers import ContinuousBatchingConfig
+
+    model = _transformer(work)
+    model.generation_config.eos_token_id = -1
+    inputs = [ids for ids in prompts_of(work, data)[1] for _ in work.lengths]
+    blocks = len(inputs) * ((max(map(len, inputs)) + max(work.lengths)) // page_size + 2)
+    config = ContinuousBatchingConfig(page_size=page_size, num_blocks=blocks, max_batch_tokens=512)
+
+    def action():
+        outputs = model.generate_batch(inputs, model.generation_config, config)
+        assert sum(len(output.generated_tokens) for output in outputs.values()) == work.tokens
+
+    turns.repeat(action)
+
+
+def llama_cpp(work, data, turns, *, unified, flash, threads):
+    """Weights and KV in fp32. A prompt is computed once for its samples, which then decode in one batch."""
+    import llama_cpp as api
+
+    prompts, samples = prompts_of(work, data)[1], len(work.lengths)
+    (length,), count = set(work.lengths), work.problems * samples
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.gguf")
+        subprocess.run([sys.executable, Path(__file__).parents[1] / "to_gguf.py", MODEL, path], check=True)
+        api.llama_backend_init()
+        model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+    settings = api.llama_context_default_params()
+    settings.n_ctx = count * (max(map(len, prompts)) + length)
+    settings.n_seq_max, settings.kv_unified = count, unified
+    settings.n_threads = settings.n_threads_batch = threads
+    settings.type_k = settings.type_v = api.GGML_TYPE_F32
+    settings.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else api.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    context, batch = api.llama_init_from_model(model, settings), api.llama_batch_init(settings.n_batch, 0, 1)
+    memory, sampler = api.llama_get_memory(context), api.llama_sampler_init_dist(0)
+
+    def decode(rows, logits):
+        batch.n_tokens = len(rows)
+        for i, (token, position, sequence) in enumerate(rows):
+            batch.token[i], batch.pos[i], batch.seq_id[i][0] = token, position, sequence
+            batch.n_seq_id[i], batch.logits[i] = 1, logits
+        assert api.llama_decode(context, batch) == 0
+
+    def action():
+        api.llama_memory_clear(memory, False)
+        rows = []
+        for ids in prompts:
+            first = len(rows)
+            decode([(token, position, first) for position, token in enumerate(ids[:-1])], logits=False)
+            for sequence in range(first + 1, first + samples):
+                api.llama_memory_seq_cp(memory, first, sequence, -1, -1)
+            rows += [(ids[-1], len(ids) - 1, first + number) for number in range(samples)]
+        for _ in range(length):
+            decode(rows, logits=True)
+            rows = [(api.llama_sampler_sample(sampler, context, i), position + 1, i) for _, position, i in rows]
+
+    turns.repeat(action)

@@ -1,0 +1,71 @@
+"""The work that every side does, and how a side takes its turns."""
+
+import json
+import os
+import resource
+import sys
+import time
+import zlib
+from typing import NamedTuple
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LR = 1e-6
+
+
+class Work(NamedTuple):
+    problems: int
+    lengths: list[int]
+    """Of the samples of each problem. Every side makes exactly these many tokens."""
+    prompt_tokens: int | None = None
+    """Cut bare problems to this length. By default they stand under the parallel prompt, at about 280 tokens."""
+
+    @property
+    def tokens(self):
+        return self.problems * sum(self.lengths)
+
+
+def prompts_of(work, data):
+    """As text with the chat template in it, and as ids."""
+    from anabranch import Prompt
+    from anabranch.data import Data, load_problems
+    from anabranch.model.model import load_codec
+
+    codec = load_codec(MODEL)
+    problems = load_problems(Data(source=data, limit=100 + work.problems), purpose="train")
+    if work.prompt_tokens:
+        whole = (codec.encode(problem.text) for problem in problems)
+        prompts = [ids[: work.prompt_tokens] for ids in whole if len(ids) >= work.prompt_tokens]
+    else:
+        prompts = [codec.encode_prompt(problem, Prompt()) for problem in problems]
+    return [codec.tokenizer.decode(ids) for ids in prompts[: work.problems]], prompts[: work.problems]
+
+
+def reward_of(ids):
+    """It depends on the sampled ids alone, so that every group has a signal and nothing is skipped."""
+    return zlib.crc32(repr(list(ids)).encode()) / 2**32
+
+
+class Turns:
+    """A side's end of the talk with the driver. Whatever else the side prints goes to standard error."""
+
+    def __init__(self):
+        self._reports = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)
+        self._started, self._notes = time.perf_counter(), {}
+
+    def wait(self):
+        """Report on the round that has just ended, and return when the next one may start."""
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        report = {"seconds": time.perf_counter() - self._started, "peak_gb": peak / 1e9, **self._notes}
+        print(json.dumps(report), file=self._reports, flush=True)
+        if not sys.stdin.readline():
+            sys.exit()
+        self._started = time.perf_counter()
+
+    def mark(self, name):
+        self._notes[name] = time.perf_counter() - self._started
+
+    def repeat(self, action):
+        while True:
+            self.wait()
+            action()
