@@ -50,7 +50,8 @@ def write_study(folder):
     stage = {"kind": "sft", "data": guesses, "steps": 25, "batch": 20, "lr": 1e-2}
     teaching = {"model": {"name": str(folder / "random")}, "stage": [stage]}
     with without_reports():
-        start = anabranch.run(teaching, out=folder / "taught").model
+        taught = anabranch.run(teaching, out=folder / "taught").model
+    anabranch.load_model(taught, precision="bf16").save(start := folder / "start")  # As published models are stored.
     rows = [{"problem": str(i), "answer": 1, "response": BLOCK * (i % 3) + "1"} for i in range(7)]
     files.write_lines(folder / "rows.jsonl", rows)
     (folder / "mine.py").write_text("def varied(trace, problem):\n    return sum(trace.ids) % 7 * (problem.text < '6')")

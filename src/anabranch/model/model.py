@@ -222,11 +222,11 @@ def load_for_training(
     base = stored.base if stored and lora else name
     # Sharding converts a layer at a time, unless an adapter has to be merged first, which rounding would spoil.
     as_stored = isinstance(where, Layout) and (lora or not stored)
-    model = _load(base, where, precision, None if as_stored else precision if lora else torch.float32)
+    dtype = precision if lora else torch.float32
+    model = _load(base, where, precision, None if as_stored else dtype)
     if not model.has_tags and (tags or (stored and stored.has_tags)):
-        if not lora:
-            model.network.transformer.get_input_embeddings().float()
-            model.network.output.float()
+        for table in (model.network.transformer.get_input_embeddings(), model.network.output):
+            table.to(dtype)  # The tags' first rows must not depend on the precision that the weights were stored in.
         model.add_tags()
     if lora:
         source = sources.locate(base)

@@ -52,6 +52,7 @@ class Ranks:
         if self.size == 1:
             return [work()]
         outcome: tuple[Any, BaseException | None]
+        outcomes: list[tuple[Any, BaseException | None]]
         try:
             outcome = work(), None
         except (AnabranchError, OSError, KeyboardInterrupt) as error:

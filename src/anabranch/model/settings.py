@@ -24,4 +24,4 @@ class Sharding(Settings):
     across: Literal["all", "node"] = "all"
     """`node` shards within each machine and replicates across them, for more memory and less traffic."""
     offload: bool = False
-    """Keep the shards in the host's memory, and update them there. It works on one device too."""
+    """Keep and update the shards in the host's memory, and under `checkpoint_activations` keep those there too."""

@@ -42,9 +42,9 @@ class Shards:
         in_layers = fsdp.MixedPrecisionPolicy(network.precision, torch.float32, cast_forward_inputs=False)
         self._travelling: set[nn.Parameter] = set()
         for layer in network.layers:
-            fsdp.fully_shard(_widened(layer, network.precision), mp_policy=in_layers, **options)
+            fsdp.fully_shard(_placed(layer, layout.device, network.precision), mp_policy=in_layers, **options)
             self._travelling.update(layer.parameters())
-        fsdp.fully_shard(_widened(network, network.precision), **options)
+        fsdp.fully_shard(_placed(network, layout.device, network.precision), **options)
         self._parameters = dict(network.named_parameters())
 
     def inside(self, work: Callable[[], None]) -> None:
@@ -98,10 +98,11 @@ def local(tensor: Tensor) -> Tensor:
     return getattr(tensor.detach(), "to_local", tensor.detach)()
 
 
-def _widened(module: nn.Module, frozen: torch.dtype) -> Any:
+def _placed(module: nn.Module, device: torch.device, frozen: torch.dtype) -> Any:
+    """With the weights that are not yet shards on the device, and those that train in fp32."""
     for parameter in module.parameters():
         if type(parameter) is nn.Parameter:
-            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else frozen)
+            parameter.data = parameter.data.to(device).to(torch.float32 if parameter.requires_grad else frozen)
     return module
 
 

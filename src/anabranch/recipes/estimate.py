@@ -29,17 +29,18 @@ class Memory(NamedTuple):
     """With all else that a pass holds: gathered layers, casts of the weights, logits."""
     sampling: float
     """The sampler's copy of the weights, and the KV pool."""
-    offloaded: bool
+    host: float | None
+    """Under offload, what is not on the device."""
 
     @property
     def device(self) -> float:
-        if self.offloaded:
+        if self.host is not None:
             return _PROCESS + max(self.activations, self.sampling)
         return _PROCESS + self.weights + self.optimiser + max(self.gradients + self.activations, self.sampling)
 
     def to_row(self) -> dict[str, Any]:
         parts = {name: round(size / 1e9, 2) for name, size in zip(self._fields[:-1], self, strict=False)}
-        host = {"host_gb": round((self.weights + self.optimiser + self.gradients) / 1e9, 2)} if self.offloaded else {}
+        host = {} if self.host is None else {"host_gb": round(self.host / 1e9, 2)}
         return {"memory_gb": round(self.device / 1e9, 2), **host, "parts_gb": parts}
 
 
@@ -70,23 +71,23 @@ class Estimator:
         trained = _FP32 * self._trained / self._shards
         copies = 3 if isinstance(stage, GrpoStage) and stage.kl else 2
         tokens = max(size.longest, min(stage.micro_batch_tokens, size.trained_tokens // self._ranks))
-        activations = self._activations(tokens, stage.checkpoint_activations) + self._passing(tokens, stage)
-        activations *= _FRAGMENTS
+        layer, count = tokens * self.layer_bytes(), len(self._layers)
+        inputs = tokens * count * self._network.transformer.config.hidden_size * _FP32 * stage.checkpoint_activations
+        kept = layer if stage.checkpoint_activations else count * layer
+        offload = self._recipe.sharding.offload
+        # One layer's gradients are in flight too.
+        activations = _FRAGMENTS * (kept + layer / 2 + (0 if offload else inputs) + self._passing(tokens, stage))
+        host = self._weights() + (copies + 1) * trained + inputs if offload else None
         sampling = self._sampling(size.longest_sampled) if size.longest_sampled else 0
-        return Memory(self._weights(), copies * trained, trained, activations, sampling, self._recipe.sharding.offload)
+        return Memory(self._weights(), copies * trained, trained, activations, sampling, host)
 
     def evaluation(self, longest: int) -> Memory:
-        return Memory(self._weights(), 0, 0, 0, self._sampling(longest), self._recipe.sharding.offload)
+        host = self._weights() if self._recipe.sharding.offload else None
+        return Memory(self._weights(), 0, 0, 0, self._sampling(longest), host)
 
     def _weights(self) -> float:
         frozen = self._size * self._all if self._adapted else 0
         return (frozen + _FP32 * self._trained) / self._shards
-
-    def _activations(self, tokens: int, recomputed: bool) -> float:
-        """What the forward pass keeps for the backward pass, and one layer's gradients in flight."""
-        layer, count = self.layer_bytes(), len(self._layers)
-        inputs = self._network.transformer.config.hidden_size * _FP32
-        return tokens * ((count * inputs + layer if recomputed else count * layer) + layer / 2)
 
     def layer_bytes(self) -> float:
         """What a decoder layer keeps for each token."""
@@ -97,8 +98,8 @@ class Estimator:
         queries, keys = heads.queries * heads.width, heads.groups * heads.width
         normed = 2 * width + (queries + keys) * any(name == "q_norm" for name, _ in modules)
         attention = size * (2 * queries + 4 * keys)  # Keys and values are gathered for each tile that sees them.
-        if self._on_cpu and not self._adapted:  # Its own layers keep the least that they can.
-            return attention + size * (normed + 2 * width + queries + 2 * inner)
+        if self._on_cpu:  # Its own layers keep the least that they can, but not where an adapter is in the way.
+            return attention + size * (normed + 2 * width + queries + (4 if self._adapted else 2) * inner)
         # Under autocast each linear layer casts its input for itself, and keeps that if it or its adapter trains.
         inputs = sum(layer.in_features for layer in linears if not self._adapted or layer in self._adapted)
         return attention + size * (inputs + 3 * inner) + _FP32 * normed * (1 if self._adapted else 2)

@@ -162,8 +162,8 @@ class _Runner:
             if source := self._folder.stage_model(finished[-1]) if finished else settings.name:
                 return load_for_training(source, where, precision, tags=tags, lora=settings.lora, seed=recipe.seed)
             assert settings.scratch is not None
-            shape = settings.scratch.model_dump() | {"device": str(self._device), "precision": settings.precision}
-            model = scratch_model(self._inputs.texts(), **shape, seed=recipe.seed)
+            shape, texts, device = settings.scratch.model_dump(), self._inputs.texts(), str(self._device)
+            model = scratch_model(texts, **shape, seed=recipe.seed, device=device, precision=settings.precision)
             if tags:
                 model.add_tags()
             if isinstance(where, Layout):
@@ -183,10 +183,7 @@ class _Runner:
             )
         ranks.on_first(lambda: folder.add_results(name, found.scores))
         if ranks.first:
-            logged = folder.steps_logged()
-            steps = (
-                sum(logged.get(each.name, 0) for each in recipe.stage[: recipe.stage.index(stage) + 1]) if stage else 0
-            )
+            steps = sum(folder.steps_logged().values())  # No later stage has begun.
             rows = {f"{score.data}/{key}": value for score in found.scores for key, value in score.to_row().items()}
             self._trackers.add("evaluation", steps, rows)
         return True

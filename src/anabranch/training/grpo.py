@@ -71,7 +71,7 @@ class Grpo:
         entropy = report.metrics["entropy"] or 0.0
         with report.timing("train"):
             batches = [self._weigh(groups[i::count], first=i == 0) for i in range(count)]
-            updates = []
+            updates: list[dict[str, float | None]] = []
             for batch in batches:
                 with interrupts.held() if updates else nullcontext():
                     updates.append(self._update(batch, step, entropy, first=not updates))

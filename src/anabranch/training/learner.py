@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -71,11 +72,12 @@ class Learner:
         total, ranks = 0.0, self.model.ranks
         if self.model.device.type == "cpu" and not self.model.shards:
             self._fill_gradients()  # Made during the pass, they would lie scattered through the heap, and split it up.
-        for members, logprobs in passes.passes(self.model, examples, self._settings.micro_batch_tokens):
-            part = loss(logprobs, members) / denominator if members else 0 * logprobs.sum()
-            total += sum(ranks.together(partial(_finite, part, [examples[i] for i in members])))
-            self.scaler.scale(part * ranks.size).backward()  # FSDP2 takes the mean over the ranks.
-            scores |= passes.by_example(examples, members, logprobs.detach())
+        with self._keeping_activations():
+            for members, logprobs in passes.passes(self.model, examples, self._settings.micro_batch_tokens):
+                part = loss(logprobs, members) / denominator if members else 0 * logprobs.sum()
+                total += sum(ranks.together(partial(_finite, part, [examples[i] for i in members])))
+                self.scaler.scale(part * ranks.size).backward()  # FSDP2 takes the mean over the ranks.
+                scores |= passes.by_example(examples, members, logprobs.detach())
         return total, [scores[i] for i in range(len(examples))]
 
     def update(self, step: int) -> dict[str, float | None]:
@@ -123,6 +125,13 @@ class Learner:
         """Give back the optimiser's and the reference's memory now, and not when the garbage is next collected."""
         self.optimizer.state.clear()
         self._reference.clear()
+
+    def _keeping_activations(self) -> AbstractContextManager[Any]:
+        """Under offload, the inputs of recomputed layers wait on the host. For long examples they outweigh all else."""
+        shards, device = self.model.shards, self.model.device
+        if shards and shards.layout.settings.offload and self._settings.checkpoint_activations:
+            return torch.autograd.graph.save_on_cpu(pin_memory=device.type == "cuda")
+        return nullcontext()
 
     def _norm(self, gradients: list[Tensor]) -> float:
         squares = self.model.ranks.gather(torch.nn.utils.get_total_norm(gradients).item() ** 2)

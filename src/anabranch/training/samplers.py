@@ -25,7 +25,7 @@ _PROBE_PASS_TOKENS = 2048
 
 
 class Samplers:
-    """For one stage or evaluation. Servers can read `exchange`, and `remember` may know the engine's choices already."""
+    """For one stage or evaluation. Servers can read `exchange`; `remember` may know the engine's choices already."""
 
     def __init__(
         self,

@@ -1,0 +1,84 @@
+import json
+
+import pytest
+import tomli_w
+import torch
+
+import tiny
+from anabranch import Problem, scoring
+from anabranch.model.model import load_for_training
+from anabranch.model.packing import pack
+from anabranch.recipes.estimate import Estimator
+from anabranch.recipes.stages import Size
+from anabranch.recipes.toml import load_recipe
+
+STAGE = {"kind": "grpo", "data": "arithmetic:easy", "limit": 8, "batch": 4, "lr": 1e-3}
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    tiny.model(tags=False).save(tmp_path / "start")
+    (tmp_path / "start" / "model.safetensors").unlink()
+    settings = {"model": {"name": "start"}, "sampling": {"fork": "model"}, "stage": [STAGE]}
+    (tmp_path / "r.toml").write_text(tomli_w.dumps(settings | {"eval": {"data": ["arithmetic:easy"], "limit": 3}}))
+    return tmp_path / "r.toml"
+
+
+def test_it_needs_no_weights_and_writes_nothing(cli, recipe, tmp_path):
+    code, out, _ = cli("run", recipe, "--dry-run", "--json", "--out", tmp_path / "run")
+    stage, evaluation = json.loads(out)
+    assert (code, stage["rows"], stage["steps"], evaluation["rows"]) == (0, 8, 2, 3)
+    assert stage["memory_gb"] > evaluation["memory_gb"] > 0
+    assert "GB a device" in cli("run", recipe, "--dry-run")[1]
+    assert not (tmp_path / "run").exists()
+
+
+def test_it_finds_what_a_run_would_refuse(cli, recipe):
+    code, _, error = cli("run", recipe, "--dry-run", "--set", "sampling.max_tokens=5000")
+    assert (code, "context" in error) == (2, True)
+    assert "torchrun" in cli("run", recipe, "--nodes", 2)[2]
+
+
+def test_the_state_is_counted_exactly_and_divided_among_the_shards():
+    transformer = tiny.transformer("llama", 30)
+    count = sum(each.numel() for each in transformer.parameters())
+
+    def memory(*devices, **changes):
+        settings = load_recipe({"model": {"name": "x", "device": "cpu"}, "stage": [STAGE]}, changes)
+        return Estimator(settings, transformer.config, *devices).stage(settings.stage[0], Size(1, 1, 9, 9))[:3]
+
+    assert memory() == (4 * count, 8 * count, 4 * count)
+    assert memory(4, 2, **{"stage.grpo.kl": 0.1}) == (count / 2, 1.5 * count, count / 2)
+    assert memory(4, 2, **{"sharding.across": "node"}) == (count, 2 * count, count)
+    adapters = 2 * 2 * (32 + 32)
+    lora = {"model.lora": {"rank": 2, "targets": ["q_proj"]}, "model.precision": "bf16"}
+    assert memory(**lora) == (2 * count + 4 * adapters, 8 * adapters, 4 * adapters)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_a_layers_activations_are_near_what_autograd_keeps(tmp_path, kind, precision, lora):
+    shape = {"hidden_size": 256, "intermediate_size": 768, "head_dim": 64, "num_hidden_layers": 1}
+    tiny.model(kind, **shape).save(tmp_path / "start")
+    start = {"name": "x", "device": "cpu", "precision": precision, "lora": lora}
+    settings = load_recipe({"model": start, "stage": [STAGE]})
+    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
+    model = load_for_training(tmp_path / "start", torch.device("cpu"), dtype, lora=settings.model.lora)
+    problem = Problem("0", "1", response="1" * 41)
+    example = scoring.as_demonstration(model.codec.demonstration(problem, model.prompt, model.sampling))
+    batch, targets = pack([example], model.device)
+    kept, tokens, (layer,) = {}, len(batch.ids), model.network.layers
+
+    def keep(tensor):
+        size = tensor.untyped_storage().nbytes()
+        if size % tokens == 0:  # Weights and their casts do not grow with the tokens, which are a prime number.
+            kept[tensor.untyped_storage().data_ptr()] = size
+        return tensor
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
+    layer.register_forward_pre_hook(lambda *_: hooks.__enter__())
+    layer.register_forward_hook(lambda *_: hooks.__exit__())
+    model.network(batch, targets, model.bans)
+    estimate = Estimator(settings, model.network.transformer.config).layer_bytes()
+    assert (tokens, estimate) == (43, pytest.approx(sum(kept.values()) / tokens, rel=0.2))
