@@ -30,13 +30,15 @@ class Override:
 
 
 def is_rms_norm(module: nn.Module) -> bool:
-    return hasattr(module, "variance_epsilon") and _normalises(type(module))
+    kind: Any = type(module)
+    return hasattr(module, "variance_epsilon") and _normalises(kind)
 
 
 def is_swiglu(module: nn.Module) -> bool:
     """`down_proj(silu(gate_proj(x)) * up_proj(x))`."""
     parts = dict(module.named_children())
-    return parts.keys() == _GATED_PARTS and _gates(type(module), type(parts["act_fn"]))
+    kinds: list[Any] = [type(module), type(parts.get("act_fn"))]
+    return parts.keys() == _GATED_PARTS and _gates(*kinds)
 
 
 @cache

@@ -54,13 +54,13 @@ def pool_trial(kernel: OverPool, heads: Heads, *, decoding: bool = False) -> Pai
     stretches, in_order = trial_graph()
     rows = sum(map(len, in_order.values()))
     slots = {segment: array("q", (rows - 1 - row for row in own)) for segment, own in in_order.items()}
-    pool, states = Pool(rows, heads), random_states(heads, rows)
-    expected = gathering(stretches, slots, pool, PlainAttention)(0, *states, None)
+    pool, (query, key, value) = Pool(rows, heads), random_states(heads, rows)
+    expected = gathering(stretches, slots, pool, PlainAttention)(0, query, key, value, None)
     if not decoding:
-        return [(kernel(stretches, slots, Pool(rows, heads))(0, *states, None), expected)]
+        return [(kernel(stretches, slots, Pool(rows, heads))(0, query, key, value, None), expected)]
     last = [in_order[segment][-1] for segment, _, _ in stretches[1:]]
     tips = [Stretch(segment, stop - 1, stop) for segment, _, stop in stretches[1:]]
-    return [(kernel(tips, slots, pool)(0, *(each[last] for each in states), None), expected[last])]
+    return [(kernel(tips, slots, pool)(0, query[last], key[last], value[last], None), expected[last])]
 
 
 @torch.inference_mode(False)

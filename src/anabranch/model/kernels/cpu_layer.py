@@ -42,7 +42,8 @@ def _looks_right(layer: Any, network: Network) -> bool:
     if dict(layer.named_children()).keys() != _PARTS or not layers.is_swiglu(layer.mlp):
         return False
     attention, mlp, (heads, groups, head_width, *_) = layer.self_attn, layer.mlp, network.heads
-    linears = [*(getattr(attention, name, None) for name in _PROJECTIONS), mlp.gate_proj, mlp.up_proj, mlp.down_proj]
+    linears: list[Any] = [getattr(attention, name, None) for name in _PROJECTIONS]
+    linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
     norms = [layer.input_layernorm, layer.post_attention_layernorm, *_head_norms(attention)]
     if any(type(each) is not nn.Linear for each in linears) or not all(map(layers.is_rms_norm, norms)):
         return False

@@ -35,7 +35,7 @@ def available(heads: Heads) -> bool:
 
 
 def unrecorded(stretches: Sequence[Stretch], keys: Keys, pool: Pool) -> Attend:
-    """An `OverPool` for larger passes. Long stretches go in tiles, whose rows share their reads, and the rest in place."""
+    """An `OverPool` for larger passes. Long stretches go in tiles, whose rows share their reads."""
     from anabranch.model.kernels.triton_decode import in_place
 
     # Parents come first, so each part finds in the pool what it needs of those before it.
