@@ -45,11 +45,14 @@ class Adapter:
             task_type="CAUSAL_LM",
         )
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
             self._wrapper: Any = peft.get_peft_model(transformer, config).eval()
         self._wrapper.active_peft_config.base_model_name_or_path = base
-        for parameter in _trained(network).values():
+        generator = torch.Generator().manual_seed(seed)
+        for name, parameter in _trained(network).items():
             parameter.data = parameter.data.float()
+            if "lora_A" in name:  # peft's distribution, drawn again because it has rounded them to the base's dtype.
+                bound = parameter.shape[1] ** -0.5
+                parameter.data.copy_(torch.empty(parameter.shape).uniform_(-bound, bound, generator=generator))
         self._network = network
 
     @torch.no_grad()

@@ -224,9 +224,9 @@ def load_for_training(
     as_stored = isinstance(where, Layout) and (lora or not stored)
     dtype = precision if lora else torch.float32
     model = _load(base, where, precision, None if as_stored else dtype)
+    for table in (model.network.transformer.get_input_embeddings(), model.network.output):
+        table.to(dtype)  # The rows that are derived from these must not depend on how they were stored.
     if not model.has_tags and (tags or (stored and stored.has_tags)):
-        for table in (model.network.transformer.get_input_embeddings(), model.network.output):
-            table.to(dtype)  # The tags' first rows must not depend on the precision that the weights were stored in.
         model.add_tags()
     if lora:
         source = sources.locate(base)

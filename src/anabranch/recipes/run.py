@@ -31,7 +31,7 @@ from anabranch.recipes.toml import load_recipe
 from anabranch.trace import Trace
 from anabranch.training import interrupts, memory
 from anabranch.training.samplers import Samplers
-from anabranch.training.settings import Stage
+from anabranch.training.settings import GrpoStage, Stage
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,8 @@ class _Runner:
         self._device = device
         self._trackers = trackers
         remember = partial(folder.remember_engine, ranks=ranks.size)
-        self._samplers = partial(Samplers, recipe.engine, folder.exchange, remember)
+        copies = 2 + any(isinstance(stage, GrpoStage) and stage.kl for stage in recipe.stage)
+        self._samplers = partial(Samplers, recipe.engine, folder.exchange, remember, copies)
 
     def run(self) -> None:
         recipe, folder, ranks = self._recipe, self._folder, self._ranks

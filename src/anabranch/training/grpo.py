@@ -58,6 +58,8 @@ class Grpo:
     ) -> None:
         self.learner = Learner(model, stage, stage.total_steps(len(prompts)), reference=bool(stage.kl))
         self._stage = stage
+        self._samplers = samplers
+        self._copies = max(samplers.spare_copies, 2 + bool(stage.kl))
         self._rollouts = Rollouts(model, stage, prompts, samplers, grader)
         self._max_tokens = prompts[0].sampling.max_tokens
         self._remote = samplers.remote is not None
@@ -67,6 +69,7 @@ class Grpo:
 
     def step(self, step: int) -> Report:
         report, count = Report(), self._stage.mini_batches
+        self._samplers.spare_copies = self._copies - bool(self._stage.kl) - 2 * bool(self.learner.optimizer.state)
         groups = self._rollouts.collect(step, report)
         entropy = report.metrics["entropy"] or 0.0
         with report.timing("train"):

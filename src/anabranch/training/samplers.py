@@ -32,8 +32,11 @@ class Samplers:
         settings: EngineSettings,
         exchange: Path | None = None,
         remember: Callable[[Callable[[], Choices]], Choices] = lambda choose: choose(),
+        spare_copies: int = 2,
     ) -> None:
         self.remote = settings.remote
+        self.spare_copies = spare_copies
+        """How many more copies of the trained weights the KV pool must leave room for: AdamW's, and a reference."""
         self._settings = settings
         self._exchange = exchange
         self._remember = remember
@@ -63,8 +66,8 @@ class Samplers:
     def _choose(self, model: Model, whole: Model) -> EngineSettings:
         """Timing and free memory vary, so the choice is made once for a run and all its ranks."""
         ranks = model.ranks
-        # AdamW's two moments and a reference may be still to come.
-        reserved = 3 * sum(local(each).nbytes for each in model.network.parameters() if each.requires_grad)
+        trained = sum(local(each).nbytes for each in model.network.parameters() if each.requires_grad)
+        reserved = self.spare_copies * trained
         if model.shards and model.shards.layout.settings.offload and model.device.type != "cpu":
             reserved = 0
         sharing = ranks.per_node if model.device.type == "cpu" else 1
