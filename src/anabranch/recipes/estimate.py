@@ -39,7 +39,7 @@ class Memory(NamedTuple):
         return _PROCESS + self.weights + self.optimiser + max(self.gradients + self.activations, self.sampling)
 
     def to_row(self) -> dict[str, Any]:
-        parts = {name: round(size / 1e9, 2) for name, size in zip(self._fields[:-1], self, strict=False)}
+        parts = {name: round(size / 1e9, 2) for name, size in zip(self._fields[:-1], self[:-1], strict=True)}
         host = {} if self.host is None else {"host_gb": round(self.host / 1e9, 2)}
         return {"memory_gb": round(self.device / 1e9, 2), **host, "parts_gb": parts}
 
