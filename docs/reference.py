@@ -5,19 +5,23 @@ import json
 from anabranch.data import Data
 from anabranch.evaluation.settings import EvalSettings
 from anabranch.grading.rewards import Phase
+from anabranch.model.settings import Lora, Sharding
 from anabranch.offline.settings import Verification
 from anabranch.recipes.recipe import ModelSettings, Recipe, Scratch
 from anabranch.sampling.chat import EndpointSettings
-from anabranch.settings import Decoding, EngineSettings, Prompt
+from anabranch.settings import Decoding, EngineSettings, Prompt, Remote
 from anabranch.training.settings import STAGE_KINDS, Stage
 
 SECTIONS = [
     ("Top level", Recipe, None),
     ("`[model]`", ModelSettings, None),
     ("`[model.scratch]`", Scratch, None),
+    ("`[model.lora]`", Lora, None),
+    ("`[sharding]`", Sharding, None),
     ("`prompt`", Prompt, None),
     ("`[sampling]`", Decoding, None),
     ("`[engine]`", EngineSettings, None),
+    ("`[engine.remote]`", Remote, None),
     ("`data`", Data, None),
     ("`[[stage]]`", Stage, None),
     *((f'`kind = "{kind}"`', settings, Stage) for kind, settings in STAGE_KINDS.items()),

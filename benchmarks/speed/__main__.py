@@ -64,7 +64,7 @@ BLOCK = Work(1, [4 * 128 + 32 + 5])  # `<Parallel>`, the join's three tokens and
 BOTH = (False, True)
 
 CASES = {
-    "step": [ours("step", REFERENCE), trl(REFERENCE, 4, False)],
+    "step": [ours("step", REFERENCE), trl(REFERENCE, 2, False)],
     "long-step": [ours("step", LONG), trl(LONG, 2, False)],
     "sampling": [ours("sample", REFERENCE), generate(False, True), llama_cpp(REFERENCE, True, False)],
     "single": [ours("sample", SINGLE), llama_cpp(SINGLE, True, False)],
@@ -73,7 +73,7 @@ CASES = {
         ours("sample", BLOCK, "as many tokens in sequence"),
     ],
     "many-requests": [ours("sample", Work(n, [32] * 8), f"{8 * n} requests") for n in (4, 40)],
-    "large-batch": [ours("step", Work(n, [32] * 8, 40), f"{8 * n} responses") for n in (7, 70)],
+    "large-batch": [ours("step", Work(n, [32] * 8, 40), f"{8 * n} responses", micro_batch_tokens=600) for n in (2, 20)],
 }
 """The first side of each is what the others are divided by."""
 

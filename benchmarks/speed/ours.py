@@ -1,4 +1,4 @@
-"""Anabranch's sides, all with default settings."""
+"""Anabranch's sides. Against a peer, all settings are the defaults."""
 
 import tempfile
 from dataclasses import replace
@@ -16,7 +16,7 @@ def _exactly(request, tokens):
     return replace(request, sampling=request.sampling.replace(min_tokens=tokens, max_tokens=tokens))
 
 
-def step(work, data, turns):
+def step(work, data, turns, **settings):
     """A real run. A round lasts from the start of one step's sampling to the start of the next."""
     texts, prompts = prompts_of(work, data)
     sample = Engine.sample
@@ -38,6 +38,7 @@ def step(work, data, turns):
         "batch": work.problems,
         "samples": len(work.lengths),
         "lr": LR,
+        **settings,
     }
     model = {"name": MODEL, "device": "cpu", "prompt": "raw"}
     with tempfile.TemporaryDirectory() as folder, patch.object(Engine, "sample", in_turn):

@@ -1,4 +1,4 @@
-"""Train and evaluate language models that reason in parallel branches.
+"""Train, evaluate and serve language models that reason in parallel branches.
 
 The names here are the public API. Each is imported on first use, so that the command starts without loading torch.
 """
@@ -12,16 +12,25 @@ if TYPE_CHECKING:
     from anabranch.errors import AnabranchError as AnabranchError
     from anabranch.evaluation.evaluate import Evaluation as Evaluation
     from anabranch.evaluation.scores import Score as Score
+    from anabranch.export import export_model as export_model
     from anabranch.grading import grade as grade
     from anabranch.inference import evaluate as evaluate
     from anabranch.inference import generate as generate
     from anabranch.model.model import Model as Model
     from anabranch.model.model import load_model as load_model
     from anabranch.problem import Problem as Problem
+    from anabranch.recipes.plan import plan as plan
     from anabranch.recipes.run import Run as Run
     from anabranch.recipes.run import run as run
+    from anabranch.report import Comparison as Comparison
+    from anabranch.report import GroupScore as GroupScore
+    from anabranch.report import compare as compare
+    from anabranch.report import write_report as write_report
+    from anabranch.server.server import Server as Server
+    from anabranch.server.settings import ServerSettings as ServerSettings
     from anabranch.settings import EngineSettings as EngineSettings
     from anabranch.settings import Prompt as Prompt
+    from anabranch.settings import Remote as Remote
     from anabranch.settings import Sampling as Sampling
     from anabranch.trace import Trace as Trace
     from anabranch.trace import read_traces as read_traces
@@ -32,12 +41,17 @@ _MODULES = {
     "errors": ["AnabranchError"],
     "evaluation.evaluate": ["Evaluation"],
     "evaluation.scores": ["Score"],
+    "export": ["export_model"],
     "grading": ["grade"],
     "inference": ["evaluate", "generate"],
     "model.model": ["Model", "load_model"],
     "problem": ["Problem"],
+    "recipes.plan": ["plan"],
     "recipes.run": ["Run", "run"],
-    "settings": ["EngineSettings", "Prompt", "Sampling"],
+    "report": ["Comparison", "GroupScore", "compare", "write_report"],
+    "server.server": ["Server"],
+    "server.settings": ["ServerSettings"],
+    "settings": ["EngineSettings", "Prompt", "Remote", "Sampling"],
     "trace": ["Trace", "read_traces"],
 }
 __all__ = sorted(name for names in _MODULES.values() for name in names)

@@ -60,8 +60,8 @@ def test_an_interrupted_evaluation_resumes_and_repeats_nothing(model, tmp_path, 
     assert [(score.data, score.problems, score.responses) for score in whole.scores] == [("even", 3, 9), ("odd", 3, 9)]
     lines = (tmp_path / "traces.jsonl").read_text().splitlines(keepends=True)
     (tmp_path / "traces.jsonl").write_text("".join(lines[:7]) + lines[7][:40])
-    drawn, original = [], Engine._trace
-    monkeypatch.setattr(Engine, "_trace", lambda engine, job: drawn.append(job) or original(engine, job))
+    drawn, original = [], Engine.trace
+    monkeypatch.setattr(Engine, "trace", lambda engine, job: drawn.append(job) or original(engine, job))
     resumed = evaluate(model, ROWS, samples=3, out=tmp_path)
     assert len(drawn) == 11
     assert [trace.ids for trace in resumed.traces] == [trace.ids for trace in whole.traces]

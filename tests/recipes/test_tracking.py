@@ -66,7 +66,7 @@ def test_a_failing_tracker_only_warns_and_a_missing_one_stops_before_any_work(re
     assert caplog.text.count("goes on without wandb: no network") == 1
     with (
         mock.patch("anabranch.recipes.tracking.find_spec", lambda _: None),
-        pytest.raises(AnabranchError, match=r"anabranch\[wandb\]"),
+        pytest.raises(AnabranchError, match="pip install wandb"),
     ):
         anabranch.run(recipe | {"track": ["wandb"]}, out=tmp_path / "other")
     assert not (tmp_path / "other").exists()

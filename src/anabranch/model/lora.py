@@ -21,7 +21,7 @@ _ROWS = "trainable_tokens_delta"
 
 def check_installed() -> None:
     if find_spec("peft") is None:
-        raise AnabranchError("LoRA needs peft: pip install 'anabranch[lora]'")
+        raise AnabranchError("LoRA needs peft: pip install peft")
 
 
 class Adapter:

@@ -70,7 +70,7 @@ _TRACKERS: dict[str, Callable[[Recipe, RunFolder], _Tracker]] = {
 def check_installed(names: Sequence[str]) -> None:
     for name in names:
         if find_spec(name) is None:
-            raise AnabranchError(f"track = ['{name}'] needs its package: pip install 'anabranch[{name}]'")
+            raise AnabranchError(f"track = ['{name}'] needs its package: pip install {name}")
 
 
 class Trackers:
