@@ -132,7 +132,10 @@ def test_mistakes_are_named(tmp_path):
     settings = recipe(tmp_path)
     with pytest.raises(AnabranchError, match=r"no query.*q_proj"):
         anabranch.run(settings, out=tmp_path / "run", changes={"model.lora.targets": ["query"]})
-    with mock.patch("anabranch.model.lora.find_spec", lambda _: None), pytest.raises(AnabranchError, match=r"\[lora\]"):
+    with (
+        mock.patch("anabranch.model.lora.find_spec", lambda _: None),
+        pytest.raises(AnabranchError, match="install peft"),
+    ):
         anabranch.run(settings, out=tmp_path / "run")
     done = anabranch.run(settings | {"stage": settings["stage"][:1]}, out=tmp_path / "run")
     (tmp_path / "base").rename(tmp_path / "moved")
