@@ -4,7 +4,7 @@ Each side lives in a process of its own, and the sides take turns, so that a mac
 Loading is not timed, and every round is, the first too. Memory is the process's peak.
 
     python benchmarks/speed [--data gsm8k] [--rounds 3] [CASE...]
-    python benchmarks/speed --tune [CASE...]     # one round of every setting that a peer was tried with
+    python benchmarks/speed --tune [CASE...]     # one round of each setting that a peer might do better with
 """
 
 import argparse
@@ -38,9 +38,8 @@ def trl(work, micro_batch, keeping):
     return Side(f"TRL, micro-batch {micro_batch}", "peers.trl", work, {"micro_batch": micro_batch}, keeping)
 
 
-def generate(share_prompts, keeping):
-    name = "generate" + ", handed each prompt's cache" * share_prompts
-    return Side(name, "peers.generate", REFERENCE, {"share_prompts": share_prompts}, keeping)
+def generate(keeping):
+    return Side("generate", "peers.generate", REFERENCE, keeping=keeping)
 
 
 def continuous(page_size, keeping):
@@ -66,8 +65,8 @@ BOTH = (False, True)
 CASES = {
     "step": [ours("step", REFERENCE), trl(REFERENCE, 2, False)],
     "long-step": [ours("step", LONG), trl(LONG, 2, False)],
-    "sampling": [ours("sample", REFERENCE), generate(False, True), llama_cpp(REFERENCE, True, False)],
-    "single": [ours("sample", SINGLE), llama_cpp(SINGLE, True, False)],
+    "sampling": [ours("sample", REFERENCE), generate(True), llama_cpp(REFERENCE, True, True)],
+    "single": [ours("sample", SINGLE), llama_cpp(SINGLE, True, True)],
     "branching": [
         ours("branch", BLOCK, "4 paths and a summary", paths=4, path_tokens=128, summary_tokens=32),
         ours("sample", BLOCK, "as many tokens in sequence"),
@@ -80,7 +79,7 @@ CASES = {
 TRIED = {
     "step": [trl(REFERENCE._replace(problems=1), size, keeping) for size in (1, 2, 4, 8) for keeping in BOTH],
     "sampling": [
-        *(generate(False, keeping) for keeping in BOTH),
+        *(generate(keeping) for keeping in BOTH),
         *(continuous(size, True) for size in (32, 256)),
         *(llama_cpp(REFERENCE, unified, flash) for unified in BOTH for flash in BOTH),
     ],

@@ -74,25 +74,17 @@ def _transformer(work):
     return model
 
 
-def generate(work, data, turns, *, share_prompts):
-    """With `share_prompts`, a prompt is computed once and its cache is repeated for its samples."""
+def generate(work, data, turns):
     import torch
 
-    model, prompts, samples = _transformer(work), prompts_of(work, data)[1], len(work.lengths)
+    model, prompts = _transformer(work), [ids for ids in prompts_of(work, data)[1] for _ in work.lengths]
     widest = max(map(len, prompts))
     ids = torch.tensor([[0] * (widest - len(each)) + each for each in prompts])
     mask = (torch.arange(widest) >= torch.tensor([widest - len(each) for each in prompts])[:, None]).long()
 
     @torch.inference_mode()
     def action():
-        start = {}
-        if share_prompts:
-            positions = (mask.cumsum(1) - 1).clamp(min=0)
-            cache = model.base_model(ids[:, :-1], mask[:, :-1], positions[:, :-1], use_cache=True).past_key_values
-            cache.batch_repeat_interleave(samples)
-            start = {"past_key_values": cache}
-        repeated = [each.repeat_interleave(samples, 0) for each in (ids, mask)]
-        assert model.generate(repeated[0], attention_mask=repeated[1], **start)[:, widest:].numel() == work.tokens
+        assert model.generate(ids, attention_mask=mask)[:, widest:].numel() == work.tokens
 
     turns.repeat(action)
 
