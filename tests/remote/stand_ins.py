@@ -32,9 +32,18 @@ def require(condition, message, status=400):
         raise Refused(message, status)
 
 
+_LOADING = threading.Lock()
+
+
+def read_model(folder):
+    """Transformers patches its classes while it loads, and two loads at once would leave them patched."""
+    with _LOADING:
+        return AutoModelForCausalLM.from_pretrained(folder)
+
+
 @functools.cache
 def read_once(folder):
-    return AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    return AutoTokenizer.from_pretrained(folder), read_model(folder)
 
 
 class StandIn(ThreadingHTTPServer):
@@ -111,7 +120,7 @@ class StandIn(ThreadingHTTPServer):
 
     def read_weights(self, folder):
         require((Path(folder) / "model.safetensors").exists(), f"Cannot find any model weights with `{folder}`")
-        weights = AutoModelForCausalLM.from_pretrained(folder)
+        weights = read_model(folder)
         require(weights.config.vocab_size == self.rows, "The shape of the embedding differs")
         # The file may be mapped, and the trainer is free to write it again.
         weights.load_state_dict({name: value.clone() for name, value in weights.state_dict().items()}, assign=True)
