@@ -14,6 +14,7 @@ from anabranch.files import atomic, check_version, read_json, write_json
 from anabranch.grammar import TAGS
 from anabranch.model import architecture, sources
 from anabranch.model.codec import Codec
+from anabranch.model.defaults import Defaults
 from anabranch.model.devices import choose_device, choose_precision
 from anabranch.model.head import Bans
 from anabranch.model.lora import Adapter, merged, with_plain_tables
@@ -21,12 +22,12 @@ from anabranch.model.network import Network
 from anabranch.model.ranks import ALONE, Ranks
 from anabranch.model.settings import Lora
 from anabranch.model.sharding import Layout, Shards, rebuilt
-from anabranch.settings import Prompt, Sampling, read_template
+from anabranch.settings import Prompt, Sampling
 
 VERSION = 1
 
 
-class Model:
+class Model(Defaults):
     """A transformers decoder and its tokenizer, made ready for graphs. `load_model` makes one.
 
     One that is made `for_sharding` computes nothing until `shard` is called. After that, every rank must make the
@@ -45,8 +46,7 @@ class Model:
             architecture.install_attention(self.network)
         self.context = architecture.context_length(transformer.config)
         self._use(_codec(tokenizer, transformer.generation_config))
-        self.prompt = Prompt(template="parallel" if self.has_tags else "baseline")
-        self.sampling = Sampling(fork="model" if self.has_tags else "never")
+        super().__init__(has_tags=self.has_tags)
 
     @property
     def has_tags(self) -> bool:
@@ -60,15 +60,6 @@ class Model:
     @property
     def ranks(self) -> Ranks:
         return self.shards.layout.ranks if self.shards else ALONE
-
-    def prompt_with(self, changes: Prompt | str | None) -> Prompt:
-        """The model's prompt, with what `changes` sets. A name, file or template keeps its system message."""
-        if isinstance(changes, str):
-            return self.prompt.replace(template=read_template(changes, Path()))
-        return self.prompt.replace(**changes.given()) if changes else self.prompt
-
-    def sampling_with(self, changes: Sampling | None) -> Sampling:
-        return self.sampling.replace(**changes.given()) if changes else self.sampling
 
     @torch.no_grad()
     def fingerprint(self) -> str:

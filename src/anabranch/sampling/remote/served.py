@@ -4,13 +4,13 @@ import hashlib
 from pathlib import Path
 
 from anabranch.model import architecture, sources
+from anabranch.model.defaults import Defaults
 from anabranch.model.model import Model, load_codec, read_defaults
-from anabranch.settings import Prompt, Sampling, read_template
 
 _PLACES_READ = 997
 
 
-class ServedModel:
+class ServedModel(Defaults):
     """A `Policy`. Given a name, it reads only the small files of the model's folder."""
 
     def __init__(self, model: Model | str | Path) -> None:
@@ -20,23 +20,13 @@ class ServedModel:
             self.codec, self.prompt, self.sampling = model.codec, model.prompt, model.sampling
         else:
             config, self.codec = sources.read_config(model), load_codec(model)
-            untrained = Prompt(template="baseline"), Sampling(fork="never")
-            self.prompt, self.sampling = read_defaults(model) or (
-                (Prompt(), Sampling()) if self.codec.grammar.tags else untrained
-            )
+            super().__init__(has_tags=bool(self.codec.grammar.tags))
+            self.prompt, self.sampling = read_defaults(model) or (self.prompt, self.sampling)
         self.context = architecture.context_length(config.get_text_config())
         self.rows: int = config.get_text_config().vocab_size
         """Of the embedding, which may have more than the tokenizer has tokens."""
         self.served_as = ""
         """What the servers say that they are, once they have been asked."""
-
-    def prompt_with(self, changes: Prompt | str | None) -> Prompt:
-        if isinstance(changes, str):
-            return self.prompt.replace(template=read_template(changes, Path()))
-        return self.prompt.replace(**changes.given()) if changes else self.prompt
-
-    def sampling_with(self, changes: Sampling | None) -> Sampling:
-        return self.sampling.replace(**changes.given()) if changes else self.sampling
 
     def fingerprint(self) -> str:
         """Servers name their weights and do not describe them, so any weights that are here stand in for theirs."""

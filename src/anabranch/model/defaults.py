@@ -1,0 +1,20 @@
+"""The prompt and sampling that a model brings, wherever its weights are, and a caller's changes to them."""
+
+from pathlib import Path
+
+from anabranch.settings import Prompt, Sampling, read_template
+
+
+class Defaults:
+    def __init__(self, *, has_tags: bool) -> None:
+        self.prompt = Prompt(template="parallel" if has_tags else "baseline")
+        self.sampling = Sampling(fork="model" if has_tags else "never")
+
+    def prompt_with(self, changes: Prompt | str | None) -> Prompt:
+        """The model's prompt, with what `changes` sets. A name, file or template keeps its system message."""
+        if isinstance(changes, str):
+            return self.prompt.replace(template=read_template(changes, Path()))
+        return self.prompt.replace(**changes.given()) if changes else self.prompt
+
+    def sampling_with(self, changes: Sampling | None) -> Sampling:
+        return self.sampling.replace(**changes.given()) if changes else self.sampling
