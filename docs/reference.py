@@ -10,6 +10,7 @@ from anabranch.offline.settings import Verification
 from anabranch.recipes.recipe import ModelSettings, Recipe, Scratch
 from anabranch.sampling.chat import EndpointSettings
 from anabranch.settings import Decoding, EngineSettings, Prompt, Remote
+from anabranch.studies.study import Arm, Question, Study
 from anabranch.training.settings import STAGE_KINDS, Stage
 
 SECTIONS = [
@@ -29,6 +30,9 @@ SECTIONS = [
     ("`verify.requests`", EndpointSettings, None),
     ("An entry of a reward schedule", Phase, None),
     ("`[eval]`", EvalSettings, None),
+    ("A study's top level", Study, None),
+    ("`[[arm]]`", Arm, None),
+    ("`[[question]]`", Question, None),
 ]
 
 
@@ -42,7 +46,7 @@ def page():
     lines = [
         "# Settings",
         "",
-        "Every key of a recipe. This page is generated: change the declaration, and run `make reference`.",
+        "Every key of a recipe and a study. This page is generated: change the declaration, and run `make reference`.",
     ]
     for title, settings, base in SECTIONS:
         lines += ["", f"## {title}", "", settings.__doc__, "", "| Key | Default | Meaning |", "|---|---|---|"]

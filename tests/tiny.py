@@ -7,7 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models
 
-from anabranch.grammar import ALLOW_ALL
+from anabranch.grammar import ALL_TAGS, ALLOW_ALL, TAGS
 from anabranch.graph import Segment
 from anabranch.model import packing
 from anabranch.model.model import Model
@@ -48,15 +48,20 @@ def transformer(kind, vocabulary, seed=0, **changes):
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
-def model(kind="llama", *, tags=True, precision=torch.float32, spare_rows=9, words=None, **changes):
+def model(kind="llama", *, tags=True, plan=False, precision=torch.float32, spare_rows=9, words=None, **changes):
     words = words or tokenizer()
     made = Model(transformer(kind, len(words) + spare_rows, **changes), words, precision)
     if tags:
-        made.add_tags()
+        made.add_tags(ALL_TAGS if plan else TAGS)
         with torch.no_grad():  # Means of random rows are all alike, which would hide a wrong tag.
             for table in {made.network.transformer.get_input_embeddings().weight, made.network.output.weight}:
-                table[list(made.codec.grammar.tags)] = 0.2 * torch.randn(6, table.shape[1], generator=seeded(1))
+                rows = list(made.codec.grammar.tags)
+                table[rows] = 0.2 * torch.randn(len(rows), table.shape[1], generator=seeded(1))
+            if plan:  # An item is as likely to be followed by another as to be the last.
+                made.network.output.weight[rows[-1]] = made.network.output.weight[rows[-2]]
     made.prompt, made.sampling = BARE, Sampling(fork="model" if tags else "never", max_tokens=120)
+    if plan:
+        made.sampling = made.sampling.replace(plan=True, paths=4, max_tokens=200)
     return made
 
 

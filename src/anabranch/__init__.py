@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from anabranch.settings import Prompt as Prompt
     from anabranch.settings import Remote as Remote
     from anabranch.settings import Sampling as Sampling
+    from anabranch.studies.run import Findings as Findings
+    from anabranch.studies.run import run_study as run_study
     from anabranch.trace import Trace as Trace
     from anabranch.trace import read_traces as read_traces
 
@@ -52,6 +54,7 @@ _MODULES = {
     "server.server": ["Server"],
     "server.settings": ["ServerSettings"],
     "settings": ["EngineSettings", "Prompt", "Remote", "Sampling"],
+    "studies.run": ["Findings", "run_study"],
     "trace": ["Trace", "read_traces"],
 }
 __all__ = sorted(name for names in _MODULES.values() for name in names)

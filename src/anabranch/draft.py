@@ -4,16 +4,17 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from anabranch import graph
-from anabranch.grammar import PARALLEL, PATH, PATH_END, SUMMARY_END, Grammar, State
+from anabranch.grammar import NEXT, PARALLEL, PATH, PATH_END, PLAN, PLAN_END, SUMMARY_END, Grammar, State
 from anabranch.graph import Segment
 from anabranch.settings import Sampling
 
 TRUNK = 0
+_CLOSING_TAGS = {State.PLAN: PLAN_END, State.PATH: PATH_END, State.SUMMARY: SUMMARY_END}
 
 
 @dataclass(eq=False, slots=True)
 class Branch:
-    """A place where the model is writing: the trunk (main chain and summaries) or one path."""
+    """A place where the model is writing: the trunk (main chain, plans and summaries) or one path."""
 
     segment: Segment
     state: State
@@ -45,18 +46,26 @@ class Draft:
         self.open = [self.trunk]
         self.paths: list[Branch] = []
         self.blocks = 0
+        self._items: list[list[int]] = []
+        """Those of the block's plan that are complete."""
+        self._item_start = 0
         self.finish: Literal["stop", "length"] = "stop"
         if sampling.fork == "always":
             self.push(self.trunk, grammar.id_of(PARALLEL), None)
 
     def allowed(self, branch: Branch) -> int:
-        return self.grammar.allowed(branch.state, self.sampling, len(self.trunk.ids), self.blocks)
+        return self.grammar.allowed(branch.state, self.sampling, len(self.trunk.ids), self.blocks, len(self._items))
 
     def push(self, branch: Branch, token: int, logprob: float | None) -> None:
         branch.write(token, logprob)
         tag = self.grammar.tag_of.get(token)
+        if tag in (NEXT, PLAN_END):
+            self._items.append(branch.ids[self._item_start : -1])
+            self._item_start = len(branch.ids)
         if tag == PARALLEL:
-            self._fork()
+            self._open_block()
+        elif tag == PLAN_END:
+            self._fork([self.grammar.told(item) for item in self._items])
         elif tag == PATH_END:
             self.open.remove(branch)
             if not self.open:
@@ -73,16 +82,27 @@ class Draft:
             if len(branch.ids) >= branch.limit:
                 self.open, self.finish = [], "length"
         elif len(branch.ids) + 1 >= branch.limit:
-            self.push(branch, self.grammar.id_of(PATH_END if branch.state is State.PATH else SUMMARY_END), None)
+            self.push(branch, self.grammar.id_of(_CLOSING_TAGS[branch.state]), None)
 
-    def _fork(self) -> None:
+    def _open_block(self) -> None:
+        trunk = self.trunk
         self.blocks += 1
-        limit = self.grammar.path_budget(self.sampling, len(self.trunk.ids))
-        self.paths = [
-            Branch(Segment((), [self.trunk.segment]), State.PATH, limit, path=i + 1) for i in range(self.sampling.paths)
-        ]
-        for path in self.paths:
-            path.write(self.grammar.id_of(PATH))
+        if not self.sampling.plan:
+            self._fork([[]] * self.sampling.paths)
+            return
+        trunk.state = State.PLAN
+        trunk.limit = len(trunk.ids) + self.grammar.plan_budget(self.sampling, len(trunk.ids))
+        trunk.write(self.grammar.id_of(PLAN))
+        self._items, self._item_start = [], len(trunk.ids)
+
+    def _fork(self, starts: list[list[int]]) -> None:
+        """Open a path for each entry, which holds the tokens that follow its tag."""
+        share = self.grammar.path_budget(self.sampling, len(self.trunk.ids) + sum(map(len, starts)), len(starts))
+        for number, start in enumerate(starts, 1):
+            path = Branch(Segment((), [self.trunk.segment]), State.PATH, len(start) + share, path=number)
+            for token in (self.grammar.id_of(PATH), *start):
+                path.write(token)
+            self.paths.append(path)
             self.segments.append(path.segment)
         self.open = list(self.paths)
 

@@ -36,6 +36,6 @@ def join(paths: Sequence[Segment], how: Literal["merge", "reencode"]) -> Segment
     return Segment((token for path in paths[1:] for token in path.ids), paths[:1])
 
 
-def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
-    """How many leading tokens two sequences have in common."""
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """How many leading items two sequences have in common."""
     return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))

@@ -41,6 +41,8 @@ def generate(
     """
     if (problem is None) == (data is None):
         raise AnabranchError("Give either a problem or a data set.")
+    if not isinstance(problem, str | None):
+        raise AnabranchError("A problem is one string. Give several, or rows, as `data`.")
     if samples < 1:
         raise AnabranchError(f"samples must be at least 1, not {samples}.")
     source = None if data is None else Data.parse(data)

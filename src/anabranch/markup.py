@@ -4,17 +4,20 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from anabranch.grammar import FREE_STATES, TAGS, FormatError, State, walk
+from anabranch.grammar import ALL_TAGS, FREE_STATES, NEXT, PLAN, PLAN_END, TAGS, FormatError, State, walk
 from anabranch.settings import MAX_PATHS
 
 TAG_PATTERN = re.compile(f"({'|'.join(TAGS)})")
+ALL_TAGS_PATTERN = re.compile(f"({'|'.join(ALL_TAGS)})")
 
 
 class Block(NamedTuple):
-    """The text of a block's paths and summary, without their tags."""
+    """The text of a block's paths, summary and plan, without their tags."""
 
     paths: tuple[str, ...]
     summary: str
+    plan: tuple[str, ...] = ()
+    """Each path's item, where the block has a plan. `paths` leaves out the copy that a path starts with."""
 
 
 def passes_stack_check(text: str) -> bool:
@@ -28,29 +31,33 @@ def passes_stack_check(text: str) -> bool:
     return not unclosed
 
 
-def parse(text: str) -> list[str | Block]:
-    """Split a response into main-chain text and blocks. Whitespace between structural tags is dropped."""
-    pieces = TAG_PATTERN.split(text)
+def parse(text: str, *, plans: bool = False) -> list[str | Block]:
+    """Split a response into main-chain text and blocks. Whitespace between structural tags is dropped.
+
+    Without `plans`, a plan's tags are ordinary text, as they are to a model with the paper's six.
+    """
+    pieces = (ALL_TAGS_PATTERN if plans else TAG_PATTERN).split(text)
     parts: list[str | Block] = []
     paths: list[str] = []
+    plan: list[str] = []
     for state, prose in zip(walk(pieces[1::2]), pieces[::2], strict=True):
         if state not in FREE_STATES and prose.strip():
-            raise FormatError("prose between structural tags")
+            raise FormatError("a plan, without plan = true" if PLAN in prose else "prose between structural tags")
         if state is State.MAIN and prose:
             parts.append(prose)
+        elif state is State.PLAN:
+            plan.append(prose)
         elif state is State.PATH:
             paths.append(prose)
         elif state is State.SUMMARY:
-            if len(paths) > MAX_PATHS:
-                raise FormatError(f"more than {MAX_PATHS} paths in a block")
-            parts.append(Block(tuple(paths), prose))
-            paths = []
+            parts.append(_block(paths, prose, plan))
+            paths, plan = [], []
     return parts
 
 
-def render(parts: Iterable[str | Block]) -> str:
-    """The text that the runtime would have written."""
-    return "".join(part if isinstance(part, str) else _render_block(part) for part in parts)
+def render(parts: Iterable[str | Block], *, told: bool = True) -> str:
+    """The text that the runtime would have written. Without `told`, paths do not start with their items."""
+    return "".join(part if isinstance(part, str) else _render_block(part, told) for part in parts)
 
 
 def rename_tags(text: str, names: Mapping[str, str]) -> str:
@@ -64,6 +71,17 @@ def for_grading(text: str, prefill: str | None, tag_names: Mapping[str, str] | N
     return rename_tags((prefill or "") + text, {own: usual for usual, own in (tag_names or {}).items()})
 
 
-def _render_block(block: Block) -> str:
-    paths = "".join(f"<Path>{path}</Path>" for path in block.paths)
-    return f"<Parallel>{paths}</Parallel>\n<Summary>{block.summary}</Summary>"
+def _block(paths: list[str], summary: str, plan: list[str]) -> Block:
+    if len(paths) > MAX_PATHS:
+        raise FormatError(f"more than {MAX_PATHS} paths in a block")
+    if plan and len(plan) != len(paths):
+        raise FormatError("a plan without one item for each path")
+    own = (path.removeprefix(f"{item}\n") for item, path in zip(plan, paths, strict=False))
+    return Block(tuple(own if plan else paths), summary, tuple(plan))
+
+
+def _render_block(block: Block, told: bool) -> str:
+    plan = f"{PLAN}{NEXT.join(block.plan)}{PLAN_END}" if block.plan else ""
+    starts = [f"{item}\n" for item in block.plan] if plan and told else [""] * len(block.paths)
+    paths = "".join(f"<Path>{start}{path}</Path>" for start, path in zip(starts, block.paths, strict=True))
+    return f"<Parallel>{plan}{paths}</Parallel>\n<Summary>{block.summary}</Summary>"

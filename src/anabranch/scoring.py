@@ -1,10 +1,9 @@
 """From a finished trace to the graph that the trainer scores, and which token predicts which."""
 
 from dataclasses import dataclass
-from itertools import accumulate
 
 from anabranch import graph
-from anabranch.grammar import ALLOW_ALL, PARALLEL
+from anabranch.grammar import ALLOW_ALL
 from anabranch.graph import Segment
 from anabranch.trace import Trace
 
@@ -31,12 +30,8 @@ class Example:
 
 def as_sampled(trace: Trace, *, flat: bool = False) -> Example:
     """Score the sampled tokens under the bans and the temperature that they were drawn with."""
-    scored = _unforced(trace)
-    grammar = trace.grammar
-    states = grammar.states(trace.ids)
-    blocks = list(accumulate((grammar.tag_of.get(token) == PARALLEL for token in trace.ids), initial=0))
-    allowed = [grammar.allowed(states[i], trace.sampling, i, blocks[i]) for i in scored]
-    return _example(trace, flat, scored, allowed, trace.sampling.temperature or 1.0)
+    scored, allowed = _unforced(trace), trace.grammar.replay(trace.ids, trace.sampling)
+    return _example(trace, flat, scored, [allowed[i] for i in scored], trace.sampling.temperature or 1.0)
 
 
 def as_demonstration(trace: Trace, *, flat: bool = False) -> Example:
@@ -72,16 +67,19 @@ def _example(trace: Trace, flat: bool, scored: list[int], allowed: list[int], te
         size += len(tokens)
 
     for span in [] if flat else trace.spans:
-        write(trunk, span.start + 1)
+        write(trunk, span.paths[0].start)
         paths = [Segment((), [trunk]) for _ in span.paths]
         for segment, path in zip(paths, span.paths, strict=True):
             write(segment, path.stop)
         trunk = graph.join(paths, trace.join)
         body += [*paths, trunk]
         if trunk.ids:
-            # From the third path on, `<Path>` follows the trunk's copy of the path before it, not the leaf.
-            for path in span.paths[2:]:
-                predictors[path.start] = size + path.start - span.paths[1].start - 1
+            # What the runtime puts at a later path's start follows the paths before it, which only the trunk sees.
+            copied = span.paths[1].start
+            told = [len(trace.grammar.told(item)) for item in span.plan] or [0] * len(span.paths)
+            for path, length in zip(span.paths, told, strict=True):
+                for at in range(max(path.start, copied + 1), path.start + 1 + length):
+                    predictors[at] = size + at - copied - 1
             size += len(trunk.ids)
     write(trunk, len(ids))
     trunk.ids.pop()  # The last token predicts nothing.

@@ -12,7 +12,7 @@ from anabranch.errors import AnabranchError
 
 Join = Literal["merge", "reencode"]
 MAX_PATHS = 16
-_PROMPT_NAMES = ("parallel", "baseline", "think", "as-is", "raw")
+_PROMPT_NAMES = ("parallel", "planned", "baseline", "think", "as-is", "raw")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -69,7 +69,7 @@ class Prompt(Settings):
     """How a problem is put to the model. A plain string stands for `template`."""
 
     template: str = "parallel"
-    """`parallel`, `baseline`, `think`, `as-is`, `raw`, or your own text with `{problem}` in it."""
+    """`parallel`, `planned`, `baseline`, `think`, `as-is`, `raw`, or your own text with `{problem}` in it."""
     system: str | None = None
     """A system message."""
     chat_arguments: dict[str, Any] = Field(default_factory=dict)
@@ -120,7 +120,9 @@ class Decoding(Settings):
     """The shape and the distribution of a response."""
 
     paths: int = Field(default=2, ge=1, le=MAX_PATHS)
-    """Paths in each block."""
+    """Paths in each block; with `plan`, the most that the model may choose."""
+    plan: bool = False
+    """The model opens each block with a plan, and gets one path for each of its items."""
     fork: Literal["model", "always", "never"] = "model"
     """Who opens blocks: the model; `always` also forces one at the start; `never` is the sequential baseline."""
     max_blocks: int = Field(default=4, ge=0)
@@ -159,6 +161,14 @@ class EndpointSettings(Settings):
     """Seconds before the first retry. Each later wait is twice as long."""
     key_variable: str = "OPENAI_API_KEY"
     """The name of the environment variable that holds the endpoint's key."""
+
+
+INCIDENTAL_KEYS = frozenset(
+    {"description", "track", "engine", "sharding", "device", "micro_batch_tokens", "checkpoint_activations"}
+    | {"save_every", "keep_checkpoints", "keep_rollouts", "reward_timeout", "max_logprob_gap", "endpoint"}
+    | EndpointSettings.model_fields.keys()
+)
+"""A recipe's keys that change how a run fits the machine or what it keeps, and not what it learns."""
 
 
 class Remote(EndpointSettings):

@@ -76,7 +76,7 @@ class Trace:
     @property
     def parts(self) -> list[str | markup.Block]:
         """Main-chain text and blocks, in reading order."""
-        return markup.parse(self.text) if self.spans else [self.text]
+        return markup.parse(self.text, plans=self.grammar.can_plan) if self.spans else [self.text]
 
     @property
     def blocks(self) -> list[markup.Block]:

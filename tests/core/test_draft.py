@@ -5,16 +5,18 @@ import pytest
 
 from anabranch import AnabranchError, Sampling, Trace, files, read_traces, scoring
 from anabranch.draft import Draft
-from anabranch.grammar import ALLOW_END, ALLOW_FORK, FREE_STATES, Grammar
+from anabranch.grammar import ALLOW_END, ALLOW_FORK, ALLOW_NEXT, ALLOW_PLAN_END, FREE_STATES, Grammar
 from anabranch.graph import Segment
 
 PARALLEL, PARALLEL_END, PATH, PATH_END, SUMMARY, SUMMARY_END = TAGS = (10, 11, 12, 13, 14, 15)
 END, NEWLINE, WORD = 9, 8, 1
 GRAMMAR = Grammar(TAGS, (END,), (NEWLINE,))
+PLAN, NEXT, PLAN_END = 16, 17, 18
+PLANNING = Grammar((*TAGS, PLAN, NEXT, PLAN_END), (END,), (NEWLINE,))
 
 
 def start(**settings):
-    return Draft(Segment([2, 3]), 4, GRAMMAR, Sampling(**settings))
+    return Draft(Segment([2, 3]), 4, PLANNING if "plan" in settings else GRAMMAR, Sampling(**settings))
 
 
 def trace_of(draft):
@@ -29,7 +31,7 @@ def trace_of(draft):
         ids=draft.trunk.ids,
         logprobs=draft.trunk.logprobs,
         finish=draft.finish,
-        grammar=GRAMMAR,
+        grammar=draft.grammar,
     )
 
 
@@ -85,10 +87,38 @@ def test_a_fork_needs_a_block_and_room_for_it(settings, may_fork):
     assert draft.allowed(draft.trunk) == ALLOW_END | ALLOW_FORK * may_fork
 
 
-@pytest.mark.parametrize("seed", range(200))
-def test_any_choices_give_a_well_formed_trace_whose_bans_replay(seed):
+def test_a_plan_opens_a_path_for_each_item_and_tells_it_its_own():
+    draft = start(plan=True, paths=8, fork="always")
+    for token in (1, NEXT, 2, 3, NEXT, PLAN_END):
+        draft.push(draft.trunk, token, -1.0)
+    assert draft.trunk.ids == [PARALLEL, PLAN, 1, NEXT, 2, 3, NEXT, PLAN_END]
+    assert [path.ids for path in draft.open] == [[PATH, 1, NEWLINE], [PATH, 2, 3, NEWLINE], [PATH, NEWLINE]]
+    assert {logprob for path in draft.open for logprob in path.logprobs} == {None}
+    assert {path.segment.start for path in draft.open} == {3 + 8}
+
+
+def test_a_plan_stops_at_the_most_paths():
+    draft = start(plan=True, paths=2, fork="always")
+    assert draft.allowed(draft.trunk) == ALLOW_NEXT | ALLOW_PLAN_END
+    draft.push(draft.trunk, NEXT, -1.0)
+    assert draft.allowed(draft.trunk) == ALLOW_PLAN_END
+
+
+def test_budgets_of_a_planner_that_never_closes_anything():
+    draft = start(plan=True, max_tokens=101, paths=2, fork="always")
+    while draft.open:
+        draft.push(draft.open[0], WORD, -1.0)
+    (span,) = trace_of(draft).spans
+    # The plan takes 25 of the 100 left, and its copy 24. Of the other 51, 12 are reserved and the join takes 3.
+    assert ([len(item) for item in span.plan], [len(path) for path in span.paths]) == ([23], [24 + 36])
+
+
+@pytest.mark.parametrize("plan", [{}, {"plan": False}, {"plan": True}])
+@pytest.mark.parametrize("seed", range(150))
+def test_any_choices_give_a_well_formed_trace_whose_bans_replay(seed, plan):
     rng = random.Random(seed)
     draft = start(
+        **plan,
         join=rng.choice(["merge", "reencode"]),
         paths=rng.randint(1, 16) if seed % 2 else rng.randint(1, 2),
         max_tokens=rng.randint(1, 400),
@@ -98,13 +128,17 @@ def test_any_choices_give_a_well_formed_trace_whose_bans_replay(seed):
     while draft.open:
         branch = rng.choice(draft.open)
         bits = draft.allowed(branch)
-        token = rng.choice([WORD] * 15 + [token for token, bit in GRAMMAR.needs.items() if bit & bits])
+        token = rng.choice(
+            [WORD] * (seed % 5 * 8 + 1) + [token for token, bit in draft.grammar.needs.items() if bit & bits]
+        )
         draft.push(branch, token, float(bits))
     trace = trace_of(draft)
     assert len(trace.ids) <= draft.sampling.max_tokens
     assert len(trace.spans) <= draft.sampling.max_blocks
-    assert all(len(span.paths) == draft.sampling.paths for span in trace.spans)
-    states = GRAMMAR.states(trace.ids)
+    for span in trace.spans:
+        assert len(span.paths) == (len(span.plan) or draft.sampling.paths) <= draft.sampling.paths
+        assert bool(span.plan) == draft.sampling.plan
+    states = draft.grammar.states(trace.ids)
     assert all(
         logprob is None for state, logprob in zip(states, trace.logprobs, strict=True) if state not in FREE_STATES
     )

@@ -19,9 +19,18 @@ from anabranch.training.settings import LearnerSettings
 JOINS = ["merge", "reencode"]
 
 
-@pytest.fixture(scope="module", params=["llama", "qwen3"])
+@pytest.fixture(scope="module", params=["llama", "qwen3", "qwen3 with plans"])
 def model(request):
-    return tiny.model(request.param)
+    return tiny.model(request.param.split()[0], plan="plans" in request.param)
+
+
+def written(trace, path):
+    """The part of a path that follows what the runtime put at its start."""
+    return range(next(i for i in path if trace.logprobs[i] is not None), path.stop)
+
+
+def later_paths(trace):
+    return sum(len(span.paths) - 1 for span in trace.spans)
 
 
 def learner(model, **settings):
@@ -78,11 +87,11 @@ def relative(found, expected):
 
 @torch.no_grad()
 def test_merge_is_the_papers_mask_and_positions(model):
-    trace = max(branching(model, "merge"), key=lambda trace: len(trace.spans))
+    trace = max(branching(model, "merge"), key=later_paths)
     offset, ids = len(trace.prompt_ids), trace.prompt_ids + trace.ids
     mask, positions = torch.ones(len(ids), len(ids), dtype=torch.bool).tril(), torch.arange(len(ids))
     for span in trace.spans:
-        first, after = offset + span.start + 1, offset + span.paths[-1].stop
+        first, after = offset + span.paths[0].start, offset + span.paths[-1].stop
         for path in span.paths:
             mask[offset + path.start : offset + path.stop, first : offset + path.start] = False
             positions[offset + path.start : offset + path.stop] = positions[first - 1] + 1 + torch.arange(len(path))
@@ -95,15 +104,16 @@ def test_merge_is_the_papers_mask_and_positions(model):
 
 @torch.no_grad()
 def test_reencode_is_the_flat_text_except_inside_later_paths(model):
-    trace = max(branching(model, "reencode", paths=4), key=lambda trace: len(trace.spans))
+    trace = max(branching(model, "reencode", paths=4), key=later_paths)
     plain, offset = tiny.stock(model), len(trace.prompt_ids)
     flat = stock_logprobs(model, plain, trace.prompt_ids + trace.ids)[offset - 1 : -1][range(len(trace.ids)), trace.ids]
     expected = flat.clone()
     for span in trace.spans:
         for path in span.paths[1:]:
             own = trace.ids[path.start : path.stop]
-            alone = stock_logprobs(model, plain, trace.prompt_ids + trace.ids[: span.start + 1] + own)
-            expected[path.start + 1 : path.stop] = alone[-len(own) : -1][range(len(own) - 1), own[1:]]
+            alone = stock_logprobs(model, plain, trace.prompt_ids + trace.ids[: span.paths[0].start] + own)
+            count = len(written(trace, path))
+            expected[path.stop - count : path.stop] = alone[-count - 1 : -1][range(count), own[-count:]]
     scored = learner(model).score([scoring.as_demonstration(trace), scoring.as_demonstration(trace, flat=True)])
     torch.testing.assert_close(scored, [expected, flat], atol=1e-4, rtol=0)
     assert (expected - flat).abs().max() > 0.1
@@ -111,14 +121,15 @@ def test_reencode_is_the_flat_text_except_inside_later_paths(model):
 
 @pytest.mark.parametrize("join", JOINS)
 def test_changing_a_path_leaves_its_siblings_alone_and_reaches_the_summary(model, join):
-    trace = next(t for t in branching(model, join, fork="always") if len(t.spans[0].paths[0]) > 4)
-    first, *siblings = trace.spans[0].paths
+    traces = [each for each in branching(model, join, fork="always") if len(each.spans[0].paths) > 1]
+    trace = next(each for each in traces if len(written(each, each.spans[0].paths[0])) > 3)
+    first, *siblings = (written(trace, path) for path in trace.spans[0].paths)
     ids = list(trace.ids)
-    ids[first.start + 1] = 1 + (ids[first.start + 1] == 1)
+    ids[first.start] = 1 + (ids[first.start] == 1)
     every = replace(trace, logprobs=[0.0] * len(ids))
     before, after = learner(model).score([scoring.as_demonstration(t) for t in (every, replace(every, ids=ids))])
     moved = (before - after).abs()
-    assert max(moved[path.start + 1 : path.stop].max() for path in siblings) < 1e-5
+    assert max(moved[path.start : path.stop].max() for path in siblings) < 1e-5
     assert moved[siblings[-1].stop + 3 :].max() > 1e-3
 
 

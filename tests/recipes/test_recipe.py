@@ -11,10 +11,10 @@ import anabranch
 from anabranch import AnabranchError
 from anabranch.data import arithmetic
 from anabranch.markup import parse
-from anabranch.recipes.toml import built_in_recipes, load_recipe, resolved
+from anabranch.recipes.toml import RECIPES, load_recipe, resolved
 
 
-@pytest.mark.parametrize("name", built_in_recipes())
+@pytest.mark.parametrize("name", RECIPES.descriptions())
 def test_each_built_in_recipe_prints_loads_and_survives_being_resolved(name, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.toml").write_text(cli("recipes", name)[1])

@@ -44,6 +44,17 @@ def test_traces_are_the_runtimes_and_score_as_they_were_sampled(start, model, ki
 
 
 @both
+def test_servers_write_plans_too(start, kind, tmp_path):
+    model = branching_model(plan=True)
+    model.save(tmp_path / "model")
+    requests = tiny.requests(model, 2, 3, fork="always", max_tokens=120, paths=3)
+    traces = sample(connect(model, start(kind, tmp_path / "model")), requests)
+    assert gap(model, traces) < 1e-4
+    assert all(replayed(trace) == (trace.ids, trace.logprobs, trace.finish) for trace in traces)
+    assert len({len(trace.spans[0].plan) for trace in traces}) > 1
+
+
+@both
 def test_greedy_decoding_writes_what_the_local_engine_does(start, model, kind):
     requests = tiny.requests(model, 2, 1, fork="always", temperature=0)
     for remote, local in zip(sample(connect(model, start(kind)), requests), tiny.sample(model, requests), strict=True):

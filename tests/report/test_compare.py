@@ -1,6 +1,7 @@
 import json
 import math
 import random
+from dataclasses import replace
 from statistics import fmean, stdev
 
 import made_up
@@ -77,8 +78,8 @@ def test_only_what_all_have_is_compared_and_the_rest_is_named(tmp_path):
     assert result.warnings == [
         "The evaluations differ in temperature: 1.0 for a; 0.6 for b.",
         "Of the 10 problems of sums, only the 4 that all have are compared.",
-        "ours is left out, because it is missing in b.",
         "The evaluations differ in the number of samples on sums: 2 for a; 3 for b.",
+        "ours is left out, because it is missing in b.",
     ]
 
 
@@ -158,3 +159,22 @@ def test_intervals_hold_the_truth_about_95_times_in_100(luck, same_seeds):
     assert fmean(each.low <= 0 <= each.high for each in differences) >= 0.92
     assert fmean(each.high - each.low for each in differences) < 0.3 + 3 * luck
     assert fmean(each.low <= 0.5 <= each.high for each in shares) >= 0.92
+
+
+def test_voters_get_the_tokens_of_one_baseline_response(cli, tmp_path):
+    def voter(problem, sample, answer):
+        verdict = "correct" if answer == "2" else "wrong"
+        return made_up.trace(problem, sample, text="", verdict=verdict, extracted=answer)
+
+    # The baseline spends 14 tokens, so the first three samples of 4 vote. A fourth would come no nearer.
+    ballots = {0: "32233", 1: "23422", 2: "33222"}
+    traces = [replace(voter(p, s, answer), ids=[9] * 4) for p, own in ballots.items() for s, answer in enumerate(own)]
+    paths = made_up.evaluation(tmp_path / "paths", made_up.solving([0], problems=3, samples=1))
+    votes = made_up.evaluation(tmp_path / "votes", traces[::-1])
+    code, out, error = cli("compare", paths, votes, "--vote", "--json", "--out", tmp_path / "page.html")
+    ours, theirs = json.loads(out)["scores"]
+    assert (code, ours["total_tokens"], theirs["total_tokens"], theirs["critical_tokens"]) == (0, 14, 12, 4)
+    assert theirs["accuracy"] == pytest.approx((1 + 1 / 3 + 0) / 3)
+    assert "samples" not in error
+    few = made_up.evaluation(tmp_path / "few", [each for each in traces if each.sample < 2])
+    assert "few has too few samples" in compare([paths, few], vote=True).warnings[0]

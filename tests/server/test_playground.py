@@ -4,6 +4,7 @@ import pytest
 import serving
 from playwright.sync_api import expect
 
+import anabranch
 import tiny
 
 HOSTILE = "<script>window.ran=1</script><img src=x onerror=window.ran=1>\x1b[31m"
@@ -51,7 +52,7 @@ def test_paths_fill_in_side_by_side_and_join_and_fit_a_phone(page):
         with serving.stalled(server, after=1):
             run(page, **sampling)
             expect(page.locator(".path")).to_have_count(3, **WAIT)
-            assert page.locator(".summary").count() == 0 < page.locator(".path.open").count()
+            assert page.locator(".summary").count() == 0 < page.locator(".path .open").count()
         expect(page.locator("#facts")).to_contain_text(f"{trace.critical_tokens} on the critical path", **WAIT)
     assert page.locator(".path .text").all_text_contents() == [p.strip() for b in trace.blocks for p in b.paths]
     assert page.locator(".summary .text").all_text_contents() == [block.summary.strip() for block in trace.blocks]
@@ -61,6 +62,22 @@ def test_paths_fill_in_side_by_side_and_join_and_fit_a_phone(page):
     expect(page.locator(".block").first).to_have_class("block joined framed", **WAIT)
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     assert min(box["width"] for box in boxes(page)) > 140
+
+
+def test_a_plans_items_head_their_paths(page):
+    model = tiny.model(plan=True, num_hidden_layers=1)
+    asked = (model.sampling.replace(fork="always", max_blocks=1, seed=seed) for seed in range(20))
+    traces = (anabranch.generate(model, "1+2", sampling=sampling)[0] for sampling in asked)
+    trace = next(each for each in traces if len(each.blocks[0].plan) == 3)
+    with serving.start(model, sampling=trace.sampling) as server:
+        page.goto(server.url)
+        run(page, seed=trace.sampling.seed)
+        expect(page.locator("#facts")).to_contain_text(f"{trace.critical_tokens} on the critical path", **WAIT)
+        _, plain = serving.ask(server, serving.chat(plan=False, seed=0))
+    (block,) = trace.blocks
+    cards = [card.locator(".text").all_text_contents() for card in page.locator(".path").all()]
+    assert cards == [[item.strip(), path.strip()] for item, path in zip(block.plan, block.paths, strict=True)]
+    assert plain["choices"][0]["message"]["content"].startswith("<Parallel><Path>")
 
 
 def test_markup_and_escapes_show_as_text(page):

@@ -22,9 +22,16 @@ def watched(model, requests, watch, **engine):
 
 
 @pytest.mark.parametrize(
-    "sampling", [{}, {"fork": "always", "paths": 3, "max_tokens": 50}, {"join": "reencode", "min_tokens": 90}]
+    "sampling",
+    [
+        {},
+        {"fork": "always", "paths": 3, "max_tokens": 50},
+        {"join": "reencode", "min_tokens": 90},
+        {"plan": True, "fork": "always", "min_tokens": 150},
+    ],
 )
-def test_the_tokens_of_the_steps_make_up_the_trace(model, sampling):
+def test_the_tokens_of_the_steps_make_up_the_trace(sampling):
+    model = tiny.model(plan="plan" in sampling)
     requests, steps = tiny.requests(model, count=2, **sampling), []
     traces = watched(model, requests, steps.append, pool_tokens=300, max_responses=4)
     assert [traces[request].ids for request in requests] == [trace.ids for trace in tiny.sample(model, requests)]
@@ -42,11 +49,12 @@ def test_the_tokens_of_the_steps_make_up_the_trace(model, sampling):
             return "".join(piece.text for piece in pieces(made) if piece[:3] == place)
 
         for number, block in enumerate(trace.blocks, 1):
-            paths = tuple(text(number, "path", path + 1) for path in range(request.sampling.paths))
-            assert Block(paths, text(number, "summary", 0)) == block
+            paths = tuple(text(number, "path", path + 1) for path in range(len(block.paths)))
+            plan = tuple(text(number, "plan", item + 1) for item in range(len(block.plan)))
+            assert Block(paths, text(number, "summary", 0), plan) == block
 
 
-def frames(model, problem, **screen):
+def frames(model, problem, sampling=(), **screen):
     view, console, drawn = live.View(), Console(file=io.StringIO(), **screen), []
 
     def watch(step):
@@ -55,7 +63,7 @@ def frames(model, problem, **screen):
             console.print(view)
         drawn.append(frame.get())
 
-    sampling = model.sampling.replace(fork="always", paths=3, max_tokens=44)
+    sampling = model.sampling.replace(fork="always", paths=3, max_tokens=44).replace(**dict(sampling))
     (trace,) = watched(model, requests_for(model, [Problem("0", problem)], tiny.BARE, sampling, 1), watch).values()
     return drawn, trace
 
@@ -68,6 +76,15 @@ def test_the_terminal_view_fills_paths_side_by_side_and_shows_escapes_as_text():
     assert f"{trace.total_tokens} tokens · {trace.critical_tokens} on the critical path" in drawn[-1]
     assert "\x1b" in trace.text and r"<script>[red]\x1b[2J" in drawn[-1]
     assert not set("".join(drawn)) & set("\x1b\x07\x9b")
+
+
+def test_the_terminal_view_heads_each_path_with_its_item():
+    model = tiny.model(plan=True, words=tiny.tokenizer("0123456789\n"))
+    runs = (frames(model, "1", {"max_tokens": 120, "seed": seed}, width=120, height=200) for seed in range(20))
+    drawn, trace = next(run for run in runs if len(run[1].blocks[0].plan) > 1)
+    assert "path 1" in drawn[0] and "path 2" not in drawn[0]
+    for number, item in enumerate(trace.blocks[0].plan, 1):
+        assert f"path {number}: {''.join(item.split()[:1])[:8]}".strip() in drawn[-1]
 
 
 def test_the_terminal_view_keeps_to_the_screen(model):

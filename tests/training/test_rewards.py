@@ -6,6 +6,7 @@ import pytest
 
 from anabranch import AnabranchError, Problem
 from anabranch.grading.rewards import Reward, RewardError
+from anabranch.training.settings import GrpoStage
 
 PROBLEM = Problem("p7", "x", extra={"weight": 3})
 
@@ -27,6 +28,29 @@ def trace(correct=True, block=True):
 def test_rules(name, expected):
     found = [Reward(name)(trace(correct, block), PROBLEM) for correct in (True, False) for block in (True, False)]
     assert found == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("correct", "critical", "expected"),
+    [(True, 100, 1), (True, 90, 1.05), (True, 80, 1.1), (True, 9, 1.1), (False, 9, 0)],
+)
+def test_the_latency_bonus_is_capped_and_only_for_right_answers(correct, critical, expected):
+    response = SimpleNamespace(correct=correct, total_tokens=100, critical_tokens=critical)
+    assert Reward("latency")(response, PROBLEM) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "scaled"),
+    [
+        ({"reward": "tiered"}, True),
+        ({"reward": "latency"}, False),
+        ({"reward": [{"reward": "accuracy", "steps": 2}, {"reward": "latency"}]}, False),
+        ({"reward": "latency", "scale_advantages": True}, True),
+    ],
+)
+def test_latency_leaves_advantages_unscaled_unless_asked(settings, scaled):
+    stage = GrpoStage.parse({"name": "rl", "kind": "grpo", "data": "parts", "lr": 1, **settings})
+    assert stage.scale_advantages is stage.replace(lr=2).scale_advantages is scaled
 
 
 def tiered_steps(setting, steps):

@@ -50,6 +50,7 @@ def show_scores(scores: Sequence[Score]) -> None:
         "samples in a vote": [_number(s.votes if s.responses > s.problems else None, 1) for s in scores],
         "reward": [_number(s.reward, 3) for s in scores],
         "parallel ratio": [_percent(s.parallel_ratio) for s in scores],
+        "paths in a block": [_number(s.width, 1) for s in scores],
         "block position": [_percent(s.block_position) for s in scores],
         "paths disagree": [_percent(s.path_disagreement) for s in scores],
         "path similarity": [_percent(s.path_similarity) for s in scores],
@@ -96,7 +97,8 @@ def _block(block: Block, across: int) -> list[RenderableType]:
         table = Table(box=box.ROUNDED, expand=True, border_style="cyan")
         paths = block.paths[first : first + across]
         for number in range(first, first + len(paths)):
-            table.add_column(f"path {number + 1}", ratio=1, overflow="fold")
+            item = f": {block.plan[number].strip()}" if block.plan else ""
+            table.add_column(_text(f"path {number + 1}{item}"), ratio=1, overflow="fold")
         table.add_row(*map(_text, paths))
         tables.append(table)
     return [*tables, Text.assemble(("summary  ", "cyan"), _text(block.summary))] if block.summary else tables

@@ -23,6 +23,8 @@ Source = Annotated[
 Out = Annotated[Path, typer.Option(metavar="FILE", help="The JSON Lines file to write.")]
 ModelName = Annotated[str, typer.Option("--model", metavar="M", help="A Hub id, a model's folder or a run's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Changes = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Such as stage.hard.lr=2e-6.")]
+Nproc = Annotated[int, typer.Option(min=1, metavar="N", help="Shard over N devices of this machine.")]
 _REMOTE_FLAGS = ("urls", "served_model", "concurrency", "timeout", "retries", "backoff", "key_variable")
 
 
@@ -48,7 +50,9 @@ class Asking(NamedTuple):
 
     prompt: Annotated[
         str | None,
-        typer.Option(metavar="NAME|FILE", help="parallel, baseline, think, as-is, raw, or a template with {problem}."),
+        typer.Option(
+            metavar="NAME|FILE", help="parallel, planned, baseline, think, as-is, raw, or text with {problem}."
+        ),
     ] = None
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None
     chat_argument: Annotated[

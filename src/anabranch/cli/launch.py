@@ -1,4 +1,4 @@
-"""`run --nproc N`: the ranks of one machine, started as `torchrun` would start them.
+"""`--nproc N`: the ranks of one machine, started as `torchrun` would start them.
 
 `torchrun` itself gives ranks half a minute to stop, which is too short for saving a large model, and it buries a
 rank's one-line error under a traceback of its own.
@@ -12,6 +12,8 @@ import sys
 import time
 from collections.abc import Sequence
 
+from anabranch.errors import AnabranchError
+
 _LOOPBACK = "127.0.0.1"
 _LOOPBACK_INTERFACES = {"linux": "lo", "darwin": "lo0"}
 _SECONDS_TO_FOLLOW = 3
@@ -19,6 +21,8 @@ _SECONDS_TO_FOLLOW = 3
 
 def launch(arguments: Sequence[str], count: int) -> int:
     """Run `anabranch ARGUMENTS` as `count` ranks, and return the exit code for them all."""
+    if "RANK" in os.environ:
+        raise AnabranchError("This process is already a rank of a launcher's, so leave out --nproc.")
     shared = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // count, 1))}
     if sys.platform in _LOOPBACK_INTERFACES:  # Otherwise gloo listens on the machine's public address.
         shared["GLOO_SOCKET_IFNAME"] = _LOOPBACK_INTERFACES[sys.platform]

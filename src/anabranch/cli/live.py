@@ -15,7 +15,6 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import groupby
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
@@ -48,12 +47,16 @@ class _Response:
             self.texts[block, part, path] = self.texts.get((block, part, path), "") + text
 
     def parts(self) -> Iterator[str | Block]:
-        for (block, part), places in groupby(self.texts, lambda place: place[:2]):
-            texts = tuple(self.texts[place] for place in places)
-            if part == "path":
-                yield Block(texts, self.texts.get((block, "summary", 0), ""))
-            elif part != "summary":
-                yield from texts
+        texts: dict[tuple[int, Part], tuple[str, ...]] = {}
+        for (block, part, _), text in self.texts.items():
+            texts[block, part] = (*texts.get((block, part), ()), text)
+        for (block, part), own in texts.items():
+            plan = texts.get((block, "plan"), ())
+            if part == "main":
+                yield from own
+            elif part == ("plan" if plan else "path"):  # While a plan is written, each item already has its column.
+                paths = texts.get((block, "path"), ("",) * len(plan))
+                yield Block(paths, self.texts.get((block, "summary", 0), ""), plan)
 
 
 class View:

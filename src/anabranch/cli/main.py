@@ -11,6 +11,8 @@ from anabranch.errors import AnabranchError
 _COMMANDS = {
     "run": ("run", "run", "Train a model by a recipe. Running it again resumes."),
     "recipes": ("run", "recipes", "List the built-in recipes, or print one to edit."),
+    "study": ("study", "study", "Train a study's arms for each seed, and compare them. Running it again resumes."),
+    "studies": ("study", "studies", "List the built-in studies, or print one to edit."),
     "generate": ("inference", "generate", "Answer a problem or a data set. Flags left out are the model's own."),
     "eval": ("inference", "evaluate", "Score a model on benchmarks. Running it again resumes."),
     "serve": ("serve", "serve", "Serve a model to OpenAI clients, with a playground page."),

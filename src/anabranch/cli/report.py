@@ -39,21 +39,24 @@ def compare(
     stage: Annotated[
         str | None, typer.Option(metavar="NAME", help="Take each run after this stage; by default its last.")
     ] = None,
+    vote: Annotated[
+        bool, typer.Option("--vote", help="The others answer by majority vote, on the tokens of one baseline response.")
+    ] = False,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The page.")] = Path("compare.html"),
     as_json: Json = False,
 ) -> None:
     from anabranch import report
     from anabranch.progress import log
 
-    comparison = report.compare(runs, baseline=baseline, stage=stage, out=out)
+    comparison = report.compare(runs, baseline=baseline, stage=stage, vote=vote, out=out)
     if as_json:
         print(json.dumps(comparison.to_json(), indent=2))
     else:
-        _show(comparison)
+        show_comparison(comparison)
     log.info(f"The page is {comparison.page}.")
 
 
-def _show(comparison: "Comparison") -> None:
+def show_comparison(comparison: "Comparison") -> None:
     """A table for each benchmark, since one with a column for their names is too wide for a terminal."""
     from rich import box
     from rich.console import Console

@@ -1,23 +1,25 @@
 """`anabranch run` and `anabranch recipes`."""
 
 import json
-import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from anabranch.cli.flags import Json, parse_change
+from anabranch.cli.flags import Changes, Json, Nproc, parse_change
 from anabranch.errors import AnabranchError
+
+if TYPE_CHECKING:
+    from anabranch.recipes.toml import BuiltIn
 
 
 def run(
     recipe: Annotated[str, typer.Argument(help="A built-in name or a TOML file.")],
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run's folder; by default runs/NAME.")] = None,
-    changes: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Such as seed=1 or stage.hard.lr=2e-6.")
-    ] = None,
-    nproc: Annotated[int, typer.Option(min=1, metavar="N", help="Shard over N devices of this machine.")] = 1,
+    changes: Changes = None,
+    nproc: Nproc = 1,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the recipe and its data, estimate the memory, and stop.")
     ] = False,
@@ -32,14 +34,12 @@ def run(
         from anabranch.recipes.plan import plan
 
         rows = plan(recipe, changes=settings, nproc=nproc, nodes=nodes)
-        print(json.dumps(rows, indent=2) if as_json else "\n".join(map(_plan_line, rows)))
+        print(json.dumps(rows, indent=2) if as_json else "\n".join(map(plan_line, rows)))
     elif nodes > 1:
         raise AnabranchError("--nodes is for --dry-run. Start a run on several machines with torchrun.")
     elif nproc > 1:
         from anabranch.cli.launch import launch
 
-        if "RANK" in os.environ:
-            raise AnabranchError("This process is already a rank of a launcher's, so leave out --nproc.")
         options = [f"--set={change}" for change in changes or ()] + [f"--out={out}"] * bool(out) + ["--json"] * as_json
         raise typer.Exit(launch(["run", *options, "--", recipe], nproc))
     else:
@@ -48,16 +48,12 @@ def run(
 
 def _run_here(recipe: str, out: Path | None, changes: dict[str, Any], as_json: bool) -> None:
     from anabranch.cli import display
-    from anabranch.model.ranks import giving_way, launched_rank
+    from anabranch.model.ranks import launched_rank
     from anabranch.progress import log
     from anabranch.recipes.run import run as run_recipe
-    from anabranch.training.interrupts import Stopped
 
-    try:
-        with giving_way():
-            done = run_recipe(recipe, out=out, changes=changes)
-    except Stopped as stop:
-        raise typer.Exit(128 + stop.args[0]) from None
+    with training():
+        done = run_recipe(recipe, out=out, changes=changes)
     if launched_rank():
         return
     if as_json:
@@ -70,7 +66,20 @@ def _run_here(recipe: str, out: Path | None, changes: dict[str, Any], as_json: b
     log.info(f"The model is in {done.model}.")
 
 
-def _plan_line(row: dict[str, Any]) -> str:
+@contextmanager
+def training() -> Iterator[None]:
+    """A signal that stopped a run becomes the exit code."""
+    from anabranch.model.ranks import giving_way
+    from anabranch.training.interrupts import Stopped
+
+    try:
+        with giving_way():
+            yield
+    except Stopped as stop:
+        raise typer.Exit(128 + stop.args[0]) from None
+
+
+def plan_line(row: dict[str, Any]) -> str:
     sizes = ", ".join(f"{key} {row[key]}" for key in ("rows", "steps", "samples") if key in row)
     parts = ", ".join(f"{name} {size:.1f}" for name, size in row["parts_gb"].items() if size >= 0.05)
     host = f", and {row['host_gb']:.1f} GB of the host's for each" if "host_gb" in row else ""
@@ -83,11 +92,15 @@ def _plan_line(row: dict[str, Any]) -> str:
 def recipes(
     name: Annotated[str | None, typer.Argument(help="The recipe to print.")] = None, as_json: Json = False
 ) -> None:
-    from anabranch.recipes.toml import built_in_recipes, recipe_text
+    from anabranch.recipes.toml import RECIPES
 
+    show_built_in(RECIPES, name, as_json)
+
+
+def show_built_in(files: "BuiltIn", name: str | None, as_json: bool) -> None:
     if name is not None:
-        print(recipe_text(name), end="")
+        print(files.text(name), end="")
     elif as_json:
-        print(json.dumps([{"name": key, "description": line} for key, line in built_in_recipes().items()], indent=2))
+        print(json.dumps([{"name": key, "description": line} for key, line in files.descriptions().items()], indent=2))
     else:
-        print("\n".join(f"{key:20}{line}" for key, line in built_in_recipes().items()))
+        print("\n".join(f"{key:20}{line}" for key, line in files.descriptions().items()))

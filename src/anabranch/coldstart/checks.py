@@ -1,16 +1,18 @@
 """Which responses are fit to imitate: the paper's stack check, then our grammar, then the answer."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from anabranch import markup
 from anabranch.grading import Grader, extract
-from anabranch.grammar import PARALLEL, FormatError
+from anabranch.grammar import PARALLEL, PLAN, FormatError
 from anabranch.problem import Problem
 from anabranch.sampling.chat import Reply, after_thinking
 
 VERDICT_FAULTS = {"wrong": "wrong answer", "no_answer": "no final answer", "timeout": "grader timed out"}
+_PLANNED = re.compile(rf"{PARALLEL}\s*{PLAN}")
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def screen(
 def _normal_form(text: str, need_block: bool) -> str:
     if not markup.passes_stack_check(text):
         raise FormatError("unmatched tags")
-    parts = markup.parse(text)
+    parts = markup.parse(text, plans=bool(_PLANNED.search(text)))
     blocks = [part for part in parts if isinstance(part, markup.Block)]
     if need_block and not blocks:
         raise FormatError("no block")
@@ -78,6 +80,8 @@ def _normal_form(text: str, need_block: bool) -> str:
         raise FormatError("a block with one path")
     if not all(piece.strip() for block in blocks for piece in (*block.paths, block.summary)):
         raise FormatError("an empty path or summary")
+    if not all(item.strip() for block in blocks for item in block.plan):
+        raise FormatError("an empty item in a plan")
     if not isinstance(parts[-1], str) or extract(parts[-1]) is None:
         raise FormatError("no final answer")
     return markup.render(parts)

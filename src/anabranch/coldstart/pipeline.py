@@ -67,7 +67,7 @@ def coldstart(
         _check_stitching(sampling, samples)
         sampling = sampling.replace(fork="never")
     given = {"template": read_template(prompt, Path())} if isinstance(prompt, str) else (prompt or Prompt()).given()
-    prompt = Prompt.parse({"template": "baseline" if stitching else "parallel"} | given)
+    prompt = Prompt.parse({"template": "baseline" if stitching else "planned" if sampling.plan else "parallel"} | given)
     files.check_output(out, data.source)
     problems = load_problems(data, purpose="train", need_answer=stitching or check_answer)
     if endpoint is None:
@@ -126,6 +126,8 @@ def _remote(
 
 
 def _check_stitching(sampling: Sampling, samples: int) -> None:
+    if sampling.plan:
+        raise AnabranchError("Stitched paths all solve the whole problem, so they have no plan. Use the prompt method.")
     if sampling.paths < 2:
         raise AnabranchError("Stitching needs at least 2 paths.")
     if samples < sampling.paths:

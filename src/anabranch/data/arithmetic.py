@@ -25,10 +25,7 @@ _HASTY_SHARE = 0.4
 def rows(config: str | None, split: str) -> Iterator[dict[str, str]]:
     """The configs with a style repeat problems in `train`, with fresh demonstrations. No problem is in two splits."""
     config = config or "hard"
-    if config not in _CONFIGS:
-        raise AnabranchError(f"arithmetic has no config '{config}'. {suggest(config, _CONFIGS)}")
-    if split not in _SPLITS:
-        raise AnabranchError(f"arithmetic has no split '{split}'. {suggest(split, _SPLITS)}")
+    check_names("arithmetic", config, _CONFIGS, split)
     level, *style = config.split("-")
     rng = random.Random(f"{level} {split}")
     pools = [list(_sums(count)[split]) for count in _TERMS[level]]
@@ -41,10 +38,10 @@ def rows(config: str | None, split: str) -> Iterator[dict[str, str]]:
         if "hasty" in style and rng.random() < _HASTY_SHARE:
             working = ""
         elif "parallel" in style:
-            paths = tuple(_add_up(terms[:: rng.choice((1, -1))]) for _ in range(2))
+            paths = tuple(add_up(terms[:: rng.choice((1, -1))]) for _ in range(2))
             working = render([Block(paths, f"Both give {sum(terms)}"), "\n"])
         else:
-            working = _add_up(terms[:: rng.choice((1, -1))]) + "\n"
+            working = add_up(terms[:: rng.choice((1, -1))]) + "\n"
         problem = "+".join(map(str, terms))
         yield {
             "id": problem,
@@ -54,19 +51,26 @@ def rows(config: str | None, split: str) -> Iterator[dict[str, str]]:
         }
 
 
+def check_names(task: str, config: str, configs: Sequence[str], split: str) -> None:
+    if config not in configs:
+        raise AnabranchError(f"{task} has no config '{config}'. {suggest(config, configs)}")
+    if split not in _SPLITS:
+        raise AnabranchError(f"{task} has no split '{split}'. {suggest(split, _SPLITS)}")
+
+
 @cache
 def _sums(count: int) -> dict[str, list[tuple[int, ...]]]:
     splits: dict[str, list[tuple[int, ...]]] = {split: [] for split in _SPLITS}
     for terms in product(range(1, 10), repeat=count):
-        splits[_split(terms)].append(terms)
+        splits[split_of(terms)].append(terms)
     return splits
 
 
-def _split(terms: Sequence[int]) -> str:
+def split_of(terms: Sequence[int]) -> str:
     # Sorted, so that no reordering of a held-out problem is trained on.
     tenth = hashlib.blake2b(bytes(sorted(terms)), digest_size=4).digest()[0] % 10
     return {0: "test", 1: "validation"}.get(tenth, "train")
 
 
-def _add_up(terms: Sequence[int]) -> str:
+def add_up(terms: Sequence[int]) -> str:
     return ", ".join(f"{before}+{after - before}={after}" for before, after in pairwise(accumulate(terms)))

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-ARITHMETIC = "arithmetic"
+TASKS = ("arithmetic", "parts")
+"""Generated, each by the module of its name."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ NAMES = {
     ),
     "parallel-gsm8k": HubSet("TongZheng1999/Deepseek-Qwen-3-8B-GSM8k-Parallel-data-Filtered", splits=("train",)),
 }
-BUILT_IN = (ARITHMETIC, *NAMES)
+BUILT_IN = (*TASKS, *NAMES)
 
 _REFERENCE = re.compile(r"(?P<name>\w[\w.-]*(?:/\w[\w.-]*)?)(?::(?P<config>[^@]+))?(?:@(?P<split>[^@]+))?")
 

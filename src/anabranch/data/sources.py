@@ -96,11 +96,11 @@ def _in_memory(items: Iterable[Any]) -> Iterator[Row]:
 
 def _built_in(reference: names.Reference, purpose: Purpose, columns: Sequence[str]) -> Rows:
     name, config, split = reference
-    if name == names.ARITHMETIC:
-        from anabranch.data import arithmetic
+    if name in names.TASKS:
+        from anabranch.data import arithmetic, parts
 
         split = split or _SPLITS[purpose][0]
-        made = enumerate(arithmetic.rows(config, split), 1)
+        made = enumerate((parts if name == "parts" else arithmetic).rows(config, split), 1)
         return Rows((Row(values, f"{name}@{split}, row {number}") for number, values in made), costly=True)
     hub = names.NAMES[name]
     split = split or next((split for split in _SPLITS[purpose] if split in hub.splits), hub.splits[0])

@@ -19,6 +19,7 @@ def mean(values: Iterable[float]) -> float | None:
 def shape(traces: Sequence[Trace]) -> dict[str, float | None]:
     return {
         "parallel_ratio": mean(bool(trace.spans) for trace in traces),
+        "width": mean(len(span.paths) for trace in traces for span in trace.spans),
         "block_position": mean(span.start / len(trace.ids) for trace in traces for span in trace.spans),
         "total_tokens": mean(trace.total_tokens for trace in traces),
         "critical_tokens": mean(trace.critical_tokens for trace in traces),
@@ -27,8 +28,12 @@ def shape(traces: Sequence[Trace]) -> dict[str, float | None]:
 
 
 def path_disagreement(traces: Sequence[Trace]) -> float | None:
-    """Of the blocks in which two or more paths reach a result, the share in which the results differ."""
-    blocks = ([result for path in block.paths if (result := _result(path))] for t in traces for block in t.blocks)
+    """Of the blocks in which two or more paths reach a result, the share in which the results differ.
+
+    A planned block does not count, since its paths have different questions.
+    """
+    unplanned = (block for trace in traces for block in trace.blocks if not block.plan)
+    blocks = ([result for path in block.paths if (result := _result(path))] for block in unplanned)
     return mean(len(set(results)) > 1 for results in blocks if len(results) > 1)
 
 

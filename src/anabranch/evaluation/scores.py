@@ -18,6 +18,7 @@ _SUFFIXES = ("", "_low", "_high", "_error")
 _MEANS = (
     "reward",
     "parallel_ratio",
+    "width",
     "block_position",
     "path_disagreement",
     "path_similarity",
@@ -46,6 +47,8 @@ class Score:
     """The mean number of samples that were let into a vote."""
     reward: float | None = None
     parallel_ratio: float | None = None
+    width: float | None = None
+    """The mean number of paths in a block."""
     block_position: float | None = None
     path_disagreement: float | None = None
     path_similarity: float | None = None

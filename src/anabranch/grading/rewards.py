@@ -45,12 +45,18 @@ def shaped(trace: Trace, problem: Problem) -> float:
     return accuracy(trace, problem) + 0.2 * bool(trace.spans) + 0.2 * (trace.extracted is not None)
 
 
+def latency(trace: Trace, problem: Problem) -> float:
+    """ThreadWeaver's: 0 if wrong, and if right 1 and up to 0.1 more for the share of tokens off the critical path."""
+    return trace.correct * (1 + 0.5 * min(1 - trace.critical_tokens / trace.total_tokens, 0.2))
+
+
 RULES: dict[str, RewardFunction] = {
     "accuracy": accuracy,
     "parallel-accuracy": parallel_accuracy,
     "tiered": tiered,
     "parallel-only": parallel_only,
     "shaped": shaped,
+    "latency": latency,
 }
 _SCHEDULES: dict[str, list[dict[str, Any]]] = {
     "alternating": [{"reward": "accuracy", "steps": 8}, {"reward": "tiered", "steps": 2}],

@@ -11,7 +11,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from anabranch import markup
 from anabranch.errors import AnabranchError
-from anabranch.grammar import FREE_STATES, TAGS, Grammar
+from anabranch.grammar import ALL_TAGS, FREE_STATES, TAGS, FormatError, Grammar
 from anabranch.model import prompts
 from anabranch.problem import Problem
 from anabranch.settings import Prompt, Sampling
@@ -31,7 +31,10 @@ class Codec:
         self.tokenizer = tokenizer
         self.size = max(tokenizer.get_vocab().values()) + 1
         added = tokenizer.added_tokens_decoder
-        self._special = {token for token, entry in added.items() if entry.special and entry.content not in TAGS}
+        ids = {entry.content: token for token, entry in added.items()}
+        self.tags: Sequence[str] = next(tags for tags in (ALL_TAGS, TAGS, ()) if all(tag in ids for tag in tags))
+        self._tag_pattern = _any_of(self.tags)
+        self._special = {token for token, e in added.items() if e.special and e.content not in (*TAGS, *self.tags)}
         self._control = _any_of(e.content for e in added.values() if e.special or re.match(r"[<\[]..", e.content))
         self._chat_control = _any_of(added[token].content for token in self._special)
         starts_with_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
@@ -43,14 +46,12 @@ class Codec:
         self._anchor = tokenizer.convert_ids_to_tokens(ends[0])
         self.hidden = {*ends, tokenizer.pad_token_id}
         """The tokens that a response's text leaves out."""
-        ids = {entry.content: token for token, entry in added.items()}
-        tags = tuple(ids[tag] for tag in TAGS) if all(tag in ids for tag in TAGS) else ()
-        self.grammar = Grammar(tags, ends, tuple(self.encode("\n")))
+        self.grammar = Grammar(tuple(ids[tag] for tag in self.tags), ends, tuple(self.encode("\n")))
 
-    def with_tags(self) -> "Codec":
+    def with_tags(self, tags: Sequence[str] = TAGS) -> "Codec":
         """A copy in which each tag that was missing is an ordinary added token."""
         tokenizer = copy.deepcopy(self.tokenizer)
-        missing = [tag for tag in TAGS if tag not in tokenizer.get_added_vocab()]
+        missing = [tag for tag in tags if tag not in tokenizer.get_added_vocab()]
         tokenizer.add_tokens([AddedToken(tag, normalized=False, special=False) for tag in missing])
         return Codec(tokenizer, self.grammar.ends)
 
@@ -84,7 +85,7 @@ class Codec:
         """A response's text. Its tags are exactly the tag ids: one spelt in ordinary tokens gets a word joiner."""
         ids = [token for token in ids if token not in self.hidden]
         text, tag_of = self._text(ids), self.grammar.tag_of
-        if not tag_of or markup.TAG_PATTERN.findall(text) == [tag_of[token] for token in ids if token in tag_of]:
+        if not tag_of or self._tag_pattern.findall(text) == [tag_of[token] for token in ids if token in tag_of]:
             return text
         decoder = Decoder(self)
         return "".join(map(decoder.add, ids)) + decoder.flush()
@@ -110,15 +111,20 @@ class Codec:
         prefill = self.prefill(prompt_ids, prompt.tag_names)
         if prefill and text.lstrip().startswith(prefill):
             text = text.lstrip().removeprefix(prefill).lstrip()
-        if grammar.tags:
-            text = markup.render(markup.parse(text))
-        ids = [*self.encode(_cut(self._chat_control, text)), grammar.ends[0]]
+        parts = markup.parse(text, plans=grammar.can_plan) if grammar.tags else [text]
+        ids = [*self.encode(_cut(self._chat_control, markup.render(parts, told=False))), grammar.ends[0]]
+        for span in reversed(grammar.spans(ids)):
+            if bool(span.plan) != sampling.plan:
+                raise FormatError("a plan, without plan = true" if span.plan else "a block without a plan")
+            # As ids, since the runtime copies ids, and text might be cut into other tokens here.
+            for item, path in reversed(list(zip(span.plan, span.paths, strict=False))):
+                ids[path.start + 1 : path.start + 1] = grammar.told(ids[item.start : item.stop])
         return Trace(
             id=problem.id,
             sample=0,
             problem=problem.text,
             answer=problem.answer,
-            text=text,
+            text=markup.render(parts),
             sampling=sampling,
             prompt_ids=prompt_ids,
             ids=ids,
@@ -188,7 +194,7 @@ class Decoder:
         # Byte tokens decode as a run, and one bad byte at its end spoils the characters before it.
         if text.endswith(_NOT_A_CHARACTER) or _BYTE_TOKEN.fullmatch(codec.tokenizer.convert_ids_to_tokens(token) or ""):
             return ""
-        return self._release(self._settle(text), TAGS if codec.grammar.tags else ())
+        return self._release(self._settle(text), codec.tags)
 
     def flush(self) -> str:
         """What is still held, once no token follows."""
@@ -202,9 +208,7 @@ class Decoder:
         return text
 
     def _release(self, text: str, awaited: Sequence[str]) -> str:
-        text = self._held + text
-        if self._codec.grammar.tags:
-            text = _cut(markup.TAG_PATTERN, text, _WORD_JOINER)
+        text = _cut(self._codec._tag_pattern, self._held + text, _WORD_JOINER)
         safe = settled_length(text, awaited)
         self._held = text[safe:]
         return text[:safe]

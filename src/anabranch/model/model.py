@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -71,12 +72,12 @@ class Model(Defaults):
         return digest.hexdigest()
 
     @torch.no_grad()
-    def add_tags(self) -> None:
+    def add_tags(self, tags: Sequence[str] = TAGS) -> None:
         """Give each missing tag a token, whose embeddings start as the mean of those of its pieces."""
-        assert self.has_tags or not (self.adapter or self.shards), "the embeddings can no longer grow"
+        assert self.codec.grammar.has(tags) or not (self.adapter or self.shards), "the embeddings can no longer grow"
         tokenizer, transformer = self.codec.tokenizer, self.network.transformer
-        pieces = {tag: self.codec.encode(tag) for tag in TAGS if tag not in tokenizer.get_added_vocab()}
-        self._use(self.codec.with_tags())
+        pieces = {tag: self.codec.encode(tag) for tag in tags if tag not in tokenizer.get_added_vocab()}
+        self._use(self.codec.with_tags(tags))
         if self.codec.size > len(transformer.get_input_embeddings().weight):
             transformer.resize_token_embeddings(self.codec.size, mean_resizing=False)
         output = self.network.output
@@ -204,11 +205,11 @@ def load_for_training(
     where: torch.device | Layout,
     precision: torch.dtype,
     *,
-    tags: bool = False,
+    tags: Sequence[str] = (),
     lora: Lora | None = None,
     seed: int = 0,
 ) -> Model:
-    """With `lora`, a stored adapter trains on; without, it is merged and all weights train. `tags` adds the tags."""
+    """With `lora`, a stored adapter trains on; without, it is merged and all weights train. `tags` are added."""
     stored = sources.read_adapter(name)
     base = stored.base if stored and lora else name
     # Sharding converts a layer at a time, unless an adapter has to be merged first, which rounding would spoil.
@@ -217,8 +218,9 @@ def load_for_training(
     model = _load(base, where, precision, None if as_stored else dtype)
     for table in (model.network.transformer.get_input_embeddings(), model.network.output):
         table.to(dtype)  # The rows that are derived from these must not depend on how they were stored.
-    if not model.has_tags and (tags or (stored and stored.has_tags)):
-        model.add_tags()
+    for wanted in (stored.tags if stored else (), tags):
+        if not model.codec.grammar.has(wanted):
+            model.add_tags(wanted)
     if lora:
         source = sources.locate(base)
         model.adapt(lora, str(Path(source).resolve()) if Path(source).exists() else source, seed)
@@ -236,8 +238,8 @@ def _load(name: str | Path, where: torch.device | Layout, precision: torch.dtype
     """`dtype` is that of the weights."""
     if stored := sources.read_adapter(name):
         model = _load(stored.base, where, precision, dtype)
-        if stored.has_tags:
-            model.add_tags()
+        if stored.tags:
+            model.add_tags(stored.tags)
         model.adapt(stored.settings, stored.base)
         assert model.adapter is not None
         model.adapter.load(stored.weights)

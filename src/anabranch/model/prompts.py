@@ -20,6 +20,15 @@ TEMPLATES = {
         "and carry on from there. You may branch again whenever it helps; there is no need to announce it.\n"
         f"{_ENDING}\n\nProblem: {{problem}}"
     ),
+    "planned": (
+        "Work through the problem below one step at a time.\n"
+        "Wherever the work splits into parts that do not depend on one another, branch. Write <Parallel>, then a short "
+        "plan between <Plan> and </Plan> that names each part, with <Next> between one part and the next.\n"
+        "Then do each part between <Path> and </Path>, in the plan's order, and write </Parallel>. The paths are "
+        "written at the same time and cannot see one another.\n"
+        "Straight after </Parallel>, put their results together between <Summary> and </Summary>, and carry on from "
+        f"there.\n{_ENDING}\n\nProblem: {{problem}}"
+    ),
     "baseline": f"Work through the problem below one step at a time. {_ENDING}\n\nProblem: {{problem}}",
     "think": (
         "Reason about the problem below between <think> and </think>. Then give the result between <answer> and "

@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from anabranch.markup import TAG_PATTERN
+from anabranch.markup import ALL_TAGS_PATTERN
 from anabranch.model.devices import choose_device, choose_precision
 from anabranch.model.model import Model
 
@@ -30,7 +30,7 @@ def learn_tokenizer(texts: Iterable[str], size: int) -> Any:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator((piece for text in texts for piece in TAG_PATTERN.split(text)[::2]), trainer)
+    tokenizer.train_from_iterator((piece for text in texts for piece in ALL_TAGS_PATTERN.split(text)[::2]), trainer)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END)
 
 

@@ -14,6 +14,7 @@ from transformers.utils.hub import cached_file
 
 from anabranch.errors import AnabranchError
 from anabranch.files import read_json
+from anabranch.grammar import ALL_TAGS
 from anabranch.model import architecture, lora
 from anabranch.model.settings import Lora
 
@@ -26,7 +27,7 @@ class StoredAdapter(NamedTuple):
     base: str
     settings: Lora
     weights: str
-    has_tags: bool
+    tags: tuple[str, ...]
 
 
 def locate(name: str | Path) -> str:
@@ -64,7 +65,9 @@ def read_adapter(name: str | Path) -> StoredAdapter | None:
     if Path(base).is_absolute() and not Path(base).exists():
         raise AnabranchError(f"{name} is an adapter for {base}, which does not exist. Correct that in {path}.")
     settings = Lora(rank=config["r"], alpha=config["lora_alpha"], targets=sorted(config["target_modules"]))
-    return StoredAdapter(base, settings, str(weights), has_tags=max(map(len, rows.values())) > 1)
+    return StoredAdapter(
+        base, settings, str(weights), ALL_TAGS[: max(map(len, rows.values())) - 1]
+    )  # One row is the end token's.
 
 
 def read_config(name: str | Path) -> Any:

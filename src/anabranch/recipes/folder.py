@@ -15,18 +15,14 @@ from anabranch.evaluation.scores import Score
 from anabranch.progress import log
 from anabranch.recipes.recipe import Recipe
 from anabranch.recipes.toml import read_toml, resolved
-from anabranch.sampling.chat import EndpointSettings
-from anabranch.settings import differences
+from anabranch.settings import INCIDENTAL_KEYS, differences
 from anabranch.trace import Trace, read_traces
 from anabranch.training import checkpoints
 from anabranch.training.settings import Stage
 
 VERSION = 1
 _LOG_SUFFIXES = (".log", ".out", ".err")  # A shell or a job scheduler may have made these for this very run.
-# These change how a run fits the machine or what it keeps, and not what it learns.
-_FREE_KEYS = {"description", "engine", "device", "micro_batch_tokens", "checkpoint_activations", "save_every"}
-_FREE_KEYS |= {"keep_rollouts", "reward_timeout", "max_logprob_gap", "endpoint", *EndpointSettings.model_fields}
-_FREE_KEYS |= {"sharding", "track", "keep_checkpoints"}
+_INHERITED = ("version", "engine", "ranks")  # Of `run.json`: the rest names the run itself, as to a tracker.
 
 
 class RunFolder:
@@ -89,6 +85,14 @@ class RunFolder:
             keys = ", ".join(changed)
             raise AnabranchError(f"{self.path} holds a run with another {keys}. Restore that, or choose another --out.")
 
+    def is_finished(self, recipe: Recipe) -> bool:
+        """Whether every stage is trained, published and evaluated. It refuses what `check` does."""
+        self.check(recipe)
+        if not (self.path / "recipe.toml").exists() or not (self.path / "model").exists():
+            return False
+        lengthened = self._lengthened(recipe, self._begun(read_toml(self.path / "recipe.toml")))
+        return not lengthened and recipe.stage[-1].name in self.results()
+
     def tidy(self, recipe: Recipe) -> None:
         """Clear away what a killed process left, and reopen a finished stage that the recipe has made longer."""
         files.remove_drafts(self.path)
@@ -107,6 +111,16 @@ class RunFolder:
             files.write_json(self._results, [])
         with files.atomic(self.path / "recipe.toml") as draft:
             draft.write_text(tomli_w.dumps(resolved(recipe), multiline_strings=True), encoding="utf-8")
+
+    def adopt(self, other: "RunFolder", stages: Sequence[str], evaluations: Sequence[str]) -> None:
+        """Start as a copy of another run's first stages, and of those of its evaluations that are named."""
+        files.write_json(self._state, {k: v for k, v in files.read_json(other._state).items() if k in _INHERITED})
+        files.write_lines(self._metrics, (row for row in files.read_lines(other._metrics) if row["stage"] in stages))
+        files.write_json(self._results, [row for row in files.read_json(other._results) if row["stage"] in evaluations])
+        places = [f"{kind}/{name}" for kind in ("stages", "rollouts") for name in stages]
+        for place in places + [f"evals/{name}" for name in evaluations]:
+            if (other.path / place).exists():
+                shutil.copytree(other.path / place, self.path / place, copy_function=_link_weights)
 
     def remember_engine(self, choose: Callable[[], dict[str, Any]], ranks: int) -> dict[str, Any]:
         """The choices that the run first made on this many ranks, so that a resume computes the same numbers."""
@@ -204,7 +218,7 @@ class RunFolder:
 
 def _is_free(key: str) -> bool:
     parts = key.split(".")
-    return parts[0] in _FREE_KEYS or (parts[-1] in _FREE_KEYS and parts[:-1] != ["stage"])
+    return parts[0] in INCIDENTAL_KEYS or (parts[-1] in INCIDENTAL_KEYS and parts[:-1] != ["stage"])
 
 
 def _link_weights(source: str, target: str) -> None:

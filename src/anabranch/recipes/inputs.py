@@ -32,9 +32,11 @@ class Inputs:
         return stream_demonstrations(self._recipe.training_data(stage), avoid=self._avoid)
 
     def texts(self) -> Iterator[str]:
-        """All that the stages train on, for a tokenizer to learn from."""
-        for stage in self._recipe.stage:
-            for row in self.rows(stage):
+        """What a new tokenizer learns from."""
+        scratch = self._recipe.model.scratch
+        named = [stream_demonstrations(data, avoid=self._avoid) for data in scratch.data] if scratch else []
+        for rows in named or map(self.rows, self._recipe.stage):
+            for row in rows:
                 yield from (row.text, row.response or "")
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from anabranch.grammar import tags_for
 from anabranch.model import architecture, sources
 from anabranch.model.codec import Codec
 from anabranch.model.model import load_codec
@@ -39,9 +40,8 @@ def plan(
         rows.append(
             {"name": stage.name, "kind": stage.kind, "rows": size.rows, **steps, "longest": size.longest} | memory
         )
-    if any(settings.sampling_of(stage).fork != "never" for stage in settings.stage):
-        codec = codec.with_tags()
-    asked = settings.evaluated_as(settings.stage[-1], bool(codec.grammar.tags))
+    codec = codec.with_tags(max((tags_for(settings.sampling_of(stage)) for stage in settings.stage), key=len))
+    asked = settings.evaluated_as(settings.stage[-1], codec.grammar)
     for name, problems in inputs.benchmarks.items():
         samples, longest = settings.eval.samples_for(name), longest_sampled(settings, problems, codec, context, *asked)
         memory = estimator.evaluation(longest).to_row()

@@ -8,13 +8,14 @@ from pydantic import Field, field_validator, model_validator
 from anabranch.data import Data
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.settings import EvalSettings
+from anabranch.grammar import Grammar
 from anabranch.model.settings import Lora, Sharding
 from anabranch.settings import Decoding, EngineSettings, Join, Prompt, Sampling, Settings, suggest
 from anabranch.training.settings import STAGE_KINDS, AnyStage, GrpoStage, OfflineStage, Stage
 
 
 class Scratch(Settings):
-    """A Llama with random weights, and a tokenizer learnt from the recipe's training data."""
+    """A Llama with random weights, and a tokenizer learnt from training data."""
 
     layers: int = Field(default=3, ge=1)
     """Decoder layers."""
@@ -24,6 +25,8 @@ class Scratch(Settings):
     """Attention heads."""
     vocabulary: int = Field(default=320, ge=257)
     """Most tokens, of which 256 are the bytes."""
+    data: list[Data] = Field(default_factory=list)
+    """Demonstrations for the tokenizer to learn from; by default all stages' data."""
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -103,13 +106,17 @@ class Recipe(Settings):
         changes = stage.sampling.given() if stage else {}
         return Sampling.parse(self.sampling.given() | changes | {"join": self.model.join, "seed": self.seed})
 
-    def evaluated_as(self, stage: Stage | None, has_tags: bool) -> tuple[Prompt, Sampling]:
+    def evaluated_as(self, stage: Stage | None, grammar: Grammar) -> tuple[Prompt, Sampling]:
+        """Until a stage has added the tags that the recipe asks for, the model is evaluated without them."""
         prompt = self.prompt_of(stage).replace(**self.eval.prompt.given() if self.eval.prompt else {})
         sampling = self.sampling_of(stage).replace(**self.eval.sampling_changes)
-        if has_tags:
-            return prompt, sampling
-        untagged = prompt.replace(template="baseline") if prompt.template == "parallel" else prompt
-        return untagged, sampling.replace(fork="never")
+        if not grammar.can_plan and sampling.plan:
+            sampling = sampling.replace(plan=False)
+            prompt = prompt.replace(template="parallel") if prompt.template == "planned" else prompt
+        if not grammar.tags:
+            sampling = sampling.replace(fork="never")
+            prompt = prompt.replace(template="baseline") if prompt.template == "parallel" else prompt
+        return prompt, sampling
 
     @property
     def evaluation(self) -> EvalSettings:

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +14,7 @@ import torch
 from anabranch.evaluation.evaluate import run_evaluation
 from anabranch.evaluation.scores import Score
 from anabranch.grading import Grader
+from anabranch.grammar import tags_for
 from anabranch.model import lora
 from anabranch.model.devices import choose_precision
 from anabranch.model.model import Model, load_for_training, read_defaults
@@ -115,7 +116,7 @@ class _Runner:
         ranks.on_first(lambda: folder.tidy(recipe))
         finished = ranks.on_first(lambda: [s.name for s in recipe.stage if folder.stage_model(s.name).exists()])
         waiting = recipe.stage[len(finished) :]
-        model = self._load(finished, tags=False)
+        model = self._load(finished, tags=())
         prepared = prepare(recipe, self._inputs, waiting, model.codec, model.context, folder.path)
         ranks.on_first(lambda: folder.begin(recipe))
         if ranks.first:
@@ -126,13 +127,13 @@ class _Runner:
         if self._evaluate(model, recipe.stage[len(finished) - 1] if finished else None) or not waiting:
             self.report()
         for stage in waiting:
-            if recipe.sampling_of(stage).fork != "never" and not model.has_tags:
+            if not model.codec.grammar.has(tags := tags_for(recipe.sampling_of(stage))):
                 if model.shards or model.adapter:  # Neither can take new rows, so the tags go in while loading.
                     del model
                     gc.collect()
-                    model = self._load(finished, tags=True)
+                    model = self._load(finished, tags=tags)
                 else:
-                    model.add_tags()
+                    model.add_tags(tags)
             model.prompt, model.sampling = recipe.prompt_of(stage), recipe.sampling_of(stage)
             advice = f"To hold the model and its optimiser, {memory.TO_HOLD_THE_MODEL}."
             with Grader() as grader, memory.advising(f"starting stage {stage.name}", advice):
@@ -154,7 +155,7 @@ class _Runner:
             except Exception as error:
                 log.warning(f"The run is sound, but its report could not be written: {error!r}")
 
-    def _load(self, finished: list[str], *, tags: bool) -> Model:
+    def _load(self, finished: list[str], *, tags: Sequence[str]) -> Model:
         recipe, settings = self._recipe, self._recipe.model
         precision = choose_precision(settings.precision, self._device)
         sharded = self._ranks.size > 1 or recipe.sharding.offload
@@ -163,10 +164,11 @@ class _Runner:
             if source := self._folder.stage_model(finished[-1]) if finished else settings.name:
                 return load_for_training(source, where, precision, tags=tags, lora=settings.lora, seed=recipe.seed)
             assert settings.scratch is not None
-            shape, texts, device = settings.scratch.model_dump(), self._inputs.texts(), str(self._device)
+            shape = settings.scratch.model_dump(exclude={"data"})
+            texts, device = self._inputs.texts(), str(self._device)
             model = scratch_model(texts, **shape, seed=recipe.seed, device=device, precision=settings.precision)
             if tags:
-                model.add_tags()
+                model.add_tags(tags)
             if isinstance(where, Layout):
                 model.shard(where)
             return model
@@ -177,7 +179,7 @@ class _Runner:
         name = stage.name if stage else "base"
         if not benchmarks or ranks.on_first(lambda: name in folder.results()):
             return False
-        settings = recipe.eval, *recipe.evaluated_as(stage, model.has_tags)
+        settings = recipe.eval, *recipe.evaluated_as(stage, model.codec.grammar)
         with self._samplers().on(model) as (policy, sampler):
             found = run_evaluation(
                 policy, sampler, benchmarks, *settings, folder.evaluation(name), f"eval {name}", ranks

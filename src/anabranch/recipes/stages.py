@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from anabranch.errors import AnabranchError
 from anabranch.grading import Grader
+from anabranch.grammar import tags_for
 from anabranch.model.codec import Codec
 from anabranch.model.model import Model
 from anabranch.problem import Problem
@@ -51,10 +52,10 @@ def prepare(
     """Read each stage's data as it will be when the stage comes, so that no fault waits for hours to show."""
     prepared, checked = {}, set()
     for stage in stages:
-        if recipe.sampling_of(stage).fork != "never" and not codec.grammar.tags:
-            codec = codec.with_tags()
+        if not codec.grammar.has(tags := tags_for(recipe.sampling_of(stage))):
+            codec = codec.with_tags(tags)
         prepared[stage.name] = _prepare(stage, recipe, inputs, codec, context, spools)
-        prompt, sampling = recipe.evaluated_as(stage, bool(codec.grammar.tags))
+        prompt, sampling = recipe.evaluated_as(stage, codec.grammar)
         if inputs.benchmarks and (case := repr((prompt, sampling))) not in checked:
             checked.add(case)
             problems = (problem for problems in inputs.benchmarks.values() for problem in problems)

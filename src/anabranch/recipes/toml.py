@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from anabranch.data import Data
 from anabranch.data.sources import split_path
@@ -13,36 +13,55 @@ from anabranch.errors import AnabranchError
 from anabranch.recipes.recipe import Recipe
 from anabranch.settings import Decoding, Prompt, Settings, read_template, suggest
 
-_BUILT_IN = resources.files("anabranch.recipes") / "builtin"
 # The key that a plain string stands for, in settings that are either a string or a table.
 _SHORT_FORMS = {"data": "source", "prompt": "template"}
 
 
-def built_in_recipes() -> dict[str, str]:
-    """Each name with its description."""
-    names = sorted(file.name.removesuffix(".toml") for file in _BUILT_IN.iterdir() if file.name.endswith(".toml"))
-    return {name: tomllib.loads((_BUILT_IN / f"{name}.toml").read_text("utf-8"))["description"] for name in names}
+class BuiltIn(NamedTuple):
+    """The TOML files that a package ships in its `builtin` folder."""
+
+    package: str
+    noun: str
+
+    def descriptions(self) -> dict[str, str]:
+        return {name: tomllib.loads(text)["description"] for name, text in self._texts().items()}
+
+    def text(self, name: str) -> str:
+        if name not in (texts := self._texts()):
+            raise AnabranchError(f"'{name}' is neither a file nor a built-in {self.noun}. {suggest(name, texts)}")
+        return texts[name]
+
+    def _texts(self) -> dict[str, str]:
+        found = (file for file in (resources.files(self.package) / "builtin").iterdir() if file.name.endswith(".toml"))
+        return dict(sorted((file.name.removesuffix(".toml"), file.read_text("utf-8")) for file in found))
 
 
-def recipe_text(name: str) -> str:
-    if name not in (names := built_in_recipes()):
-        raise AnabranchError(f"'{name}' is neither a file nor a built-in recipe. {suggest(name, names)}")
-    return (_BUILT_IN / f"{name}.toml").read_text("utf-8")
+RECIPES = BuiltIn("anabranch.recipes", "recipe")
 
 
 def load_recipe(source: str | Path | Mapping[str, Any], changes: Mapping[str, Any] | None = None) -> Recipe:
     """Paths in a file are relative to it, and otherwise to the working directory."""
     here = Path.cwd()
+    values, folder = read_recipe(source, here)
+    return Recipe.parse(with_changes(values, changes or {}, (here, folder)))
+
+
+def read_recipe(source: str | Path | Mapping[str, Any], here: Path) -> tuple[dict[str, Any], Path]:
+    """A recipe's unchecked values with their paths made absolute, and the folder that they were relative to."""
     if isinstance(source, Mapping):
         values, folder = dict(source), here
-    elif Path(source).is_file():
-        values, folder = read_toml(Path(source)), Path(source).absolute().parent
+    elif (here / source).is_file():
+        values, folder = read_toml(here / source), (here / source).absolute().parent
     else:
-        values, folder = tomllib.loads(recipe_text(str(source))), here
-    values = _anchored(values, (folder, here))
-    for key, value in (changes or {}).items():
+        values, folder = tomllib.loads(RECIPES.text(str(source))), here
+    return _anchored(values, (folder, here)), folder
+
+
+def with_changes(values: dict[str, Any], changes: Mapping[str, Any], folders: Sequence[Path]) -> dict[str, Any]:
+    """A path in a change is relative to the first of the folders that has it."""
+    for key, value in changes.items():
         values = _changed(values, key.split("."), value, key)
-    return Recipe.parse(_anchored(values, (here, folder)))
+    return _anchored(values, folders)
 
 
 def read_toml(path: Path) -> dict[str, Any]:

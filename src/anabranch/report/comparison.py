@@ -1,25 +1,26 @@
 """Scores groups of evaluations on the problems that all of them have, and against a baseline."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
-from anabranch import files
 from anabranch.errors import AnabranchError
 from anabranch.evaluation import behaviour, statistics
 from anabranch.evaluation.statistics import Estimate
 from anabranch.report import tables
 from anabranch.report.groups import Member
+from anabranch.report.outcomes import Outcome, Sample, mean_of, read_samples, vote_of
 from anabranch.report.redaction import redacted
 from anabranch.report.tables import Cell, Table
 from anabranch.report.typeset import visible
 
 VERSION = 1
 _DIFFERENCE = "difference in points"
+_VOTING = " Every other group answers by majority vote, on about the tokens that {} spends on one response."
+_SHORT_OF_BUDGET = 0.8
 Groups = Mapping[str, Sequence[Member]]
 
 
@@ -75,22 +76,12 @@ class Comparison:
         }
 
 
-class _Outcome(NamedTuple):
-    """The means over one problem's samples."""
-
-    samples: int
-    correct: float | None
-    parallel_ratio: float
-    total_tokens: float
-    critical_tokens: float
-
-
-_Outcomes = list[list[_Outcome]]
+_Outcomes = list[list[Outcome]]
 """One group on one benchmark, as [seeds, problems]."""
 
 
-def score_groups(groups: Groups, baseline: str) -> Comparison:
-    read = {name: [_read(member) for member in members] for name, members in groups.items()}
+def score_groups(groups: Groups, baseline: str, vote: bool = False) -> Comparison:
+    read = {name: [read_samples(member) for member in members] for name, members in groups.items()}
     everyone = [benchmarks for members in read.values() for benchmarks in members]
     warnings = [*_unlike_runs(groups), *_unlike_protocols(groups)]
     shared: dict[str, dict[str, _Outcomes]] = {}
@@ -102,13 +93,16 @@ def score_groups(groups: Groups, baseline: str) -> Comparison:
         if len(keys) < (most := len({key for each in everyone for key in each[data]})):
             warnings.append(f"Of the {most} problems of {data}, only the {len(keys)} that all have are compared.")
         if keys:
-            shared[data] = {name: [[each[data][key] for key in keys] for each in own] for name, own in read.items()}
+            samples = {name: [[each[data][key] for key in keys] for each in own] for name, own in read.items()}
+            shared[data] = {name: [list(map(mean_of, run)) for run in runs] for name, runs in samples.items()}
+            if vote:
+                warnings += _let_vote(shared[data], samples, baseline, data)
+            else:
+                counts = {name: [len(run[0]) for run in runs] for name, runs in samples.items()}
+                warnings += _differing(f"the number of samples on {data}", counts)
     if not shared:
         reasons = " ".join(warning for warning in warnings if "left out" in warning or "are compared" in warning)
         raise AnabranchError(visible(f"The evaluations have no problem in common. {reasons}"))
-    for data, outcomes in shared.items():
-        samples = {name: [run[0].samples for run in runs] for name, runs in outcomes.items()}
-        warnings += _differing(f"the number of samples on {data}", samples)
     parts = [(data, [data]) for data in shared] + [("average", list(shared))] * (len(shared) > 1)
     scores = [
         _score(groups, name, baseline, title, {data: shared[data] for data in among})
@@ -121,7 +115,7 @@ def score_groups(groups: Groups, baseline: str) -> Comparison:
         groups={name: [member.traces.parent for member in members] for name, members in groups.items()},
         baseline=baseline,
         scores=scores,
-        covers=visible(_covers(groups, baseline)),
+        covers=visible(_covers(groups, baseline) + _VOTING.format(baseline) * vote),
         warnings=list(map(visible, warnings)),
     )
 
@@ -153,25 +147,16 @@ def points(difference: Estimate) -> Cell:
     return Cell(value, f"{low} to {high}", "good" if difference.low > 0 else "bad" if difference.high < 0 else "")
 
 
-def _read(member: Member) -> dict[str, dict[bytes, _Outcome]]:
-    """A problem is known by its text and its gold. Ids are often row numbers, which other files have too."""
-    samples = {score.data: score.responses // score.problems for score in member.scores}
-    rows = defaultdict(list)
-    try:
-        for row in files.read_lines(member.traces):
-            # An evaluation that was run again with fewer samples or benchmarks keeps its earlier traces.
-            if row["sample"] < samples.get(row["benchmark"], 0):
-                key = hashlib.blake2b(ascii((row["problem"], row["answer"])).encode(), digest_size=12).digest()
-                correct = None if row["verdict"] is None else row["verdict"] == "correct"
-                parallel = not set(row["grammar"]["tags"][:1]).isdisjoint(row["ids"])
-                rows[row["benchmark"], key].append((correct, parallel, row["total_tokens"], row["critical_tokens"]))
-    except KeyError as error:
-        raise AnabranchError(f"A trace in {member.traces} has no {error}.") from None
-    outcomes: dict[str, dict[bytes, _Outcome]] = {data: {} for data in samples}
-    for (data, key), own in rows.items():
-        verdicts, *others = zip(*own, strict=True)
-        outcomes[data][key] = _Outcome(len(own), None if None in verdicts else fmean(verdicts), *map(fmean, others))
-    return outcomes
+def _let_vote(
+    outcomes: dict[str, _Outcomes], samples: Mapping[str, list[list[list[Sample]]]], baseline: str, data: str
+) -> Iterator[str]:
+    """Replace the other groups' outcomes by their votes, and yield a warning for each that has too few samples."""
+    budgets = [fmean(each.total_tokens for each in runs) for runs in zip(*outcomes[baseline], strict=True)]
+    for name in filter(baseline.__ne__, samples):
+        outcomes[name] = [list(map(vote_of, run, budgets)) for run in samples[name]]
+        drawn = fmean(sum(each.total_tokens for each in problem) for run in samples[name] for problem in run)
+        if drawn < _SHORT_OF_BUDGET * fmean(budgets):
+            yield f"On {data}, {name} has too few samples to spend as many tokens as {baseline}."
 
 
 def _score(

@@ -27,24 +27,26 @@ def compare(
     *,
     baseline: Location | None = None,
     stage: str | None = None,
+    vote: bool = False,
     out: str | Path | None = None,
 ) -> Comparison:
     """Compare folders of runs or evaluations, on the problems that all of them have.
 
     In a list, those that differ only in seed form a group; a mapping names its own groups. `baseline` is a group's
     name or one of its folders, and by default the first. A run counts by its evaluation after `stage`, or else by its
-    last. Given `out`, a page is written there.
+    last. With `vote`, every group but the baseline answers each problem by a majority of as many samples as cost what
+    one response of the baseline does. Given `out`, a page is written there.
     """
     if out is not None:
         check_page(Path(out))
     groups = find_groups(runs, stage)
-    comparison = score_groups(groups, find_baseline(groups, baseline))
+    comparison = score_groups(groups, find_baseline(groups, baseline), vote)
     for warning in comparison.warnings:
         log.warning(warning)
-    return comparison if out is None else replace(comparison, page=_write(comparison, groups, Path(out)))
+    return comparison if out is None else replace(comparison, page=write_comparison(comparison, groups, Path(out)))
 
 
-def _write(comparison: Comparison, groups: Groups, out: Path) -> Path:
+def write_comparison(comparison: Comparison, groups: Groups, out: Path, title: str = "Comparison") -> Path:
     colours = {name: colour(number) for number, name in enumerate(groups)}
     overall = comparison.scores[-len(groups) :]
     charts = [
@@ -58,7 +60,7 @@ def _write(comparison: Comparison, groups: Groups, out: Path) -> Path:
     return write_page(
         out,
         "comparison.html",
-        title="Comparison",
+        title=title,
         kind="comparison",
         comparison=comparison,
         colours=colours,

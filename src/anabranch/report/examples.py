@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, groupby, islice, zip_longest
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
@@ -138,7 +139,7 @@ def _example(source: str, row: dict[str, Any], responses: list[Response]) -> Exa
 def _response(when: str, row: dict[str, Any]) -> Response:
     text = (row.get("prefill") or "") + row["text"]
     try:
-        parts = markup.parse(text)
+        parts = markup.parse(text, plans=row.get("sampling", {}).get("plan", False))
     except FormatError:
         parts = [text]
     extracted = row.get("extracted")
@@ -156,16 +157,21 @@ def _response(when: str, row: dict[str, Any]) -> Response:
 
 
 def _shortened(parts: list[str | markup.Block]) -> list[str | markup.Block]:
-    texts = (text for part in parts for text in ([part] if isinstance(part, str) else [*part.paths, part.summary]))
+    texts = (
+        text
+        for part in parts
+        for text in ([part] if isinstance(part, str) else [*part.plan, *part.paths, part.summary])
+    )
     lengths, room, most = sorted(map(len, texts)), CHARACTERS, CHARACTERS
     for i, length in enumerate(lengths):  # Short parts stay whole, and the long ones share what is left.
         if length > (most := room // (len(lengths) - i)):
             break
         room -= length
+    clip = partial(_clipped, most=most)
     return [
-        _clipped(part, most)
+        clip(part)
         if isinstance(part, str)
-        else markup.Block(tuple(_clipped(path, most) for path in part.paths), _clipped(part.summary, most))
+        else markup.Block(tuple(map(clip, part.paths)), clip(part.summary), tuple(map(clip, part.plan)))
         for part in parts
     ]
 

@@ -10,12 +10,9 @@ from anabranch import files
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.scores import Score
 from anabranch.report.folders import Folder, read_folder
-from anabranch.settings import Prompt, Sampling, suggest
+from anabranch.settings import INCIDENTAL_KEYS, Prompt, Sampling, suggest
 
 Location = str | Path
-# Keys of a recipe that say where it ran or what it kept, and not what it learnt.
-_INCIDENTAL = {"seed", "description", "engine", "device", "micro_batch_tokens", "checkpoint_activations", "save_every"}
-_INCIDENTAL |= {"keep_rollouts", "keep_checkpoints", "sharding", "track"}
 _SEED_SUFFIX = re.compile(r"(?:[-_./ ]|\b)(?:seed|s)?[-_=]?\d*$")
 
 
@@ -152,6 +149,6 @@ def _names(runs: Sequence[str], stage: str, with_stage: bool) -> tuple[str, str]
 def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in table.items():
-        if key not in _INCIDENTAL or prefix == "stage.":
+        if key not in (*INCIDENTAL_KEYS, "seed") or prefix == "stage.":
             flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
     return flat

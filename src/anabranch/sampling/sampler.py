@@ -6,7 +6,7 @@ from typing import Protocol
 
 from anabranch.draft import Draft
 from anabranch.errors import AnabranchError
-from anabranch.grammar import Grammar
+from anabranch.grammar import Grammar, tags_for
 from anabranch.model.codec import Codec
 from anabranch.problem import Problem
 from anabranch.settings import Prompt, Sampling
@@ -53,6 +53,8 @@ class Sampler(Protocol):
 def check_sampling(grammar: Grammar, sampling: Sampling) -> None:
     if sampling.fork != "never" and not grammar.tags:
         raise AnabranchError(f"This model has no tags, so fork cannot be '{sampling.fork}'. Train it first.")
+    if not grammar.has(tags_for(sampling)):
+        raise AnabranchError("This model has not learnt to plan. Train it with plan = true first.")
     if sampling.fork == "always" and not grammar.can_fork(sampling, used=0, blocks=0):
         raise AnabranchError(
             f"fork = 'always' needs room for a block of {sampling.paths} paths, and max_tokens = "

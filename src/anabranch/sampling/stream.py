@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Literal, NamedTuple
 
 from anabranch.draft import TRUNK, Branch
-from anabranch.grammar import PARALLEL, PATH, SUMMARY, SUMMARY_END
+from anabranch.grammar import NEXT, PARALLEL, PATH, PLAN, SUMMARY, SUMMARY_END
 from anabranch.model.codec import Codec, Decoder
 from anabranch.sampling.engine import Drawn, Engine
 from anabranch.sampling.sampler import Request
@@ -19,8 +19,8 @@ from anabranch.sampling.scheduler import Job
 from anabranch.trace import Trace
 
 Alternatives = Sequence[tuple[int, float]]
-Part = Literal["main", "path", "summary"]
-_OPENS: dict[str, Part] = {PATH: "path", SUMMARY: "summary", SUMMARY_END: "main"}
+Part = Literal["main", "plan", "path", "summary"]
+_OPENS: dict[str, Part] = {PLAN: "plan", NEXT: "plan", PATH: "path", SUMMARY: "summary", SUMMARY_END: "main"}
 
 
 class Token(NamedTuple):
@@ -37,9 +37,11 @@ class Token(NamedTuple):
     path: int
     """From 1 in each block, and 0 outside the paths."""
     part: Part | None
-    """None for what the runtime puts between the parts."""
+    """None for what the runtime puts between the parts, and for the item that it copies to the start of a path."""
     closes: bool
     """It is the tag that ends its part."""
+    item: int = 0
+    """In a plan, the path that it describes."""
 
 
 class Piece(NamedTuple):
@@ -48,6 +50,7 @@ class Piece(NamedTuple):
     block: int
     part: Part
     path: int
+    """Each item of a plan is a part of its own, with the number of its path."""
     text: str
     closed: bool
 
@@ -72,7 +75,7 @@ class Follower:
         self._codec = codec
         self._trunk = _Lane(job.draft.trunk, Decoder(codec), "main")
         self._paths: list[_Lane] = []
-        self._blocks = 0
+        self._blocks = self._item = 0
         self._history: list[tuple[int, int, float]] = []
         self._forced_start = self._read_lanes({})
 
@@ -118,9 +121,12 @@ class Follower:
             if tag:
                 lane.part = _OPENS.get(tag)
             alternatives = () if logprob is None else others[branch]
-            place = self._blocks, branch.path, before or lane.part, bool(tag and before)
+            part = None if logprob is None and not tag else before or lane.part
+            self._item = 1 if tag == PLAN else self._item
+            place = self._blocks, branch.path, part, bool(tag and before), self._item * (part == "plan")
             tokens.append(Token(token, logprob, alternatives, lane.decoder.add(token), tag, *place))
             self._blocks += tag == PARALLEL
+            self._item += tag == NEXT
         lane.seen = len(branch.ids)
         return tokens
 
@@ -166,9 +172,9 @@ class Tally:
 
 def pieces(tokens: Iterable[Token]) -> list[Piece]:
     return [
-        Piece(token.block, token.part, token.path, token.text.removesuffix(token.tag or ""), token.closes)
-        for token in tokens
-        if token.part and token.text
+        Piece(each.block, each.part, each.item or each.path, each.text.removesuffix(each.tag or ""), each.closes)
+        for each in tokens
+        if each.part and each.text
     ]
 
 

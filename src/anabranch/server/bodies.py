@@ -70,6 +70,7 @@ class Body(_Strict):
     min_tokens: Count | None = None
     max_blocks: Count | None = None
     paths: Annotated[int, Field(ge=1, le=MAX_PATHS)] | None = None
+    plan: bool | None = None
     fork: Literal["model", "always", "never"] | None = None
     join: Join | None = None
 

@@ -62,7 +62,7 @@ class Corpus:
             trace = Trace.from_row({**columns, **named})
             if (
                 max(trace.ids) < codec.size
-                and trace.grammar.tags in ((), codec.grammar.tags)
+                and trace.grammar.tags == codec.grammar.tags[: len(trace.grammar.tags)]
                 and codec.decode(trace.ids) == trace.text
             ):
                 if trace.spans and trace.join != self.sampling.join:

@@ -151,7 +151,7 @@ class Rollouts:
             "entropy": (behaviour.mean(-logprob for each in sampled for logprob in each), sum(map(len, sampled))),
         }
         for name, value in behaviour.shape(traces).items():
-            figures[name] = value, blocks if name == "block_position" else len(traces)
+            figures[name] = value, blocks if name in ("width", "block_position") else len(traces)
         return Group(
             place=place,
             lengths=[0 if mask else len(each) for each, mask in zip(sampled, masked, strict=True)],

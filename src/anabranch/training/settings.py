@@ -1,7 +1,8 @@
 """The settings of a recipe's stages."""
 
 import math
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -112,7 +113,7 @@ class GrpoStage(Stage):
     entropy_bonus: float = Field(default=0.0, ge=0)
     """The weight of a bonus for the entropy of each token's distribution."""
     scale_advantages: bool = True
-    """Divide a group's advantages by its rewards' standard deviation. Dr. GRPO does not."""
+    """Divide a group's advantages by its rewards' standard deviation. Off by default under the `latency` reward."""
     average: Literal["tokens", "responses", "budget"] | None = None
     """The loss is a mean over `tokens` (default), over `responses` (GSPO's default), or over their whole `budget`."""
     dynamic_sampling: int = Field(default=0, ge=0)
@@ -131,6 +132,15 @@ class GrpoStage(Stage):
     """Stop if sampler and trainer differ by more; by default 0.001 in fp32, 0.05 in half precision, 0.1 on servers."""
     keep_rollouts: int = Field(default=2, ge=0)
     """Groups of each step whose traces are saved."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unscaled_for_latency(cls, values: Any) -> Any:
+        """In a group that is all correct, scaling would make the small bonus count as much as being right."""
+        reward = values.get("reward") if isinstance(values, Mapping) else None
+        phases = reward if isinstance(reward, list | tuple) else [reward]
+        names = (each.get("reward") if isinstance(each, Mapping) else getattr(each, "reward", each) for each in phases)
+        return {"scale_advantages": False, **values} if "latency" in names else values
 
     @model_validator(mode="after")
     def _check_mini_batches(self) -> Self:

@@ -54,6 +54,7 @@ async function connect() {
     else if (field.name in model.sampling) field.placeholder = model.sampling[field.name];
     field.disabled = !model.has_tags && ["fork", "paths"].includes(field.name);
   }
+  byId("width").textContent = model.sampling.plan ? "Most paths" : "Paths";
   byId("problem").focus();
 }
 
@@ -78,7 +79,7 @@ function arrange(block) {
   block.classList.toggle("framed", rows > 1 || paths === 1);
 }
 
-// The parts of one response. A block takes as many paths as arrive for it.
+// The parts of one response. A block takes as many paths as arrive for it, and a plan's item heads its path's card.
 class Drawing {
   parts = new Map();
   blocks = new Map();
@@ -87,17 +88,20 @@ class Drawing {
     const place = `${piece.block} ${piece.part} ${piece.path}`;
     if (!this.parts.has(place)) {
       if (piece.part === "main" && !piece.text.trim()) return;
-      this.parts.set(place, { card: this.open(piece), text: "" });
+      const planned = piece.part === "path" && this.parts.get(`${piece.block} plan ${piece.path}`);
+      const card = planned ? planned.node.parentNode : this.open(piece);
+      this.parts.set(place, { node: card.querySelector(piece.part === "plan" ? ".item" : ":scope > :last-child"), text: "" });
     }
     const part = this.parts.get(place);
     part.text += visible(piece.text);
-    part.card.lastChild.textContent = part.text.trim();
-    part.card.classList.toggle("open", !piece.closed);
+    part.node.textContent = part.text.trim();
+    part.node.classList.toggle("open", !piece.closed);
   }
 
   open({ block, part, path }) {
-    const card = element("div", `card part ${part}`);
-    if (part !== "main") card.append(element("h2", "", path ? `${part} ${path}` : part));
+    const card = element("div", `card part ${path ? "path" : part}`);
+    if (part !== "main") card.append(element("h2", "", path ? `path ${path}` : part));
+    if (part === "plan") card.append(element("div", "text item"));
     card.append(element("div", "text"));
     if (!path) {
       this.blocks.get(block)?.classList.add("joined");

@@ -1,0 +1,66 @@
+"""`anabranch study` and `anabranch studies`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from anabranch.cli.flags import Changes, Json, Nproc, parse_change
+from anabranch.cli.report import show_comparison
+from anabranch.cli.run import plan_line, show_built_in, training
+
+
+def study(
+    study: Annotated[str, typer.Argument(help="A built-in name or a TOML file.")],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The study's folder; by default runs/NAME.")] = None,
+    changes: Changes = None,
+    arms: Annotated[list[str] | None, typer.Option("--arm", metavar="NAME", help="Run only these arms.")] = None,
+    seeds: Annotated[list[int] | None, typer.Option("--seed", metavar="S", help="Replace the study's seeds.")] = None,
+    nproc: Nproc = 1,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check each arm and its data, estimate the memory, and stop.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    from anabranch.studies.study import load_study
+
+    settings = dict(map(parse_change, changes or ()))
+    design = load_study(study, settings)  # A mistyped key need not wait for torch to load.
+    chosen = design.chosen(arms)
+    if dry_run:
+        from anabranch.recipes.plan import plan
+
+        plans = {arm: plan(design.recipes[arm], nproc=nproc) for arm in chosen}
+        lines = (f"{arm}/{plan_line(row)}" for arm, rows in plans.items() for row in rows)
+        print(json.dumps(plans, indent=2) if as_json else "\n".join(lines))
+    elif nproc > 1:
+        from anabranch.cli.launch import launch
+
+        given = {"set": changes, "arm": arms, "seed": seeds, "out": out and [out]}
+        options = [f"--{flag}={value}" for flag, values in given.items() for value in values or ()]
+        raise typer.Exit(launch(["study", *options, *["--json"] * as_json, "--", study], nproc))
+    else:
+        from anabranch.model.ranks import launched_rank
+        from anabranch.progress import log
+        from anabranch.studies.run import run_study
+
+        with training():
+            found = run_study(study, out=out, changes=settings, arms=arms, seeds=seeds)
+        if launched_rank():
+            return
+        if as_json:
+            print(json.dumps({name: each.to_json() for name, each in found.comparisons.items()}, indent=2))
+        else:
+            for name, comparison in found.comparisons.items():
+                print(f"\n== {name} ==")
+                show_comparison(comparison)
+        log.info(f"Each comparison has a page in {found.folder}.")
+
+
+def studies(
+    name: Annotated[str | None, typer.Argument(help="The study to print.")] = None, as_json: Json = False
+) -> None:
+    from anabranch.studies.study import STUDIES
+
+    show_built_in(STUDIES, name, as_json)

@@ -1,0 +1,1 @@
+"""Studies: several recipes and seeds in one file, run together and compared."""
