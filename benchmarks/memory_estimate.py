@@ -13,7 +13,7 @@ from transformers import Qwen2Config, Qwen3Config
 import anabranch
 from anabranch.cli.flags import parse_change
 from anabranch.recipes.estimate import Estimator
-from anabranch.recipes.plan import plan
+from anabranch.recipes.dry_run import dry_run
 from anabranch.recipes.stages import Size
 from anabranch.recipes.toml import load_recipe
 
@@ -62,7 +62,7 @@ def measure(*changes):
     with tempfile.TemporaryDirectory() as folder:
         anabranch.run(RECIPE, out=folder, changes=changes)
     measured = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-    (row,) = plan(RECIPE, changes=changes)
+    (row,) = dry_run(RECIPE, changes=changes)
     print(f"estimated {row['memory_gb']:.2f} GB {row['parts_gb']}")
     print(f"measured {measured:.2f} GB; the estimate is off by {row['memory_gb'] / measured - 1:+.0%}")
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from anabranch.model.model import Model as Model
     from anabranch.model.model import load_model as load_model
     from anabranch.problem import Problem as Problem
-    from anabranch.recipes.plan import plan as plan
+    from anabranch.recipes.dry_run import dry_run as dry_run
     from anabranch.recipes.run import Run as Run
     from anabranch.recipes.run import run as run
     from anabranch.report import Comparison as Comparison
@@ -48,7 +48,7 @@ _MODULES = {
     "inference": ["evaluate", "generate"],
     "model.model": ["Model", "load_model"],
     "problem": ["Problem"],
-    "recipes.plan": ["plan"],
+    "recipes.dry_run": ["dry_run"],
     "recipes.run": ["Run", "run"],
     "report": ["Comparison", "GroupScore", "compare", "write_report"],
     "server.server": ["Server"],

@@ -31,10 +31,10 @@ def run(
     settings = dict(map(parse_change, changes or ()))
     load_recipe(recipe, settings)  # A mistyped key need not wait for torch to load.
     if dry_run:
-        from anabranch.recipes.plan import plan
+        from anabranch.recipes.dry_run import dry_run as check
 
-        rows = plan(recipe, changes=settings, nproc=nproc, nodes=nodes)
-        print(json.dumps(rows, indent=2) if as_json else "\n".join(map(plan_line, rows)))
+        rows = check(recipe, changes=settings, nproc=nproc, nodes=nodes)
+        print(json.dumps(rows, indent=2) if as_json else "\n".join(map(size_line, rows)))
     elif nodes > 1:
         raise AnabranchError("--nodes is for --dry-run. Start a run on several machines with torchrun.")
     elif nproc > 1:
@@ -79,7 +79,7 @@ def training() -> Iterator[None]:
         raise typer.Exit(128 + stop.args[0]) from None
 
 
-def plan_line(row: dict[str, Any]) -> str:
+def size_line(row: dict[str, Any]) -> str:
     sizes = ", ".join(f"{key} {row[key]}" for key in ("rows", "steps", "samples") if key in row)
     parts = ", ".join(f"{name} {size:.1f}" for name, size in row["parts_gb"].items() if size >= 0.05)
     host = f", and {row['host_gb']:.1f} GB of the host's for each" if "host_gb" in row else ""

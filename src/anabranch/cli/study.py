@@ -8,7 +8,7 @@ import typer
 
 from anabranch.cli.flags import Changes, Json, Nproc, parse_change
 from anabranch.cli.report import show_comparison
-from anabranch.cli.run import plan_line, show_built_in, training
+from anabranch.cli.run import show_built_in, size_line, training
 
 
 def study(
@@ -29,11 +29,11 @@ def study(
     design = load_study(study, settings)  # A mistyped key need not wait for torch to load.
     chosen = design.chosen(arms)
     if dry_run:
-        from anabranch.recipes.plan import plan
+        from anabranch.recipes.dry_run import dry_run as check
 
-        plans = {arm: plan(design.recipes[arm], nproc=nproc) for arm in chosen}
-        lines = (f"{arm}/{plan_line(row)}" for arm, rows in plans.items() for row in rows)
-        print(json.dumps(plans, indent=2) if as_json else "\n".join(lines))
+        sizes = {arm: check(design.recipes[arm], nproc=nproc) for arm in chosen}
+        lines = (f"{arm}/{size_line(row)}" for arm, rows in sizes.items() for row in rows)
+        print(json.dumps(sizes, indent=2) if as_json else "\n".join(lines))
     elif nproc > 1:
         from anabranch.cli.launch import launch
 

@@ -16,7 +16,7 @@ from anabranch.recipes.run import complete_recipe
 from anabranch.recipes.stages import longest_sampled, prepare
 
 
-def plan(
+def dry_run(
     recipe: str | Path | Mapping[str, Any],
     *,
     changes: Mapping[str, Any] | None = None,
