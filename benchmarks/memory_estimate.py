@@ -12,8 +12,8 @@ from transformers import Qwen2Config, Qwen3Config
 
 import anabranch
 from anabranch.cli.flags import parse_change
-from anabranch.recipes.estimate import Estimator
 from anabranch.recipes.dry_run import dry_run
+from anabranch.recipes.estimate import Estimator
 from anabranch.recipes.stages import Size
 from anabranch.recipes.toml import load_recipe
 

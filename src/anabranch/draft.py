@@ -48,13 +48,14 @@ class Draft:
         self.blocks = 0
         self._items: list[list[int]] = []
         """Those of the block's plan that are complete."""
-        self._item_start = 0
+        self._item_start = self._widest = 0
         self.finish: Literal["stop", "length"] = "stop"
         if sampling.fork == "always":
             self.push(self.trunk, grammar.id_of(PARALLEL), None)
 
     def allowed(self, branch: Branch) -> int:
-        return self.grammar.allowed(branch.state, self.sampling, len(self.trunk.ids), self.blocks, len(self._items))
+        spare = self._widest - 1 - len(self._items)
+        return self.grammar.allowed(branch.state, self.sampling, len(self.trunk.ids), self.blocks, spare)
 
     def push(self, branch: Branch, token: int, logprob: float | None) -> None:
         branch.write(token, logprob)
@@ -90,6 +91,7 @@ class Draft:
         if not self.sampling.plan:
             self._fork([[]] * self.sampling.paths)
             return
+        self._widest = self.grammar.widest(self.sampling, len(trunk.ids))
         trunk.state = State.PLAN
         trunk.limit = len(trunk.ids) + self.grammar.plan_budget(self.sampling, len(trunk.ids))
         trunk.write(self.grammar.id_of(PLAN))

@@ -161,10 +161,10 @@ class Grammar:
                 opened = i
         return spans
 
-    def path_budget(self, decoding: Decoding, used: int, width: int | None = None) -> int:
+    def path_budget(self, decoding: Decoding, used: int, width: int) -> int:
         """Most tokens in each path, with its tags and without its item, once `used` tokens are spent."""
         left = decoding.max_tokens - used
-        return (left - left // 4 - len(self.join_ids)) // (width or decoding.paths)
+        return (left - left // 4 - len(self.join_ids)) // width
 
     def plan_budget(self, decoding: Decoding, used: int) -> int:
         """Most tokens in a plan, its tags included, once `used` tokens up to `<Parallel>` are spent."""
@@ -175,31 +175,42 @@ class Grammar:
         return (decoding.max_tokens - used) // 2
 
     def can_fork(self, decoding: Decoding, used: int, blocks: int) -> bool:
-        used += 1
-        if decoding.plan:  # The longest plan, and its items again at the start of the paths
-            used += (decoding.max_tokens - used) // 2 + decoding.paths * len(self.newline)
+        narrowest = min(decoding.paths, 2) if decoding.plan else decoding.paths
         return (
             bool(self.tags)
             and decoding.fork != "never"
             and blocks < decoding.max_blocks
-            and self.path_budget(decoding, used) >= MIN_PATH_TOKENS
+            and self._has_room(decoding, used + 1, narrowest)
         )
 
-    def allowed(self, state: State, decoding: Decoding, used: int, blocks: int, items: int = 0) -> int:
-        """The `ALLOW_` bits for the next token, after `used` tokens, `blocks` blocks and a plan's first `items`."""
+    def widest(self, decoding: Decoding, used: int) -> int:
+        """Most items in a plan, once `used` tokens up to `<Parallel>` are spent."""
+        return sum(self._has_room(decoding, used, width) for width in range(1, decoding.paths + 1))
+
+    def _has_room(self, decoding: Decoding, used: int, width: int) -> bool:
+        if decoding.plan:  # The longest plan, and its items again at the start of the paths
+            used += (decoding.max_tokens - used) // 2 + width * len(self.newline)
+        return self.path_budget(decoding, used, width) >= MIN_PATH_TOKENS
+
+    def allowed(self, state: State, decoding: Decoding, used: int, blocks: int, spare: int = 0) -> int:
+        """The `ALLOW_` bits for the next token, after `used` tokens and `blocks` blocks.
+
+        `spare` is how many more items the plan that is being written may open.
+        """
         if state is State.PATH:
             return ALLOW_PATH_END
         if state is State.SUMMARY:
             return ALLOW_SUMMARY_END
         if state is State.PLAN:
-            return ALLOW_PLAN_END | ALLOW_NEXT * (items + 1 < decoding.paths)
+            return ALLOW_PLAN_END | ALLOW_NEXT * (spare > 0)
         return ALLOW_END * (used >= decoding.min_tokens) | ALLOW_FORK * self.can_fork(decoding, used, blocks)
 
     def replay(self, ids: Sequence[int], decoding: Decoding) -> list[int]:
         """The `ALLOW_` bits under which each sampled token of a response was drawn."""
-        bits, blocks, items = [], 0, 0
+        bits, blocks, spare = [], 0, 0
         for used, (token, state) in enumerate(zip(ids, self.states(ids), strict=True)):
-            bits.append(self.allowed(state, decoding, used, blocks, items))
-            tag = self.tag_of.get(token)
-            blocks, items = (blocks + 1, 0) if tag == PARALLEL else (blocks, items + (tag == NEXT))
+            bits.append(self.allowed(state, decoding, used, blocks, spare))
+            if (tag := self.tag_of.get(token)) == PARALLEL:
+                blocks, spare = blocks + 1, self.widest(decoding, used + 1) - 1
+            spare -= tag == NEXT
         return bits

@@ -9,6 +9,7 @@ from anabranch.settings import MAX_PATHS
 
 TAG_PATTERN = re.compile(f"({'|'.join(TAGS)})")
 ALL_TAGS_PATTERN = re.compile(f"({'|'.join(ALL_TAGS)})")
+_UNWANTED_PLAN = "a plan, without plan = true"
 
 
 class Block(NamedTuple):
@@ -42,7 +43,7 @@ def parse(text: str, *, plans: bool = False) -> list[str | Block]:
     plan: list[str] = []
     for state, prose in zip(walk(pieces[1::2]), pieces[::2], strict=True):
         if state not in FREE_STATES and prose.strip():
-            raise FormatError("a plan, without plan = true" if PLAN in prose else "prose between structural tags")
+            raise FormatError(_UNWANTED_PLAN if PLAN in prose else "prose between structural tags")
         if state is State.MAIN and prose:
             parts.append(prose)
         elif state is State.PLAN:
@@ -53,6 +54,16 @@ def parse(text: str, *, plans: bool = False) -> list[str | Block]:
             parts.append(_block(paths, prose, plan))
             paths, plan = [], []
     return parts
+
+
+def parse_demonstration(text: str, *, plans: bool) -> list[str | Block]:
+    """`parse`, for text from elsewhere, which may set a plan's items on lines of their own."""
+    return [part if isinstance(part, str) else _tidy(part) for part in parse(text, plans=plans)]
+
+
+def check_plans(parts: Iterable[str | Block], expected: bool) -> None:
+    if any(isinstance(part, Block) and bool(part.plan) != expected for part in parts):
+        raise FormatError("a block without a plan" if expected else _UNWANTED_PLAN)
 
 
 def render(parts: Iterable[str | Block], *, told: bool = True) -> str:
@@ -78,6 +89,11 @@ def _block(paths: list[str], summary: str, plan: list[str]) -> Block:
         raise FormatError("a plan without one item for each path")
     own = (path.removeprefix(f"{item}\n") for item, path in zip(plan, paths, strict=False))
     return Block(tuple(own if plan else paths), summary, tuple(plan))
+
+
+def _tidy(block: Block) -> Block:
+    plan = [item.strip() for item in block.plan]
+    return block if tuple(plan) == block.plan else _block(list(block.paths), block.summary, plan)
 
 
 def _render_block(block: Block, told: bool) -> str:

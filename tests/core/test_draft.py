@@ -97,8 +97,9 @@ def test_a_plan_opens_a_path_for_each_item_and_tells_it_its_own():
     assert {path.segment.start for path in draft.open} == {3 + 8}
 
 
-def test_a_plan_stops_at_the_most_paths():
-    draft = start(plan=True, paths=2, fork="always")
+@pytest.mark.parametrize("limit", [{"paths": 2}, {"paths": 16, "max_tokens": 60}])
+def test_a_plan_stops_at_the_most_paths_that_are_allowed_or_fit(limit):
+    draft = start(plan=True, fork="always", **limit)
     assert draft.allowed(draft.trunk) == ALLOW_NEXT | ALLOW_PLAN_END
     draft.push(draft.trunk, NEXT, -1.0)
     assert draft.allowed(draft.trunk) == ALLOW_PLAN_END

@@ -166,15 +166,15 @@ def test_voters_get_the_tokens_of_one_baseline_response(cli, tmp_path):
         verdict = "correct" if answer == "2" else "wrong"
         return made_up.trace(problem, sample, text="", verdict=verdict, extracted=answer)
 
-    # The baseline spends 14 tokens, so the first three samples of 4 vote. A fourth would come no nearer.
-    ballots = {0: "32233", 1: "23422", 2: "33222"}
+    # The baseline spends 14 tokens and a sample 4, so half of the votes have three voters, and half have four.
+    ballots = {0: "223223", 1: "332222", 2: "333333"}
     traces = [replace(voter(p, s, answer), ids=[9] * 4) for p, own in ballots.items() for s, answer in enumerate(own)]
     paths = made_up.evaluation(tmp_path / "paths", made_up.solving([0], problems=3, samples=1))
     votes = made_up.evaluation(tmp_path / "votes", traces[::-1])
     code, out, error = cli("compare", paths, votes, "--vote", "--json", "--out", tmp_path / "page.html")
     ours, theirs = json.loads(out)["scores"]
-    assert (code, ours["total_tokens"], theirs["total_tokens"], theirs["critical_tokens"]) == (0, 14, 12, 4)
-    assert theirs["accuracy"] == pytest.approx((1 + 1 / 3 + 0) / 3)
+    assert (code, ours["total_tokens"], theirs["total_tokens"], theirs["critical_tokens"]) == (0, 14, 14, 4)
+    assert theirs["accuracy"] == pytest.approx((1 + 0.5 + 0) / 3)
     assert "samples" not in error
     few = made_up.evaluation(tmp_path / "few", [each for each in traces if each.sample < 2])
-    assert "few has too few samples" in compare([paths, few], vote=True).warnings[0]
+    assert "few needs 4 samples" in compare([paths, few], vote=True).warnings[0]

@@ -13,7 +13,7 @@ from anabranch import AnabranchError, files
 from anabranch.recipes.recipe import Recipe
 from anabranch.recipes.toml import load_recipe
 from anabranch.studies import sharing
-from anabranch.studies.study import STUDIES, load_study
+from anabranch.studies.study import STUDIES, Arm, load_study
 from anabranch.training.grpo import Grpo
 from anabranch.training.sft import Sft
 
@@ -38,7 +38,7 @@ STUDY = {
         {"name": "seen", "stages": ["plain", "cold"], "set": {"model.join": "reencode"}},
         {"name": "start", "like": "seen", "stages": ["plain"]},
         {"name": "votes", "like": "merge", "set": {"eval.samples": 3}},
-        {"name": "untrained", "at": "base"},
+        {"name": "untrained", "untrained": True},
     ],
     "question": [
         {"name": "rate", "arms": ["slow", "merge"]},
@@ -80,6 +80,8 @@ def assert_same_run(one, other):
     assert forked.metrics(one) == forked.metrics(other)
     weights = [load_file(each / "model" / "model.safetensors") for each in (one, other)]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
+    results = ([row | {"seconds": 0} for row in files.read_json(each / "results.json")] for each in (one, other))
+    assert next(results) == next(results)
     assert files.read_json(one / "model/anabranch.json") == files.read_json(other / "model/anabranch.json")
 
 
@@ -92,11 +94,12 @@ def test_it_ends_in_a_comparison_for_each_question(found):
     everyone = found.comparisons["all"]
     assert [(score.group, score.seeds) for score in everyone.scores] == [(arm["name"], 2) for arm in STUDY["arm"]]
     assert everyone.groups["untrained"] == [found.folder / f"seed-{seed}/untrained/evals/base" for seed in (0, 1)]
+    assert not (found.folder / "seed-0/untrained/stages").exists()
     assert "majority vote" in found.comparisons["vote"].page.read_text()
     assert files.read_json(found.folder / "comparisons.json")["rate"] == found.comparisons["rate"].to_json()
 
 
-@pytest.mark.parametrize("arm", ["slow", "seen", "start"])
+@pytest.mark.parametrize("arm", ["slow", "seen", "start", "votes"])
 def test_an_arm_that_shares_stages_is_the_run_that_it_would_have_been_alone(found, arm, tmp_path):
     shared = found.folder / "seed-1" / arm
     assert_same_run(anabranch.run(shared / "recipe.toml", out=tmp_path).folder, shared)
@@ -127,6 +130,15 @@ def test_a_moved_study_only_compares_and_a_changed_one_is_refused_before_any_wor
     assert "another stage.rl.batch" in error
 
 
+def test_a_last_stage_that_was_shared_can_be_lengthened(study, found, tmp_path):
+    moved = shutil.copytree(found.folder, tmp_path / "moved")
+    stored = (moved / "comparisons.json").read_text()
+    anabranch.run_study(study, out=moved, seeds=[0], arms=["merge", "votes"], changes={"stage.rl.steps": 3})
+    assert forked.metrics(moved / "seed-0/votes") == forked.metrics(moved / "seed-0/merge")
+    assert forked.metrics(moved / "seed-0/votes")[-1]["step"] == 3
+    assert (moved / "comparisons.json").read_text() == stored
+
+
 def on_two_ranks(study, out):
     with forked.without_reports():
         anabranch.run_study(study, out=out, seeds=[0], arms=["merge", "slow"])
@@ -137,13 +149,12 @@ def test_two_ranks_run_a_study_as_one_does(study, found, tmp_path):
     assert forked.metrics(tmp_path / "seed-0/slow")[:4] == forked.metrics(tmp_path / "seed-0/merge")[:4]
     losses = ([row["loss"] for row in forked.metrics(each / "seed-0/slow")[:4]] for each in (tmp_path, found.folder))
     assert next(losses) == pytest.approx(next(losses), rel=1e-3)
-    assert (tmp_path / "all.html").exists()
+    assert (tmp_path / "partial/all.html").exists()
 
 
 def shared_stages(changes, base=None):
     recipes = [load_recipe("quickstart", (base or {}) | own) for own in ({}, changes)]
-    steps = [[step.training for step in sharing._steps(recipe)] for recipe in recipes]
-    return sharing.shared_length(*steps) - 1
+    return sharing.overlap(*(sharing.Trial(Arm(name="a"), recipe, None) for recipe in recipes)).trained - 1
 
 
 @pytest.mark.parametrize(
@@ -174,7 +185,6 @@ def test_a_stage_is_shared_only_where_nothing_that_it_learns_from_differs(change
         ({"arm": [{"name": "a", "stages": ["hrad"]}]}, "Arm a: .* Did you mean 'hard'"),
         ({"arm": [{"name": "a", "set": {"stage.hard.lrr": 1}}]}, "Arm a: .* Did you mean 'lr'"),
         ({"arm": [{"name": "a", "stages": ["easy"], "set": {"stage.hard.lr": 1}}]}, "no entry is called 'hard'"),
-        ({"arm": [{"name": "a", "at": "end"}]}, "no stage is called 'end'"),
         ({"set": {"stage.hrad.lr": 1}}, "no arm has that stage"),
         ({"set": {"seed": 1}}, "seeds"),
         ({"set": {"eval.data": []}}, "nothing to compare"),
@@ -192,7 +202,7 @@ def test_mistakes_show_before_any_work(changes, message, tmp_path):
 @pytest.mark.parametrize("name", STUDIES.descriptions())
 def test_built_in_studies_load_and_no_two_arms_are_the_same(cli, name):
     design = load_study(name)
-    arms = [(Recipe.parse(design.recipes[arm.name]), arm.at) for arm in design.study.arm]
+    arms = [(Recipe.parse(design.recipes[arm.name]), arm.untrained) for arm in design.study.arm]
     assert all(arms.count(arm) == 1 for arm in arms)
     assert name in cli("studies")[1]
     assert cli("studies", name)[1] == STUDIES.text(name)

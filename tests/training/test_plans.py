@@ -7,7 +7,7 @@ import pytest
 import anabranch
 import forked
 import tiny
-from anabranch import AnabranchError, Problem, coldstart, markup, scoring
+from anabranch import AnabranchError, Problem, coldstart, files, markup, scoring
 from anabranch.data import load_demonstrations, load_problems
 from anabranch.draft import Draft
 from anabranch.grammar import FormatError
@@ -69,10 +69,12 @@ def test_a_demonstration_is_what_the_runtime_would_have_written(join):
     assert len(scoring.as_demonstration(trace).labels) == len(trace.ids) - forced * (join == "merge")
 
 
-def test_the_data_check_takes_plans():
-    rows = [{"problem": "1", "response": f"{text}\nFinal Answer: 8"} for text in (TEXT, TEXT.replace("<Next>3", ""))]
-    report = coldstart.check(rows)
-    assert (report.usable, report.rejected) == (1, {"a plan without one item for each path": 1})
+def test_the_data_check_takes_plans(tmp_path):
+    texts = TEXT.replace("<Next>", "\n<Next> "), TEXT.replace("<Next>3", ""), TEXT + forked.BLOCK
+    rows = [{"problem": "1", "response": f"{text}\nFinal Answer: 8"} for text in texts]
+    report = coldstart.check(rows, out=tmp_path / "kept.jsonl")
+    assert report.rejected == {"a plan without one item for each path": 1, "a block without a plan": 1}
+    assert [row["response"] for row in files.read_lines(tmp_path / "kept.jsonl")] == [f"{TEXT}\nFinal Answer: 8"]
 
 
 def test_the_parts_task_has_the_same_problems_in_each_style_and_none_in_two_splits():

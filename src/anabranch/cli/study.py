@@ -23,7 +23,7 @@ def study(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    from anabranch.studies.study import load_study
+    from anabranch.studies.study import EVERY_ARM, load_study
 
     settings = dict(map(parse_change, changes or ()))
     design = load_study(study, settings)  # A mistyped key need not wait for torch to load.
@@ -55,7 +55,7 @@ def study(
             for name, comparison in found.comparisons.items():
                 print(f"\n== {name} ==")
                 show_comparison(comparison)
-        log.info(f"Each comparison has a page in {found.folder}.")
+        log.info(f"The page of all arms is {found.comparisons[EVERY_ARM].page}, and each question's is beside it.")
 
 
 def studies(

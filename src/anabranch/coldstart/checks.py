@@ -41,9 +41,14 @@ def check_finished(reply: Reply, text: str) -> None:
 
 
 def screen(
-    candidates: Sequence[tuple[Problem, Reply]], grader: Grader, *, need_block: bool, check_answer: bool
+    candidates: Sequence[tuple[Problem, Reply]],
+    grader: Grader,
+    *,
+    need_block: bool,
+    check_answer: bool,
+    plan: bool | None = None,
 ) -> tuple[list[Problem], CheckReport]:
-    """The usable replies as demonstrations in the normal form, in order."""
+    """The usable replies as demonstrations in the normal form, in order. Without `plan`, each may plan or not."""
     kept: list[Problem] = []
     rejected = Counter[str]()
     passed = without_block = 0
@@ -54,7 +59,7 @@ def screen(
             without_block += PARALLEL not in text
         try:
             check_finished(reply, text)
-            response = _normal_form(text, need_block)
+            response = _normal_form(text, need_block, bool(_PLANNED.search(text)) if plan is None else plan)
             if check_answer and problem.answer is None:
                 raise FormatError("no gold answer")
         except FormatError as fault:
@@ -69,10 +74,11 @@ def screen(
     return kept, CheckReport(len(candidates), passed, without_block, len(kept), dict(rejected.most_common()))
 
 
-def _normal_form(text: str, need_block: bool) -> str:
+def _normal_form(text: str, need_block: bool, plan: bool) -> str:
     if not markup.passes_stack_check(text):
         raise FormatError("unmatched tags")
-    parts = markup.parse(text, plans=bool(_PLANNED.search(text)))
+    parts = markup.parse_demonstration(text, plans=plan)
+    markup.check_plans(parts, plan)
     blocks = [part for part in parts if isinstance(part, markup.Block)]
     if need_block and not blocks:
         raise FormatError("no block")

@@ -81,7 +81,7 @@ def coldstart(
             kept, report = stitch(replies, grader, paths=sampling.paths, seed=sampling.seed)
         else:
             candidates = [(problem, reply) for problem, own in replies for reply in own]
-            kept, report = screen(candidates, grader, need_block=True, check_answer=check_answer)
+            kept, report = screen(candidates, grader, need_block=True, check_answer=check_answer, plan=sampling.plan)
     _write(out, kept)
     return ColdStart(kept, report, failed)
 

@@ -11,7 +11,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from anabranch import markup
 from anabranch.errors import AnabranchError
-from anabranch.grammar import ALL_TAGS, FREE_STATES, TAGS, FormatError, Grammar
+from anabranch.grammar import ALL_TAGS, FREE_STATES, TAGS, Grammar
 from anabranch.model import prompts
 from anabranch.problem import Problem
 from anabranch.settings import Prompt, Sampling
@@ -111,11 +111,10 @@ class Codec:
         prefill = self.prefill(prompt_ids, prompt.tag_names)
         if prefill and text.lstrip().startswith(prefill):
             text = text.lstrip().removeprefix(prefill).lstrip()
-        parts = markup.parse(text, plans=grammar.can_plan) if grammar.tags else [text]
+        parts = markup.parse_demonstration(text, plans=grammar.can_plan) if grammar.tags else [text]
+        markup.check_plans(parts, sampling.plan)
         ids = [*self.encode(_cut(self._chat_control, markup.render(parts, told=False))), grammar.ends[0]]
         for span in reversed(grammar.spans(ids)):
-            if bool(span.plan) != sampling.plan:
-                raise FormatError("a plan, without plan = true" if span.plan else "a block without a plan")
             # As ids, since the runtime copies ids, and text might be cut into other tokens here.
             for item, path in reversed(list(zip(span.plan, span.paths, strict=False))):
                 ids[path.start + 1 : path.start + 1] = grammar.told(ids[item.start : item.stop])

@@ -65,9 +65,8 @@ def read_adapter(name: str | Path) -> StoredAdapter | None:
     if Path(base).is_absolute() and not Path(base).exists():
         raise AnabranchError(f"{name} is an adapter for {base}, which does not exist. Correct that in {path}.")
     settings = Lora(rank=config["r"], alpha=config["lora_alpha"], targets=sorted(config["target_modules"]))
-    return StoredAdapter(
-        base, settings, str(weights), ALL_TAGS[: max(map(len, rows.values())) - 1]
-    )  # One row is the end token's.
+    tags = max(map(len, rows.values())) - 1  # The other row is the end token's.
+    return StoredAdapter(base, settings, str(weights), ALL_TAGS[:tags])
 
 
 def read_config(name: str | Path) -> Any:

@@ -85,13 +85,13 @@ class RunFolder:
             keys = ", ".join(changed)
             raise AnabranchError(f"{self.path} holds a run with another {keys}. Restore that, or choose another --out.")
 
-    def is_finished(self, recipe: Recipe) -> bool:
-        """Whether every stage is trained, published and evaluated. It refuses what `check` does."""
+    def has_reached(self, recipe: Recipe, stage: str) -> bool:
+        """Whether the last stage, or `base`, is evaluated and has nothing left to do. It refuses what `check` does."""
         self.check(recipe)
-        if not (self.path / "recipe.toml").exists() or not (self.path / "model").exists():
+        if not (self.path / "recipe.toml").exists() or not (stage == "base" or (self.path / "model").exists()):
             return False
         lengthened = self._lengthened(recipe, self._begun(read_toml(self.path / "recipe.toml")))
-        return not lengthened and recipe.stage[-1].name in self.results()
+        return not lengthened and stage in self.results()
 
     def tidy(self, recipe: Recipe) -> None:
         """Clear away what a killed process left, and reopen a finished stage that the recipe has made longer."""
@@ -113,12 +113,13 @@ class RunFolder:
             draft.write_text(tomli_w.dumps(resolved(recipe), multiline_strings=True), encoding="utf-8")
 
     def adopt(self, other: "RunFolder", stages: Sequence[str], evaluations: Sequence[str]) -> None:
-        """Start as a copy of another run's first stages, and of those of its evaluations that are named."""
+        """Start as a copy of another run's first stages, and of its first evaluations."""
         files.write_json(self._state, {k: v for k, v in files.read_json(other._state).items() if k in _INHERITED})
         files.write_lines(self._metrics, (row for row in files.read_lines(other._metrics) if row["stage"] in stages))
         files.write_json(self._results, [row for row in files.read_json(other._results) if row["stage"] in evaluations])
         places = [f"{kind}/{name}" for kind in ("stages", "rollouts") for name in stages]
-        for place in places + [f"evals/{name}" for name in evaluations]:
+        places += [f"evals/{name}" for name in evaluations] + [f"checkpoints/{name}" for name in stages[-1:]]
+        for place in places:
             if (other.path / place).exists():
                 shutil.copytree(other.path / place, self.path / place, copy_function=_link_weights)
 
@@ -223,7 +224,7 @@ def _is_free(key: str) -> bool:
 
 def _link_weights(source: str, target: str) -> None:
     """Weights take no second copy's space. Small files are copied, so that editing one leaves the other."""
-    if source.endswith(".safetensors"):
+    if source.endswith((".safetensors", ".distcp")):
         with suppress(OSError):
             os.link(source, target)
             return

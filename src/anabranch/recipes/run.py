@@ -59,7 +59,11 @@ def run(
     `torchrun`, every rank makes the same call. Ctrl-C and SIGTERM save the run, and then raise `KeyboardInterrupt`.
     """
     folder = RunFolder(Path(out or Path("runs", "run" if isinstance(recipe, Mapping) else Path(recipe).stem)))
-    settings = complete_recipe(recipe, changes)
+    return run_in(folder, complete_recipe(recipe, changes))
+
+
+def run_in(folder: RunFolder, settings: Recipe, *, untrained: bool = False) -> Run:
+    """With `untrained`, it stops after the first evaluation."""
     with interrupts.handled(), joined(settings.model.device, even_alone=settings.sharding.offload) as (ranks, device):
         if not ranks.first:
             log.setLevel(logging.ERROR)  # They would only repeat the first.
@@ -68,7 +72,7 @@ def run(
         with ranks.locked(folder.path), closing(tracking.Trackers()) as trackers:
             runner = _Runner(settings, inputs, folder, ranks, device, trackers)
             try:
-                runner.run()
+                runner.run(untrained)
             except interrupts.Stopped as stop:
                 runner.report()
                 if ranks.all_raise(stop):
@@ -111,11 +115,14 @@ class _Runner:
         copies = 2 + any(isinstance(stage, GrpoStage) and stage.kl for stage in recipe.stage)
         self._samplers = partial(Samplers, recipe.engine, folder.exchange, remember, copies)
 
-    def run(self) -> None:
+    def run(self, untrained: bool) -> None:
         recipe, folder, ranks = self._recipe, self._folder, self._ranks
         ranks.on_first(lambda: folder.tidy(recipe))
         finished = ranks.on_first(lambda: [s.name for s in recipe.stage if folder.stage_model(s.name).exists()])
-        waiting = recipe.stage[len(finished) :]
+        waiting = [] if untrained else recipe.stage[len(finished) :]
+        for count, stage in enumerate([None, *recipe.stage][: len(finished)]):
+            if self._lacks_evaluation(stage):  # Its stages came from a run that was evaluated in another way.
+                self._evaluate(self._load(finished[:count], tags=()), stage)
         model = self._load(finished, tags=())
         prepared = prepare(recipe, self._inputs, waiting, model.codec, model.context, folder.path)
         ranks.on_first(lambda: folder.begin(recipe))
@@ -173,11 +180,15 @@ class _Runner:
                 model.shard(where)
             return model
 
+    def _lacks_evaluation(self, stage: Stage | None) -> bool:
+        name = stage.name if stage else "base"
+        return bool(self._inputs.benchmarks) and self._ranks.on_first(lambda: name not in self._folder.results())
+
     def _evaluate(self, model: Model, stage: Stage | None) -> bool:
         """Whether there was anything left to evaluate."""
         recipe, folder, ranks, benchmarks = self._recipe, self._folder, self._ranks, self._inputs.benchmarks
         name = stage.name if stage else "base"
-        if not benchmarks or ranks.on_first(lambda: name in folder.results()):
+        if not self._lacks_evaluation(stage):
             return False
         settings = recipe.eval, *recipe.evaluated_as(stage, model.codec.grammar)
         with self._samplers().on(model) as (policy, sampler):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from math import ceil
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,8 +20,7 @@ from anabranch.report.typeset import visible
 
 VERSION = 1
 _DIFFERENCE = "difference in points"
-_VOTING = " Every other group answers by majority vote, on about the tokens that {} spends on one response."
-_SHORT_OF_BUDGET = 0.8
+_VOTING = " Every other group answers by majority vote, on the tokens that {} spends on one response."
 Groups = Mapping[str, Sequence[Member]]
 
 
@@ -150,13 +150,17 @@ def points(difference: Estimate) -> Cell:
 def _let_vote(
     outcomes: dict[str, _Outcomes], samples: Mapping[str, list[list[list[Sample]]]], baseline: str, data: str
 ) -> Iterator[str]:
-    """Replace the other groups' outcomes by their votes, and yield a warning for each that has too few samples."""
-    budgets = [fmean(each.total_tokens for each in runs) for runs in zip(*outcomes[baseline], strict=True)]
+    """Replace the other groups' outcomes by their votes, and yield a warning for each that has too few samples.
+
+    The number of voters comes from mean lengths. A sample's own must not decide it, since length hints at being right.
+    """
+    budget = fmean(each.total_tokens for run in outcomes[baseline] for each in run)
     for name in filter(baseline.__ne__, samples):
-        outcomes[name] = [list(map(vote_of, run, budgets)) for run in samples[name]]
-        drawn = fmean(sum(each.total_tokens for each in problem) for run in samples[name] for problem in run)
-        if drawn < _SHORT_OF_BUDGET * fmean(budgets):
-            yield f"On {data}, {name} has too few samples to spend as many tokens as {baseline}."
+        wanted = max(budget / fmean(each.total_tokens for run in outcomes[name] for each in run), 1)
+        drawn = min(len(problem) for run in samples[name] for problem in run)
+        outcomes[name] = [[vote_of(problem, min(wanted, drawn)) for problem in run] for run in samples[name]]
+        if drawn < wanted:
+            yield f"On {data}, {name} has {drawn} samples, and needs {ceil(wanted)} to spend as much as {baseline}."
 
 
 def _score(

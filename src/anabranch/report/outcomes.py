@@ -3,7 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import accumulate
+from math import ceil, floor
 from statistics import fmean
 from typing import NamedTuple
 
@@ -26,11 +26,11 @@ class Sample(NamedTuple):
 class Outcome(NamedTuple):
     """What answering one problem once is worth, and what it costs."""
 
-    samples: int
     correct: float | None
     parallel_ratio: float
     total_tokens: float
     critical_tokens: float
+    samples: int = 1
 
 
 def read_samples(member: Member) -> dict[str, dict[bytes, list[Sample]]]:
@@ -54,20 +54,33 @@ def read_samples(member: Member) -> dict[str, dict[bytes, list[Sample]]]:
 
 
 def mean_of(samples: Sequence[Sample]) -> Outcome:
-    _, verdicts, _, *others = zip(*samples, strict=True)
-    return Outcome(len(samples), None if None in verdicts else fmean(verdicts), *map(fmean, others))
+    alone = [Outcome(each.correct, each.parallel, each.total_tokens, each.critical_tokens) for each in samples]
+    return _mean(alone, [1.0] * len(samples), len(samples))
 
 
-def vote_of(samples: Sequence[Sample], tokens: float) -> Outcome:
-    """The vote of the first samples, as many as come nearest to this many tokens. They run side by side."""
+def vote_of(samples: Sequence[Sample], voters: float) -> Outcome:
+    """The mean over votes of this many samples, which run side by side. 2.3 is 70% votes of two and 30% of three."""
     ordered = sorted(samples, key=lambda each: each.number)
-    spent = list(accumulate(each.total_tokens for each in ordered))
-    voters = ordered[: 1 + spent.index(min(spent, key=lambda total: abs(total - tokens)))]
-    ballots = [(canonical(each.extracted), bool(each.correct)) for each in voters if each.extracted is not None]
+    votes: list[Outcome] = []
+    weights: list[float] = []
+    for size, weight in ((floor(voters), 1 - voters % 1), (ceil(voters), voters % 1)):
+        panels = [ordered[at : at + size] for at in range(0, len(ordered) - size + 1, size)]
+        votes += map(_vote, panels)
+        weights += [weight / len(panels)] * len(panels)
+    return _mean(votes, weights, len(samples))
+
+
+def _vote(panel: Sequence[Sample]) -> Outcome:
+    ballots = [(canonical(each.extracted), bool(each.correct)) for each in panel if each.extracted is not None]
     return Outcome(
-        1,
-        None if voters[0].correct is None else statistics.vote(ballots),
-        fmean(each.parallel for each in voters),
-        spent[len(voters) - 1],
-        max(each.critical_tokens for each in voters),
+        None if panel[0].correct is None else statistics.vote(ballots),
+        fmean(each.parallel for each in panel),
+        sum(each.total_tokens for each in panel),
+        max(each.critical_tokens for each in panel),
     )
+
+
+def _mean(outcomes: Sequence[Outcome], weights: Sequence[float], samples: int) -> Outcome:
+    verdicts, *others, _ = zip(*outcomes, strict=True)
+    parallel, total, critical = (fmean(each, weights) for each in others)
+    return Outcome(None if None in verdicts else fmean(verdicts, weights), parallel, total, critical, samples)

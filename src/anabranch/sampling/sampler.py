@@ -57,8 +57,8 @@ def check_sampling(grammar: Grammar, sampling: Sampling) -> None:
         raise AnabranchError("This model has not learnt to plan. Train it with plan = true first.")
     if sampling.fork == "always" and not grammar.can_fork(sampling, used=0, blocks=0):
         raise AnabranchError(
-            f"fork = 'always' needs room for a block of {sampling.paths} paths, and max_tokens = "
-            f"{sampling.max_tokens} with max_blocks = {sampling.max_blocks} leaves none."
+            f"fork = 'always' needs room for a block, and with paths = {sampling.paths}, max_tokens = "
+            f"{sampling.max_tokens} and max_blocks = {sampling.max_blocks} there is none."
         )
 
 

@@ -1,12 +1,12 @@
 """Runs a study: each arm with each seed, and then the comparisons. Running it again resumes."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from anabranch import files
 from anabranch.data import Data, read_problems
@@ -14,12 +14,14 @@ from anabranch.errors import AnabranchError
 from anabranch.model.ranks import joined
 from anabranch.progress import log
 from anabranch.recipes.folder import RunFolder
-from anabranch.recipes.run import complete_recipe, run
+from anabranch.recipes.run import complete_recipe, run_in
 from anabranch.report.comparison import Comparison, score_groups
 from anabranch.report.comparison_page import write_comparison
 from anabranch.report.groups import find_groups
 from anabranch.studies.sharing import Trial, share
 from anabranch.studies.study import EVERY_ARM, Arm, Design, load_study
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -46,42 +48,51 @@ def run_study(
     """
     design = load_study(study, changes)
     folder = Path(out or Path("runs", "study" if isinstance(study, Mapping) else Path(study).stem))
-    chosen = design.chosen(arms)
-    trials = [
-        _trial(design, arm, seed, folder)
-        for seed in dict.fromkeys(seeds or design.study.seeds)
-        for arm in design.study.arm
-    ]
-    wanted = [trial for trial in trials if trial.arm in chosen]
-    device = wanted[0].recipe.model.device
-    with joined(device) as (ranks, _):
-        done = ranks.on_first(lambda: [_is_finished(trial, trial.arm in chosen) for trial in trials])
-    finished = list(compress(trials, done))
-    waiting = [trial for trial, over in zip(trials, done, strict=True) if trial.arm in chosen and not over]
+    chosen, seeds = design.chosen(arms), list(dict.fromkeys(seeds or design.study.seeds))
+    wanted = [_trial(design, folder, arm, seed) for seed in seeds for arm in design.study.arm if arm.name in chosen]
+    first = partial(_on_first_rank, wanted[0].recipe.model.device)
+    done = first(lambda: list(map(_is_finished, wanted)))
+    waiting = [trial for trial, over in zip(wanted, done, strict=True) if not over]
     _check_data(waiting)
+
+    def begin(trial: Trial, held: ExitStack) -> None:
+        seed_folder, name = trial.folder.path.parent, trial.arm.name
+        held.enter_context(files.locked(seed_folder, name))
+        for draft in seed_folder.glob(f".{name}.[0-9]*.tmp"):
+            shutil.rmtree(draft)
+        share(trial, _finished(design, folder, trial.recipe.seed))
+
     for number, trial in enumerate(waiting, 1):
-        log.info(f"Run {number} of {len(waiting)}: {trial.arm} with seed {trial.recipe.seed}.")
-        with joined(device) as (ranks, _):
-            ranks.on_first(partial(share, trial, finished))
-        run(trial.values, out=trial.folder.path)
-        finished.append(trial)
+        log.info(f"Run {number} of {len(waiting)}: {trial.arm.name} with seed {trial.recipe.seed}.")
+        with ExitStack() as held:
+            first(partial(begin, trial, held))
+            run_in(trial.folder, trial.recipe, untrained=trial.arm.untrained)
+    whole = len(chosen) == len(design.recipes) and set(seeds) == set(design.study.seeds)
+    return Findings(folder, first(lambda: _compare(design, wanted, folder if whole else folder / "partial")))
+
+
+def _on_first_rank(device: str, work: Callable[[], _T]) -> _T:
     with joined(device) as (ranks, _):
-        return Findings(folder, ranks.on_first(lambda: _compare(design, wanted, folder)))
+        return ranks.on_first(work)
 
 
-def _trial(design: Design, arm: Arm, seed: int, folder: Path) -> Trial:
-    values = design.recipes[arm.name] | {"seed": seed}
-    recipe = complete_recipe(values, None)
-    return Trial(
-        arm.name, values, recipe, RunFolder(folder / f"seed-{seed}" / arm.name), arm.at or recipe.stage[-1].name
-    )
+def _trial(design: Design, folder: Path, arm: Arm, seed: int) -> Trial:
+    recipe = complete_recipe(design.recipes[arm.name], {"seed": seed})
+    return Trial(arm, recipe, RunFolder(folder / f"seed-{seed}" / arm.name))
 
 
-def _is_finished(trial: Trial, chosen: bool) -> bool:
-    """An arm that was not chosen can only lend its stages, so it is no fault if its folder holds something else."""
-    with nullcontext() if chosen else suppress(AnabranchError):
-        return trial.folder.is_finished(trial.recipe)
-    return False
+def _is_finished(trial: Trial) -> bool:
+    return trial.folder.has_reached(trial.recipe, trial.steps[-1])
+
+
+def _finished(design: Design, folder: Path, seed: int) -> Iterator[Trial]:
+    """Those that can lend their stages. A fault of one that was not chosen is no concern of this call's."""
+    for arm in design.study.arm:
+        with suppress(AnabranchError):
+            if (folder / f"seed-{seed}" / arm.name).exists() and _is_finished(
+                trial := _trial(design, folder, arm, seed)
+            ):
+                yield trial
 
 
 def _check_data(trials: Sequence[Trial]) -> None:
@@ -97,7 +108,7 @@ def _check_data(trials: Sequence[Trial]) -> None:
 def _compare(design: Design, trials: Sequence[Trial], folder: Path) -> dict[str, Comparison]:
     places: dict[str, list[Path]] = {}
     for trial in trials:
-        places.setdefault(trial.arm, []).append(trial.folder.evaluation(trial.at))
+        places.setdefault(trial.arm.name, []).append(trial.folder.evaluation(trial.steps[-1]))
     everyone, comparisons = find_groups(places, None), {}
     questions = [(EVERY_ARM, list(places), False), *((q.name, q.arms, q.vote) for q in design.study.question)]
     for name, arms, vote in questions:

@@ -11,6 +11,7 @@ from anabranch.progress import log
 from anabranch.recipes.folder import RunFolder
 from anabranch.recipes.recipe import Recipe
 from anabranch.settings import INCIDENTAL_KEYS, Settings
+from anabranch.studies.study import Arm
 from anabranch.training.settings import Stage
 
 _ABOUT_BLOCKS = {"join", "fork", "paths", "plan", "max_blocks"}
@@ -20,72 +21,72 @@ _ABOUT_BLOCKS = {"join", "fork", "paths", "plan", "max_blocks"}
 class Trial(NamedTuple):
     """One arm with one seed."""
 
-    arm: str
-    values: dict[str, Any]
+    arm: Arm
     recipe: Recipe
     folder: RunFolder
-    at: str
-    """The stage whose evaluation counts."""
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [] if self.arm.untrained else list(self.recipe.stage)
+
+    @property
+    def steps(self) -> list[str]:
+        """The names of its evaluations."""
+        return ["base", *(stage.name for stage in self.stages)]
 
 
-class _Step(NamedTuple):
-    """All that decides one step of a run, given the steps before it. The first is the model as it starts."""
+class _Overlap(NamedTuple):
+    """How many steps two runs begin with alike, the model as it starts being the first."""
 
-    name: str
-    training: Any
-    evaluation: Any
+    trained: int
+    evaluated: int
 
 
 def share(trial: Trial, finished: Iterable[Trial]) -> None:
     """Start a new run's folder with the longest beginning that one of the finished runs has in common with it."""
-    if trial.folder.path.exists():
+    overlaps = [(overlap(trial, other), other) for other in finished]
+    (trained, evaluated), other = max(overlaps, key=lambda pair: pair[0], default=((0, 0), trial))
+    stages, names = trial.stages[: max(trained - 1, 0)], trial.steps[1:trained]
+    if trial.folder.path.exists() or not (stages or evaluated):
         return
-    own, best = _steps(trial.recipe), None
-    most = (1, 0)  # The model as it starts is all that is shared so far.
-    for other in finished:
-        theirs = _steps(other.recipe)
-        count = shared_length([step.training for step in own], [step.training for step in theirs])
-        scored = [step.name for step, same in zip(own[:count], theirs, strict=False) if step == same]
-        scored = [name for name in scored if name in other.folder.results()]
-        if trial.at not in scored:  # A run evaluates only from its last finished stage on.
-            count = min(count, 1 + [step.name for step in own].index(trial.at))
-            scored = [step.name for step in own[:count] if step.name in scored]
-        if (count, len(scored)) > most:
-            most, best = (count, len(scored)), (other, scored)
-    if best is None:
-        return
-    (other, scored), stages = best, trial.recipe.stage[: most[0] - 1]
-    names = [stage.name for stage in stages]
-    log.info(f"It shares {', '.join(names) or 'the first evaluation'} with {other.arm}.")
+    log.info(f"It shares {', '.join(names) or 'the first evaluation'} with {other.arm.name}.")
     with files.atomic(trial.folder.path) as draft:
         folder = RunFolder(draft)
-        folder.adopt(other.folder, names, scored)
+        folder.adopt(other.folder, names, trial.steps[:evaluated])
         folder.begin(trial.recipe)
         for stage in stages:
             _own_defaults(folder, trial.recipe, stage)
 
 
-def _steps(recipe: Recipe) -> list[_Step]:
+def overlap(one: Trial, other: Trial) -> _Overlap:
+    (training, scoring), (their_training, their_scoring) = _causes(one), _causes(other)
+    trained = shared_length(training, their_training)
+    return _Overlap(trained, min(trained, shared_length(scoring, their_scoring)))
+
+
+def _causes(trial: Trial) -> tuple[list[Any], list[Any]]:
+    """For each step, all that decides its weights given the steps before it, and all that decides its evaluation."""
+    recipe = trial.recipe
     scratch = None if recipe.model.name else recipe.model.scratch
-    held_out = recipe.evaluation.sources
-    # Overrides count by the keys that they name, since one that names a default still replaces the model's value.
-    overrides = recipe.eval.sampling_changes, recipe.eval.prompt and recipe.eval.prompt.given()
-    evaluation = recipe.evaluation.model_dump(), overrides
 
     def reading(data: Data) -> Any:
-        return data, data.decontaminate and held_out
+        return data, data.decontaminate and recipe.evaluation.sources
 
     start = [recipe.seed, _essence(recipe.model, "join", "prompt"), recipe.engine.remote is None]
     if scratch:
         start += map(reading, scratch.data or map(recipe.training_data, recipe.stage))
-    steps, untagged = [], scratch is not None
-    for stage in (None, *recipe.stage):
+    # Overrides count by the keys that they name, since one that names a default still replaces the model's value.
+    overrides = recipe.eval.sampling_changes, recipe.eval.prompt and recipe.eval.prompt.given()
+    training: list[Any] = [start]
+    scoring, untagged = [], scratch is not None
+    for stage in (None, *trial.stages):
         sampling = recipe.sampling_of(stage)
         untagged = untagged and (stage is None or sampling.fork == "never")
         asked = recipe.prompt_of(stage), sampling.model_dump(exclude=_ABOUT_BLOCKS if untagged else set())
-        training = stage and (_essence(stage, "prompt", "sampling"), reading(recipe.training_data(stage)), asked)
-        steps.append(_Step(stage.name if stage else "base", training or start, (evaluation, asked)))
-    return steps
+        scoring.append((recipe.evaluation.model_dump(), overrides, asked))
+        if stage:
+            training.append((_essence(stage, "prompt", "sampling"), reading(recipe.training_data(stage)), asked))
+    return training, scoring
 
 
 def _essence(settings: Settings, *elsewhere: str) -> dict[str, Any]:

@@ -30,8 +30,8 @@ class Arm(Settings):
     """Which of the recipe's stages to run, in order. A table is a new stage."""
     set: dict[str, Any] = Field(default_factory=dict)
     """Changes to the recipe, under the keys that `--set` takes."""
-    at: str | None = None
-    """The stage whose evaluation counts, or `base`; by default the last."""
+    untrained: bool = False
+    """Only evaluate the model that the recipe starts from."""
 
 
 class Question(Settings):
@@ -107,7 +107,8 @@ def load_study(source: str | Path | Mapping[str, Any], changes: Mapping[str, Any
         try:
             values = _recipe_of(study, arm, folder)
             recipes[arm.name] = with_changes(values, _that_apply(changes, values), (here, folder))
-            _check(arm, Recipe.parse(recipes[arm.name]))
+            if not Recipe.parse(recipes[arm.name]).evaluation.data:
+                raise AnabranchError("its recipe has no [eval], so there would be nothing to compare.")
         except AnabranchError as error:
             raise AnabranchError(f"Arm {arm.name}: {error}") from None
     for key in (*dict(_dotted(study.set)), *changes):
@@ -131,13 +132,6 @@ def _recipe_of(study: Study, arm: Arm, folder: Path) -> dict[str, Any]:
     for inherited in (study.set, *(each.set for each in lineage[:-1])):
         values = with_changes(values, _that_apply(dict(_dotted(inherited)), values), [folder])
     return with_changes(values, dict(_dotted(arm.set)), [folder])
-
-
-def _check(arm: Arm, recipe: Recipe) -> None:
-    if not recipe.evaluation.data:
-        raise AnabranchError("its recipe has no [eval], so there would be nothing to compare.")
-    if arm.at is not None and arm.at not in (names := ["base", *(stage.name for stage in recipe.stage)]):
-        raise AnabranchError(f"at: no stage is called '{arm.at}'. {suggest(arm.at, names)}")
 
 
 def _stages(values: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:
