@@ -38,7 +38,7 @@ SECTIONS = [
 
 def default_of(field):
     if field.is_required():
-        return "required"
+        return "" if "by default" in field.description else "required"
     return "" if field.default_factory or field.default in (None, "") else f"`{json.dumps(field.default)}`"
 
 

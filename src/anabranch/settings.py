@@ -208,6 +208,6 @@ class EngineSettings(Settings):
     max_pass_tokens: int = Field(default=2048, ge=1)
     """Most tokens in one forward pass."""
     kernel: Literal["auto", "plain", "packed", "compiled"] = "auto"
-    """`compiled` is our C or Triton kernels, `packed` takes oneDNN's products on a CPU, and `auto` times them."""
+    """`plain` is PyTorch, `packed` adds oneDNN on a CPU, and `compiled` is our C or Triton. `auto` times them."""
     remote: Remote | None = None
     """Sample on other servers. The keys above are then unused."""

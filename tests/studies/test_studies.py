@@ -125,6 +125,7 @@ def test_a_moved_study_only_compares_and_a_changed_one_is_refused_before_any_wor
     code, out, error = cli("study", study, "--out", moved)
     assert (code, "Run 1" in error) == (0, False)
     assert "== rate ==" in out
+    assert error.count("differ in the number of samples") == 1
     code, _, error = cli("study", study, "--out", moved, "--seed", 5, "--seed", 0, "--set", "stage.rl.batch=2")
     assert (code, (moved / "seed-5").exists()) == (2, False)
     assert "another stage.rl.batch" in error

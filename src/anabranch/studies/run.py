@@ -116,5 +116,7 @@ def _compare(design: Design, trials: Sequence[Trial], folder: Path) -> dict[str,
             groups = {arm: everyone[arm] for arm in arms}
             found = score_groups(groups, arms[0], vote)
             comparisons[name] = replace(found, page=write_comparison(found, groups, folder / f"{name}.html", name))
+    for warning in dict.fromkeys(warning for each in comparisons.values() for warning in each.warnings):
+        log.warning(warning)
     files.write_json(folder / "comparisons.json", {name: each.to_json() for name, each in comparisons.items()})
     return comparisons

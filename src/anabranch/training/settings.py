@@ -21,7 +21,7 @@ class LearnerSettings(Settings):
     lr: float = Field(ge=0)
     """The peak learning rate of AdamW."""
     schedule: Literal["constant", "cosine", "linear"] = "constant"
-    """How the rate falls to `min_lr` after the warm-up."""
+    """`cosine` and `linear` lower the rate to `min_lr` after the warm-up."""
     warmup: float = Field(default=0.0, ge=0, le=1)
     """The share of the steps over which the rate rises."""
     min_lr: float = Field(default=0.0, ge=0)
@@ -42,7 +42,7 @@ class Stage(LearnerSettings):
     """What every kind of stage has."""
 
     name: str = Field(pattern=r"^[A-Za-z0-9][\w-]*$")
-    """Letters, digits, `-` and `_`."""
+    """Letters, digits, `-` and `_`; by default the stage's kind."""
     kind: str
     """`sft`, `grpo` or `offline`."""
     data: Data
@@ -153,7 +153,7 @@ class OfflineStage(Stage):
     """Train on rewarded responses. Given problems, it first selects, samples, verifies and filters them itself."""
 
     loss: Literal["geometric", "rejection"] = "geometric"
-    """The paper's loss, or as a baseline SFT on the positives alone."""
+    """The paper's loss, or `rejection`: the baseline of SFT on the positives alone."""
     max_length: int | None = Field(default=None, ge=2)
     """Drop responses with more tokens than this, prompt included; by default the model's context."""
     pilot: int = Field(default=0, ge=0)
