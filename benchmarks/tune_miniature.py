@@ -15,6 +15,7 @@ SEED = 100
 METHODS = {
     "grpo": ["hard"],
     "seen": ["easy", "hard"],
+    "seen-exact": ["easy", "hard"],
     "unseen-s1": ["hard"],
     "offline": ["offline"],
     "rejection": ["offline"],
