@@ -12,7 +12,7 @@ from pathlib import Path
 import gguf
 import torch
 
-from anabranch.model.model import load_model
+from anabranch.model.loading import load_model
 
 
 def write_gguf(model_folder_or_id, out_path):

@@ -28,7 +28,7 @@ def prompts_of(work, data):
     """As text with the chat template in it, and as ids."""
     from anabranch import Prompt
     from anabranch.data import Data, load_problems
-    from anabranch.model.model import load_codec
+    from anabranch.model.loading import load_codec
 
     codec = load_codec(MODEL)
     problems = load_problems(Data(source=data, limit=100 + work.problems), purpose="train")

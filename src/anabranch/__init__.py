@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from anabranch.grading import grade as grade
     from anabranch.inference import evaluate as evaluate
     from anabranch.inference import generate as generate
+    from anabranch.model.loading import load_model as load_model
     from anabranch.model.model import Model as Model
-    from anabranch.model.model import load_model as load_model
     from anabranch.problem import Problem as Problem
     from anabranch.recipes.dry_run import dry_run as dry_run
     from anabranch.recipes.run import Run as Run
@@ -46,7 +46,8 @@ _MODULES = {
     "export": ["export_model"],
     "grading": ["grade"],
     "inference": ["evaluate", "generate"],
-    "model.model": ["Model", "load_model"],
+    "model.loading": ["load_model"],
+    "model.model": ["Model"],
     "problem": ["Problem"],
     "recipes.dry_run": ["dry_run"],
     "recipes.run": ["Run", "run"],

@@ -8,7 +8,7 @@ import torch
 from anabranch import files
 from anabranch.errors import AnabranchError
 from anabranch.model.devices import choose_precision
-from anabranch.model.model import load_model
+from anabranch.model.loading import load_model
 from anabranch.model.prompts import messages
 from anabranch.problem import Problem
 from anabranch.progress import log

@@ -6,7 +6,7 @@ import torch
 
 import tiny
 from anabranch import Problem, scoring
-from anabranch.model.model import load_for_training
+from anabranch.model.loading import load_for_training
 from anabranch.model.packing import pack
 from anabranch.recipes.estimate import Estimator
 from anabranch.recipes.stages import Size

@@ -14,7 +14,7 @@ import anabranch
 import forked
 from anabranch import AnabranchError, files
 from anabranch.grading.rewards import Reward, RewardError
-from anabranch.model.model import load_for_training
+from anabranch.model.loading import load_for_training
 from anabranch.model.ranks import Ranks, joined
 from anabranch.model.settings import Sharding
 from anabranch.model.sharding import Layout, local

@@ -10,7 +10,7 @@ import anabranch
 import forked
 import tiny
 from anabranch import AnabranchError, scoring
-from anabranch.model.model import load_for_training
+from anabranch.model.loading import load_for_training
 from anabranch.model.settings import Lora
 from anabranch.training.grpo import Grpo
 from anabranch.training.learner import Learner

@@ -75,7 +75,7 @@ class Machine(NamedTuple):
     precision: Annotated[str, typer.Option(metavar="P", help="auto, fp32, bf16 or fp16.")] = "auto"
 
     def load(self, name: str) -> "Model":
-        from anabranch.model.model import load_model
+        from anabranch.model.loading import load_model
 
         return load_model(name, device=self.device, precision=self.precision)
 

@@ -109,7 +109,8 @@ def _local(
     device: str,
     precision: str,
 ) -> Chat:
-    from anabranch.model.model import Model, load_model
+    from anabranch.model.loading import load_model
+    from anabranch.model.model import Model
 
     model = model if isinstance(model, Model) else load_model(model, device=device, precision=precision)
     return LocalChat(model, model.prompt_with(prompt), model.sampling_with(sampling), engine)

@@ -110,6 +110,6 @@ def _connect(settings: Verification) -> Chat:
         from anabranch.sampling.endpoint import EndpointChat
 
         return EndpointChat(settings.endpoint, settings.judge, prompt, sampling, settings.requests)
-    from anabranch.model.model import load_model
+    from anabranch.model.loading import load_model
 
     return LocalChat(load_model(settings.judge), prompt.replace(chat_arguments={"enable_thinking": False}), sampling)

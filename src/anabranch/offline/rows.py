@@ -91,7 +91,7 @@ def token_counter(tokenizer: str | Path | None) -> Callable[[Candidate], int]:
 
     @cache
     def encoder() -> Callable[[str], list[int]]:
-        from anabranch.model.model import load_codec
+        from anabranch.model.loading import load_codec
 
         return load_codec(str(tokenizer)).encode
 

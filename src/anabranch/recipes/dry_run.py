@@ -7,7 +7,7 @@ from typing import Any
 from anabranch.grammar import tags_for
 from anabranch.model import architecture, sources
 from anabranch.model.codec import Codec
-from anabranch.model.model import load_codec
+from anabranch.model.loading import load_codec
 from anabranch.model.scratch import learn_tokenizer, scratch_config
 from anabranch.recipes.estimate import Estimator
 from anabranch.recipes.inputs import Inputs

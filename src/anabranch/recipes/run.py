@@ -17,7 +17,8 @@ from anabranch.grading import Grader
 from anabranch.grammar import tags_for
 from anabranch.model import lora
 from anabranch.model.devices import choose_precision
-from anabranch.model.model import Model, load_for_training, read_defaults
+from anabranch.model.loading import load_for_training, read_defaults
+from anabranch.model.model import Model
 from anabranch.model.ranks import Ranks, joined
 from anabranch.model.scratch import scratch_model
 from anabranch.model.sharding import Layout

@@ -8,7 +8,8 @@ from typing import Self
 import uvicorn
 
 from anabranch.errors import AnabranchError
-from anabranch.model.model import Model, as_model
+from anabranch.model.loading import as_model
+from anabranch.model.model import Model
 from anabranch.progress import log
 from anabranch.sampling.engine import Engine, pool_tokens
 from anabranch.sampling.sampler import check_sampling

@@ -30,7 +30,8 @@ A trainer keeps the servers on its own weights like this:
 
 from pathlib import Path
 
-from anabranch.model.model import Model, as_model
+from anabranch.model.loading import as_model
+from anabranch.model.model import Model
 from anabranch.sampling.engine import Engine
 from anabranch.sampling.remote.sampler import RemoteSampler
 from anabranch.sampling.sampler import Policy, Sampler

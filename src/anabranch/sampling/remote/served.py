@@ -5,7 +5,8 @@ from pathlib import Path
 
 from anabranch.model import architecture, sources
 from anabranch.model.defaults import Defaults
-from anabranch.model.model import Model, load_codec, read_defaults
+from anabranch.model.loading import load_codec, read_defaults
+from anabranch.model.model import Model
 
 _PLACES_READ = 997
 
