@@ -81,7 +81,7 @@ def _plain(value: Any, key: str, overrides: bool, defaults: bool) -> Any:
         if overrides and isinstance(value, Decoding | Prompt):
             value = value.given()
         else:
-            value = {k: v for k, v in value if defaults or v != type(value).model_fields[k].default}
+            value = {k: v for k, v in value if defaults or isinstance(v, Settings) or v != _default(value, k)}
     if isinstance(value, Mapping):
         return {
             k: _plain(v, k, overrides or k in ("stage", "eval"), defaults) for k, v in value.items() if v is not None
@@ -92,6 +92,10 @@ def _plain(value: Any, key: str, overrides: bool, defaults: bool) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(each, key, overrides, defaults) for each in value]
     return f"<function {getattr(value, '__qualname__', type(value).__name__)}>" if callable(value) else value
+
+
+def _default(settings: Settings, key: str) -> Any:
+    return type(settings).model_fields[key].get_default(call_default_factory=True)
 
 
 def _changed(table: Any, path: Sequence[str], value: Any, key: str) -> Any:
