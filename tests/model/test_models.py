@@ -49,6 +49,7 @@ def test_a_saved_model_is_plain_transformers_and_branches_with_no_flags(tmp_path
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     torch.testing.assert_close(plain(ids).logits, tiny.stock(model)(ids).logits)
     assert plain.generation_config.eos_token_id == list(model.codec.grammar.ends)
+    assert len({file.stat().st_mode for file in (tmp_path / "model").iterdir()}) == 1
 
 
 def test_a_model_without_tags_is_sequential_whatever_its_generation_config_says(tmp_path):

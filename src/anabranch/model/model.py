@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -175,6 +176,8 @@ class Model(Defaults):
                     network.transformer.save_pretrained(folder)
                 generation.save_pretrained(folder)
                 tokenizer.save_pretrained(folder)
+            for weights in folder.glob("*.safetensors"):  # They are written for their owner only, whatever the umask.
+                shutil.copymode(folder / sources.DEFAULTS_FILE, weights)
         except Exception as error:
             # Neither of the Rust writers reports a full disk as an OSError.
             if not isinstance(error, SafetensorError) and "os error" not in str(error):
