@@ -16,7 +16,7 @@ from anabranch.errors import AnabranchError
 from anabranch.grading import gold_fault
 from anabranch.problem import Problem
 
-_SIGNS = {"1": 1, "+1": 1, "true": 1, "0": -1, "-1": -1, "false": -1, "correct": 1, "wrong": -1, "no_answer": -1}
+SIGNS = {"1": 1, "+1": 1, "true": 1, "0": -1, "-1": -1, "false": -1, "correct": 1, "wrong": -1, "no_answer": -1}
 
 
 @dataclass
@@ -66,10 +66,10 @@ def sign_of(columns: Mapping[str, Any], where: str) -> int | None:
     """
     cells = Cells(Row(dict(columns), where))
     if (verdict := cells.get("verdict")[1]) not in (MISSING, None, ""):
-        return _SIGNS.get(str(verdict))
+        return SIGNS.get(str(verdict))
     if (reward := cells.get("reward")[1]) in (MISSING, None, ""):
         return None
-    if (sign := _SIGNS.get(str(reward).lower().strip().removesuffix(".0"))) is None:
+    if (sign := SIGNS.get(str(reward).lower().strip().removesuffix(".0"))) is None:
         raise AnabranchError(f"{where}: the reward is {reward!r:.40}, and offline RL takes 1/0 or +1/-1.")
     return sign
 

@@ -8,10 +8,8 @@ from anabranch import files
 from anabranch.data import Data, Source
 from anabranch.errors import AnabranchError
 from anabranch.grading import Grader
-from anabranch.offline.rows import Candidate, Tally, read_candidates, token_counter
+from anabranch.offline.rows import SIGNS, Candidate, Tally, read_candidates, token_counter
 from anabranch.problem import Problem
-
-_SIGN_OF_VERDICT = {"correct": 1, "wrong": -1, "no_answer": -1}
 
 
 @dataclass(slots=True)
@@ -65,7 +63,7 @@ def select(
 def _sign(candidate: Candidate, grader: Grader) -> int | None:
     if (sign := candidate.sign) is not None or candidate.gold is None:
         return sign
-    return _SIGN_OF_VERDICT.get(grader.submit(candidate.text, candidate.gold).result().verdict)
+    return SIGNS.get(grader.submit(candidate.text, candidate.gold).result().verdict)
 
 
 def _why_not(record: _Record, min_mean_tokens: int, attempts: int | None) -> str | None:
