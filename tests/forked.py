@@ -114,7 +114,10 @@ def assert_close_runs(folder, other):
             key: pytest.approx(value, rel=1e-3, abs=1e-5) if isinstance(value, float) else value
             for key, value in expected.items()
         }
-    torch.testing.assert_close(weights(folder), weights(other), atol=1e-4, rtol=0)
+    # Adam makes part of a step out of a gradient that is only rounding, so a single weight may be half a step off.
+    found, expected = weights(folder), weights(other)
+    torch.testing.assert_close(found, expected, atol=5e-4, rtol=0)
+    assert max((found[name] - expected[name]).abs().mean() for name in expected) < 1e-5
 
 
 def metrics(folder):

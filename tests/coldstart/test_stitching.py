@@ -81,13 +81,13 @@ def test_summaries_are_truthful_and_varied(grader):
     kept, report = stitch(replies([18, 18, 18, 20, 20, 21], 200), grader, paths=3, seed=0)
     assert 0 < report.disagreeing < 200
     assert all(each.response.endswith("</Summary>\nFinal Answer: 18") for each in kept)
-    for paths, summary in blocks(kept):
+    for paths, summary, _ in blocks(kept):
         reached = [re.search(r"\d+", path)[0] for path in paths]
         named = re.findall(r"\d\d", summary)
         assert (set(named), named[-1]) == (set(reached), "18")
         assert bool(re.search("More paths|most support|paths that agree", summary)) == (reached.count("18") == 2)
         assert not re.search("check|verif|mistake|error|first|second", summary)
-    assert len({re.sub(r"\d", "", summary) for _, summary in blocks(kept)}) > 30
+    assert len({re.sub(r"\d", "", block.summary) for block in blocks(kept)}) > 30
 
 
 def test_a_demonstration_depends_on_the_seed_and_its_own_problem_alone(grader):

@@ -177,4 +177,4 @@ def test_voters_get_the_tokens_of_one_baseline_response(cli, tmp_path):
     assert theirs["accuracy"] == pytest.approx((1 + 0.5 + 0) / 3)
     assert "samples" not in error
     few = made_up.evaluation(tmp_path / "few", [each for each in traces if each.sample < 2])
-    assert "few needs 4 samples" in compare([paths, few], vote=True).warnings[0]
+    assert "few has 2 samples, and needs 4" in compare([paths, few], vote=True).warnings[0]

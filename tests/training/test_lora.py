@@ -10,6 +10,7 @@ import anabranch
 import forked
 import tiny
 from anabranch import AnabranchError, scoring
+from anabranch.grammar import TAGS
 from anabranch.model.loading import load_for_training
 from anabranch.model.settings import Lora
 from anabranch.training.grpo import Grpo
@@ -113,7 +114,7 @@ def test_another_run_trains_the_adapter_on_or_merges_it(study, tmp_path):
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
 def test_every_adapter_and_tag_row_trains_in_fp32_on_a_base_in_the_compute_precision(tmp_path, precision):
     tiny.model("qwen3", tags=False).save(tmp_path / "base")
-    model = load_for_training(tmp_path / "base", CPU, precision, tags=True, lora=Lora(rank=2))
+    model = load_for_training(tmp_path / "base", CPU, precision, tags=TAGS, lora=Lora(rank=2))
     traces = tiny.sample(model.for_sampling(), tiny.requests(model, 1, 2, fork="always", max_tokens=40))
     learner = Learner(model, LearnerSettings(lr=1e-2, checkpoint_activations=True), 2)
     examples = [scoring.as_sampled(trace) for trace in traces]
