@@ -26,6 +26,8 @@ class Chart:
     """The colour of each name. The page draws it, so that long names wrap."""
     rules: set[float] = field(default_factory=set)
     """Where to draw vertical lines."""
+    rows: int = 0
+    """How many intervals stand one above another. The chart grows to give each a line."""
 
     @property
     def figure(self) -> dict[str, Any]:

@@ -76,7 +76,7 @@ def write_comparison(comparison: Comparison, groups: Groups, out: Path, title: s
 
 def _accuracies(overall: Sequence[GroupScore], colours: Mapping[str, str]) -> Chart:
     axis = named_axis([score.group for score in overall]) | {"range": [len(overall) - 0.5, -0.5]}
-    chart = Chart("Accuracy", "With 95% intervals. Small rings are single seeds.", SHARE, axis)
+    chart = Chart("Accuracy", "With 95% intervals. Small rings are single seeds.", SHARE, axis, rows=len(overall))
     for place, score in enumerate(overall):
         if score.accuracy:
             chart.add_estimates(score.group, colours[score.group], [place], [score.accuracy], across=True)
@@ -98,6 +98,7 @@ def _differences(comparison: Comparison, colours: Mapping[str, str]) -> Chart:
         {"tickformat": ".3~%", "hoverformat": "+.1%", "rangemode": "tozero"},
         named_axis(rows) | {"range": [len(rows) - 0.5, -0.5]},
         rules={0},
+        rows=len(found),
     )
     for score, difference in found:
         nth = others.index(score.group)
