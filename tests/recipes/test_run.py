@@ -11,6 +11,7 @@ import anabranch
 import tiny
 from anabranch import AnabranchError, files
 from anabranch.cli import display
+from anabranch.recipes.folder import RunFolder
 from anabranch.training.grpo import Grpo
 from anabranch.training.sft import Sft
 
@@ -162,6 +163,18 @@ def test_the_command_ends_with_a_table_and_a_trace(cli, study, finished):
     assert all(word in out for word in ("base", "cold", "95% interval"))
     assert any("path 1" in line and "path 2" in line for line in out.splitlines())
     assert json.loads(cli("run", study / "recipe.toml", "--dry-run", "--json")[1])[0]["rows"] == 8
+
+
+def test_the_trace_to_show_is_right_first_and_then_has_agreeing_paths(finished, tmp_path):
+    agreeing = BLOCK.replace("2", "1")
+    traces = [
+        replace(finished.example, sample=sample, text=text, verdict=verdict)
+        for sample, (text, verdict) in enumerate([(agreeing, "wrong"), (BLOCK, "correct"), (agreeing, "correct")])
+    ]
+    folder = RunFolder(tmp_path)
+    for count, best in ((2, 1), (3, 2)):
+        files.write_lines(folder.evaluation("rl") / "traces.jsonl", [trace.to_row() for trace in traces[:count]])
+        assert folder.example("rl").sample == best
 
 
 def test_terminal_escapes_and_markup_show_as_text(finished, capsys):

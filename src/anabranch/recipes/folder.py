@@ -11,6 +11,7 @@ import tomli_w
 
 from anabranch import files
 from anabranch.errors import AnabranchError
+from anabranch.evaluation.behaviour import path_disagreement
 from anabranch.evaluation.scores import Score
 from anabranch.progress import log
 from anabranch.recipes.recipe import Recipe
@@ -192,10 +193,19 @@ class RunFolder:
         files.write_json(self._results, [*files.read_json(self._results), *rows])
 
     def example(self, stage: str) -> Trace | None:
-        """A trace of the stage to show: the first that branches and is correct, or else the nearest to that."""
+        """A trace of the stage to show: the first that branches, is correct and has agreeing paths, or the nearest."""
         paths = [*sorted(self.path.glob(f"rollouts/{stage}/*.jsonl")), *self.evaluation(stage).glob("traces.jsonl")]
         traces = read_traces(paths[-1]) if paths else ()
-        return max(traces, key=lambda trace: (bool(trace.spans), trace.correct, trace.finish == "stop"), default=None)
+        return max(
+            traces,
+            key=lambda trace: (
+                bool(trace.spans),
+                trace.correct,
+                trace.finish == "stop",
+                not path_disagreement([trace]),
+            ),
+            default=None,
+        )
 
     def _begun(self, stored: dict[str, Any]) -> dict[str, dict[str, Any]]:
         """The stored recipe's stages that have left something to go on from."""
