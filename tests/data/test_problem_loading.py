@@ -71,12 +71,15 @@ def test_nothing_left_is_an_error(source, message):
         load_problems(source)
 
 
-def test_a_holdout_puts_each_problem_on_one_side_in_every_stage():
+def test_a_holdout_puts_each_problem_on_one_side_in_every_stage(caplog):
+    caplog.set_level("INFO", "anabranch")
     source = rows(*((f"problem {i}", i) for i in range(1000)), response="working")
     data = Data(source=source, holdout=0.2)
     train, held = texts(load_problems(data, purpose="train")), texts(load_problems(data, purpose="eval"))
     assert sorted(train + held) == sorted(row["problem"] for row in source)
     assert 160 < len(held) < 240
+    assert f"{len(held)} rows of 1,000 held out for evaluation" in caplog.text
+    assert f"{len(train)} rows of 1,000 left for training" in caplog.text
     assert texts(load_demonstrations(data)) == train
     respaced = [row | {"problem": row["problem"].replace(" ", "\n ")} for row in source[::-1]]
     assert [" ".join(text.split()) for text in texts(load_problems(data.replace(source=respaced)))] == held[::-1]

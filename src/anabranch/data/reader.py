@@ -65,7 +65,8 @@ class Reader:
         if len(self.empty) == self.count:
             raise AnabranchError(f"{label}: the problem is empty in every row.")
         if self.other_side:
-            log.info(f"{label}: {counted(self.other_side, 'row')} of {self.count:,} on the other side of the holdout.")
+            use = "left for training" if self.purpose == "eval" else "held out for evaluation"
+            log.info(f"{label}: {counted(self.other_side, 'row')} of {self.count:,} {use}.")
 
     def lacks(self, role: str, what: str) -> AnabranchError:
         found = f" Its columns: {', '.join(self.columns.found)}." if self.columns.found else ""
