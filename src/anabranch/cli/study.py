@@ -31,9 +31,12 @@ def study(
     if dry_run:
         from anabranch.recipes.dry_run import dry_run as check
 
-        sizes = {arm: check(design.recipes[arm], nproc=nproc) for arm in chosen}
-        lines = (f"{arm}/{size_line(row)}" for arm, rows in sizes.items() for row in rows)
-        print(json.dumps(sizes, indent=2) if as_json else "\n".join(lines))
+        sizes = ((arm, check(design.recipes[arm], nproc=nproc)) for arm in chosen)
+        if as_json:
+            print(json.dumps(dict(sizes), indent=2))
+        else:
+            for arm, rows in sizes:
+                print("\n".join(f"{arm}/{size_line(row)}" for row in rows), flush=True)
     elif nproc > 1:
         from anabranch.cli.launch import launch
 
