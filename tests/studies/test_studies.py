@@ -131,6 +131,14 @@ def test_a_moved_study_only_compares_and_a_changed_one_is_refused_before_any_wor
     assert "another stage.rl.batch" in error
 
 
+def test_a_dry_run_sizes_the_chosen_arms_and_writes_nothing(cli, study, tmp_path):
+    arguments = ("study", study, "--out", tmp_path / "out", "--arm", "merge", "--arm", "slow", "--dry-run")
+    code, out, _ = cli(*arguments)
+    assert (code, "merge/rl: grpo" in out, "slow/rl: grpo" in out) == (0, True, True)
+    assert list(json.loads(cli(*arguments, "--json")[1])) == ["merge", "slow"]
+    assert not (tmp_path / "out").exists()
+
+
 def test_a_last_stage_that_was_shared_can_be_lengthened(study, found, tmp_path):
     moved = shutil.copytree(found.folder, tmp_path / "moved")
     stored = (moved / "comparisons.json").read_text()
