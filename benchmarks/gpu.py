@@ -21,11 +21,12 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
-from anabranch import EngineSettings, Model, Problem, scoring
-from anabranch.model.attention import IMPLEMENTATION
-from anabranch.model.devices import choose_device, choose_precision
-from anabranch.sampling.engine import Engine
-from anabranch.sampling.sampler import Request
+from anabranch import EngineSettings, Model, Problem
+from anabranch.core import scoring
+from anabranch.distributed.devices import choose_device, choose_precision
+from anabranch.engine.engine import Engine
+from anabranch.engine.request import Request
+from anabranch.kernels.attention import IMPLEMENTATION
 from anabranch.training.learner import Learner
 from anabranch.training.settings import LearnerSettings
 

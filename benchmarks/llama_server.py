@@ -17,8 +17,9 @@ import httpx
 import torch
 from to_gguf import write_gguf
 
-from anabranch import load_model, read_traces, scoring
-from anabranch.model.packing import pack
+from anabranch import load_model, read_traces
+from anabranch.core import scoring
+from anabranch.training.packing import pack
 
 
 @contextmanager

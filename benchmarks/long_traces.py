@@ -51,7 +51,7 @@ def main():
 
     prompt = text(PROMPT_TOKENS)
     rows = [Problem("p", prompt, response=text(tokens - 1), extra={"reward": reward}) for reward in (1, -1)]
-    corpus = Corpus("long", model.codec, Prompt(template="{problem}"), model.sampling, model.context)
+    corpus = Corpus("long", model.tokenizer, Prompt(template="{problem}"), model.sampling, model.context)
     stage = OfflineStage(name="long", kind="offline", data="-", lr=1e-6, batch=2, checkpoint_activations=True)
     start = time.perf_counter()
     metrics = Offline(model, stage, corpus.rewarded(rows, only_positives=False)).step(1).metrics

@@ -13,8 +13,8 @@ from statistics import fmean
 
 import anabranch
 from anabranch.data import load_problems
-from anabranch.sampling.engine import Engine
-from anabranch.sampling.sampler import requests_for
+from anabranch.engine.engine import Engine
+from anabranch.engine.request import requests_for
 
 
 def main() -> None:

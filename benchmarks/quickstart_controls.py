@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 import anabranch
-from anabranch.files import read_lines
+from anabranch.storage.files import read_lines
 
 CONTROLS = {"same": "arithmetic:mixed-parallel-hasty", "perfect": "arithmetic:mixed-parallel"}
 

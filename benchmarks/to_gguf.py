@@ -36,7 +36,7 @@ def write_gguf(model_folder_or_id, out_path):
     writer.add_rope_dimension_count(config.head_dim)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    add_tokenizer(writer, model.codec, config.vocab_size)
+    add_tokenizer(writer, model.tokenizer, config.vocab_size)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     # A tied head is not among the parameters, and llama.cpp then uses the embedding too.
@@ -55,27 +55,29 @@ def interleaved(weight: torch.Tensor, head_dim: int) -> torch.Tensor:
     return weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
 
 
-def add_tokenizer(writer, codec, rows):
-    tokenizer = codec.tokenizer
-    described = json.loads(tokenizer.backend_tokenizer.to_str())
+def add_tokenizer(writer, tokenizer, rows):
+    hf_tokenizer = tokenizer.hf
+    described = json.loads(hf_tokenizer.backend_tokenizer.to_str())
     if described["model"]["type"] != "BPE" or "ByteLevel" not in json.dumps(described["decoder"]):
-        raise SystemExit(f"The tokenizer of {tokenizer.name_or_path} is not a byte-level BPE.")
-    spare = rows - codec.size
-    kinds = [gguf.TokenType.NORMAL] * codec.size + [gguf.TokenType.UNUSED] * spare
-    for token, entry in tokenizer.added_tokens_decoder.items():
+        raise SystemExit(f"The tokenizer of {hf_tokenizer.name_or_path} is not a byte-level BPE.")
+    spare = rows - tokenizer.size
+    kinds = [gguf.TokenType.NORMAL] * tokenizer.size + [gguf.TokenType.UNUSED] * spare
+    for token, entry in hf_tokenizer.added_tokens_decoder.items():
         kinds[token] = gguf.TokenType.CONTROL if entry.special else gguf.TokenType.USER_DEFINED
     writer.add_tokenizer_model("gpt2")
     # This says only how llama.cpp splits text, and Anabranch sends ids.
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokenizer.convert_ids_to_tokens(range(codec.size)) + [f"[spare {i}]" for i in range(spare)])
+    writer.add_token_list(
+        hf_tokenizer.convert_ids_to_tokens(range(tokenizer.size)) + [f"[spare {i}]" for i in range(spare)]
+    )
     writer.add_token_types(kinds)
     writer.add_token_merges([" ".join(pair) for pair in described["model"]["merges"]])
-    end = codec.grammar.ends[0]
+    end = tokenizer.grammar.ends[0]
     writer.add_eos_token_id(end)
-    writer.add_bos_token_id(end if tokenizer.bos_token_id is None else tokenizer.bos_token_id)
+    writer.add_bos_token_id(end if hf_tokenizer.bos_token_id is None else hf_tokenizer.bos_token_id)
     writer.add_add_bos_token(False)
-    if tokenizer.chat_template:
-        writer.add_chat_template(tokenizer.chat_template)
+    if hf_tokenizer.chat_template:
+        writer.add_chat_template(hf_tokenizer.chat_template)
 
 
 if __name__ == "__main__":

@@ -2,14 +2,15 @@
 
 import json
 
+from anabranch.clients.chat import EndpointSettings
+from anabranch.core.settings import Decoding, EngineSettings, Prompt, Remote
 from anabranch.data import Data
+from anabranch.distributed.settings import Sharding
 from anabranch.evaluation.settings import EvalSettings
 from anabranch.grading.rewards import Phase
-from anabranch.model.settings import Lora, Sharding
+from anabranch.model.settings import Lora
 from anabranch.offline.settings import Verification
 from anabranch.recipes.recipe import ModelSettings, Recipe, Scratch
-from anabranch.sampling.chat import EndpointSettings
-from anabranch.settings import Decoding, EngineSettings, Prompt, Remote
 from anabranch.studies.study import Arm, Question, Study
 from anabranch.training.settings import STAGE_KINDS, Stage
 

@@ -16,8 +16,8 @@ import torch
 from safetensors.torch import load_file
 
 import anabranch
-from anabranch import files
 from anabranch.recipes.run import _Runner
+from anabranch.storage import files
 from anabranch.training.learner import Learner
 
 FULL = bool(os.environ.get("ANABRANCH_TEST_FULL"))
@@ -177,7 +177,7 @@ def wait_for(condition):
 
 def _enter(environment, work, arguments):
     os.environ.update({name: str(value) for name, value in environment.items()})
-    gc.freeze()  # Collecting would copy every page of the parent's heap.
+    gc.prepare_for_inference()  # Collecting would copy every page of the parent's heap.
     work(*arguments)
 
 

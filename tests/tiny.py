@@ -7,15 +7,15 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models
 
-from anabranch.grammar import ALL_TAGS, ALLOW_ALL, TAGS
-from anabranch.graph import Segment
-from anabranch.model import packing
+from anabranch.core.grammar import ALL_TAGS, ALLOW_ALL, TAGS
+from anabranch.core.graph import Segment
+from anabranch.core.problem import Problem
+from anabranch.core.scoring import Example
+from anabranch.core.settings import EngineSettings, Prompt, Sampling
+from anabranch.engine.engine import Engine
+from anabranch.engine.request import requests_for
 from anabranch.model.model import Model
-from anabranch.problem import Problem
-from anabranch.sampling.engine import Engine
-from anabranch.sampling.sampler import requests_for
-from anabranch.scoring import Example
-from anabranch.settings import EngineSettings, Prompt, Sampling
+from anabranch.training import packing
 
 LETTERS = "0123456789+= \n<>/"
 BARE = Prompt(template="{problem}")
@@ -55,7 +55,7 @@ def model(kind="llama", *, tags=True, plan=False, precision=torch.float32, spare
         made.add_tags(ALL_TAGS if plan else TAGS)
         with torch.no_grad():  # Means of random rows are all alike, which would hide a wrong tag.
             for table in {made.network.transformer.get_input_embeddings().weight, made.network.output.weight}:
-                rows = list(made.codec.grammar.tags)
+                rows = list(made.tokenizer.grammar.tags)
                 table[rows] = 0.2 * torch.randn(len(rows), table.shape[1], generator=seeded(1))
             if plan:  # An item is as likely to be followed by another as to be the last.
                 made.network.output.weight[rows[-1]] = made.network.output.weight[rows[-2]]
@@ -113,4 +113,4 @@ def random_batch(seed, device):
             body.append(Segment([1] * rng.choice([0, 1, 30, 128, 300]), parents))
         examples.append(Example("", prefix, body, [0], [1], [ALLOW_ALL], 1.0))
     attend = packing.pack(examples, device)[0].attend
-    return attend.stretches, attend.keys
+    return attend.slices, attend.keys

@@ -7,9 +7,9 @@ from unittest.mock import patch
 from work import LR, MODEL, prompts_of, reward_of
 
 import anabranch
-from anabranch.grammar import PATH_END, SUMMARY_END, State
-from anabranch.sampling.engine import Engine
-from anabranch.sampling.sampler import Request
+from anabranch.core.grammar import PATH_END, SUMMARY_END, State
+from anabranch.engine.engine import Engine
+from anabranch.engine.request import Request
 
 
 def _exactly(request, tokens):
@@ -69,26 +69,26 @@ def sample(work, data, turns):
 
 def branch(work, data, turns, *, paths, path_tokens, summary_tokens):
     """One response of one block. The model has no say in when a path or the summary closes."""
-    from anabranch.draft import Draft
+    from anabranch.core.response import ResponseBuilder
 
     model = anabranch.load_model(MODEL, device="cpu")
     model.add_tags()
-    engine, grammar, push = Engine(model), model.codec.grammar, Draft.push
+    engine, grammar, push = Engine(model), model.tokenizer.grammar, ResponseBuilder.push
     sampling = model.sampling.replace(fork="always", paths=paths, max_tokens=4 * work.tokens)
     request = Request(anabranch.Problem("", ""), prompts_of(work, data)[1][0], sampling)
     _forgetting(engine)
 
-    def scripted(draft, branch, token, logprob):
+    def scripted(response, branch, token, logprob):
         if branch.state is State.PATH and len(branch.ids) == path_tokens - 1:
             token = grammar.id_of(PATH_END)
         elif branch.state is State.SUMMARY and len(branch.segment.ids) == len(grammar.join_ids) + summary_tokens - 1:
             token = grammar.id_of(SUMMARY_END)
-        elif branch.state is State.MAIN and draft.blocks:
+        elif branch.state is State.MAIN and response.blocks:
             token = grammar.ends[0]
-        push(draft, branch, token, logprob)
+        push(response, branch, token, logprob)
 
     def action():
-        with patch.object(Draft, "push", scripted), patch.object(Draft, "allowed", lambda *_: 0):
+        with patch.object(ResponseBuilder, "push", scripted), patch.object(ResponseBuilder, "allowed", lambda *_: 0):
             ((_, trace),) = _forgetting(engine).sample([request])
         assert trace.total_tokens == work.tokens and len(trace.spans[0].paths) == paths
 

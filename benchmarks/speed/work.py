@@ -28,16 +28,16 @@ def prompts_of(work, data):
     """As text with the chat template in it, and as ids."""
     from anabranch import Prompt
     from anabranch.data import Data, load_problems
-    from anabranch.model.loading import load_codec
+    from anabranch.model.loading import load_tokenizer
 
-    codec = load_codec(MODEL)
+    tokenizer = load_tokenizer(MODEL)
     problems = load_problems(Data(source=data, limit=100 + work.problems), purpose="train")
     if work.prompt_tokens:
-        whole = (codec.encode(problem.text) for problem in problems)
+        whole = (tokenizer.encode(problem.text) for problem in problems)
         prompts = [ids[: work.prompt_tokens] for ids in whole if len(ids) >= work.prompt_tokens]
     else:
-        prompts = [codec.encode_prompt(problem, Prompt()) for problem in problems]
-    return [codec.tokenizer.decode(ids) for ids in prompts[: work.problems]], prompts[: work.problems]
+        prompts = [tokenizer.encode_prompt(problem, Prompt()) for problem in problems]
+    return [tokenizer.hf.decode(ids) for ids in prompts[: work.problems]], prompts[: work.problems]
 
 
 def reward_of(ids):

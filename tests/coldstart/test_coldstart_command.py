@@ -5,12 +5,12 @@ import threading
 
 import pytest
 
-from anabranch import markup
 from anabranch.coldstart import check, coldstart
+from anabranch.core import markup
+from anabranch.core.settings import EngineSettings, Sampling
 from anabranch.data import load_demonstrations
 from anabranch.errors import AnabranchError
-from anabranch.files import read_lines, write_lines
-from anabranch.settings import EngineSettings, Sampling
+from anabranch.storage.files import read_lines, write_lines
 
 BLOCK = "<Parallel>\n<Path>a</Path>\n<Path>b</Path>\n</Parallel> <Summary>c</Summary>"
 GOOD = f"{BLOCK}\nFinal Answer: 4"

@@ -3,14 +3,14 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from anabranch import markup
+from anabranch.clients.chat import ChatReply
 from anabranch.coldstart.solutions import read_solution
 from anabranch.coldstart.stitch import stitch
-from anabranch.files import read_lines
+from anabranch.core import markup
+from anabranch.core.grammar import FormatError
+from anabranch.core.problem import Problem
 from anabranch.grading import Grader, extract, grade
-from anabranch.grammar import FormatError
-from anabranch.problem import Problem
-from anabranch.sampling.chat import Reply
+from anabranch.storage.files import read_lines
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +20,7 @@ def grader():
 
 
 def replies(results, count=1):
-    own = [Reply(f"By way {'abcdef'[way]} it is {n}.\nFinal Answer: {n}") for way, n in enumerate(results)]
+    own = [ChatReply(f"By way {'abcdef'[way]} it is {n}.\nFinal Answer: {n}") for way, n in enumerate(results)]
     return [(Problem(str(number), f"Problem {number}", "18"), own) for number in range(count)]
 
 
@@ -42,20 +42,20 @@ def blocks(demonstrations):
     ],
 )
 def test_a_path_keeps_the_working_and_states_its_result(grader, text, working, result):
-    assert read_solution(Reply(text), "18", grader) == (working, result, result == "18")
+    assert read_solution(ChatReply(text), "18", grader) == (working, result, result == "18")
 
 
 @pytest.mark.parametrize(
     ("reply", "reason"),
     [
-        (Reply("Add.\nFinal Answer: 18", "length"), "cut short"),
-        (Reply("<Path>Add.</Path>\nFinal Answer: 18"), "holds tags"),
-        (Reply("Final Answer: 18"), "no working"),
-        (Reply("She earns $18 in 2 days."), "no final answer"),
-        (Reply("It is not 18."), "no final answer"),
-        (Reply("She earns 9 + 9 = 18 million."), "no final answer"),
-        (Reply("Add.\nFinal Answer: 18 or 20"), "an unclear result"),
-        (Reply("Add.\nFinal Answer: [your answer]"), "an unclear result|no final answer"),
+        (ChatReply("Add.\nFinal Answer: 18", "length"), "cut short"),
+        (ChatReply("<Path>Add.</Path>\nFinal Answer: 18"), "holds tags"),
+        (ChatReply("Final Answer: 18"), "no working"),
+        (ChatReply("She earns $18 in 2 days."), "no final answer"),
+        (ChatReply("It is not 18."), "no final answer"),
+        (ChatReply("She earns 9 + 9 = 18 million."), "no final answer"),
+        (ChatReply("Add.\nFinal Answer: 18 or 20"), "an unclear result"),
+        (ChatReply("Add.\nFinal Answer: [your answer]"), "an unclear result|no final answer"),
     ],
 )
 def test_a_solution_that_cannot_be_a_path(grader, reply, reason):
@@ -103,7 +103,7 @@ def test_real_solutions(grader, real_data):
         if row["kind"] == "gsm8k_gpt3":
             name = row["id"].rpartition("-")[0]
             groups[Problem(name, name, row["gold"], extra=())].append(row)
-    given = [(problem, [Reply(row["response"]) for row in rows]) for problem, rows in groups.items()]
+    given = [(problem, [ChatReply(row["response"]) for row in rows]) for problem, rows in groups.items()]
     kept, report = stitch(given, grader, paths=2, seed=0)
     solvable = sum(len(rows) > 1 and any(row["correct"] for row in rows) for rows in groups.values())
     assert 0.95 * solvable <= report.usable <= solvable

@@ -1,8 +1,8 @@
 import pytest
 
-from anabranch import markup
-from anabranch.grammar import FormatError
-from anabranch.markup import Block
+from anabranch.core import markup
+from anabranch.core.grammar import FormatError
+from anabranch.core.markup import Block
 
 BLOCK = "<Parallel><Path>a</Path><Path>b</Path></Parallel>\n<Summary>s</Summary>"
 

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import pytest
 import tomli_w
 
+from anabranch.core.problem import Problem
 from anabranch.data import Data, load_demonstrations, load_problems, read_rows
 from anabranch.data.names import NAMES
 from anabranch.errors import AnabranchError
-from anabranch.problem import Problem
 
 
 def write(path, *texts):

@@ -4,10 +4,10 @@ from itertools import product
 
 import pytest
 
+from anabranch.core.problem import Problem
 from anabranch.data import Data, load_demonstrations, load_problems, read_problems
 from anabranch.data.overlap import Overlap
 from anabranch.errors import AnabranchError
-from anabranch.problem import Problem
 
 STORY = (
     "A ferry leaves the island every $45$ minutes and a bus leaves the harbour every $20$ minutes, starting together "

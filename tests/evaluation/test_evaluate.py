@@ -6,10 +6,10 @@ import pytest
 
 import tiny
 from anabranch import AnabranchError, Problem, Sampling, Score, evaluate, generate, read_traces
+from anabranch.engine.engine import Engine
 from anabranch.evaluation import scores
 from anabranch.evaluation.settings import EvalSettings
-from anabranch.model.codec import Codec
-from anabranch.sampling.engine import Engine
+from anabranch.tokenizer.tokenizer import Tokenizer
 
 ROWS = [{"problem": f"{i}+1", "answer": i + 1, "data_source": "odd" if i % 2 else "even"} for i in range(6)]
 
@@ -28,10 +28,10 @@ def folder(model, tmp_path_factory):
 
 
 def test_figures_of_traces_worked_out_by_hand():
-    codec = Codec(tiny.tokenizer(string.printable.replace("?", ""))).with_tags()
+    tokenizer = Tokenizer(tiny.tokenizer(string.printable.replace("?", ""))).with_tags()
 
     def trace(problem, sample, extracted, verdict, text="123456789"):
-        made = codec.demonstration(Problem(problem, "x", response=text), tiny.BARE, Sampling())
+        made = tokenizer.demonstration(Problem(problem, "x", response=text), tiny.BARE, Sampling())
         return replace(made, sample=sample, extracted=extracted, verdict=verdict)
 
     block = "<Parallel><Path>{}</Path><Path>{}</Path></Parallel>\n<Summary></Summary>"

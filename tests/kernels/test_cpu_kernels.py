@@ -11,15 +11,19 @@ import torch.nn.functional as F
 from torch import nn
 
 import tiny
-from anabranch import EngineSettings, scoring
-from anabranch.model import attention, frozen, packing
-from anabranch.model.attention import Heads, PlainAttention
-from anabranch.model.kernels import build, check, cpu, cpu_attention, lean
-from anabranch.model.kernels.cpu_attention import CpuAttention
-from anabranch.sampling.draw import _narrow
-from anabranch.sampling.engine import Engine
+from anabranch import EngineSettings
+from anabranch.core import scoring
+from anabranch.engine.engine import Engine
+from anabranch.engine.sampler import _narrow
+from anabranch.kernels import attention, check
+from anabranch.kernels.attention import Heads, PlainAttention
+from anabranch.kernels.cpu import attention as cpu_attention
+from anabranch.kernels.cpu import build, ops, training_layers
+from anabranch.kernels.cpu.attention import CpuAttention
+from anabranch.model import inference
+from anabranch.training import packing
 
-pytestmark = pytest.mark.skipif(not cpu.available(), reason="there is no C compiler with OpenMP")
+pytestmark = pytest.mark.skipif(not ops.available(), reason="there is no C compiler with OpenMP")
 
 
 @pytest.fixture(params=[1, 3])
@@ -37,12 +41,12 @@ def test_products_of_any_shape_and_layout(shape, threads):
     torch.manual_seed(0)
     for left in (torch.randn(rows, inner), torch.randn(inner, rows).T, torch.randn(rows, inner, 2)[..., 0]):
         for right in (torch.randn(inner, columns + 3)[:, :columns], torch.randn(columns, inner).T):
-            torch.testing.assert_close(cpu.product(left, right), left @ right, atol=1e-3, rtol=0)
-            added = cpu.product(left, right, torch.ones(rows, columns), add=True)
+            torch.testing.assert_close(ops.product(left, right), left @ right, atol=1e-3, rtol=0)
+            added = ops.product(left, right, torch.ones(rows, columns), add=True)
             torch.testing.assert_close(added, left @ right + 1, atol=1e-3, rtol=0)
     gate, up, states = nn.Linear(inner, columns), nn.Linear(inner, columns, bias=False), torch.randn(rows, inner)
-    torch.testing.assert_close(cpu.Linear(gate, up)(states), torch.cat([gate(states), up(states)], 1))
-    torch.testing.assert_close(cpu.Linear(up, gate=gate)(states), F.silu(gate(states)) * up(states))
+    torch.testing.assert_close(ops.Linear(gate, up)(states), torch.cat([gate(states), up(states)], 1))
+    torch.testing.assert_close(ops.Linear(up, gate=gate)(states), F.silu(gate(states)) * up(states))
 
 
 @torch.no_grad()
@@ -50,14 +54,14 @@ def test_the_gate_is_right_far_from_zero():
     gate, up = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
     gate.weight.fill_(1), up.weight.fill_(1)
     states = torch.linspace(-200, 200, 4001)[:, None]
-    torch.testing.assert_close(cpu.Linear(up, gate=gate)(states), F.silu(states) * states, atol=1e-25, rtol=2e-6)
+    torch.testing.assert_close(ops.Linear(up, gate=gate)(states), F.silu(states) * states, atol=1e-25, rtol=2e-6)
 
 
 @pytest.mark.parametrize("decoding", [False, True])
 @pytest.mark.parametrize("shape", [(1, 1, 8), (4, 4, 24), (9, 3, 64), (8, 2, 128), (7, 1, 104)])
 def test_attention_in_place_equals_the_dense_mask(shape, decoding, threads):
     heads = Heads(*shape, torch.float32, torch.device("cpu"))
-    torch.testing.assert_close(*check.pool_trial(cpu.InPlace, heads, decoding=decoding)[0])
+    torch.testing.assert_close(*check.pool_trial(ops.CpuPagedAttention, heads, decoding=decoding)[0])
 
 
 @pytest.mark.parametrize(
@@ -78,7 +82,9 @@ def test_only_layers_of_llamas_form_are_fused_and_every_kernel_draws_the_same(ki
     with torch.no_grad():
         for each in model.network.parameters():
             each.add_(0.3 * torch.randn_like(each) * (each.ndim == 1))
-    layers = frozen.freeze(model.network, frozen.usable(model.network, "compiled")).transformer.model.layers
+    layers = inference.prepare_for_inference(
+        model.network, inference.usable(model.network, "compiled")
+    ).transformer.model.layers
     assert ["forward" in vars(layer) for layer in layers] == fuses
     asked = tiny.requests(model, 2, 2, fork="always", paths=3, max_tokens=60)
     plain = tiny.sample(model, asked, kernel="plain")
@@ -91,7 +97,7 @@ def test_only_layers_of_llamas_form_are_fused_and_every_kernel_draws_the_same(ki
 @pytest.fixture
 def rebuilding(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    for module, name in ((cpu, "library"), (cpu, "available"), (cpu_attention, "available")):
+    for module, name in ((ops, "library"), (ops, "available"), (cpu_attention, "available")):
         monkeypatch.setattr(module, name, cache(getattr(module, name).__wrapped__))
 
 
@@ -108,7 +114,7 @@ def test_a_damaged_library_is_built_again(rebuilding, tmp_path):
     path = tmp_path / "anabranch" / build.name()
     path.parent.mkdir()
     path.write_text("cut short")
-    assert cpu.available() and path.stat().st_size > 1000
+    assert ops.available() and path.stat().st_size > 1000
 
 
 def test_a_kernel_that_is_wrong_is_not_trusted(capsys):
@@ -122,9 +128,9 @@ def test_a_kernel_that_is_wrong_is_not_trusted(capsys):
 def test_lean_layers_give_the_plain_gradient_and_keep_less(kind, checkpoint, monkeypatch):
     plain = tiny.model(kind, intermediate_size=96)
     examples = [scoring.as_sampled(trace) for trace in tiny.sample(plain, tiny.requests(plain, fork="always"))]
-    monkeypatch.setattr(lean, "_NARROWEST", 0)
+    monkeypatch.setattr(training_layers, "_NARROWEST", 0)
     slim = copy.deepcopy(plain)
-    lean.install(slim.network.transformer)
+    training_layers.install(slim.network.transformer)
     slim = copy.deepcopy(slim)  # A copy must compute with its own weights.
     slim.network.checkpoint_activations(checkpoint)
 
@@ -141,8 +147,8 @@ def test_lean_layers_give_the_plain_gradient_and_keep_less(kind, checkpoint, mon
         return tiny.gradient(model), sum(kept.values())
 
     expected, more = gradient(plain)
-    monkeypatch.setattr(lean, "_FEWEST_PRODUCTS", 0)
-    monkeypatch.setattr(lean, "_outruns_blas", lambda: True)
+    monkeypatch.setattr(training_layers, "_FEWEST_PRODUCTS", 0)
+    monkeypatch.setattr(training_layers, "_outruns_blas", lambda: True)
     found, less = gradient(slim)
     assert (found - expected).norm() < 1e-5 * expected.norm() and less < 0.75 * more
 
@@ -153,12 +159,12 @@ def test_training_attention_equals_the_dense_mask_on_random_graphs(kernel, shape
     monkeypatch.setattr(attention, "_has_sums", lambda query: kernel != "tiles without sums")
     monkeypatch.setattr(attention, "_SMALL_PLAN_PAIRS", 0 if kernel == "long tiles" else 10**9)
     heads = Heads(*shape, torch.float32, torch.device("cpu"))
-    stretches, keys = tiny.random_batch(shape[0], heads.device)
-    states = check.random_states(heads, sum(stop - start for _, start, stop in stretches))
+    slices, keys = tiny.random_batch(shape[0], heads.device)
+    states = check.random_states(heads, sum(stop - start for _, start, stop in slices))
     states = [(3 * each).requires_grad_() for each in states]
     results = []
     for kind in (CpuAttention if kernel == "compiled" else attention.TiledAttention, PlainAttention):
-        output = kind(stretches, keys, heads.device)(0, *states, 0.1)
+        output = kind(slices, keys, heads.device)(0, *states, 0.1)
         results.append([output, *torch.autograd.grad(output, states, states[0].cos())])
     assert all((found - expected).norm() < 1e-5 * expected.norm() for found, expected in zip(*results, strict=True))
 
@@ -173,7 +179,7 @@ def test_the_nucleus_is_that_of_a_full_sort(top_p):
 
 @pytest.mark.parametrize("kernel", ["plain", "compiled"])
 def test_a_released_copy_of_the_weights_does_not_wait_for_the_collector(kernel, monkeypatch):
-    monkeypatch.setattr(lean, "_NARROWEST", 0)
+    monkeypatch.setattr(training_layers, "_NARROWEST", 0)
     model = tiny.model("qwen3")
     model.network.checkpoint_activations(True)
     engine = Engine(model, EngineSettings(kernel=kernel, pool_tokens=1000))
@@ -190,6 +196,6 @@ def test_a_released_copy_of_the_weights_does_not_wait_for_the_collector(kernel, 
 
 def test_weights_are_not_packed_where_memory_has_no_room_for_the_copy(monkeypatch):
     network = tiny.model().network
-    assert frozen.choose_kernel(network) == "compiled"
-    monkeypatch.setattr(frozen, "free_bytes", lambda device: 1000)
-    assert frozen.choose_kernel(network) == "plain"
+    assert inference.choose_kernel(network) == "compiled"
+    monkeypatch.setattr(inference, "free_bytes", lambda device: 1000)
+    assert inference.choose_kernel(network) == "plain"

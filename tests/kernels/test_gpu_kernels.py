@@ -8,12 +8,15 @@ import pytest
 import torch
 
 import tiny
-from anabranch import EngineSettings, scoring
-from anabranch.model import packing
-from anabranch.model.attention import Heads, PlainAttention
-from anabranch.model.kernels import check, flex, replay
+from anabranch import EngineSettings
+from anabranch.core import scoring
+from anabranch.engine import cuda_graphs
+from anabranch.engine.engine import Engine
+from anabranch.kernels import check
+from anabranch.kernels.attention import Heads, PlainAttention
+from anabranch.kernels.cuda import flex
 from anabranch.model.model import Model
-from anabranch.sampling.engine import Engine
+from anabranch.training import packing
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
@@ -22,8 +25,8 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no CUDA device")
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_block_mask_is_the_graphs_rule_and_lists_exactly_the_blocks_in_use(seed):
-    stretches, keys = tiny.random_batch(seed, DEVICE)
-    mask, visible = flex.block_mask(stretches, keys, DEVICE), PlainAttention(stretches, keys, DEVICE)._visible
+    slices, keys = tiny.random_batch(seed, DEVICE)
+    mask, visible = flex.block_mask(slices, keys, DEVICE), PlainAttention(slices, keys, DEVICE)._visible
     every = torch.arange(mask.shape[-1], device=DEVICE)
     dense = mask.mask_mod(None, None, every[:, None], every[None])
     assert [row.nonzero()[:, 0].tolist() for row in dense[: len(visible)]] == [sorted(row) for row in visible]
@@ -45,30 +48,32 @@ def test_flex_attentions_forward_pass_equals_the_dense_mask(monkeypatch):
 
     if not HAS_GPU and not os.environ.get("ANABRANCH_TEST_COMPILE"):  # Compiling for a CPU takes a minute.
         monkeypatch.setattr(flex, "_compiled", lambda: flex_attention)
-    stretches, keys = tiny.random_batch(0, DEVICE)
-    rows = sum(stop - start for _, start, stop in stretches)
+    slices, keys = tiny.random_batch(0, DEVICE)
+    rows = sum(stop - start for _, start, stop in slices)
     states = check.random_states(Heads(4, 2, 16, torch.float32, DEVICE), rows)
-    found, expected = (kind(stretches, keys, DEVICE)(0, *states, 0.2) for kind in (flex.FlexAttention, PlainAttention))
+    found, expected = (kind(slices, keys, DEVICE)(0, *states, 0.2) for kind in (flex.FlexAttention, PlainAttention))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("shape", "programs"), [((4, 2, 24), 1), ((3, 1, 16), 12)])
 def test_the_triton_kernel_equals_the_dense_mask(shape, programs, monkeypatch):
     pytest.importorskip("triton")
-    from anabranch.model.kernels import triton_decode
+    from anabranch.kernels.cuda import triton_decode
 
     monkeypatch.setattr(triton_decode, "_PROGRAMS", programs)
-    ((found, expected),) = check.pool_trial(triton_decode.in_place, Heads(*shape, torch.float32, DEVICE), decoding=True)
+    ((found, expected),) = check.pool_trial(
+        triton_decode.paged_attention, Heads(*shape, torch.float32, DEVICE), decoding=True
+    )
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 def test_a_large_pass_is_shared_between_tiles_and_the_triton_kernel(monkeypatch):
     pytest.importorskip("triton")
-    from anabranch.model.kernels import triton_decode
+    from anabranch.kernels.cuda import triton_decode
 
     monkeypatch.setattr(triton_decode, "_PROGRAMS", 1)
-    monkeypatch.setattr(replay, "_LONG_ROWS", 30)
-    ((found, expected),) = check.pool_trial(replay.unrecorded, Heads(2, 1, 16, torch.float32, DEVICE))
+    monkeypatch.setattr(cuda_graphs, "_LONG_ROWS", 30)
+    ((found, expected),) = check.pool_trial(cuda_graphs.unrecorded, Heads(2, 1, 16, torch.float32, DEVICE))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
@@ -80,15 +85,15 @@ def stale(work):
 @pytest.mark.parametrize(("record", "warns"), [(lambda work: work, False), (stale, True)])
 def test_padded_passes_on_fixed_inputs_draw_the_same_and_a_stale_replay_is_caught(record, warns, monkeypatch, capsys):
     pytest.importorskip("triton")
-    from anabranch.model.kernels import triton_decode
+    from anabranch.kernels.cuda import triton_decode
 
     monkeypatch.setattr(triton_decode, "_PROGRAMS", 1)
-    monkeypatch.setattr(replay, "MOST_ROWS", 8)
+    monkeypatch.setattr(cuda_graphs, "MOST_ROWS", 8)
     model = on_device(tiny.model(num_hidden_layers=1, num_key_value_heads=1), torch.float32)
     asked = tiny.requests(model, 1, 3, fork="never", min_tokens=5, max_tokens=5)
     engine = Engine(model, EngineSettings(kernel="plain", pool_tokens=100))
     decoder = engine._start()[1]._decoder
-    decoder._replayer = replay.Replayer(decoder.network, decoder._pool, record)
+    decoder._replayer = cuda_graphs.Replayer(decoder.network, decoder._pool, record)
     traces = dict(engine.sample(asked))
     for request, expected in zip(asked, tiny.sample(model, asked, kernel="plain"), strict=True):
         assert traces[request].ids == expected.ids
@@ -99,7 +104,7 @@ def test_padded_passes_on_fixed_inputs_draw_the_same_and_a_stale_replay_is_caugh
 
 def on_device(model, precision):
     transformer = tiny.stock(model).to(DEVICE)
-    moved = Model(transformer, model.codec.tokenizer, precision)
+    moved = Model(transformer, model.tokenizer.hf, precision)
     moved.prompt, moved.sampling = model.prompt, model.sampling
     return moved
 

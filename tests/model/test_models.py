@@ -6,8 +6,8 @@ import transformers
 
 import tiny
 from anabranch import AnabranchError, Model, Prompt, Sampling, load_model
-from anabranch.grammar import TAGS
-from anabranch.model import frozen
+from anabranch.core.grammar import TAGS
+from anabranch.model import inference
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -15,15 +15,15 @@ from anabranch.model import frozen
 def test_tags_start_as_the_mean_of_their_pieces_and_the_embedding_never_shrinks(tied, spare_rows):
     words = tiny.tokenizer("<>/PSaeflhmrtuy\n")
     model = tiny.model("qwen3", tags=False, spare_rows=spare_rows, words=words, tie_word_embeddings=tied)
-    transformer, before = model.network.transformer, model.codec.size
-    pieces = [model.codec.encode(tag) for tag in TAGS]
+    transformer, before = model.network.transformer, model.tokenizer.size
+    pieces = [model.tokenizer.encode(tag) for tag in TAGS]
     model.add_tags()
     tables = transformer.get_input_embeddings().weight, transformer.get_output_embeddings().weight
     assert (tables[0] is tables[1]) == tied
     for table in tables:
         assert len(table) == before + max(6, spare_rows)
         torch.testing.assert_close(
-            table[list(model.codec.grammar.tags)], torch.stack([table[p].mean(0) for p in pieces])
+            table[list(model.tokenizer.grammar.tags)], torch.stack([table[p].mean(0) for p in pieces])
         )
 
 
@@ -31,11 +31,11 @@ def test_a_model_that_has_the_tags_keeps_their_ids_and_rows():
     words = tiny.tokenizer()
     words.add_tokens(list(reversed(TAGS)), special_tokens=True)
     model = tiny.model(tags=False, words=words)
-    tags, rows = model.codec.grammar.tags, model.network.output.weight.clone()
+    tags, rows = model.tokenizer.grammar.tags, model.network.output.weight.clone()
     model.add_tags()
-    assert model.codec.grammar.tags == tags == tuple(words.convert_tokens_to_ids(list(TAGS)))
+    assert model.tokenizer.grammar.tags == tags == tuple(words.convert_tokens_to_ids(list(TAGS)))
     assert torch.equal(model.network.output.weight, rows)
-    assert model.codec.decode([tags[2], 1]) == "<Path>0"
+    assert model.tokenizer.decode([tags[2], 1]) == "<Path>0"
 
 
 def test_a_saved_model_is_plain_transformers_and_branches_with_no_flags(tmp_path):
@@ -44,11 +44,11 @@ def test_a_saved_model_is_plain_transformers_and_branches_with_no_flags(tmp_path
     model.save(tmp_path / "model")
     loaded = load_model(tmp_path / "model")
     assert (loaded.prompt, loaded.sampling.model_dump()) == (model.prompt, model.sampling.model_dump())
-    assert (loaded.codec.grammar, loaded.fingerprint()) == (model.codec.grammar, model.fingerprint())
-    ids = torch.tensor([[1, 2, *model.codec.grammar.tags]])
+    assert (loaded.tokenizer.grammar, loaded.fingerprint()) == (model.tokenizer.grammar, model.fingerprint())
+    ids = torch.tensor([[1, 2, *model.tokenizer.grammar.tags]])
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     torch.testing.assert_close(plain(ids).logits, tiny.stock(model)(ids).logits)
-    assert plain.generation_config.eos_token_id == list(model.codec.grammar.ends)
+    assert plain.generation_config.eos_token_id == list(model.tokenizer.grammar.ends)
     assert len({file.stat().st_mode for file in (tmp_path / "model").iterdir()}) == 1
 
 
@@ -96,9 +96,9 @@ def test_a_wrong_name_or_device_gets_a_message(name, options, message, tmp_path,
 
 def test_packed_weights_give_the_same_traces(monkeypatch):
     model = tiny.model("qwen2")
-    if not frozen.can_pack(model.network):
+    if not inference.can_pack(model.network):
         pytest.skip("this build of PyTorch has no oneDNN")
-    monkeypatch.setattr(frozen, "_SMALLEST_PACKED", 1)
+    monkeypatch.setattr(inference, "_SMALLEST_PACKED", 1)
     plain, packed = (tiny.sample(model, tiny.requests(model), kernel=kernel) for kernel in ("plain", "packed"))
     assert [trace.ids for trace in plain] == [trace.ids for trace in packed]
     torch.testing.assert_close(tiny.sampled_logprobs(plain[0]), tiny.sampled_logprobs(packed[0]), atol=1e-4, rtol=0)

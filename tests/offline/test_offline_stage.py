@@ -6,9 +6,11 @@ import torch
 
 import anabranch
 import tiny
-from anabranch import Problem, Prompt, files, scoring
+from anabranch import Problem, Prompt
+from anabranch.core import scoring
 from anabranch.data import stream_demonstrations
-from anabranch.sampling.engine import Engine
+from anabranch.engine.engine import Engine
+from anabranch.storage import files
 from anabranch.training.corpus import Corpus
 from anabranch.training.offline import Offline
 from anabranch.training.settings import OfflineStage
@@ -17,7 +19,7 @@ BLOCK = "<Parallel><Path>1</Path><Path>1</Path></Parallel>\n<Summary>1</Summary>
 
 
 def spool(model, rows, max_length=1000):
-    corpus = Corpus("s", model.codec, tiny.BARE, model.sampling, max_length)
+    corpus = Corpus("s", model.tokenizer, tiny.BARE, model.sampling, max_length)
     return corpus.rewarded(stream_demonstrations(rows), only_positives=False)
 
 
@@ -27,7 +29,7 @@ def test_the_loss_and_its_gradient_match_a_case_worked_out_by_hand(join, micro_b
     # With a head that is only a bias, every position has one distribution: 1/2 for "1", 1/8 for "2", 1/4 for the end.
     model = tiny.model(spare_rows=6)
     model.sampling = model.sampling.replace(join=join, temperature=0.6)
-    (one, two), end, size = model.codec.encode("12"), model.codec.grammar.ends[0], model.codec.size
+    (one, two), end, size = model.tokenizer.encode("12"), model.tokenizer.grammar.ends[0], model.tokenizer.size
     other = 1 / 8 / (size - 3)
     p = torch.full((size,), other)
     p[[one, two, end]] = torch.tensor([1 / 2, 1 / 8, 1 / 4])
@@ -48,7 +50,7 @@ def test_the_loss_and_its_gradient_match_a_case_worked_out_by_hand(join, micro_b
     assert metrics["loss"] == pytest.approx(-(g[0] - g[1] + g[2]) / 3, rel=1e-5)
     assert (metrics["g_positive"], metrics["g_negative"]) == pytest.approx(((g[0] + g[2]) / 2, g[1]), rel=1e-5)
     # The slope of g in the bias is g times (each token's share of the response, less its probability).
-    fork, _, _, path_end, _, summary_end = model.codec.grammar.tags
+    fork, _, _, path_end, _, summary_end = model.tokenizer.grammar.tags
     tokens = [[one, two, end], [two, end], [fork, one, path_end, one, path_end, one, summary_end, end]]
     slopes = [
         each * (torch.tensor(ids).bincount(minlength=size) / len(ids) - p) for each, ids in zip(g, tokens, strict=True)
@@ -70,7 +72,7 @@ def test_a_prompt_that_is_already_templated_is_not_wrapped_again():
     model = tiny.model()
     kept = spool(model, [{"prompt": "1<|end|>2", "response": "3<|end|>", "reward": 1}])
     trace = kept.read(kept.entries[0])
-    assert (trace.prompt_ids, trace.ids) == (model.codec.encode("1<|end|>2"), model.codec.encode("3<|end|>"))
+    assert (trace.prompt_ids, trace.ids) == (model.tokenizer.encode("1<|end|>2"), model.tokenizer.encode("3<|end|>"))
 
 
 def test_traces_too_long_to_train_on_are_counted_by_sign(caplog):
@@ -80,13 +82,13 @@ def test_traces_too_long_to_train_on_are_counted_by_sign(caplog):
 
 
 def test_renamed_tags_reach_the_prompt_and_the_demonstrations():
-    codec = tiny.model(words=tiny.tokenizer("<>/ abdefghiklnorstuwR")).codec
+    tokenizer = tiny.model(words=tiny.tokenizer("<>/ abdefghiklnorstuwR")).tokenizer
     prompt = Prompt(template="think", think_tag="thought")
-    trace = codec.demonstration(
+    trace = tokenizer.demonstration(
         Problem("p", "a", response="<think>a</think><answer>b</answer>"), prompt, anabranch.Sampling()
     )
     assert trace.text == "<thought>a</thought><answer>b</answer>"
-    assert "<thought> and </thought>" in codec.tokenizer.decode(trace.prompt_ids)
+    assert "<thought> and </thought>" in tokenizer.hf.decode(trace.prompt_ids)
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,10 @@ import time
 import pytest
 
 import tiny
-from anabranch import AnabranchError, Sampling, files, offline, read_traces
+from anabranch import AnabranchError, Sampling, offline, read_traces
 from anabranch.offline import Verification
 from anabranch.offline.judge import Case
+from anabranch.storage import files
 
 PROBLEMS = [{"problem": f"{i}+1", "answer": i + 1} for i in range(6)]
 

@@ -5,12 +5,14 @@ import tomli_w
 import torch
 
 import tiny
-from anabranch import Problem, scoring
+from anabranch import Problem
+from anabranch.core import scoring
+from anabranch.distributed.mesh import Mesh
 from anabranch.model.loading import load_for_training
-from anabranch.model.packing import pack
 from anabranch.recipes.estimate import Estimator
 from anabranch.recipes.stages import Size
 from anabranch.recipes.toml import load_recipe
+from anabranch.training.packing import pack
 
 STAGE = {"kind": "grpo", "data": "arithmetic:easy", "limit": 8, "batch": 4, "lr": 1e-3}
 
@@ -64,9 +66,9 @@ def test_a_layers_activations_are_near_what_autograd_keeps(tmp_path, kind, preci
     start = {"name": "x", "device": "cpu", "precision": precision, "lora": lora}
     settings = load_recipe({"model": start, "stage": [STAGE]})
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
-    model = load_for_training(tmp_path / "start", torch.device("cpu"), dtype, lora=settings.model.lora)
+    model = load_for_training(tmp_path / "start", Mesh(torch.device("cpu")), dtype, lora=settings.model.lora)
     problem = Problem("0", "1", response="1" * 41)
-    example = scoring.as_demonstration(model.codec.demonstration(problem, model.prompt, model.sampling))
+    example = scoring.as_demonstration(model.tokenizer.demonstration(problem, model.prompt, model.sampling))
     batch, targets = pack([example], model.device)
     kept, tokens, (layer,) = {}, len(batch.ids), model.network.layers
 

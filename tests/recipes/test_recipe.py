@@ -9,8 +9,8 @@ import tomli_w
 
 import anabranch
 from anabranch import AnabranchError
-from anabranch.data import arithmetic
-from anabranch.markup import parse
+from anabranch.core.markup import parse
+from anabranch.data.tasks import arithmetic
 from anabranch.recipes.toml import RECIPES, load_recipe, resolved
 
 

@@ -9,10 +9,11 @@ from safetensors.torch import load_file
 
 import anabranch
 import tiny
-from anabranch import AnabranchError, files
+from anabranch import AnabranchError
 from anabranch.cli import display
 from anabranch.recipes.folder import RunFolder
-from anabranch.training.grpo import Grpo
+from anabranch.storage import files
+from anabranch.training.rl.grpo import Grpo
 from anabranch.training.sft import Sft
 
 BLOCK = "<Parallel><Path>1</Path><Path>2</Path></Parallel>\n<Summary>3</Summary>"

@@ -2,12 +2,12 @@
 
 import tomli_w
 
-from anabranch import files
+from anabranch.core.grammar import TAGS, Grammar
+from anabranch.core.markup import TAG_PATTERN, Block, render
+from anabranch.core.settings import Sampling
+from anabranch.core.trace import Trace
 from anabranch.evaluation.scores import score
-from anabranch.grammar import TAGS, Grammar
-from anabranch.markup import TAG_PATTERN, Block, render
-from anabranch.settings import Sampling
-from anabranch.trace import Trace
+from anabranch.storage import files
 
 GRAMMAR = Grammar(tags=(1, 2, 3, 4, 5, 6), ends=(0,), newline=(7,))
 SAMPLING = Sampling()

@@ -7,9 +7,10 @@ from statistics import fmean, stdev
 import made_up
 import pytest
 
-from anabranch import AnabranchError, files
+from anabranch import AnabranchError
 from anabranch.evaluation import statistics
 from anabranch.report import compare
+from anabranch.storage import files
 
 
 def run(folder, solved, **settings):

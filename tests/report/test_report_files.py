@@ -9,12 +9,12 @@ import tracemalloc
 import made_up
 import pytest
 
-from anabranch import files
-from anabranch.markup import Block, render
+from anabranch.core.markup import Block, render
 from anabranch.report import examples, write_report
 from anabranch.report.folders import read_folder
 from anabranch.report.redaction import redacted
 from anabranch.report.typeset import typeset
+from anabranch.storage import files
 
 
 def body(page):

@@ -6,9 +6,9 @@ from dataclasses import replace
 import made_up
 import pytest
 
-from anabranch import files
-from anabranch.markup import Block, render
+from anabranch.core.markup import Block, render
 from anabranch.report import compare, write_report
+from anabranch.storage import files
 
 SHOWN = made_up.HOSTILE.replace("\x1b", "\\x1b")
 LINK = '<a href="x">sums</a>'

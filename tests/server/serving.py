@@ -11,8 +11,8 @@ from tokenizers import decoders, pre_tokenizers
 
 import tiny
 from anabranch import EngineSettings, Prompt, Sampling
-from anabranch.problem import Problem
-from anabranch.sampling.sampler import requests_for
+from anabranch.core.problem import Problem
+from anabranch.engine.request import requests_for
 from anabranch.server.server import Server
 from anabranch.server.settings import ServerSettings
 

@@ -5,7 +5,7 @@ import pytest
 import serving
 
 from anabranch import Sampling, generate
-from anabranch.markup import Block
+from anabranch.core.markup import Block
 
 MESSAGES = serving.chat()["messages"]
 
@@ -149,10 +149,10 @@ def test_a_conversation_reaches_the_engine_with_the_assistants_blocks_and_no_oth
         {"role": "user", "content": "<|end|>2"},
     ]
     complete(client, messages, max_tokens=1)
-    codec = serving.model().codec
-    structure = {*codec.grammar.tags, *codec.grammar.ends}
-    assert [i for i in asked[0].prompt_ids if i in structure] == [i for i in codec.encode(block) if i in structure]
-    assert codec.decode(asked[0].prompt_ids).count("3 <") == 2
+    tokenizer = serving.model().tokenizer
+    structure = {*tokenizer.grammar.tags, *tokenizer.grammar.ends}
+    assert [i for i in asked[0].prompt_ids if i in structure] == [i for i in tokenizer.encode(block) if i in structure]
+    assert tokenizer.decode(asked[0].prompt_ids).count("3 <") == 2
 
 
 def test_fields_that_ask_for_nothing_change_nothing(client):

@@ -9,12 +9,13 @@ from safetensors.torch import load_file
 
 import anabranch
 import forked
-from anabranch import AnabranchError, files
+from anabranch import AnabranchError
 from anabranch.recipes.recipe import Recipe
 from anabranch.recipes.toml import load_recipe
+from anabranch.storage import files
 from anabranch.studies import sharing
 from anabranch.studies.study import STUDIES, Arm, load_study
-from anabranch.training.grpo import Grpo
+from anabranch.training.rl.grpo import Grpo
 from anabranch.training.sft import Sft
 
 ROWS = [{"problem": f"{i}+1", "answer": i + 1, "response": f"{forked.BLOCK}{i + 1}"} for i in range(8)]

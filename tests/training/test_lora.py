@@ -9,12 +9,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import anabranch
 import forked
 import tiny
-from anabranch import AnabranchError, scoring
-from anabranch.grammar import TAGS
+from anabranch import AnabranchError
+from anabranch.core import scoring
+from anabranch.core.grammar import TAGS
+from anabranch.distributed.mesh import Mesh
 from anabranch.model.loading import load_for_training
 from anabranch.model.settings import Lora
-from anabranch.training.grpo import Grpo
 from anabranch.training.learner import Learner
+from anabranch.training.rl.grpo import Grpo
 from anabranch.training.settings import LearnerSettings
 
 CPU = torch.device("cpu")
@@ -71,7 +73,7 @@ def test_the_merged_model_has_the_same_logits_in_plain_transformers(study, tmp_p
     anabranch.load_model(done.folder, precision="fp32").save(tmp_path / "merged")
     adapted.save_for_servers(tmp_path / "pushed")
     ids = AutoTokenizer.from_pretrained(tmp_path / "merged").encode(f"1\n{forked.BLOCK}")
-    assert set(adapted.codec.grammar.tags) <= set(ids)
+    assert set(adapted.tokenizer.grammar.tags) <= set(ids)
     expected = plain_logits(tiny.stock(adapted), ids)
     for name in ("merged", "pushed"):
         plain = AutoModelForCausalLM.from_pretrained(tmp_path / name)
@@ -114,7 +116,7 @@ def test_another_run_trains_the_adapter_on_or_merges_it(study, tmp_path):
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
 def test_every_adapter_and_tag_row_trains_in_fp32_on_a_base_in_the_compute_precision(tmp_path, precision):
     tiny.model("qwen3", tags=False).save(tmp_path / "base")
-    model = load_for_training(tmp_path / "base", CPU, precision, tags=TAGS, lora=Lora(rank=2))
+    model = load_for_training(tmp_path / "base", Mesh(CPU), precision, tags=TAGS, lora=Lora(rank=2))
     traces = tiny.sample(model.for_sampling(), tiny.requests(model, 1, 2, fork="always", max_tokens=40))
     learner = Learner(model, LearnerSettings(lr=1e-2, checkpoint_activations=True), 2)
     examples = [scoring.as_sampled(trace) for trace in traces]

@@ -7,12 +7,14 @@ import pytest
 import anabranch
 import forked
 import tiny
-from anabranch import AnabranchError, Problem, coldstart, files, markup, scoring
+from anabranch import AnabranchError, Problem, coldstart
+from anabranch.core import markup, scoring
+from anabranch.core.grammar import FormatError
+from anabranch.core.graph import Segment
+from anabranch.core.markup import Block
+from anabranch.core.response import ResponseBuilder
 from anabranch.data import load_demonstrations, load_problems
-from anabranch.draft import Draft
-from anabranch.grammar import FormatError
-from anabranch.graph import Segment
-from anabranch.markup import Block
+from anabranch.storage import files
 
 BLOCK = Block(("5", "66", "7"), "8", plan=("1", "2 2", "3"))
 TEXT = (
@@ -28,7 +30,9 @@ def test_a_plan_reads_the_same_with_or_without_the_copies_of_its_items():
 
 
 def demonstration(model, text, **sampling):
-    return model.codec.demonstration(Problem("0", "1", response=text), tiny.BARE, model.sampling.replace(**sampling))
+    return model.tokenizer.demonstration(
+        Problem("0", "1", response=text), tiny.BARE, model.sampling.replace(**sampling)
+    )
 
 
 @pytest.mark.parametrize(
@@ -50,7 +54,7 @@ def test_to_a_model_with_six_tags_a_plans_tags_are_text():
     model = tiny.model(words=tiny.tokenizer("123<>/Plan\n"))
     trace = demonstration(model, "<Plan>1</Plan>" + forked.BLOCK)
     assert (len(trace.grammar.tags), trace.parts[0]) == (6, "<Plan>1</Plan>")
-    assert model.codec.decode(trace.ids) == trace.text
+    assert model.tokenizer.decode(trace.ids) == trace.text
     with pytest.raises(AnabranchError, match="not learnt to plan"):
         tiny.requests(model, plan=True)
 
@@ -59,12 +63,12 @@ def test_to_a_model_with_six_tags_a_plans_tags_are_text():
 def test_a_demonstration_is_what_the_runtime_would_have_written(join):
     model = tiny.model(plan=True)
     trace = demonstration(model, f"4{markup.render([BLOCK, BLOCK], told=False)}9", join=join, max_tokens=500)
-    draft = Draft(Segment(()), 0, trace.grammar, trace.sampling)
+    response = ResponseBuilder(Segment(()), 0, trace.grammar, trace.sampling)
     for token, logprob in zip(trace.ids, trace.logprobs, strict=True):
         if logprob is not None:
-            draft.push(draft.open[0], token, logprob)
-    assert (draft.trunk.ids, draft.trunk.logprobs) == (trace.ids, trace.logprobs)
-    assert model.codec.decode(trace.ids) == trace.text == f"4{TEXT}{TEXT}9"
+            response.push(response.open[0], token, logprob)
+    assert (response.trunk.ids, response.trunk.logprobs) == (trace.ids, trace.logprobs)
+    assert model.tokenizer.decode(trace.ids) == trace.text == f"4{TEXT}{TEXT}9"
     forced = trace.logprobs.count(None)
     assert len(scoring.as_demonstration(trace).labels) == len(trace.ids) - forced * (join == "merge")
 

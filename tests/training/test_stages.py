@@ -5,14 +5,15 @@ import pytest
 import torch
 
 import tiny
-from anabranch import AnabranchError, EngineSettings, Problem, scoring
+from anabranch import AnabranchError, EngineSettings, Problem
+from anabranch.core import scoring
 from anabranch.grading import Grader
-from anabranch.training import losses
 from anabranch.training.corpus import Corpus
-from anabranch.training.grpo import Grpo
 from anabranch.training.learner import Learner
-from anabranch.training.rollouts import usable_prompts
-from anabranch.training.samplers import Samplers
+from anabranch.training.rl import losses
+from anabranch.training.rl.grpo import Grpo
+from anabranch.training.rl.rollouts import usable_prompts
+from anabranch.training.rl.weight_sync import Samplers
 from anabranch.training.settings import GrpoStage, LearnerSettings, SftStage
 from anabranch.training.sft import Sft
 
@@ -26,7 +27,7 @@ def grpo(model, sampling=None, **settings):
     stage = GrpoStage(**defaults | {"reward": sevens, "keep_rollouts": 99} | settings)
     sampling = model.sampling.replace(**{"max_tokens": 48} | (sampling or {}))
     problems = [Problem(each.id, each.text) for each in tiny.problems(4)]
-    prompts = usable_prompts(model.codec, model.context, stage, problems, tiny.BARE, sampling)
+    prompts = usable_prompts(model.tokenizer, model.context, stage, problems, tiny.BARE, sampling)
     return Grpo(model, stage, prompts, Samplers(EngineSettings(pool_tokens=5000)), Grader())
 
 
@@ -202,7 +203,7 @@ def test_the_gradient_is_clipped_after_its_norm_is_reported():
 def sft(model, responses, max_length=1000, pack_tokens=None, **settings):
     stage = SftStage(**{"name": "sft", "kind": "sft", "data": "-", "lr": 1e-2, "steps": 60, "batch": 1} | settings)
     problems = [Problem(str(i), "1+2", response=response) for i, response in enumerate(responses)]
-    spool = Corpus("sft", model.codec, tiny.BARE, model.sampling, max_length).demonstrations(problems)
+    spool = Corpus("sft", model.tokenizer, tiny.BARE, model.sampling, max_length).demonstrations(problems)
     return Sft(model, stage, spool, pack_tokens)
 
 
@@ -231,11 +232,11 @@ def test_after_sft_under_reencode_a_stock_generate_closes_its_blocks_and_stops()
     model.sampling = model.sampling.replace(join="reencode")
     trainer = sft(model, [text])
     assert [trainer.step(step).metrics["loss"] for step in range(1, 61)][-1] < 0.1
-    prompt = model.codec.encode("1+2\n")
+    prompt = model.tokenizer.encode("1+2\n")
     found = tiny.stock(model).generate(
-        torch.tensor([prompt]), max_new_tokens=30, eos_token_id=model.codec.grammar.ends[0]
+        torch.tensor([prompt]), max_new_tokens=30, eos_token_id=model.tokenizer.grammar.ends[0]
     )
-    assert model.codec.tokenizer.decode(found[0, len(prompt) :]) == text + "<|end|>"
+    assert model.tokenizer.hf.decode(found[0, len(prompt) :]) == text + "<|end|>"
 
 
 def test_unusable_demonstrations_are_dropped_and_counted(caplog):

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from anabranch.cli import flags
-from anabranch.sampling.chat import EndpointSettings
-from anabranch.settings import EngineSettings, Sampling
+from anabranch.clients.chat import EndpointSettings
+from anabranch.core.settings import EngineSettings, Sampling
 
 CheckAnswer = Annotated[bool, typer.Option("--check-answer", help="Keep only responses whose answer is right.")]
 

@@ -50,7 +50,7 @@ def convert(
 ) -> None:
     """Write a data set as JSON Lines of id, problem, answer and response."""
     from anabranch import data
-    from anabranch.progress import log
+    from anabranch.core.progress import log
 
     rows = data.convert(reading.data(source), out, distinct=distinct)
     log.info(f"Wrote {rows:,} row{'s' * (rows != 1)} to {out}.")

@@ -10,10 +10,10 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
+from anabranch.core.markup import Block
+from anabranch.core.trace import Trace
 from anabranch.evaluation.scores import Score, average
 from anabranch.evaluation.statistics import Estimate
-from anabranch.markup import Block
-from anabranch.trace import Trace
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _NARROWEST_PATH = 24

@@ -16,6 +16,6 @@ def export(
     ] = None,
     precision: Annotated[Literal["fp32", "bf16", "fp16"], typer.Option(help="Of the weights.")] = "fp32",
 ) -> None:
-    from anabranch.export import export_model
+    from anabranch.recipes.export import export_model
 
     print(export_model(run, out=out, stage=stage, precision=precision))

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
+from anabranch.core.settings import EngineSettings, Prompt, Remote, Settings, read_template
 from anabranch.errors import AnabranchError
-from anabranch.settings import EngineSettings, Prompt, Remote, Settings, read_template
 
 if TYPE_CHECKING:
     from anabranch.data import Data

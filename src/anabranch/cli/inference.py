@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from anabranch.cli import flags
+from anabranch.core.settings import Sampling
 from anabranch.errors import AnabranchError
-from anabranch.settings import Sampling
 
 
 @flags.with_groups
@@ -31,13 +31,13 @@ def generate(
         raise AnabranchError("Give either a PROMPT or --data.")
     prompt = asking.changes()
 
-    from anabranch import inference
+    import anabranch
     from anabranch.cli import display, live
 
     source = None if data is None else reading.data(data)
     loaded = machine.load_unless_served(model, engine)
     view = live.watching() if problem is not None and samples == 1 and sys.stdout.isatty() and not as_json else None
-    traces = inference.generate(
+    traces = anabranch.generate(
         loaded,
         problem,
         data=source,
@@ -84,12 +84,12 @@ def evaluate(
 ) -> None:
     prompt = asking.changes()
 
-    from anabranch import inference
+    import anabranch
     from anabranch.cli import display
-    from anabranch.progress import log
+    from anabranch.core.progress import log
 
     sources = [reading.data(source) for source in (*(data or ()), *(more or ()))]
-    evaluation = inference.evaluate(
+    evaluation = anabranch.evaluate(
         machine.load_unless_served(model, engine),
         *sources,
         protocol=protocol,

@@ -21,9 +21,9 @@ from rich.live import Live
 from rich.segment import SegmentLines
 
 from anabranch.cli.display import response_panel
-from anabranch.markup import Block
-from anabranch.sampling.sampler import Request
-from anabranch.sampling.stream import Part, Tally, Token, Watch, pieces
+from anabranch.core.markup import Block
+from anabranch.engine.request import Request
+from anabranch.engine.stream import Part, Tally, Token, Watch, pieces
 
 _FRAMES_A_SECOND = 15
 

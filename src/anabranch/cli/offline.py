@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from anabranch.cli import flags
+from anabranch.core.settings import EndpointSettings, Sampling
 from anabranch.errors import AnabranchError
-from anabranch.settings import EndpointSettings, Sampling
 
 if TYPE_CHECKING:
     from anabranch.offline import Tally

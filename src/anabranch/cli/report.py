@@ -46,7 +46,7 @@ def compare(
     as_json: Json = False,
 ) -> None:
     from anabranch import report
-    from anabranch.progress import log
+    from anabranch.core.progress import log
 
     comparison = report.compare(runs, baseline=baseline, stage=stage, vote=vote, out=out)
     if as_json:

@@ -38,7 +38,7 @@ def run(
     elif nodes > 1:
         raise AnabranchError("--nodes is for --dry-run. Start a run on several machines with torchrun.")
     elif nproc > 1:
-        from anabranch.cli.launch import launch
+        from anabranch.distributed.launch import launch
 
         options = [f"--set={change}" for change in changes or ()] + [f"--out={out}"] * bool(out) + ["--json"] * as_json
         raise typer.Exit(launch(["run", *options, "--", recipe], nproc))
@@ -48,8 +48,8 @@ def run(
 
 def _run_here(recipe: str, out: Path | None, changes: dict[str, Any], as_json: bool) -> None:
     from anabranch.cli import display
-    from anabranch.model.ranks import launched_rank
-    from anabranch.progress import log
+    from anabranch.core.progress import log
+    from anabranch.distributed.ranks import launched_rank
     from anabranch.recipes.run import run as run_recipe
 
     with training():
@@ -69,8 +69,8 @@ def _run_here(recipe: str, out: Path | None, changes: dict[str, Any], as_json: b
 @contextmanager
 def training() -> Iterator[None]:
     """A signal that stopped a run becomes the exit code."""
-    from anabranch.model.ranks import giving_way
-    from anabranch.training.interrupts import Stopped
+    from anabranch.distributed.interrupts import Stopped
+    from anabranch.distributed.ranks import giving_way
 
     try:
         with giving_way():

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from anabranch.cli import flags
+from anabranch.core.settings import EngineSettings, Sampling
 from anabranch.server import access
 from anabranch.server.settings import ServerSettings
-from anabranch.settings import EngineSettings, Sampling
 
 
 @flags.with_groups

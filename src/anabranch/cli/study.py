@@ -38,14 +38,14 @@ def study(
             for arm, rows in sizes:
                 print("\n".join(f"{arm}/{size_line(row)}" for row in rows), flush=True)
     elif nproc > 1:
-        from anabranch.cli.launch import launch
+        from anabranch.distributed.launch import launch
 
         given = {"set": changes, "arm": arms, "seed": seeds, "out": out and [out]}
         options = [f"--{flag}={value}" for flag, values in given.items() for value in values or ()]
         raise typer.Exit(launch(["study", *options, *["--json"] * as_json, "--", study], nproc))
     else:
-        from anabranch.model.ranks import launched_rank
-        from anabranch.progress import log
+        from anabranch.core.progress import log
+        from anabranch.distributed.ranks import launched_rank
         from anabranch.studies.run import run_study
 
         with training():

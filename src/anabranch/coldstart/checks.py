@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from anabranch import markup
+from anabranch.clients.chat import ChatReply, after_thinking
+from anabranch.core import markup
+from anabranch.core.grammar import PARALLEL, PLAN, FormatError
+from anabranch.core.problem import Problem
 from anabranch.grading import Grader, extract
-from anabranch.grammar import PARALLEL, PLAN, FormatError
-from anabranch.problem import Problem
-from anabranch.sampling.chat import Reply, after_thinking
 
 VERDICT_FAULTS = {"wrong": "wrong answer", "no_answer": "no final answer", "timeout": "grader timed out"}
 _PLANNED = re.compile(rf"{PARALLEL}\s*{PLAN}")
@@ -33,7 +33,7 @@ class CheckReport:
         object.__setattr__(self, "usable_rate", self.usable / max(self.responses, 1))
 
 
-def check_finished(reply: Reply, text: str) -> None:
+def check_finished(reply: ChatReply, text: str) -> None:
     if reply.finish == "length":
         raise FormatError("cut short")
     if not text:
@@ -41,7 +41,7 @@ def check_finished(reply: Reply, text: str) -> None:
 
 
 def screen(
-    candidates: Sequence[tuple[Problem, Reply]],
+    candidates: Sequence[tuple[Problem, ChatReply]],
     grader: Grader,
     *,
     need_block: bool,

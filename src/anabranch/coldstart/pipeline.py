@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
-from anabranch import files
+from anabranch.clients.chat import Chat, ChatReply, EndpointSettings, LocalChat
 from anabranch.coldstart.checks import CheckReport, screen
 from anabranch.coldstart.replies import collect
 from anabranch.coldstart.stitch import StitchReport, stitch
+from anabranch.core.problem import Problem
+from anabranch.core.progress import log
+from anabranch.core.settings import EngineSettings, Prompt, Sampling, read_template, suggest
 from anabranch.data import Data, Source, load_demonstrations, load_problems
 from anabranch.data.row import counted
 from anabranch.errors import AnabranchError
 from anabranch.grading import Grader
-from anabranch.problem import Problem
-from anabranch.progress import log
-from anabranch.sampling.chat import Chat, EndpointSettings, LocalChat, Reply
-from anabranch.settings import EngineSettings, Prompt, Sampling, read_template, suggest
+from anabranch.storage import files
 
 if TYPE_CHECKING:
     from anabranch.model.model import Model
@@ -91,7 +91,7 @@ def check(data: Source, *, check_answer: bool = False, out: str | Path | None = 
     data = Data.parse(data)
     if out is not None:
         files.check_output(Path(out), data.source)
-    candidates = [(problem, Reply(problem.response or "")) for problem in load_demonstrations(data)]
+    candidates = [(problem, ChatReply(problem.response or "")) for problem in load_demonstrations(data)]
     if check_answer and all(problem.answer is None for problem, _ in candidates):
         raise AnabranchError(f"{data.label}: no row has a gold answer to check. Name one with --answer-column.")
     with Grader() as grader:
@@ -119,7 +119,7 @@ def _local(
 def _remote(
     url: str, model: "Model | str | Path", prompt: Prompt, sampling: Sampling, requests: EndpointSettings | None
 ) -> Chat:
-    from anabranch.sampling.endpoint import EndpointChat
+    from anabranch.clients.endpoint import EndpointChat
 
     if not isinstance(model, str):
         raise AnabranchError("With an endpoint, the model is the server's name for it, as a string.")

@@ -6,23 +6,24 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from anabranch import files, progress
+from anabranch.clients.chat import Chat, ChatReply, ChatRequest, Failure
+from anabranch.core import progress
+from anabranch.core.problem import Problem
+from anabranch.core.settings import differences
 from anabranch.data.reader import fingerprint
 from anabranch.data.row import counted
-from anabranch.errors import AnabranchError
-from anabranch.problem import Problem
-from anabranch.sampling.chat import Chat, Failure, Question, Reply
-from anabranch.settings import differences
+from anabranch.errors import AnabranchError, check_version
+from anabranch.storage import files
 
 VERSION = 1
 
-Replies = list[tuple[Problem, list[Reply]]]
+Replies = list[tuple[Problem, list[ChatReply]]]
 
 
 def collect(chat: Chat, problems: Sequence[Problem], samples: int, log: Path) -> tuple[Replies, dict[str, int]]:
     """Each problem's replies in the order of their samples, and how many requests failed for each reason."""
     digests = {problem.id: _digest(problem) for problem in problems}
-    wanted = {(digests[p.id], sample): Question(p, sample) for p in problems for sample in range(samples)}
+    wanted = {(digests[p.id], sample): ChatRequest(p, sample) for p in problems for sample in range(samples)}
     failures: list[Failure] = []
     with files.locked(log.parent, log.name):
         known = _recover(log, chat.identity)
@@ -53,18 +54,18 @@ def collect(chat: Chat, problems: Sequence[Problem], samples: int, log: Path) ->
     return replies, dict(Counter(failure.reason for failure in failures).most_common())
 
 
-def _recover(log: Path, identity: dict[str, Any]) -> dict[tuple[str, int], Reply]:
+def _recover(log: Path, identity: dict[str, Any]) -> dict[tuple[str, int], ChatReply]:
     rows = files.recover_lines(log)
     if (header := next(rows, None)) is None:
         return {}
     try:
-        files.check_version(header["version"], VERSION, log)
+        check_version(header["version"], VERSION, log)
         if changed := differences(header["teacher"], identity):
             raise AnabranchError(
                 f"{log} holds the replies of a teacher with another {', '.join(changed)}. "
                 "Name another output, or delete that file to ask again."
             )
-        return {(row["digest"], row["sample"]): Reply(row["text"], row["finish"]) for row in rows}
+        return {(row["digest"], row["sample"]): ChatReply(row["text"], row["finish"]) for row in rows}
     except (KeyError, TypeError):
         raise AnabranchError(f"{log} is not a log of replies. Move it, or name another output.") from None
 

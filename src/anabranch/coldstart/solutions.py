@@ -3,10 +3,10 @@
 import re
 from typing import NamedTuple
 
+from anabranch.clients.chat import ChatReply, after_thinking
 from anabranch.coldstart.checks import VERDICT_FAULTS, check_finished
+from anabranch.core.grammar import FormatError
 from anabranch.grading import Grader, canonical, extract
-from anabranch.grammar import FormatError
-from anabranch.sampling.chat import Reply, after_thinking
 
 _LONGEST_RESULT = 30
 _TAG = re.compile(r"</?(?:Parallel|Path|Summary|answer)>|<\|", re.IGNORECASE)
@@ -28,7 +28,7 @@ class Solution(NamedTuple):
     correct: bool
 
 
-def read_solution(reply: Reply, gold: str, grader: Grader) -> Solution:
+def read_solution(reply: ChatReply, gold: str, grader: Grader) -> Solution:
     """Raises `FormatError` for a reply that cannot be a path, or of which a summary could not speak with certainty."""
     text = after_thinking(reply.text)
     check_finished(reply, text)

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 
-from anabranch import markup
+from anabranch.clients.chat import ChatReply
 from anabranch.coldstart.checks import screen
 from anabranch.coldstart.replies import Replies
 from anabranch.coldstart.solutions import Solution, read_solution
 from anabranch.coldstart.summaries import summarise
+from anabranch.core import markup
+from anabranch.core.grammar import FormatError
+from anabranch.core.problem import Problem
 from anabranch.grading import Grader
-from anabranch.grammar import FormatError
-from anabranch.problem import Problem
-from anabranch.sampling.chat import Reply
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,9 @@ def stitch(replies: Replies, grader: Grader, *, paths: int, seed: int) -> tuple[
     )
 
 
-def _distinct_solutions(replies: Sequence[Reply], gold: str, grader: Grader, rejected: Counter[str]) -> list[Solution]:
+def _distinct_solutions(
+    replies: Sequence[ChatReply], gold: str, grader: Grader, rejected: Counter[str]
+) -> list[Solution]:
     found: dict[str, Solution] = {}
     for reply in replies:
         try:
@@ -89,7 +91,7 @@ def _choose(solutions: Sequence[Solution], paths: int, random: Random) -> list[S
     return chosen
 
 
-def _write(paths: Sequence[Solution], random: Random) -> Reply:
+def _write(paths: Sequence[Solution], random: Random) -> ChatReply:
     block = markup.Block(tuple(path.working for path in paths), summarise(paths, random))
     result = next(path.result for path in paths if path.correct)
-    return Reply(markup.render([block, f"\nFinal Answer: {result}"]))
+    return ChatReply(markup.render([block, f"\nFinal Answer: {result}"]))

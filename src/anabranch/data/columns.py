@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from anabranch.core.problem import Problem
 from anabranch.data.cells import MISSING, Cells, Messages, chat, fold, is_nested, scalar
 from anabranch.data.row import Row
 from anabranch.data.wrappers import unwrap
 from anabranch.errors import AnabranchError
 from anabranch.grading import extract
-from anabranch.problem import Problem
 
 _PROMPTS = ("prompt", "messages", "conversations", "conversation", "source_prompt")
 _RESPONSES = ("response", "completion", "text")

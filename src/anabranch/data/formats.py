@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, cast
 
+from anabranch.core.progress import log
 from anabranch.data.json_rows import read_json
 from anabranch.data.row import MAX_ROW_CHARACTERS, Row
 from anabranch.data.tables import read_table
 from anabranch.errors import AnabranchError
-from anabranch.progress import log
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 

@@ -6,14 +6,14 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, get_args
 
+from anabranch.core.markup import for_grading
 from anabranch.data.cells import MISSING, Cells, is_nested, scalar
 from anabranch.data.row import Row
 from anabranch.data.sources import read_rows
 from anabranch.errors import AnabranchError
-from anabranch.files import write_lines
 from anabranch.grading import Grade, Grader, Verdict, extract, gold_fault
 from anabranch.grading.grader import TIMEOUT
-from anabranch.markup import for_grading
+from anabranch.storage.files import write_lines
 
 # Enough that the workers stay busy behind a slow answer, and few enough that a file of any size streams.
 _ROWS_AHEAD = 1024

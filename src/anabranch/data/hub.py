@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from anabranch.core.progress import log
+from anabranch.core.settings import suggest
 from anabranch.data.names import HubSet
 from anabranch.data.row import Row
 from anabranch.errors import AnabranchError
-from anabranch.progress import log
-from anabranch.settings import suggest
 
 
 def read_hub(hub: HubSet, splits: Sequence[str], *, strict: bool, stream: bool, advice: str) -> Iterator[Row]:

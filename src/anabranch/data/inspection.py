@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
+from anabranch.core.problem import Problem
 from anabranch.data.loading import load_problems
 from anabranch.data.overlap import Overlap
 from anabranch.data.reader import Reader, conflict, fingerprint, has_earlier_turns
 from anabranch.data.settings import Data
 from anabranch.data.sources import Source
 from anabranch.grading import gold_fault
-from anabranch.problem import Problem
 
 _EXAMPLES = 5
 # Mostly what is left of \boxed, \times, \right and the like where a backslash was read as an escape.

@@ -7,16 +7,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from anabranch.core.problem import Problem
+from anabranch.core.progress import log
 from anabranch.data.overlap import Overlap
 from anabranch.data.reader import Located, Reader, conflict, fingerprint
 from anabranch.data.row import counted, some, warn_of
 from anabranch.data.settings import Data
 from anabranch.data.sources import Purpose, Source
 from anabranch.errors import AnabranchError
-from anabranch.files import check_output, write_lines
 from anabranch.grading import gold_fault
-from anabranch.problem import Problem
-from anabranch.progress import log
+from anabranch.storage.files import check_output, write_lines
 
 
 def read_problems(data: Data | Source) -> Iterator[Problem]:

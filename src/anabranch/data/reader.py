@@ -3,14 +3,14 @@
 import hashlib
 from collections.abc import Iterator
 
+from anabranch.core.problem import Problem
+from anabranch.core.progress import log
 from anabranch.data.columns import Columns
 from anabranch.data.row import Row, counted, warn_of
 from anabranch.data.settings import Data
 from anabranch.data.sources import Purpose, Source, open_source
 from anabranch.errors import AnabranchError
 from anabranch.grading import canonical
-from anabranch.problem import Problem
-from anabranch.progress import log
 
 Located = tuple[Problem, str]
 

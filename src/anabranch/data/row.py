@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from anabranch.progress import log
+from anabranch.core.progress import log
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_DEPTH = 64

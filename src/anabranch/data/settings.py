@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from anabranch.core.settings import Settings
 from anabranch.data.names import is_built_in
 from anabranch.data.sources import is_file_name, label_of, split_path
-from anabranch.settings import Settings
 
 
 class Data(Settings):

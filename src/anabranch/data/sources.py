@@ -8,14 +8,14 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from anabranch.core.problem import Problem
+from anabranch.core.progress import log
+from anabranch.core.settings import suggest
 from anabranch.data import names
 from anabranch.data.formats import SUFFIXES, read_file, suffix_of
 from anabranch.data.hub import read_hub
 from anabranch.data.row import Row, counted
 from anabranch.errors import AnabranchError
-from anabranch.problem import Problem
-from anabranch.progress import log
-from anabranch.settings import suggest
 
 Purpose = Literal["train", "eval"]
 Source = str | os.PathLike[str] | Iterable[Any]
@@ -97,7 +97,7 @@ def _in_memory(items: Iterable[Any]) -> Iterator[Row]:
 def _built_in(reference: names.Reference, purpose: Purpose, columns: Sequence[str]) -> Rows:
     name, config, split = reference
     if name in names.TASKS:
-        from anabranch.data import arithmetic, parts
+        from anabranch.data.tasks import arithmetic, parts
 
         split = split or _SPLITS[purpose][0]
         made = enumerate((parts if name == "parts" else arithmetic).rows(config, split), 1)

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, product
 from typing import IO
 
+from anabranch.core.progress import log
 from anabranch.data.cells import fold
 from anabranch.data.columns import USUAL, USUAL_NAMES
 from anabranch.data.row import MAX_ROW_CHARACTERS, Row, counted, some
 from anabranch.errors import AnabranchError
-from anabranch.progress import log
 
 _DELIMITERS = ",\t;|"
 _HEADER_LINES = 30

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from itertools import combinations, pairwise
 from statistics import fmean
 
+from anabranch.core.trace import Trace
 from anabranch.grading import canonical, extract
-from anabranch.trace import Trace
 
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:[./]\d+)?")
 

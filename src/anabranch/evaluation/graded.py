@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 
+from anabranch.core.markup import for_grading
+from anabranch.core.trace import Trace
+from anabranch.engine.request import Request, Sampler
 from anabranch.grading import Grade, Grader
-from anabranch.markup import for_grading
-from anabranch.sampling.sampler import Request, Sampler
-from anabranch.trace import Trace
 
 
 def sample_graded(sampler: Sampler, grader: Grader, requests: Iterable[Request]) -> Iterator[tuple[Request, Trace]]:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, fields
 from itertools import accumulate
 from typing import Any, Self
 
+from anabranch.core.trace import Trace
+from anabranch.errors import check_version
 from anabranch.evaluation import behaviour, statistics
 from anabranch.evaluation.statistics import Estimate
-from anabranch.files import check_version
 from anabranch.grading import canonical
-from anabranch.trace import Trace
 
 VERSION = 1
 _ESTIMATES = ("accuracy", "pass_at_k", "majority")

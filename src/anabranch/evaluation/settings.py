@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, field_validator
 
+from anabranch.core.problem import Problem
+from anabranch.core.settings import Decoding, Prompt, Settings
 from anabranch.data import Data, load_problems
 from anabranch.errors import AnabranchError
 from anabranch.grading.rewards import RewardSetting
-from anabranch.problem import Problem
-from anabranch.settings import Decoding, Prompt, Settings
 
 
 class _Protocol(NamedTuple):

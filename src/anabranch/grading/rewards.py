@@ -12,10 +12,10 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from anabranch.core.problem import Problem
+from anabranch.core.settings import Settings, suggest
+from anabranch.core.trace import Trace
 from anabranch.errors import AnabranchError
-from anabranch.problem import Problem
-from anabranch.settings import Settings, suggest
-from anabranch.trace import Trace
 
 RewardFunction = Callable[[Trace, Problem], float]
 

@@ -4,13 +4,13 @@ from typing import Any, NoReturn
 
 import torch
 
+from anabranch.core.grammar import ALLOW_ALL
+from anabranch.core.graph import Segment
+from anabranch.core.scoring import Example
 from anabranch.errors import AnabranchError
-from anabranch.grammar import ALLOW_ALL
-from anabranch.graph import Segment
-from anabranch.model.attention import IMPLEMENTATION
+from anabranch.kernels.attention import IMPLEMENTATION
 from anabranch.model.network import Network
-from anabranch.model.packing import pack
-from anabranch.scoring import Example
+from anabranch.training.packing import pack
 
 _UNLIMITED = 2**31
 

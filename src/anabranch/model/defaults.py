@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from anabranch.settings import Prompt, Sampling, read_template
+from anabranch.core.settings import Prompt, Sampling, read_template
 
 
 class Defaults:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anabranch.grammar import ALLOW_ALL, Grammar
-from anabranch.model.kernels import cpu
-from anabranch.model.kernels.lean import product
+from anabranch.core.grammar import ALLOW_ALL, Grammar
+from anabranch.kernels.cpu import ops
+from anabranch.kernels.cpu.training_layers import product
 
 _CHUNK_LOGITS = 2**26
 
@@ -109,4 +109,4 @@ class _Chunked(torch.autograd.Function):
 
 def _buffer(hidden: Tensor, weight: Tensor) -> Tensor:
     shape = min(len(hidden), max(1, _CHUNK_LOGITS // len(weight))), len(weight)
-    return cpu.empty(*shape) if hidden.is_cpu and hidden.dtype == torch.float32 else hidden.new_empty(shape)
+    return ops.empty(*shape) if hidden.is_cpu and hidden.dtype == torch.float32 else hidden.new_empty(shape)

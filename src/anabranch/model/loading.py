@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from anabranch.errors import AnabranchError
-from anabranch.files import check_version, read_json
+from anabranch.core.settings import Prompt, Sampling
+from anabranch.distributed.devices import choose_device, choose_precision
+from anabranch.distributed.mesh import Mesh
+from anabranch.errors import AnabranchError, check_version
 from anabranch.model import sources
-from anabranch.model.codec import Codec
-from anabranch.model.devices import choose_device, choose_precision
-from anabranch.model.model import VERSION, Model, codec_of
+from anabranch.model.model import VERSION, Model, tokenizer_of
 from anabranch.model.settings import Lora
-from anabranch.model.sharding import Layout
-from anabranch.settings import Prompt, Sampling
+from anabranch.storage.files import read_json
+from anabranch.tokenizer.tokenizer import Tokenizer
 
 
 def load_model(name: str | Path, *, device: str = "auto", precision: str = "auto", trainable: bool = False) -> Model:
@@ -23,16 +23,16 @@ def load_model(name: str | Path, *, device: str = "auto", precision: str = "auto
 
     A LoRA run's adapter is merged into its base model, unless the model is to be trainable.
     """
-    where = choose_device(device)
-    dtype, stored = choose_precision(precision, where), sources.read_adapter(name)
+    mesh = Mesh(choose_device(device))
+    dtype, stored = choose_precision(precision, mesh.device), sources.read_adapter(name)
     if trainable:
-        return load_for_training(name, where, dtype, lora=stored.settings if stored else None)
-    return _load(name, where, dtype, dtype)
+        return load_for_training(name, mesh, dtype, lora=stored.settings if stored else None)
+    return _load(name, mesh, dtype, dtype)
 
 
 def load_for_training(
     name: str | Path,
-    where: torch.device | Layout,
+    mesh: Mesh,
     precision: torch.dtype,
     *,
     tags: Sequence[str] = (),
@@ -43,13 +43,13 @@ def load_for_training(
     stored = sources.read_adapter(name)
     base = stored.base if stored and lora else name
     # Sharding converts a layer at a time, unless an adapter has to be merged first, which rounding would spoil.
-    as_stored = isinstance(where, Layout) and (lora or not stored)
+    as_stored = mesh.sharded and (lora or not stored)
     dtype = precision if lora else torch.float32
-    model = _load(base, where, precision, None if as_stored else dtype)
+    model = _load(base, mesh, precision, None if as_stored else dtype)
     for table in (model.network.transformer.get_input_embeddings(), model.network.output):
         table.to(dtype)  # The rows that are derived from these must not depend on how they were stored.
     for wanted in (stored.tags if stored else (), tags):
-        if not model.codec.grammar.has(wanted):
+        if not model.tokenizer.grammar.has(wanted):
             model.add_tags(wanted)
     if lora:
         source = sources.locate(base)
@@ -59,15 +59,15 @@ def load_for_training(
             raise AnabranchError(f"{name} is an adapter with {stored.settings}, so model.lora must say the same.")
         model.adapter.load(stored.weights)
     model.prompt, model.sampling = read_defaults(name) or (model.prompt, model.sampling)
-    if isinstance(where, Layout):
-        model.shard(where)
+    if mesh.sharded:
+        model.shard(mesh)
     return model
 
 
-def _load(name: str | Path, where: torch.device | Layout, precision: torch.dtype, dtype: torch.dtype | None) -> Model:
+def _load(name: str | Path, mesh: Mesh, precision: torch.dtype, dtype: torch.dtype | None) -> Model:
     """`dtype` is that of the weights."""
     if stored := sources.read_adapter(name):
-        model = _load(stored.base, where, precision, dtype)
+        model = _load(stored.base, mesh, precision, dtype)
         if stored.tags:
             model.add_tags(stored.tags)
         model.adapt(stored.settings, stored.base)
@@ -77,16 +77,16 @@ def _load(name: str | Path, where: torch.device | Layout, precision: torch.dtype
     else:
         transformer = sources.read_transformer(name, dtype)
         transformer.generation_config = _generation_config(name, transformer.config)
-        if not isinstance(where, Layout):
-            transformer.to(where)
-        model = Model(transformer, sources.read_tokenizer(name), precision, for_sharding=isinstance(where, Layout))
+        if not mesh.sharded:
+            transformer.to(mesh.device)
+        model = Model(transformer, sources.read_tokenizer(name), precision, for_sharding=mesh.sharded)
     model.prompt, model.sampling = read_defaults(name) or (model.prompt, model.sampling)
     return model
 
 
-def load_codec(name: str | Path) -> Codec:
+def load_tokenizer(name: str | Path) -> Tokenizer:
     """A model's tokenizer alone."""
-    return codec_of(sources.read_tokenizer(name), _generation_config(name, None))
+    return tokenizer_of(sources.read_tokenizer(name), _generation_config(name, None))
 
 
 def as_model(model: Model | str | Path) -> Model:

@@ -11,18 +11,18 @@ import torch
 from safetensors import SafetensorError
 from transformers import GenerationConfig
 
+from anabranch.core.grammar import TAGS
+from anabranch.distributed.mesh import Mesh
+from anabranch.distributed.sharding import Shards, rebuilt
 from anabranch.errors import AnabranchError
-from anabranch.files import atomic, write_json
-from anabranch.grammar import TAGS
 from anabranch.model import architecture, sources
-from anabranch.model.codec import Codec
 from anabranch.model.defaults import Defaults
 from anabranch.model.head import Bans
 from anabranch.model.lora import Adapter, merged, with_plain_tables
 from anabranch.model.network import Network
-from anabranch.model.ranks import ALONE, Ranks
 from anabranch.model.settings import Lora
-from anabranch.model.sharding import Layout, Shards, rebuilt
+from anabranch.storage.files import atomic, write_json
+from anabranch.tokenizer.tokenizer import Tokenizer
 
 VERSION = 1
 
@@ -35,7 +35,7 @@ class Model(Defaults):
     """
 
     def __init__(
-        self, transformer: Any, tokenizer: Any, precision: torch.dtype = torch.float32, *, for_sharding: bool = False
+        self, transformer: Any, hf_tokenizer: Any, precision: torch.dtype = torch.float32, *, for_sharding: bool = False
     ) -> None:
         architecture.check_config(transformer.config)
         self.network = Network(transformer, precision)
@@ -45,21 +45,21 @@ class Model(Defaults):
         if not for_sharding:
             architecture.install_attention(self.network)
         self.context = architecture.context_length(transformer.config)
-        self._use(codec_of(tokenizer, transformer.generation_config))
+        self._use(tokenizer_of(hf_tokenizer, transformer.generation_config))
         super().__init__(has_tags=self.has_tags)
 
     @property
     def has_tags(self) -> bool:
-        return bool(self.codec.grammar.tags)
+        return bool(self.tokenizer.grammar.tags)
 
     @property
     def device(self) -> torch.device:
         """Where it computes. Offloaded weights lie elsewhere."""
-        return self.shards.layout.device if self.shards else self.network.device
+        return self.shards.mesh.device if self.shards else self.network.device
 
     @property
-    def ranks(self) -> Ranks:
-        return self.shards.layout.ranks if self.shards else ALONE
+    def mesh(self) -> Mesh:
+        return self.shards.mesh if self.shards else Mesh(self.device)
 
     @torch.no_grad()
     def fingerprint(self) -> str:
@@ -73,20 +73,22 @@ class Model(Defaults):
     @torch.no_grad()
     def add_tags(self, tags: Sequence[str] = TAGS) -> None:
         """Give each missing tag a token, whose embeddings start as the mean of those of its pieces."""
-        assert self.codec.grammar.has(tags) or not (self.adapter or self.shards), "the embeddings can no longer grow"
-        tokenizer, transformer = self.codec.tokenizer, self.network.transformer
-        pieces = {tag: self.codec.encode(tag) for tag in tags if tag not in tokenizer.get_added_vocab()}
-        self._use(self.codec.with_tags(tags))
-        if self.codec.size > len(transformer.get_input_embeddings().weight):
-            transformer.resize_token_embeddings(self.codec.size, mean_resizing=False)
+        assert self.tokenizer.grammar.has(tags) or not (self.adapter or self.shards), (
+            "the embeddings can no longer grow"
+        )
+        hf_tokenizer, transformer = self.tokenizer.hf, self.network.transformer
+        pieces = {tag: self.tokenizer.encode(tag) for tag in tags if tag not in hf_tokenizer.get_added_vocab()}
+        self._use(self.tokenizer.with_tags(tags))
+        if self.tokenizer.size > len(transformer.get_input_embeddings().weight):
+            transformer.resize_token_embeddings(self.tokenizer.size, mean_resizing=False)
         output = self.network.output
         for table in {transformer.get_input_embeddings().weight, output.weight, output.bias} - {None}:
             for tag, ids in pieces.items():
-                table[self.codec.grammar.id_of(tag)] = table[ids].mean(0)
+                table[self.tokenizer.grammar.id_of(tag)] = table[ids].mean(0)
 
     def adapt(self, settings: Lora, base: str, seed: int = 0) -> None:
         """Freeze the weights, which were loaded from `base`, and add LoRA adapters."""
-        grammar = self.codec.grammar
+        grammar = self.tokenizer.grammar
         self.adapter = Adapter(self.network, settings, [grammar.ends[0], *grammar.tags], base, seed)
 
     def merge_adapter(self) -> None:
@@ -94,11 +96,11 @@ class Model(Defaults):
             self.adapter.merge()
             self.adapter = None
 
-    def shard(self, layout: Layout) -> None:
-        self.shards = Shards(self.network, layout)
+    def shard(self, mesh: Mesh) -> None:
+        self.shards = Shards(self.network, mesh)
         if self._for_sharding:
             self.shards.inside(lambda: architecture.install_attention(self.network))
-        self._use(self.codec)
+        self._use(self.tokenizer)
 
     def settle(self) -> None:
         """Call it after forward passes that had no backward, before the weights are next read or changed."""
@@ -128,7 +130,7 @@ class Model(Defaults):
             with atomic(folder) as draft:
                 self._write(draft, network, self.adapter)
 
-        self.ranks.on_first(write)
+        self.mesh.world.on_first(write)
 
     def save_for_servers(self, folder: Path) -> None:
         """Write whole weights in the compute precision, with any adapter merged."""
@@ -141,22 +143,22 @@ class Model(Defaults):
             with atomic(folder) as draft:
                 self._write(draft, rebuilt(plain, cast), None)
 
-        self.ranks.on_first(write)
+        self.mesh.world.on_first(write)
 
     def describe(self, folder: Path) -> None:
         """Write what makes a checkpoint's folder a model too. An adapter is small, and is written in full."""
         network = self._whole_network() if self.adapter else None
-        self.ranks.on_first(lambda: self._write(folder, network, self.adapter))
+        self.mesh.world.on_first(lambda: self._write(folder, network, self.adapter))
 
     def _whole_network(self) -> Network:
         return self.shards.for_saving(only_trained=bool(self.adapter)) if self.shards else self.network
 
     def _write(self, folder: Path, network: Network | None, adapter: Adapter | None) -> None:
-        tokenizer, config, ends = self.codec.tokenizer, self.network.transformer.config, self.codec.grammar.ends
-        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(ends[0])
+        hf_tokenizer, config, ends = self.tokenizer.hf, self.network.transformer.config, self.tokenizer.grammar.ends
+        hf_tokenizer.eos_token = hf_tokenizer.convert_ids_to_tokens(ends[0])
         config.eos_token_id = ends[0]
         generation = GenerationConfig(
-            bos_token_id=tokenizer.bos_token_id, eos_token_id=list(ends), pad_token_id=tokenizer.pad_token_id
+            bos_token_id=hf_tokenizer.bos_token_id, eos_token_id=list(ends), pad_token_id=hf_tokenizer.pad_token_id
         )
         defaults = {
             "version": VERSION,
@@ -175,7 +177,7 @@ class Model(Defaults):
                     network.transformer.generation_config = generation
                     network.transformer.save_pretrained(folder)
                 generation.save_pretrained(folder)
-                tokenizer.save_pretrained(folder)
+                hf_tokenizer.save_pretrained(folder)
             for weights in folder.glob("*.safetensors"):  # They are written for their owner only, whatever the umask.
                 shutil.copymode(folder / sources.DEFAULTS_FILE, weights)
         except Exception as error:
@@ -184,11 +186,11 @@ class Model(Defaults):
                 raise
             raise AnabranchError(f"Cannot write a model in {folder.parent} ({error}).") from None
 
-    def _use(self, codec: Codec) -> None:
-        self.codec = codec
-        self.bans = Bans(codec.grammar, codec.size, self.device)
+    def _use(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.bans = Bans(tokenizer.grammar, tokenizer.size, self.device)
 
 
-def codec_of(tokenizer: Any, generation: GenerationConfig) -> Codec:
+def tokenizer_of(hf_tokenizer: Any, generation: GenerationConfig) -> Tokenizer:
     stops = generation.eos_token_id
-    return Codec(tokenizer, [stops] if isinstance(stops, int) else stops or ())
+    return Tokenizer(hf_tokenizer, [stops] if isinstance(stops, int) else stops or ())

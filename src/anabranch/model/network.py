@@ -10,14 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from anabranch.graph import Stretch
+from anabranch.core.graph import SegmentSlice
+from anabranch.distributed.devices import keep_freed_memory
+from anabranch.kernels.attention import Attend, Heads, TiledAttention
+from anabranch.kernels.cpu import attention as cpu_attention
+from anabranch.kernels.cpu import training_layers
+from anabranch.kernels.cuda import flex
+from anabranch.kernels.kv_pool import as_tensor
+from anabranch.kernels.layers import Override
 from anabranch.model import head
-from anabranch.model.attention import Attend, Heads, TiledAttention
-from anabranch.model.devices import keep_freed_memory
 from anabranch.model.head import Bans, Targets
-from anabranch.model.kernels import cpu_attention, flex, lean
-from anabranch.model.layers import Override
-from anabranch.model.pool import as_tensor
 
 
 @dataclass(frozen=True)
@@ -31,15 +33,15 @@ class Batch:
     """Goes around `attend`, or around the kernel that takes its place."""
 
     @classmethod
-    def of(cls, stretches: Sequence[Stretch], attend: Attend, device: torch.device) -> Self:
-        ids, positions = tokens_of(stretches)
+    def of(cls, slices: Sequence[SegmentSlice], attend: Attend, device: torch.device) -> Self:
+        ids, positions = tokens_of(slices)
         return cls(as_tensor(ids).to(device), as_tensor(positions).to(device), attend)
 
 
-def tokens_of(stretches: Sequence[Stretch]) -> tuple["array[int]", "array[int]"]:
+def tokens_of(slices: Sequence[SegmentSlice]) -> tuple["array[int]", "array[int]"]:
     """Their ids and positions."""
     ids, positions = array("q"), array("q")
-    for segment, start, stop in stretches:
+    for segment, start, stop in slices:
         ids.extend(segment.ids[start:stop])
         positions.extend(range(segment.start + start, segment.start + stop))
     return ids, positions
@@ -49,12 +51,12 @@ def _fastest(attend: Attend, heads: Heads) -> Attend:
     """The device's own kernel in place of a training batch's tiles, where it has one that has passed its check."""
     if not isinstance(attend, TiledAttention):
         return attend
-    stretches, device = attend.stretches, heads.device
+    slices, device = attend.slices, heads.device
     if device.type == "cpu" and cpu_attention.available(heads):
-        return cpu_attention.CpuAttention(stretches, attend.keys, device)
-    pays = sum(stop - start for _, start, stop in stretches) >= 2 * flex.BLOCK  # Compiling it takes a while.
+        return cpu_attention.CpuAttention(slices, attend.keys, device)
+    pays = sum(stop - start for _, start, stop in slices) >= 2 * flex.BLOCK  # Compiling it takes a while.
     if device.type == "cuda" and pays and flex.available(heads):
-        return flex.FlexAttention(stretches, attend.keys, device)
+        return flex.FlexAttention(slices, attend.keys, device)
     return attend
 
 
@@ -67,7 +69,7 @@ class Network(nn.Module):
         self.precision = precision
         if self.device.type == "cpu":
             keep_freed_memory()
-        lean.install(transformer)
+        training_layers.install(transformer)
         config = transformer.config
         queries = config.num_attention_heads
         width = getattr(config, "head_dim", None) or config.hidden_size // queries

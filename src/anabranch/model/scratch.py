@@ -7,8 +7,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from anabranch.markup import ALL_TAGS_PATTERN
-from anabranch.model.devices import choose_device, choose_precision
+from anabranch.core.markup import ALL_TAGS_PATTERN
+from anabranch.distributed.devices import choose_device, choose_precision
 from anabranch.model.model import Model
 
 _END = "<|end|>"
@@ -16,27 +16,27 @@ _END = "<|end|>"
 
 def learn_tokenizer(texts: Iterable[str], size: int) -> Any:
     """Byte-level BPE that keeps digits apart and learns nothing across a tag."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+    hf_tokenizer = Tokenizer(models.BPE())
+    hf_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Digits(individual_digits=True),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
-    tokenizer.decoder = decoders.ByteLevel()
+    hf_tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=size,
         special_tokens=[_END],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator((piece for text in texts for piece in ALL_TAGS_PATTERN.split(text)[::2]), trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END)
+    hf_tokenizer.train_from_iterator((piece for text in texts for piece in ALL_TAGS_PATTERN.split(text)[::2]), trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=hf_tokenizer, eos_token=_END)
 
 
-def scratch_config(tokenizer: Any, layers: int, width: int, heads: int) -> LlamaConfig:
+def scratch_config(hf_tokenizer: Any, layers: int, width: int, heads: int) -> LlamaConfig:
     shape: dict[str, Any] = {
-        "vocab_size": len(tokenizer),
+        "vocab_size": len(hf_tokenizer),
         "hidden_size": width,
         "intermediate_size": 3 * width,
         "num_hidden_layers": layers,
@@ -44,7 +44,7 @@ def scratch_config(tokenizer: Any, layers: int, width: int, heads: int) -> Llama
         "max_position_embeddings": 4096,
         "initializer_range": 0.5 * width**-0.5,
     }
-    return LlamaConfig(**shape, bos_token_id=None, eos_token_id=tokenizer.eos_token_id)
+    return LlamaConfig(**shape, bos_token_id=None, eos_token_id=hf_tokenizer.eos_token_id)
 
 
 def scratch_model(
@@ -58,9 +58,9 @@ def scratch_model(
     device: str,
     precision: str,
 ) -> Model:
-    tokenizer = learn_tokenizer(texts, vocabulary)
+    hf_tokenizer = learn_tokenizer(texts, vocabulary)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        transformer: Any = LlamaForCausalLM(scratch_config(tokenizer, layers, width, heads))
+        transformer: Any = LlamaForCausalLM(scratch_config(hf_tokenizer, layers, width, heads))
     where = choose_device(device)
-    return Model(transformer.to(where), tokenizer, choose_precision(precision, where))
+    return Model(transformer.to(where), hf_tokenizer, choose_precision(precision, where))

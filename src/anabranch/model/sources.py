@@ -12,11 +12,11 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.hub import cached_file
 
+from anabranch.core.grammar import ALL_TAGS
 from anabranch.errors import AnabranchError
-from anabranch.files import read_json
-from anabranch.grammar import ALL_TAGS
 from anabranch.model import architecture, lora
 from anabranch.model.settings import Lora
+from anabranch.storage.files import read_json
 
 DEFAULTS_FILE = "anabranch.json"
 CHECKPOINT_FILE = "checkpoint.json"

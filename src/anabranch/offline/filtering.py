@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from anabranch import files
 from anabranch.data import Data, Source
 from anabranch.errors import AnabranchError
 from anabranch.offline.rows import Tally, read_candidates, token_counter
+from anabranch.storage import files
 
 
 def filter_traces(

@@ -12,13 +12,15 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from anabranch import files, progress
+from anabranch.clients.chat import Chat, ChatReply, ChatRequest, Failure, LocalChat, after_thinking
+from anabranch.core import progress
+from anabranch.core.problem import Problem
+from anabranch.core.settings import Prompt, Sampling
 from anabranch.data.reader import fingerprint
+from anabranch.errors import check_version
 from anabranch.grading import canonical, extract
 from anabranch.offline.settings import Verification
-from anabranch.problem import Problem
-from anabranch.sampling.chat import Chat, Failure, LocalChat, Question, Reply, after_thinking
-from anabranch.settings import Prompt, Sampling
+from anabranch.storage import files
 
 VERSION = 1
 _EXCERPT = 300
@@ -75,13 +77,13 @@ def judge(cases: Collection[Case], settings: Verification, cache: Path) -> dict[
 
 
 def _ask(chat: Chat, cases: Iterable[Case], cache: Path, title: str) -> dict[Case, bool | str]:
-    replies: dict[str, Reply] = {}
+    replies: dict[str, ChatReply] = {}
     for row in files.recover_lines(cache):
-        files.check_version(row.get("version"), VERSION, cache)
-        replies[row["key"]] = Reply(row["text"], row["finish"])
+        check_version(row.get("version"), VERSION, cache)
+        replies[row["key"]] = ChatReply(row["text"], row["finish"])
     who = json.dumps(chat.identity, sort_keys=True)
     keys = {case: fingerprint(who + case.question()).hex() for case in cases}
-    missing = [Question(Problem(key, case.question())) for case, key in keys.items() if key not in replies]
+    missing = [ChatRequest(Problem(key, case.question())) for case, key in keys.items() if key not in replies]
     failures: dict[str, Failure] = {}
     with progress.bar(title, len(keys), len(keys) - len(missing)) as advance:
         for question, outcome in chat.ask(missing):
@@ -97,7 +99,7 @@ def _ask(chat: Chat, cases: Iterable[Case], cache: Path, title: str) -> dict[Cas
     }
 
 
-def _read(reply: Reply) -> bool | str:
+def _read(reply: ChatReply) -> bool | str:
     verdict = _VERDICT.fullmatch(after_thinking(reply.text))
     return verdict[1] == "1" if verdict and reply.finish == "stop" else "the judge's reply was not 0 or 1"
 
@@ -107,7 +109,7 @@ def _connect(settings: Verification) -> Chat:
     sampling = Sampling(fork="never", temperature=0, max_tokens=settings.judge_tokens)
     prompt = Prompt(template="{problem}")
     if settings.endpoint:
-        from anabranch.sampling.endpoint import EndpointChat
+        from anabranch.clients.endpoint import EndpointChat
 
         return EndpointChat(settings.endpoint, settings.judge, prompt, sampling, settings.requests)
     from anabranch.model.loading import load_model

@@ -8,13 +8,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from anabranch.core.problem import Problem
 from anabranch.data import Data, Row
 from anabranch.data.cells import MISSING, Cells
 from anabranch.data.graded import as_written
 from anabranch.data.reader import Reader, fingerprint
 from anabranch.errors import AnabranchError
 from anabranch.grading import gold_fault
-from anabranch.problem import Problem
 
 SIGNS = {"1": 1, "+1": 1, "true": 1, "0": -1, "-1": -1, "false": -1, "correct": 1, "wrong": -1, "no_answer": -1}
 
@@ -91,9 +91,9 @@ def token_counter(tokenizer: str | Path | None) -> Callable[[Candidate], int]:
 
     @cache
     def encoder() -> Callable[[str], list[int]]:
-        from anabranch.model.loading import load_codec
+        from anabranch.model.loading import load_tokenizer
 
-        return load_codec(str(tokenizer)).encode
+        return load_tokenizer(str(tokenizer)).encode
 
     def count(candidate: Candidate) -> int:
         if isinstance(known := candidate.row.values.get("total_tokens"), int):

@@ -5,18 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from anabranch import files, progress
+from anabranch.core import progress
+from anabranch.core.problem import Problem
+from anabranch.core.settings import EngineSettings, Prompt, Sampling, differences
 from anabranch.data import Data, Source, load_problems
 from anabranch.data.reader import fingerprint
 from anabranch.errors import AnabranchError
 from anabranch.offline.rows import Tally
-from anabranch.problem import Problem
-from anabranch.settings import EngineSettings, Prompt, Sampling, differences
+from anabranch.storage import files
 
 if TYPE_CHECKING:
+    from anabranch.distributed.ranks import Ranks
+    from anabranch.engine.request import ModelInfo, Request, Sampler
     from anabranch.model.model import Model
-    from anabranch.model.ranks import Ranks
-    from anabranch.sampling.sampler import Policy, Request, Sampler
 
 
 def sample(
@@ -35,7 +36,7 @@ def sample(
 
     A `pilot` sample has random numbers of its own, so that selecting by it does not bias the main one.
     """
-    from anabranch.sampling.remote import open_sampler
+    from anabranch.clients.opening import open_sampler
 
     data, out, (share, shares) = Data.parse(data), Path(out), shard
     if not 1 <= share <= shares:
@@ -51,7 +52,7 @@ def sample(
 
 def sample_into(
     out: Path,
-    model: "Policy",
+    model: "ModelInfo",
     sampler: "Sampler",
     problems: Sequence[Problem],
     prompt: Prompt,
@@ -63,8 +64,8 @@ def sample_into(
     ranks: "Ranks | None" = None,
 ) -> Tally:
     """A run's `ranks` share the problems, and leave the log in their order. It must then hold no other problems."""
-    from anabranch.model.ranks import ALONE
-    from anabranch.sampling.sampler import requests_for
+    from anabranch.distributed.ranks import ALONE
+    from anabranch.engine.request import requests_for
 
     if samples > 1 and sampling.temperature == 0:
         raise AnabranchError("At temperature 0 all samples of a problem would be the same.")

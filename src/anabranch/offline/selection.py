@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from anabranch import files
+from anabranch.core.problem import Problem
 from anabranch.data import Data, Source
 from anabranch.errors import AnabranchError
 from anabranch.grading import Grader
 from anabranch.offline.rows import SIGNS, Candidate, Tally, read_candidates, token_counter
-from anabranch.problem import Problem
+from anabranch.storage import files
 
 
 @dataclass(slots=True)

@@ -4,8 +4,8 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from anabranch.sampling.chat import EndpointSettings
-from anabranch.settings import Settings
+from anabranch.clients.chat import EndpointSettings
+from anabranch.core.settings import Settings
 
 
 class Verification(Settings):

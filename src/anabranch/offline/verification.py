@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from anabranch import files
 from anabranch.data import Data, Source
 from anabranch.grading import Grade, Grader
 from anabranch.offline.judge import Case, judge
 from anabranch.offline.rows import Candidate, Tally, read_candidates
 from anabranch.offline.settings import Verification
+from anabranch.storage import files
 
 
 @dataclass(slots=True)

@@ -4,15 +4,15 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from anabranch import offline
+from anabranch.core.problem import Problem
+from anabranch.core.progress import log
 from anabranch.data import load_problems, stream_demonstrations
 from anabranch.data.reader import fingerprint
 from anabranch.errors import AnabranchError
 from anabranch.model.model import Model
 from anabranch.offline.sampling import sample_into
-from anabranch.problem import Problem
-from anabranch.progress import log
 from anabranch.recipes.folder import RunFolder
-from anabranch.training.samplers import Samplers
+from anabranch.training.rl.weight_sync import Samplers
 from anabranch.training.settings import OfflineStage
 
 
@@ -32,13 +32,13 @@ def collect(
         stage.samples,
         *["remote"] * (samplers.remote is not None),
     )
-    work = model.ranks.on_first(lambda: folder.offline(fingerprint(repr(decisive)).hex()[:12]))
+    work = model.mesh.world.on_first(lambda: folder.offline(fingerprint(repr(decisive)).hex()[:12]))
     _sample(stage, problems, model, samplers, work)
     samples, verified, kept = (work / f"{name}.jsonl" for name in ("samples", "verified", "kept"))
-    tally = model.ranks.on_first(lambda: offline.verify(samples, out=verified, settings=stage.verify))
+    tally = model.mesh.world.on_first(lambda: offline.verify(samples, out=verified, settings=stage.verify))
     _report(stage, "verify", tally, work)
     longest = stage.max_positive_tokens
-    tally = model.ranks.on_first(lambda: offline.filter_traces(verified, out=kept, max_positive_tokens=longest))
+    tally = model.mesh.world.on_first(lambda: offline.filter_traces(verified, out=kept, max_positive_tokens=longest))
     _report(stage, "filter", tally, work)
     return stream_demonstrations(kept)
 
@@ -49,13 +49,15 @@ def _sample(stage: OfflineStage, problems: list[Problem], model: Model, samplers
         def sample(file: Path, samples: int, step: int) -> offline.Tally:
             settings = model.prompt, model.sampling, samples
             return sample_into(
-                file, policy, sampler, problems, *settings, stage=stage.name, step=step, ranks=model.ranks
+                file, policy, sampler, problems, *settings, stage=stage.name, step=step, ranks=model.mesh.world
             )
 
         if stage.pilot:
             pilot, hard = work / "pilot.jsonl", work / "hard.jsonl"
             _report(stage, "pilot", sample(pilot, stage.pilot, 1), work)
-            tally = model.ranks.on_first(lambda: offline.select(pilot, out=hard, min_mean_tokens=stage.min_mean_tokens))
+            tally = model.mesh.world.on_first(
+                lambda: offline.select(pilot, out=hard, min_mean_tokens=stage.min_mean_tokens)
+            )
             _report(stage, "select", tally, work)
             texts = {problem.text for problem in load_problems(hard)}
             problems = [problem for problem in problems if problem.text in texts]

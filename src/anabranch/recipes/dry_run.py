@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from anabranch.grammar import tags_for
+from anabranch.core.grammar import tags_for
 from anabranch.model import architecture, sources
-from anabranch.model.codec import Codec
-from anabranch.model.loading import load_codec
+from anabranch.model.loading import load_tokenizer
 from anabranch.model.scratch import learn_tokenizer, scratch_config
 from anabranch.recipes.estimate import Estimator
 from anabranch.recipes.inputs import Inputs
 from anabranch.recipes.recipe import Recipe
 from anabranch.recipes.run import complete_recipe
 from anabranch.recipes.stages import longest_sampled, prepare
+from anabranch.tokenizer.tokenizer import Tokenizer
 
 
 def dry_run(
@@ -29,9 +29,9 @@ def dry_run(
     """
     settings = complete_recipe(recipe, changes)
     inputs = Inputs(settings)
-    codec, config = _without_weights(settings, inputs)
+    tokenizer, config = _without_weights(settings, inputs)
     context, estimator = architecture.context_length(config), Estimator(settings, config, nproc, nodes)
-    prepared = prepare(settings, inputs, settings.stage, codec, context, None)
+    prepared = prepare(settings, inputs, settings.stage, tokenizer, context, None)
     rows: list[dict[str, Any]] = []
     for stage in settings.stage:
         size = prepared[stage.name].size
@@ -40,10 +40,13 @@ def dry_run(
         rows.append(
             {"name": stage.name, "kind": stage.kind, "rows": size.rows, **steps, "longest": size.longest} | memory
         )
-    codec = codec.with_tags(max((tags_for(settings.sampling_of(stage)) for stage in settings.stage), key=len))
-    asked = settings.evaluated_as(settings.stage[-1], codec.grammar)
+    tokenizer = tokenizer.with_tags(max((tags_for(settings.sampling_of(stage)) for stage in settings.stage), key=len))
+    asked = settings.evaluated_as(settings.stage[-1], tokenizer.grammar)
     for name, problems in inputs.benchmarks.items():
-        samples, longest = settings.eval.samples_for(name), longest_sampled(settings, problems, codec, context, *asked)
+        samples, longest = (
+            settings.eval.samples_for(name),
+            longest_sampled(settings, problems, tokenizer, context, *asked),
+        )
         memory = estimator.evaluation(longest).to_row()
         rows.append(
             {"name": name, "kind": "eval", "rows": len(problems), "samples": samples, "longest": longest} | memory
@@ -51,10 +54,10 @@ def dry_run(
     return rows
 
 
-def _without_weights(recipe: Recipe, inputs: Inputs) -> tuple[Codec, Any]:
+def _without_weights(recipe: Recipe, inputs: Inputs) -> tuple[Tokenizer, Any]:
     if name := recipe.model.name:
-        return load_codec(name), sources.read_config(name)
+        return load_tokenizer(name), sources.read_config(name)
     assert recipe.model.scratch is not None
     shape = recipe.model.scratch
-    tokenizer = learn_tokenizer(inputs.texts(), shape.vocabulary)
-    return Codec(tokenizer), scratch_config(tokenizer, shape.layers, shape.width, shape.heads)
+    hf_tokenizer = learn_tokenizer(inputs.texts(), shape.vocabulary)
+    return Tokenizer(hf_tokenizer), scratch_config(hf_tokenizer, shape.layers, shape.width, shape.heads)

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
+from anabranch.distributed.devices import choose_device, choose_precision
 from anabranch.model import head, lora
-from anabranch.model.devices import choose_device, choose_precision
 from anabranch.model.network import Network
 from anabranch.recipes.recipe import Recipe
 from anabranch.recipes.stages import Size

@@ -9,15 +9,16 @@ from typing import Any
 
 import tomli_w
 
-from anabranch import files
-from anabranch.errors import AnabranchError
+from anabranch.core.progress import log
+from anabranch.core.settings import INCIDENTAL_KEYS, differences
+from anabranch.core.trace import Trace
+from anabranch.errors import AnabranchError, check_version
 from anabranch.evaluation.behaviour import path_disagreement
 from anabranch.evaluation.scores import Score
-from anabranch.progress import log
 from anabranch.recipes.recipe import Recipe
 from anabranch.recipes.toml import read_toml, resolved
-from anabranch.settings import INCIDENTAL_KEYS, differences
-from anabranch.trace import Trace, read_traces
+from anabranch.storage import files
+from anabranch.storage.traces import read_traces
 from anabranch.training import checkpoints
 from anabranch.training.settings import Stage
 
@@ -61,7 +62,7 @@ class RunFolder:
             if any(entry.suffix not in _LOG_SUFFIXES for entry in self.path.glob("[!.]*")):
                 raise AnabranchError(f"{self.path} is not empty, and is not a run's folder. Choose another --out.")
             return
-        files.check_version(files.read_json(self._state).get("version"), VERSION, self.path)
+        check_version(files.read_json(self._state).get("version"), VERSION, self.path)
         if not (self.path / "recipe.toml").exists():
             return
         old = read_toml(self.path / "recipe.toml")

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
+from anabranch.core.problem import Problem
 from anabranch.data import load_problems, read_problems, stream_demonstrations
 from anabranch.grading.rewards import Reward
-from anabranch.problem import Problem
 from anabranch.recipes.recipe import Recipe
 from anabranch.training.settings import GrpoStage, OfflineStage, Stage
 

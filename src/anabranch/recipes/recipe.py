@@ -5,12 +5,13 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from anabranch.core.grammar import Grammar
+from anabranch.core.settings import Decoding, EngineSettings, Join, Prompt, Sampling, Settings, suggest
 from anabranch.data import Data
+from anabranch.distributed.settings import Sharding
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.settings import EvalSettings
-from anabranch.grammar import Grammar
-from anabranch.model.settings import Lora, Sharding
-from anabranch.settings import Decoding, EngineSettings, Join, Prompt, Sampling, Settings, suggest
+from anabranch.model.settings import Lora
 from anabranch.training.settings import STAGE_KINDS, AnyStage, GrpoStage, OfflineStage, Stage
 
 

@@ -9,30 +9,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from anabranch.evaluation.evaluate import run_evaluation
+from anabranch.core.grammar import tags_for
+from anabranch.core.progress import log
+from anabranch.core.trace import Trace
+from anabranch.distributed import interrupts
+from anabranch.distributed.devices import choose_precision
+from anabranch.distributed.mesh import Mesh, joined
+from anabranch.evaluation.runner import run_evaluation
 from anabranch.evaluation.scores import Score
 from anabranch.grading import Grader
-from anabranch.grammar import tags_for
 from anabranch.model import lora
-from anabranch.model.devices import choose_precision
 from anabranch.model.loading import load_for_training, read_defaults
 from anabranch.model.model import Model
-from anabranch.model.ranks import Ranks, joined
 from anabranch.model.scratch import scratch_model
-from anabranch.model.sharding import Layout
-from anabranch.progress import log
 from anabranch.recipes import tracking
 from anabranch.recipes.folder import RunFolder
 from anabranch.recipes.inputs import Inputs
-from anabranch.recipes.loop import train
 from anabranch.recipes.recipe import Recipe
 from anabranch.recipes.stages import prepare
 from anabranch.recipes.toml import load_recipe
-from anabranch.trace import Trace
-from anabranch.training import interrupts, memory
-from anabranch.training.samplers import Samplers
+from anabranch.training import memory
+from anabranch.training.loop import train
+from anabranch.training.rl.weight_sync import Samplers
 from anabranch.training.settings import GrpoStage, Stage
 
 
@@ -65,13 +63,14 @@ def run(
 
 def run_in(folder: RunFolder, settings: Recipe, *, untrained: bool = False) -> Run:
     """With `untrained`, it stops after the first evaluation."""
-    with interrupts.handled(), joined(settings.model.device, even_alone=settings.sharding.offload) as (ranks, device):
+    with interrupts.handled(), joined(settings.model.device, settings.sharding) as mesh:
+        ranks = mesh.world
         if not ranks.first:
             log.setLevel(logging.ERROR)  # They would only repeat the first.
         ranks.on_first(lambda: folder.check(settings))
         inputs = Inputs(settings)
         with ranks.locked(folder.path), closing(tracking.Trackers()) as trackers:
-            runner = _Runner(settings, inputs, folder, ranks, device, trackers)
+            runner = _Runner(settings, inputs, folder, mesh, trackers)
             try:
                 runner.run(untrained)
             except interrupts.Stopped as stop:
@@ -102,15 +101,15 @@ class _Runner:
         recipe: Recipe,
         inputs: Inputs,
         folder: RunFolder,
-        ranks: Ranks,
-        device: torch.device,
+        mesh: Mesh,
         trackers: tracking.Trackers,
     ) -> None:
         self._recipe = recipe
         self._inputs = inputs
         self._folder = folder
-        self._ranks = ranks
-        self._device = device
+        self._mesh = mesh
+        self._ranks = ranks = mesh.world
+        self._device = mesh.device
         self._trackers = trackers
         remember = partial(folder.remember_engine, ranks=ranks.size)
         copies = 2 + any(isinstance(stage, GrpoStage) and stage.kl for stage in recipe.stage)
@@ -125,7 +124,7 @@ class _Runner:
             if self._lacks_evaluation(stage):  # Its stages came from a run that was evaluated in another way.
                 self._evaluate(self._load(finished[:count], tags=()), stage)
         model = self._load(finished, tags=())
-        prepared = prepare(recipe, self._inputs, waiting, model.codec, model.context, folder.path)
+        prepared = prepare(recipe, self._inputs, waiting, model.tokenizer, model.context, folder.path)
         ranks.on_first(lambda: folder.begin(recipe))
         if ranks.first:
             self._trackers.open(recipe, folder)
@@ -135,7 +134,7 @@ class _Runner:
         if self._evaluate(model, recipe.stage[len(finished) - 1] if finished else None) or not waiting:
             self.report()
         for stage in waiting:
-            if not model.codec.grammar.has(tags := tags_for(recipe.sampling_of(stage))):
+            if not model.tokenizer.grammar.has(tags := tags_for(recipe.sampling_of(stage))):
                 if model.shards or model.adapter:  # Neither can take new rows, so the tags go in while loading.
                     del model
                     gc.collect()
@@ -166,8 +165,7 @@ class _Runner:
     def _load(self, finished: list[str], *, tags: Sequence[str]) -> Model:
         recipe, settings = self._recipe, self._recipe.model
         precision = choose_precision(settings.precision, self._device)
-        sharded = self._ranks.size > 1 or recipe.sharding.offload
-        where = Layout(self._ranks, self._device, recipe.sharding) if sharded else self._device
+        where = self._mesh
         with memory.advising("loading the model", f"To hold it, {memory.TO_HOLD_THE_MODEL}."):
             if source := self._folder.stage_model(finished[-1]) if finished else settings.name:
                 return load_for_training(source, where, precision, tags=tags, lora=settings.lora, seed=recipe.seed)
@@ -177,7 +175,7 @@ class _Runner:
             model = scratch_model(texts, **shape, seed=recipe.seed, device=device, precision=settings.precision)
             if tags:
                 model.add_tags(tags)
-            if isinstance(where, Layout):
+            if where.sharded:
                 model.shard(where)
             return model
 
@@ -191,7 +189,7 @@ class _Runner:
         name = stage.name if stage else "base"
         if not self._lacks_evaluation(stage):
             return False
-        settings = recipe.eval, *recipe.evaluated_as(stage, model.codec.grammar)
+        settings = recipe.eval, *recipe.evaluated_as(stage, model.tokenizer.grammar)
         with self._samplers().on(model) as (policy, sampler):
             found = run_evaluation(
                 policy, sampler, benchmarks, *settings, folder.evaluation(name), f"eval {name}", ranks

@@ -5,26 +5,26 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from anabranch.core.grammar import tags_for
+from anabranch.core.problem import Problem
+from anabranch.core.settings import Prompt, Sampling
+from anabranch.engine.request import check_context, check_sampling
 from anabranch.errors import AnabranchError
 from anabranch.grading import Grader
-from anabranch.grammar import tags_for
-from anabranch.model.codec import Codec
 from anabranch.model.model import Model
-from anabranch.problem import Problem
 from anabranch.recipes.collect import collect
 from anabranch.recipes.folder import RunFolder
 from anabranch.recipes.inputs import Inputs
 from anabranch.recipes.recipe import Recipe
-from anabranch.sampling.sampler import check_context, check_sampling
-from anabranch.settings import Prompt, Sampling
+from anabranch.tokenizer.tokenizer import Tokenizer
 from anabranch.training.corpus import Corpus
-from anabranch.training.grpo import Grpo
+from anabranch.training.dataset import TokenizedDataset
 from anabranch.training.offline import Offline
-from anabranch.training.rollouts import usable_prompts
-from anabranch.training.samplers import Samplers
+from anabranch.training.rl.grpo import Grpo
+from anabranch.training.rl.rollouts import usable_prompts
+from anabranch.training.rl.weight_sync import Samplers
 from anabranch.training.settings import AnyStage, GrpoStage, SftStage
 from anabranch.training.sft import Sft, packs_of
-from anabranch.training.spool import Spool
 from anabranch.training.step import Trainer
 
 
@@ -47,43 +47,43 @@ class Prepared(NamedTuple):
 
 
 def prepare(
-    recipe: Recipe, inputs: Inputs, stages: Sequence[AnyStage], codec: Codec, context: int, spools: Path | None
+    recipe: Recipe, inputs: Inputs, stages: Sequence[AnyStage], tokenizer: Tokenizer, context: int, spools: Path | None
 ) -> dict[str, Prepared]:
     """Read each stage's data as it will be when the stage comes, so that no fault waits for hours to show."""
     prepared, checked = {}, set()
     for stage in stages:
-        if not codec.grammar.has(tags := tags_for(recipe.sampling_of(stage))):
-            codec = codec.with_tags(tags)
-        prepared[stage.name] = _prepare(stage, recipe, inputs, codec, context, spools)
-        prompt, sampling = recipe.evaluated_as(stage, codec.grammar)
+        if not tokenizer.grammar.has(tags := tags_for(recipe.sampling_of(stage))):
+            tokenizer = tokenizer.with_tags(tags)
+        prepared[stage.name] = _prepare(stage, recipe, inputs, tokenizer, context, spools)
+        prompt, sampling = recipe.evaluated_as(stage, tokenizer.grammar)
         if inputs.benchmarks and (case := repr((prompt, sampling))) not in checked:
             checked.add(case)
             problems = (problem for problems in inputs.benchmarks.values() for problem in problems)
-            longest_sampled(recipe, problems, codec, context, prompt, sampling)
+            longest_sampled(recipe, problems, tokenizer, context, prompt, sampling)
     return prepared
 
 
 def longest_sampled(
-    recipe: Recipe, problems: Iterable[Problem], codec: Codec, context: int, prompt: Prompt, sampling: Sampling
+    recipe: Recipe, problems: Iterable[Problem], tokenizer: Tokenizer, context: int, prompt: Prompt, sampling: Sampling
 ) -> int:
     """Check that the problems can be sampled, and return the most tokens that one prompt and its response may have."""
-    check_sampling(codec.grammar, sampling)
-    _check_join(recipe, codec, sampling)
+    check_sampling(tokenizer.grammar, sampling)
+    _check_join(recipe, tokenizer, sampling)
     longest = 0
     for problem in problems:
-        check_context(context, problem, prompt_ids := codec.encode_prompt(problem, prompt), sampling)
+        check_context(context, problem, prompt_ids := tokenizer.encode_prompt(problem, prompt), sampling)
         longest = max(longest, len(prompt_ids))
     return longest + sampling.max_tokens
 
 
 def _prepare(
-    stage: AnyStage, recipe: Recipe, inputs: Inputs, codec: Codec, context: int, spools: Path | None
+    stage: AnyStage, recipe: Recipe, inputs: Inputs, tokenizer: Tokenizer, context: int, spools: Path | None
 ) -> Prepared:
     prompt, sampling = recipe.prompt_of(stage), recipe.sampling_of(stage)
     if isinstance(stage, GrpoStage):
-        _check_join(recipe, codec, sampling)
+        _check_join(recipe, tokenizer, sampling)
         whole = sampling.replace(top_k=0, top_p=1.0)
-        prompts = usable_prompts(codec, context, stage, inputs.problems[stage.name], prompt, whole)
+        prompts = usable_prompts(tokenizer, context, stage, inputs.problems[stage.name], prompt, whole)
         longest_prompt = max(len(request.prompt_ids) for request in prompts)
         tokens = stage.batch * (longest_prompt + stage.samples * sampling.max_tokens)
         longest, steps = longest_prompt + sampling.max_tokens, stage.total_steps(len(prompts))
@@ -92,9 +92,9 @@ def _prepare(
 
     pack_tokens = stage.pack_tokens if isinstance(stage, SftStage) else None
     max_length = min(filter(None, [context, stage.max_length, pack_tokens]))
-    corpus = Corpus(stage.name, codec, prompt, sampling, max_length, spools)
+    corpus = Corpus(stage.name, tokenizer, prompt, sampling, max_length, spools)
 
-    def size_of(spool: Spool) -> Size:
+    def size_of(spool: TokenizedDataset) -> Size:
         longest = max(entry.tokens for entry in spool.entries)
         packs = packs_of(spool, pack_tokens, f"{recipe.seed} {stage.name}")
         return Size(len(spool.entries), stage.total_steps(len(packs)), longest, stage.batch * (pack_tokens or longest))
@@ -109,7 +109,7 @@ def _prepare(
         responses = read(inputs.rows(stage))
         return Prepared(size_of(responses), lambda model, *_: train(model, stage, responses))
     problems = inputs.problems[stage.name]
-    longest = longest_sampled(recipe, problems, codec, context, prompt, sampling)
+    longest = longest_sampled(recipe, problems, tokenizer, context, prompt, sampling)
     kept = min(longest, max_length)
     return Prepared(
         Size(len(problems), stage.steps, kept, stage.batch * kept, longest),
@@ -117,8 +117,8 @@ def _prepare(
     )
 
 
-def _check_join(recipe: Recipe, codec: Codec, sampling: Sampling) -> None:
-    if recipe.engine.remote and sampling.join == "merge" and codec.grammar.can_fork(sampling, used=0, blocks=0):
+def _check_join(recipe: Recipe, tokenizer: Tokenizer, sampling: Sampling) -> None:
+    if recipe.engine.remote and sampling.join == "merge" and tokenizer.grammar.can_fork(sampling, used=0, blocks=0):
         raise AnabranchError(
             "A server takes no attention mask or positions, so engine.remote needs model.join = 'reencode'."
         )

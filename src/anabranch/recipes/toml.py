@@ -7,11 +7,11 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from anabranch.core.settings import Decoding, Prompt, Settings, read_template, suggest
 from anabranch.data import Data
 from anabranch.data.sources import split_path
 from anabranch.errors import AnabranchError
 from anabranch.recipes.recipe import Recipe
-from anabranch.settings import Decoding, Prompt, Settings, read_template, suggest
 
 # The key that a plain string stands for, in settings that are either a string or a table.
 _SHORT_FORMS = {"data": "source", "prompt": "template"}

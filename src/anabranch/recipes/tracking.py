@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any, Protocol
 
+from anabranch.core.progress import log
 from anabranch.errors import AnabranchError
-from anabranch.progress import log
 from anabranch.recipes.folder import RunFolder
 from anabranch.recipes.recipe import Recipe
 from anabranch.recipes.toml import resolved

@@ -9,13 +9,13 @@ import tomli_w
 from huggingface_hub import EvalResult, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from anabranch.core.settings import Prompt, Sampling
 from anabranch.report import tables
 from anabranch.report.curves import read_logs
 from anabranch.report.folders import Folder
 from anabranch.report.redaction import redacted
 from anabranch.report.tables import Cell, Table
 from anabranch.report.typeset import visible
-from anabranch.settings import Prompt, Sampling
 
 _HUB_ID = re.compile(r"\w[\w.-]*(?:/\w[\w.-]*)?")
 

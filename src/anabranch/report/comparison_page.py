@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from anabranch.progress import log
+from anabranch.core.progress import log
 from anabranch.report import tables
 from anabranch.report.charts import SHARE, Chart, colour, label, named_axis, titled
 from anabranch.report.comparison import Comparison, Groups, GroupScore, comparison_table, points, score_groups

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from anabranch import files
+from anabranch.storage import files
 
 POINTS = 400
 """Most points in one metric's curve, over all its stages."""

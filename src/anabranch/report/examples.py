@@ -11,10 +11,11 @@ from itertools import chain, groupby, islice, zip_longest
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
-from anabranch import files, markup
+from anabranch.core import markup
+from anabranch.core.grammar import FormatError
 from anabranch.errors import AnabranchError
-from anabranch.grammar import FormatError
 from anabranch.report.folders import Folder
+from anabranch.storage import files
 
 CHARACTERS = 12_000
 """A longer response loses the middle of its longest parts."""

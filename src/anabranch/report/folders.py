@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from anabranch import files
-from anabranch.errors import AnabranchError
+from anabranch.errors import AnabranchError, check_version
 from anabranch.evaluation.scores import Score
+from anabranch.storage import files
 
 _NEWEST = 1
 
@@ -45,7 +45,7 @@ def read_folder(given: str | Path) -> Folder:
 
 
 def _read_run(path: Path) -> Folder:
-    files.check_version(files.read_json(path / "run.json").get("version"), _NEWEST, path)
+    check_version(files.read_json(path / "run.json").get("version"), _NEWEST, path)
     recipe = tomllib.loads(file.read_text("utf-8-sig")) if (file := path / "recipe.toml").exists() else {}
     results: dict[str, list[Score]] = {}
     for row in _result_rows(path):
@@ -55,7 +55,7 @@ def _read_run(path: Path) -> Folder:
 
 
 def _read_evaluation(path: Path) -> Folder:
-    files.check_version(files.read_json(path / "evaluation.json").get("version"), _NEWEST, path)
+    check_version(files.read_json(path / "evaluation.json").get("version"), _NEWEST, path)
     scores = [Score.from_row(row) for row in _result_rows(path)]
     return Folder(path, {}, {path.name: scores} if scores else {}, {path.name: path})
 

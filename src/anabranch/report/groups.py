@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from anabranch import files
+from anabranch.core.settings import INCIDENTAL_KEYS, Prompt, Sampling, suggest
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.scores import Score
 from anabranch.report.folders import Folder, read_folder
-from anabranch.settings import INCIDENTAL_KEYS, Prompt, Sampling, suggest
+from anabranch.storage import files
 
 Location = str | Path
 _SEED_SUFFIX = re.compile(r"(?:[-_./ ]|\b)(?:seed|s)?[-_=]?\d*$")

@@ -7,11 +7,11 @@ from math import ceil, floor
 from statistics import fmean
 from typing import NamedTuple
 
-from anabranch import files
 from anabranch.errors import AnabranchError
 from anabranch.evaluation import statistics
 from anabranch.grading import canonical
 from anabranch.report.groups import Member
+from anabranch.storage import files
 
 
 class Sample(NamedTuple):

@@ -11,9 +11,9 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from anabranch import files
 from anabranch.errors import AnabranchError
 from anabranch.report.typeset import typeset, visible
+from anabranch.storage import files
 
 
 @cache

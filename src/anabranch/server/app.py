@@ -25,7 +25,7 @@ _PAGE_FILES = {
     "/playground.js": ("playground.js", "text/javascript"),
 }
 _PAGE_HEADERS = {
-    "Content-Security-Policy": (
+    "Content-Security-ModelInfo": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; "
         "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
     ),
@@ -99,7 +99,7 @@ def _keyed_routes(served: Served, gate: Gate) -> APIRouter:
     async def answer(request: Request, kind: type[ChatBody | TextBody]) -> Response:
         body = kind.parse(await _read(request, gate.settings))
         requests = await asyncio.to_thread(served.requests, body)  # A long prompt takes a while to tokenise.
-        shape = Shape(body, served.model.codec, served.name, requests[0].sampling.seed, len(requests))
+        shape = Shape(body, served.model.tokenizer, served.name, requests[0].sampling.seed, len(requests))
         return Exchange(gate, body, requests, shape)
 
     @router.post("/v1/chat/completions")

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
+from anabranch.core.settings import MAX_PATHS, Join, Sampling, suggest
 from anabranch.server.errors import ApiError
-from anabranch.settings import MAX_PATHS, Join, Sampling, suggest
 
 MAX_CHOICES = 128
 _MAX_ALTERNATIVES = 20

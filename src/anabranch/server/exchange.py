@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from anabranch.sampling.sampler import Request
+from anabranch.engine.request import Request
 from anabranch.server.bodies import Body
 from anabranch.server.errors import ApiError
 from anabranch.server.metrics import Metrics

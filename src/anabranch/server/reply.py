@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anabranch.model.codec import settled_length
-from anabranch.sampling.stream import Piece, ReadingOrder, Tally, Token, pieces
+from anabranch.engine.stream import Piece, ReadingOrder, Tally, Token, pieces
+from anabranch.tokenizer.tokenizer import settled_length
 
 
 class Delta(NamedTuple):

@@ -4,13 +4,13 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from anabranch.core.problem import Problem
+from anabranch.core.settings import Prompt, Sampling
+from anabranch.engine.request import Request, check_sampling
 from anabranch.errors import AnabranchError
 from anabranch.model.model import Model
-from anabranch.problem import Problem
-from anabranch.sampling.sampler import Request, check_sampling
 from anabranch.server.bodies import MAX_CHOICES, Body, ChatBody, TextBody
 from anabranch.server.errors import ApiError
-from anabranch.settings import Prompt, Sampling
 
 _MAX_LOGPROBS = 2**20
 _MAX_CHARACTERS_A_TOKEN = 32  # Far above any text's mean. A prompt past it is refused without the work of tokenising.
@@ -41,7 +41,7 @@ class Served:
         requests = []
         for ids in self._prompts(body):
             fitted = self._fit(sampling, len(ids), body)
-            check_sampling(self.model.codec.grammar, fitted)
+            check_sampling(self.model.tokenizer.grammar, fitted)
             requests += [
                 Request(Problem("request", ""), ids, fitted, sample, alternatives=body.alternatives or 0)
                 for sample in range(samples)
@@ -52,23 +52,23 @@ class Served:
         return requests
 
     def _prompts(self, body: ChatBody | TextBody) -> Iterator[list[int]]:
-        codec = self.model.codec
+        tokenizer = self.model.tokenizer
         if isinstance(body, ChatBody):
             yield self._encode(body.turns(), self.prompt, body)
             return
         for prompt in body.prompt:
             if isinstance(prompt, str):
                 yield self._encode([{"role": "user", "content": prompt}], Prompt(template="raw"), body)
-            elif all(0 <= token < codec.size for token in prompt):
+            elif all(0 <= token < tokenizer.size for token in prompt):
                 yield prompt
             else:
-                raise ApiError(f"Token ids must be from 0 to {codec.size - 1}.", param="prompt")
+                raise ApiError(f"Token ids must be from 0 to {tokenizer.size - 1}.", param="prompt")
 
     def _encode(self, turns: list[dict[str, str]], prompt: Prompt, body: Body) -> list[int]:
-        text = self.model.codec.render_conversation(turns, prompt)
+        text = self.model.tokenizer.render_conversation(turns, prompt)
         if len(text) > _MAX_CHARACTERS_A_TOKEN * self.context:
             raise self._too_long(f"The prompt has {len(text):,} characters. Shorten it.", body)
-        return self.model.codec.encode_rendered(text)
+        return self.model.tokenizer.encode_rendered(text)
 
     def _fit(self, sampling: Sampling, length: int, body: Body) -> Sampling:
         """The server's `max_tokens` gives way to a long prompt. A client's own does not, since it shapes the blocks."""

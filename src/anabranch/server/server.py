@@ -7,12 +7,13 @@ from typing import Self
 
 import uvicorn
 
+from anabranch.core.progress import log
+from anabranch.core.settings import EngineSettings, Prompt, Sampling
+from anabranch.engine.engine import Engine, pool_tokens
+from anabranch.engine.request import check_sampling
 from anabranch.errors import AnabranchError
 from anabranch.model.loading import as_model
 from anabranch.model.model import Model
-from anabranch.progress import log
-from anabranch.sampling.engine import Engine, pool_tokens
-from anabranch.sampling.sampler import check_sampling
 from anabranch.server import access
 from anabranch.server.app import make_app
 from anabranch.server.bodies import MAX_CHOICES
@@ -21,7 +22,6 @@ from anabranch.server.metrics import Metrics
 from anabranch.server.served import Served
 from anabranch.server.settings import ServerSettings
 from anabranch.server.worker import Worker
-from anabranch.settings import EngineSettings, Prompt, Sampling
 
 _SECONDS_TO_SAY_GOODBYE = 3
 _SECONDS_IDLE = 75  # longer than clients keep a connection, so that none is closed under a request
@@ -53,7 +53,7 @@ class Server:
         model = as_model(model)
         seed = {"seed": sampling.seed} if sampling and "seed" in sampling.given() else {}
         sampling = Sampling.parse(model.sampling_with(sampling).model_dump(exclude={"seed"}) | seed)
-        check_sampling(model.codec.grammar, sampling)
+        check_sampling(model.tokenizer.grammar, sampling)
         pool = engine.pool_tokens or pool_tokens(model)  # Fixed, so that the limit holds after the engine restarts.
         context = min(model.context, pool, settings.max_context or pool)
         served, metrics = Served(model, name, model.prompt_with(prompt), sampling, samples, context), Metrics()

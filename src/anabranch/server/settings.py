@@ -4,7 +4,7 @@ import re
 
 from pydantic import Field, field_validator
 
-from anabranch.settings import Settings
+from anabranch.core.settings import Settings
 
 
 class ServerSettings(Settings):

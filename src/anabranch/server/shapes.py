@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
-from anabranch.model.codec import Codec
-from anabranch.sampling.stream import Alternatives, Token
+from anabranch.engine.stream import Alternatives, Token
 from anabranch.server.bodies import Body, ChatBody
 from anabranch.server.reply import Delta
 from anabranch.server.worker import Usage
+from anabranch.tokenizer.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
@@ -19,12 +19,12 @@ Json = dict[str, Any]
 class Shape:
     """Writes the answer to one request."""
 
-    def __init__(self, body: Body, codec: Codec, model: str, seed: int, choices: int) -> None:
+    def __init__(self, body: Body, tokenizer: Tokenizer, model: str, seed: int, choices: int) -> None:
         self._body = body
         self._chat = isinstance(body, ChatBody)
         self._choices = choices
-        self._hidden = codec.hidden
-        self._bytes_of = cache(codec.bytes_of)
+        self._hidden = tokenizer.hidden
+        self._bytes_of = cache(tokenizer.bytes_of)
         self._offsets: Counter[int] = Counter()
         self._head = {
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",

@@ -9,11 +9,11 @@ from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from anabranch.progress import log
-from anabranch.sampling.engine import Drawn, Engine
-from anabranch.sampling.sampler import Request
-from anabranch.sampling.scheduler import Job
-from anabranch.sampling.stream import Follower, by_job
+from anabranch.core.progress import log
+from anabranch.engine.engine import Drawn, Engine
+from anabranch.engine.request import Request
+from anabranch.engine.scheduler import Job
+from anabranch.engine.stream import Follower, by_job
 from anabranch.server.errors import ApiError, internal_error
 from anabranch.server.metrics import Metrics
 from anabranch.server.reply import Delta, Reply
@@ -103,7 +103,7 @@ class Worker:
         try:
             for request, reply in zip(call.requests, replies, strict=True):
                 job = self.engine.scheduler.add(request)
-                self._writing[job] = _Writing(call, reply, Follower(job, self.engine.model.codec))
+                self._writing[job] = _Writing(call, reply, Follower(job, self.engine.model.tokenizer))
         except Exception as error:
             _report("A request could not start", error)
             self._end(call, internal_error())
@@ -131,7 +131,7 @@ class Worker:
     def _advance(self, job: Job, drawn: Sequence[Drawn]) -> None:
         call, reply, follower = self._writing[job]
         try:
-            delta = reply.add(follower.catch_up(drawn), None if job.draft.open else job.draft.finish)
+            delta = reply.add(follower.catch_up(drawn), None if job.response.open else job.response.finish)
         except Exception as error:
             _report("A response could not be decoded", error)
             self._end(call, internal_error())
@@ -200,7 +200,7 @@ class Worker:
 
     def _remove(self, job: Job) -> None:
         del self._writing[job]
-        if job.draft.open:  # The scheduler lets go of a finished job by itself.
+        if job.response.open:  # The scheduler lets go of a finished job by itself.
             self.engine.scheduler.remove(job)
 
     def _measure(self) -> None:

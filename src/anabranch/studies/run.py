@@ -8,16 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from anabranch import files
+from anabranch.core.progress import log
 from anabranch.data import Data, read_problems
+from anabranch.distributed.mesh import joined
 from anabranch.errors import AnabranchError
-from anabranch.model.ranks import joined
-from anabranch.progress import log
 from anabranch.recipes.folder import RunFolder
 from anabranch.recipes.run import complete_recipe, run_in
 from anabranch.report.comparison import Comparison, score_groups
 from anabranch.report.comparison_page import write_comparison
 from anabranch.report.groups import find_groups
+from anabranch.storage import files
 from anabranch.studies.sharing import Trial, share
 from anabranch.studies.study import EVERY_ARM, Arm, Design, load_study
 
@@ -72,8 +72,8 @@ def run_study(
 
 
 def _on_first_rank(device: str, work: Callable[[], _T]) -> _T:
-    with joined(device) as (ranks, _):
-        return ranks.on_first(work)
+    with joined(device) as mesh:
+        return mesh.world.on_first(work)
 
 
 def _trial(design: Design, folder: Path, arm: Arm, seed: int) -> Trial:

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from anabranch import files
+from anabranch.core.graph import shared_length
+from anabranch.core.progress import log
+from anabranch.core.settings import INCIDENTAL_KEYS, Settings
 from anabranch.data import Data
-from anabranch.graph import shared_length
 from anabranch.model.sources import DEFAULTS_FILE
-from anabranch.progress import log
 from anabranch.recipes.folder import RunFolder
 from anabranch.recipes.recipe import Recipe
-from anabranch.settings import INCIDENTAL_KEYS, Settings
+from anabranch.storage import files
 from anabranch.studies.study import Arm
 from anabranch.training.settings import Stage
 

@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from anabranch import files
-from anabranch.errors import AnabranchError
+from anabranch.core.progress import log
+from anabranch.errors import AnabranchError, check_version
 from anabranch.model.sources import CHECKPOINT_FILE, checkpoint_errors
-from anabranch.progress import log
+from anabranch.storage import files
 from anabranch.training.learner import Learner
 
 VERSION = 1
@@ -52,7 +52,7 @@ def save(folder: Path, step: int, learner: Learner, score: float | None) -> None
     from torch.distributed import checkpoint  # Slow to import, and only training needs it.
 
     model, path = learner.model, folder / str(step)
-    ranks = model.ranks
+    ranks = model.mesh.world
     draft = ranks.on_first(lambda: files.draft_of(path))
 
     def finish() -> None:
@@ -79,7 +79,7 @@ def save(folder: Path, step: int, learner: Learner, score: float | None) -> None
 
 def restore(folder: Path, learner: Learner) -> int:
     """Load the newest checkpoint that is whole, and return its step, or 0 if the stage has none."""
-    ranks, damaged = learner.model.ranks, list[Path]()
+    ranks, damaged = learner.model.mesh.world, list[Path]()
     for step in reversed(ranks.on_first(lambda: steps_in(folder))):
         try:
             _load(folder / str(step), learner)
@@ -97,7 +97,7 @@ def restore(folder: Path, learner: Learner) -> int:
 def _load(path: Path, learner: Learner) -> None:
     from torch.distributed import checkpoint
 
-    state, ranks = learner.state(), learner.model.ranks
+    state, ranks = learner.state(), learner.model.mesh.world
     described = ranks.on_first((path / CHECKPOINT_FILE).exists)
     if described:
         ranks.together(lambda: _verify(path, ranks.rank, ranks.size))
@@ -120,7 +120,7 @@ def _verify(path: Path, rank: int, size: int) -> None:
         found = _checksums(path, expected)
     except (AnabranchError, AttributeError, FileNotFoundError, KeyError, TypeError) as error:
         raise _Damaged(f"The checkpoint {path} is damaged ({error}).") from None
-    files.check_version(version, VERSION, path)
+    check_version(version, VERSION, path)
     if changed := [name for name in expected if found[name] != expected[name]]:
         raise _Damaged(f"The checkpoint {path} is damaged ({changed[0]} has changed since it was written).")
 

@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from anabranch.core.grammar import FormatError
+from anabranch.core.problem import Problem
+from anabranch.core.progress import log
+from anabranch.core.settings import Prompt, Sampling
+from anabranch.core.trace import Trace
 from anabranch.errors import AnabranchError
-from anabranch.grammar import FormatError
-from anabranch.model.codec import Codec
 from anabranch.offline.rows import sign_of
-from anabranch.problem import Problem
-from anabranch.progress import log
-from anabranch.settings import Prompt, Sampling
-from anabranch.trace import Trace
-from anabranch.training.spool import Spool
+from anabranch.tokenizer.tokenizer import Tokenizer
+from anabranch.training.dataset import TokenizedDataset
 
 
 @dataclass(frozen=True)
@@ -21,24 +21,24 @@ class Corpus:
     """How one stage reads its rows."""
 
     stage: str
-    codec: Codec
+    tokenizer: Tokenizer
     prompt: Prompt
     sampling: Sampling
     max_length: int
     folder: Path | None = None
     """Where the spool goes; by default with the system's temporary files."""
 
-    def demonstrations(self, problems: Iterable[Problem]) -> Spool:
-        spool, dropped = Spool(self.folder), Counter[str]()
+    def demonstrations(self, problems: Iterable[Problem]) -> TokenizedDataset:
+        spool, dropped = TokenizedDataset(self.folder), Counter[str]()
         for problem in problems:
             try:
-                spool.add(self._fitting(self.codec.demonstration(problem, self.prompt, self.sampling)))
+                spool.add(self._fitting(self.tokenizer.demonstration(problem, self.prompt, self.sampling)))
             except FormatError as fault:
                 dropped[str(fault)] += 1
         return self._reported(spool, dropped, "demonstration")
 
-    def rewarded(self, problems: Iterable[Problem], *, only_positives: bool) -> Spool:
-        spool, dropped, order = Spool(self.folder), Counter[str](), []
+    def rewarded(self, problems: Iterable[Problem], *, only_positives: bool) -> TokenizedDataset:
+        spool, dropped, order = TokenizedDataset(self.folder), Counter[str](), []
         for problem in problems:
             if (sign := sign_of(problem.extra, f"Problem {problem.id}")) is None:
                 dropped["with no reward or verdict"] += 1
@@ -56,21 +56,21 @@ class Corpus:
 
     def _trace(self, problem: Problem) -> Trace:
         """A trace of this tokenizer keeps its sampled ids. Any other row is tokenised from its text."""
-        codec, columns = self.codec, problem.extra
+        tokenizer, columns = self.tokenizer, problem.extra
         if {"ids", "prompt_ids", "logprobs", "grammar"} <= columns.keys():
             named = {"id": problem.id, "problem": problem.text, "answer": problem.answer, "text": problem.response}
             trace = Trace.from_row({**columns, **named})
             if (
-                max(trace.ids) < codec.size
-                and trace.grammar.tags == codec.grammar.tags[: len(trace.grammar.tags)]
-                and codec.decode(trace.ids) == trace.text
+                max(trace.ids) < tokenizer.size
+                and trace.grammar.tags == tokenizer.grammar.tags[: len(trace.grammar.tags)]
+                and tokenizer.decode(trace.ids) == trace.text
             ):
                 if trace.spans and trace.join != self.sampling.join:
                     raise FormatError(f"sampled under the {trace.join} join")
-                return replace(trace, sampling=self.sampling, grammar=codec.grammar)
+                return replace(trace, sampling=self.sampling, grammar=tokenizer.grammar)
         own_prompt = problem.messages[-1]["content"] if problem.messages else problem.text
-        prompt = self.prompt.replace(template="raw") if codec.is_templated(own_prompt) else self.prompt
-        trace = codec.demonstration(problem, prompt, self.sampling)
+        prompt = self.prompt.replace(template="raw") if tokenizer.is_templated(own_prompt) else self.prompt
+        trace = tokenizer.demonstration(problem, prompt, self.sampling)
         if columns.get("finish") == "length":
             return replace(trace, ids=trace.ids[:-1], logprobs=trace.logprobs[:-1])
         return trace
@@ -80,7 +80,7 @@ class Corpus:
             raise FormatError(f"longer than {self.max_length} tokens")
         return trace
 
-    def _reported(self, spool: Spool, dropped: Counter[str], noun: str) -> Spool:
+    def _reported(self, spool: TokenizedDataset, dropped: Counter[str], noun: str) -> TokenizedDataset:
         reasons = "; ".join(f"{count} {reason}" for reason, count in dropped.most_common())
         if not spool.entries:
             raise AnabranchError(f"Stage {self.stage} has no usable {noun}: {reasons or 'none is positive'}.")

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anabranch.core.scoring import Example
+from anabranch.distributed.sharding import local
 from anabranch.errors import AnabranchError
 from anabranch.model.model import Model
-from anabranch.model.sharding import local
-from anabranch.scoring import Example
 from anabranch.training import passes
 from anabranch.training.settings import LearnerSettings
 
@@ -69,7 +69,7 @@ class Learner:
     def backward(self, examples: Sequence[Example], loss: Loss, denominator: float) -> tuple[float, list[Tensor]]:
         """Add the gradient of all ranks' summed loss over `denominator`. Return that loss, and what `score` would."""
         scores: dict[int, Tensor] = {}
-        total, ranks = 0.0, self.model.ranks
+        total, ranks = 0.0, self.model.mesh.world
         if self.model.device.type == "cpu" and not self.model.shards:
             self._fill_gradients()  # Made during the pass, they would lie scattered through the heap, and split it up.
         with self._keeping_activations():
@@ -129,12 +129,12 @@ class Learner:
     def _keeping_activations(self) -> AbstractContextManager[Any]:
         """Under offload, the inputs of recomputed layers wait on the host. For long examples they outweigh all else."""
         shards, device = self.model.shards, self.model.device
-        if shards and shards.layout.settings.offload and self._settings.checkpoint_activations:
+        if shards and shards.mesh.sharding.offload and self._settings.checkpoint_activations:
             return torch.autograd.graph.save_on_cpu(pin_memory=device.type == "cuda")
         return nullcontext()
 
     def _norm(self, gradients: list[Tensor]) -> float:
-        squares = self.model.ranks.gather(torch.nn.utils.get_total_norm(gradients).item() ** 2)
+        squares = self.model.mesh.world.gather(torch.nn.utils.get_total_norm(gradients).item() ** 2)
         return math.sqrt(sum(squares) / (self.model.shards.replicas if self.model.shards else 1))
 
     def _swap_reference(self) -> None:

@@ -6,26 +6,26 @@ There is no importance ratio, clip, baseline or KL. The loss is the mean over th
 import torch
 from torch import Tensor
 
-from anabranch import scoring
+from anabranch.core import scoring
 from anabranch.evaluation.behaviour import mean
 from anabranch.model.model import Model
-from anabranch.training import losses
+from anabranch.training.dataset import TokenizedDataset
 from anabranch.training.learner import Learner
 from anabranch.training.order import batch_rows
+from anabranch.training.rl import losses
 from anabranch.training.settings import OfflineStage
-from anabranch.training.spool import Spool
-from anabranch.training.step import Report
+from anabranch.training.step import StepResult
 
 
 class Offline:
-    def __init__(self, model: Model, stage: OfflineStage, responses: Spool) -> None:
+    def __init__(self, model: Model, stage: OfflineStage, responses: TokenizedDataset) -> None:
         self.learner = Learner(model, stage, stage.total_steps(len(responses.entries)))
         self._stage = stage
         self._spool = responses
         self._seed = f"{model.sampling.seed} {stage.name}"
 
-    def step(self, step: int) -> Report:
-        report, spool, ranks = Report(), self._spool, self.learner.model.ranks
+    def step(self, step: int) -> StepResult:
+        report, spool, ranks = StepResult(), self._spool, self.learner.model.mesh.world
         traces = spool.read_share(batch_rows(len(spool.entries), self._stage.batch, step, self._seed), ranks)
         examples = [scoring.as_offline(trace, flat=self._stage.scoring == "flat") for trace in traces]
         rewards = [trace.reward or 0.0 for trace in traces]

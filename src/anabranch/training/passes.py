@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from anabranch.grammar import ALLOW_ALL
-from anabranch.graph import Segment
-from anabranch.model import packing
+from anabranch.core.grammar import ALLOW_ALL
+from anabranch.core.graph import Segment
+from anabranch.core.scoring import Example
+from anabranch.distributed import interrupts
 from anabranch.model.model import Model
-from anabranch.model.stem import Stem, worth_sharing
-from anabranch.scoring import Example
-from anabranch.training import interrupts
+from anabranch.training import packing
+from anabranch.training.shared_prefix import SharedPrefix, worth_sharing
 
 
 def passes(model: Model, examples: Sequence[Example], max_tokens: int) -> Iterator[tuple[list[int], Tensor]]:
@@ -21,12 +21,12 @@ def passes(model: Model, examples: Sequence[Example], max_tokens: int) -> Iterat
     Take each one's gradient before asking for the next, and ask to the end: that completes the gradient.
     """
     batches = packing.split(examples, max_tokens)
-    idle = max(model.ranks.together(lambda: len(batches))) - len(batches)
+    idle = max(model.mesh.world.together(lambda: len(batches))) - len(batches)
     shared = [] if model.shards else worth_sharing(examples, len(batches))  # FSDP2 wants each backward in its turn.
-    stem = Stem(model.network, shared) if shared else None
+    stem = SharedPrefix(model.network, shared) if shared else None
     try:
         for members in batches + [[]] * idle:
-            model.ranks.together(interrupts.check)
+            model.mesh.world.together(interrupts.check)
             chosen = [examples[i] for i in members] or [_idle()]
             packed = packing.pack(chosen, model.device)
             yield members, model.network(*stem.without(*packed) if stem else packed, model.bans)

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from anabranch.core.settings import Decoding, Prompt, Settings
 from anabranch.data import Data
 from anabranch.evaluation.settings import with_defaults
 from anabranch.grading.rewards import RewardSetting
 from anabranch.offline.settings import Verification
-from anabranch.settings import Decoding, Prompt, Settings
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 

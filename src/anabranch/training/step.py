@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from anabranch.core.trace import Trace
 from anabranch.errors import AnabranchError
-from anabranch.trace import Trace
 from anabranch.training.learner import Learner
 
 
@@ -16,7 +16,7 @@ class BeforeUpdate(AnabranchError):
 
 
 @dataclass
-class Report:
+class StepResult:
     """What one step did."""
 
     metrics: dict[str, float | None] = field(default_factory=dict)
@@ -34,5 +34,5 @@ class Report:
 class Trainer(Protocol):
     learner: Learner
 
-    def step(self, step: int) -> Report:
+    def step(self, step: int) -> StepResult:
         """Train on one batch. Steps count from 1, and depend on nothing but the weights and the optimiser."""

@@ -1,0 +1,44 @@
+"""A model whose weights are on a server: its tokenizer, its shape and its defaults."""
+
+import hashlib
+from pathlib import Path
+
+from anabranch.model import architecture, sources
+from anabranch.model.defaults import Defaults
+from anabranch.model.loading import load_tokenizer, read_defaults
+from anabranch.model.model import Model
+
+_PLACES_READ = 997
+
+
+class ServedModel(Defaults):
+    """A `ModelInfo`. Given a name, it reads only the small files of the model's folder."""
+
+    def __init__(self, model: Model | str | Path) -> None:
+        self._source = model
+        if isinstance(model, Model):
+            config = model.network.transformer.config
+            self.tokenizer, self.prompt, self.sampling = model.tokenizer, model.prompt, model.sampling
+        else:
+            config, self.tokenizer = sources.read_config(model), load_tokenizer(model)
+            super().__init__(has_tags=bool(self.tokenizer.grammar.tags))
+            self.prompt, self.sampling = read_defaults(model) or (self.prompt, self.sampling)
+        self.context = architecture.context_length(config.get_text_config())
+        self.rows: int = config.get_text_config().vocab_size
+        """Of the embedding, which may have more than the tokenizer has tokens."""
+        self.served_as = ""
+        """What the servers say that they are, once they have been asked."""
+
+    def fingerprint(self) -> str:
+        """Servers name their weights and do not describe them, so any weights that are here stand in for theirs."""
+        if isinstance(self._source, Model):
+            return f"{self._source.fingerprint()} on {self.served_as}"
+        source = sources.locate(self._source)
+        digest = hashlib.blake2b(b"" if Path(source).is_dir() else source.encode(), digest_size=8)
+        for path in sorted(Path(source).glob("*.safetensors")):
+            size = path.stat().st_size
+            with path.open("rb", buffering=0) as file:
+                for place in range(0, size, size // _PLACES_READ + 1):
+                    file.seek(place)
+                    digest.update(file.read(16))
+        return f"{digest.hexdigest()} on {self.served_as}"

@@ -1,0 +1,115 @@
+"""A trace: one response, with all that is needed to score it again exactly as it was sampled."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from anabranch.core import markup
+from anabranch.core.grammar import BlockSpan, Grammar
+from anabranch.core.settings import Join, Sampling
+from anabranch.errors import AnabranchError, check_version
+
+VERSION = 1
+
+LogprobKind = Literal["tempered", "raw", "narrowed"]
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What drew a remote trace."""
+
+    server: str
+    """`vllm`, `sglang` or `llama.cpp`."""
+    logprobs: LogprobKind
+    """`tempered` as in a local trace, `raw` before bans and temperature, or `narrowed` after top-k and top-p too."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace:
+    """One response to one problem."""
+
+    id: str
+    """The problem's."""
+    sample: int
+    problem: str
+    answer: str | None
+    text: str
+    """The response in reading order, with its tags and without end or padding tokens."""
+    sampling: Sampling
+    prompt_ids: list[int]
+    ids: list[int]
+    """The response in reading order, with its end token."""
+    logprobs: list[float | None]
+    """One for each id, after bans and temperature and before top-k and top-p. None where the runtime forced it.
+
+    A remote trace's are its server's, and `remote.logprobs` says where in sampling they were taken.
+    """
+    finish: Literal["stop", "length"]
+    grammar: Grammar
+    prefill: str = ""
+    """A thinking tag that the chat template left open, and so belongs in front of `text`."""
+    tag_names: dict[str, str] = field(default_factory=dict)
+    """What the prompt called `think` and `answer`, where it renamed them."""
+    remote: Provenance | None = None
+    """Set where another server drew the response, which is then neither exact nor repeatable."""
+    benchmark: str | None = None
+    extracted: str | None = None
+    verdict: str | None = None
+    """`correct`, `wrong`, `no_answer` or `timeout`, once graded."""
+    reward: float | None = None
+
+    @property
+    def join(self) -> Join:
+        return self.sampling.join
+
+    @property
+    def correct(self) -> bool:
+        return self.verdict == "correct"
+
+    @cached_property
+    def spans(self) -> list[BlockSpan]:
+        return self.grammar.spans(self.ids)
+
+    @property
+    def parts(self) -> list[str | markup.Block]:
+        """Main-chain text and blocks, in reading order."""
+        return markup.parse(self.text, plans=self.grammar.can_plan) if self.spans else [self.text]
+
+    @property
+    def blocks(self) -> list[markup.Block]:
+        return [part for part in self.parts if isinstance(part, markup.Block)]
+
+    @property
+    def total_tokens(self) -> int:
+        return len(self.ids)
+
+    @property
+    def critical_tokens(self) -> int:
+        """The tokens that must come one after another: of each block's paths only the longest counts."""
+        return len(self.ids) - sum(sum(map(len, span.paths)) - max(map(len, span.paths)) for span in self.spans)
+
+    def to_row(self) -> dict[str, Any]:
+        """The trace as a line of a traces file."""
+        stored = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {"version": VERSION, **stored} | {
+            "sampling": self.sampling.model_dump(),
+            "grammar": asdict(self.grammar),
+            "remote": self.remote and asdict(self.remote),
+            "join": self.join,
+            "total_tokens": self.total_tokens,
+            "critical_tokens": self.critical_tokens,
+        }
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> Self:
+        check_version(row.get("version"), VERSION, "A trace")
+        try:
+            stored = {each.name: row[each.name] for each in fields(cls) if each.name in row}
+            stored["sampling"] = Sampling.parse(row["sampling"], "sampling")
+            stored["grammar"] = Grammar(**{name: tuple(ids) for name, ids in row["grammar"].items()})
+            if remote := row.get("remote"):
+                stored["remote"] = Provenance(remote["server"], remote["logprobs"])
+            return cls(**stored)
+        except (KeyError, TypeError) as error:
+            raise AnabranchError(f"The trace of problem {row.get('id')} is incomplete: {error}") from None

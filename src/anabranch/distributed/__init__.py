@@ -1,0 +1,1 @@
+"""Devices and processes: the device mesh, sharding, launching ranks and stopping them."""

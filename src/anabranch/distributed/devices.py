@@ -1,0 +1,64 @@
+"""Choosing a device and a precision, and managing its memory."""
+
+import ctypes
+import os
+import platform
+from functools import cache
+from pathlib import Path
+
+import psutil
+import torch
+
+from anabranch.core.settings import suggest
+from anabranch.errors import AnabranchError
+
+_PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for them
+
+
+def choose_device(name: str) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if name == "auto":
+        return accelerator or torch.device("cpu")
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise AnabranchError(f"'{name}' is not a device. Try auto, cpu, cuda, cuda:1 or mps.") from None
+    if device.type == "cpu":
+        return device
+    if not accelerator or accelerator.type != device.type or (device.index or 0) >= torch.accelerator.device_count():
+        raise AnabranchError(f"PyTorch finds no device '{name}' here.")
+    return device
+
+
+def choose_precision(name: str, device: torch.device) -> torch.dtype:
+    """A CPU without bf16 instructions is a hundred times slower in it, so only a GPU gets it unasked."""
+    if name == "auto":
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float32
+    if name not in _PRECISIONS:
+        raise AnabranchError(f"'{name}' is not a precision. {suggest(name, ['auto', *_PRECISIONS])}")
+    return _PRECISIONS[name]
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Make glibc reuse what tensors free. It would hand each large one back to the system, and take a page fault on
+    every page of the next. Its own `MALLOC_` variables overrule this."""
+    if platform.libc_ver()[0] == "glibc" and not {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"} & set(os.environ):
+        libc = ctypes.CDLL(None)
+        if not libc.mallopt(_MMAP_THRESHOLD, 2**27):
+            libc.mallopt(_MMAP_THRESHOLD, 2**25)  # The most that older versions allow.
+        libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type not in ("cpu", "mps"):  # Those two use the host's memory.
+        torch.accelerator.empty_cache()
+        return torch.accelerator.get_memory_info(device)[0]
+    free: int = psutil.virtual_memory().available
+    try:
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):
+        return free
+    return min(free, limit - psutil.Process().memory_info().rss)

@@ -1,0 +1,119 @@
+"""Decoding on a GPU through CUDA graphs: a pass is recorded once for each size, and replayed on refilled inputs."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from anabranch.core.graph import Segment, SegmentSlice
+from anabranch.kernels import check
+from anabranch.kernels.attention import Attend, Heads
+from anabranch.kernels.kv_pool import AttentionMetadata, KVPool, as_tensor, gathering
+from anabranch.kernels.tiles import Keys
+from anabranch.model.network import Batch, Network, tokens_of
+
+MOST_ROWS = 512
+"""A larger pass keeps a GPU busy without this."""
+_RUNS_PER_ROW = 32
+_CHECKED_PASSES = 3
+_LONG_ROWS = 128
+
+Work = Callable[[], Tensor]
+
+
+@cache
+def available(heads: Heads) -> bool:
+    def trial() -> check.Pairs:
+        from anabranch.kernels.cuda.triton_decode import paged_attention
+
+        return [pair for few in (False, True) for pair in check.pool_trial(paged_attention, heads, decoding=few)]
+
+    return check.passes("the Triton decoding kernel", trial, heads.dtype)
+
+
+def unrecorded(slices: Sequence[SegmentSlice], keys: Keys, pool: KVPool) -> Attend:
+    """An `PoolAttention` for larger passes. Long slices go in tiles, whose rows share their reads."""
+    from anabranch.kernels.cuda.triton_decode import paged_attention
+
+    # Parents come first, so each part finds in the pool what it needs of those before it.
+    parts = [(long, list(own)) for long, own in groupby(slices, lambda each: each.stop - each.start >= _LONG_ROWS)]
+    attends = [gathering(own, keys, pool) if long else paged_attention(own, keys, pool) for long, own in parts]
+    rows = [sum(stop - start for _, start, stop in own) for _, own in parts]
+
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        shares = zip(attends, query.split(rows), key.split(rows), value.split(rows), strict=True)
+        return torch.cat([own(layer, queries, keys, values, scale) for own, queries, keys, values in shares])
+
+    return attend
+
+
+class CudaRecorder:
+    """Turns work into its replay. All recordings share their memory, since they never run at once."""
+
+    def __init__(self) -> None:
+        self._memory, self._side = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def __call__(self, work: Work) -> Work:
+        side = self._side
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            work()  # Compiling, and allocating the pool, must not be recorded.
+        torch.cuda.current_stream().wait_stream(side)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._memory, side, capture_error_mode="thread_local"):
+            output = work()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+
+class Replayer:
+    """Pads each pass to one of a few sizes, with rows that write and see only the pool's last slot."""
+
+    def __init__(self, network: Network, pool: KVPool, record: Callable[[Work], Work]) -> None:
+        self._network, self._pool = network, pool
+        self._record: Callable[[Work], Work] | None = record
+        self._recorded: dict[int, Work] = {}
+        self._unchecked = _CHECKED_PASSES
+        # Ids, positions and a `AttentionMetadata`. A borrowed slot stands once for each prompt, so slots may outnumber the pool's.
+        sizes = (MOST_ROWS, MOST_ROWS, MOST_ROWS, MOST_ROWS + 1, 2 * _RUNS_PER_ROW * MOST_ROWS, 2 * pool.slots)
+        self._inputs = [torch.zeros(size, dtype=torch.int64, device=network.device) for size in sizes]
+
+    def hidden(self, slices: Sequence[SegmentSlice], slots: Keys) -> Tensor | None:
+        """Every row's hidden state, valid until the next pass; None for a pass that does not fit the inputs."""
+        rows = sum(stop - start for _, start, stop in slices)
+        if rows > MOST_ROWS:
+            return None
+        size, padding = min(1 << (rows - 1).bit_length(), -(-rows // 32) * 32), Segment([0])
+        slices = [*slices, *[SegmentSlice(padding, 0, 1)] * (size - rows)]
+        reach = AttentionMetadata.of(slices, {**slots, padding: array("q", [self._pool.slots - 1])})
+        filling = [*tokens_of(slices), *reach]
+        if any(len(values) > len(tensor) for values, tensor in zip(filling, self._inputs, strict=True)):
+            return None
+        for values, tensor in zip(filling, self._inputs, strict=True):
+            tensor[: len(values)].copy_(as_tensor(values))
+        if self._record and (self._unchecked or size not in self._recorded):
+            self._unchecked = max(self._unchecked - 1, 0)
+            if not check.passes("CUDA graphs", lambda: self._trial(size), self._network.precision):
+                self._record, self._recorded = None, {}
+        return (self._recorded.get(size) or self._work(size))()[:rows]
+
+    def _trial(self, size: int) -> check.Pairs:
+        """Running a pass again is harmless: it writes the same keys to the same slots."""
+        assert self._record is not None
+        if size not in self._recorded:
+            self._recorded[size] = self._record(self._work(size))
+        return [(self._recorded[size](), self._work(size)())]
+
+    def _work(self, size: int) -> Work:
+        from anabranch.kernels.cuda.triton_decode import TritonPagedAttention
+
+        network, (ids, positions, written, *reach) = self._network, self._inputs
+        batch = Batch(ids[:size], positions[:size], TritonPagedAttention([written[:size], *reach], self._pool))
+        return lambda: network.hidden(batch, None)

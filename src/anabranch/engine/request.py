@@ -1,0 +1,109 @@
+"""What a sampler is asked, and what training and evaluation may expect of one."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from anabranch.core.grammar import Grammar, tags_for
+from anabranch.core.problem import Problem
+from anabranch.core.response import ResponseBuilder
+from anabranch.core.settings import Prompt, Sampling
+from anabranch.core.trace import Provenance, Trace
+from anabranch.errors import AnabranchError
+from anabranch.tokenizer.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One response to draw. `stage`, `step` and `sample` select its random numbers."""
+
+    problem: Problem
+    prompt_ids: list[int]
+    sampling: Sampling
+    sample: int = 0
+    stage: str = ""
+    step: int = 0
+    tag_names: dict[str, str] = field(default_factory=dict)
+    alternatives: int = 0
+    """How many of the likeliest tokens the engine reports beside each one that it draws."""
+
+
+class ModelInfo(Protocol):
+    """What asking for traces and storing them needs of a model, wherever its weights are. A `Model` is one."""
+
+    tokenizer: Tokenizer
+    context: int
+    sampling: Sampling
+
+    def prompt_with(self, changes: Prompt | str | None) -> Prompt: ...
+
+    def sampling_with(self, changes: Sampling | None) -> Sampling: ...
+
+    def fingerprint(self) -> str: ...
+
+
+class Sampler(Protocol):
+    def sample(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Trace]]:
+        """Yield each response when it is finished, in any order."""
+
+    def release(self) -> None:
+        """Forget all that was derived from the weights, and give back its memory. Call it before they change."""
+
+
+def check_sampling(grammar: Grammar, sampling: Sampling) -> None:
+    if sampling.fork != "never" and not grammar.tags:
+        raise AnabranchError(f"This model has no tags, so fork cannot be '{sampling.fork}'. Train it first.")
+    if not grammar.has(tags_for(sampling)):
+        raise AnabranchError("This model has not learnt to plan. Train it with plan = true first.")
+    if sampling.fork == "always" and not grammar.can_fork(sampling, used=0, blocks=0):
+        raise AnabranchError(
+            f"fork = 'always' needs room for a block, and with paths = {sampling.paths}, max_tokens = "
+            f"{sampling.max_tokens} and max_blocks = {sampling.max_blocks} there is none."
+        )
+
+
+def check_context(context: int, problem: Problem, prompt_ids: Sequence[int], sampling: Sampling) -> None:
+    if not prompt_ids:
+        raise AnabranchError(f"The prompt of problem {problem.id} is empty.")
+    if len(prompt_ids) + sampling.max_tokens > context:
+        raise AnabranchError(
+            f"Problem {problem.id} has a prompt of {len(prompt_ids)} tokens, and with max_tokens = "
+            f"{sampling.max_tokens} that passes the model's context of {context}. Lower max_tokens."
+        )
+
+
+def requests_for(
+    model: ModelInfo, problems: Iterable[Problem], prompt: Prompt, sampling: Sampling, samples: int
+) -> list[Request]:
+    """`samples` requests for each problem, all checked before any work starts."""
+    check_sampling(model.tokenizer.grammar, sampling)
+    requests = []
+    for problem in problems:
+        prompt_ids = model.tokenizer.encode_prompt(problem, prompt)
+        check_context(model.context, problem, prompt_ids, sampling)
+        requests += [
+            Request(problem, prompt_ids, sampling, sample, tag_names=prompt.tag_names) for sample in range(samples)
+        ]
+    return requests
+
+
+def trace_of(
+    request: Request, response: ResponseBuilder, tokenizer: Tokenizer, remote: Provenance | None = None
+) -> Trace:
+    return Trace(
+        id=request.problem.id,
+        sample=request.sample,
+        problem=request.problem.text,
+        answer=request.problem.answer,
+        text=tokenizer.decode(response.trunk.ids),
+        sampling=request.sampling,
+        prompt_ids=request.prompt_ids,
+        ids=response.trunk.ids,
+        logprobs=response.trunk.logprobs,
+        finish=response.finish,
+        grammar=tokenizer.grammar,
+        prefill=tokenizer.prefill(request.prompt_ids, request.tag_names),
+        tag_names=request.tag_names,
+        remote=remote,
+        benchmark=request.problem.benchmark,
+    )

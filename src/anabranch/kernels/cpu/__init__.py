@@ -1,0 +1,1 @@
+"""Kernels in C, which are compiled for the processor on first use."""

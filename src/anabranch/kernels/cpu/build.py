@@ -1,0 +1,77 @@
+"""Compiles the C kernels for this processor with the system's C compiler, once, into the user's cache."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from anabranch.storage.files import atomic
+
+_FILES = [Path(__file__).with_name(name) for name in ("vectors.h", "crowd.h", "products.c", "decode.c", "train.c")]
+_ARGUMENTS = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
+_SIGNATURES = {
+    "linear": "pppp iiiii",
+    "product": "pii pii pp iiiii",
+    "attend": "pii pii pii pp pppp p iiii di",
+    "layer": "pdd ppp pp pppp pp ii",
+    "attend_forward": "ppppp ppi iiid i",
+    "attend_backward": "ppppp pppp ii ppi iiid i",
+}
+
+
+def load() -> ctypes.CDLL:
+    """Raises `OSError` where there is no compiler with OpenMP."""
+    file = name()
+    try:
+        library = _open(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "anabranch", file))
+    except (OSError, RuntimeError):  # There is no home, or it is read-only.
+        with tempfile.TemporaryDirectory() as folder:
+            library = _open(Path(folder, file))
+    for function, signature in _SIGNATURES.items():
+        getattr(library, function).argtypes = [_ARGUMENTS[code] for code in signature if code != " "]
+        getattr(library, function).restype = None
+    return library
+
+
+def name() -> str:
+    """The predefined macros name the compiler and the processor's instructions, which differ between the machines
+    that share a home folder on a cluster."""
+    macros = sorted(_run([*_compiler(), "-dM", "-E", "-x", "c", os.devnull]).splitlines())
+    decisive = repr((macros, _compiler(), [path.read_bytes() for path in _FILES]))
+    return f"cpu-{hashlib.blake2b(decisive.encode(), digest_size=8).hexdigest()}.so"
+
+
+def _compiler() -> list[str]:
+    native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    return [*shlex.split(os.environ.get("CC") or "cc"), native, "-O2", "-ffp-contract=fast", "-fopenmp"]
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    with suppress(OSError):
+        return ctypes.CDLL(str(path))
+    with atomic(path) as draft:
+        _run(
+            [
+                *_compiler(),
+                "-shared",
+                "-fPIC",
+                *(str(path) for path in _FILES if path.suffix == ".c"),
+                "-o",
+                str(draft),
+                "-lm",
+            ]
+        )
+    return ctypes.CDLL(str(path))
+
+
+def _run(command: list[str]) -> bytes:
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=300)
+    if done.returncode:
+        lines = done.stderr.decode(errors="replace").splitlines()
+        raise OSError(next((line for line in lines if "error" in line), f"{command[0]} failed"))
+    return done.stdout

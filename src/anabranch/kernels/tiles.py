@@ -1,0 +1,167 @@
+"""Plans attention over a graph, so that almost no masked-out pair is computed.
+
+Neighbouring queries that see mostly the same keys form a tile, and tiles of about one size are padded into a stack,
+which is one call of the attention kernel. Decoding and training use the same plan: a key is a slot of the KV pool in
+one, and a row of the batch in the other.
+
+Shapes: N tiles, R rows and K keys in a tile, S segments that a tile's keys come from, T rows in the batch.
+"""
+
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from anabranch.core.graph import Segment, SegmentSlice
+
+Keys = Mapping[Segment, "array[int]"]
+"""For each segment, where the keys of its tokens are."""
+
+_MAX_ROWS = 128
+_MAX_STACK_KEYS = 8192
+_ALL = 2**30
+# Costs, in query-key pairs: fetching one key, having one more tile, and making one more kernel call.
+_FETCH, _TILE, _CALL = 8, 600, 20_000
+
+
+@dataclass
+class Stack:
+    """Tiles of one shape. Padding repeats a tile's last row, and adds keys that no row sees."""
+
+    rows: Tensor  # [N, R]
+    keys: Tensor  # [N, K]
+    key_segment: Tensor  # [N, K]
+    key_offset: Tensor  # [N, K], within that segment
+    seen: Tensor  # [N, R, S], how many leading keys of each segment a row sees
+
+    def mask(self) -> Tensor:
+        """[N, R, K], true where a row sees a key."""
+        segments = self.key_segment[:, None, :].expand(-1, self.rows.shape[1], -1)
+        return self.key_offset[:, None, :] < self.seen.gather(2, segments)
+
+
+@dataclass
+class Plan:
+    stacks: list[Stack]
+    order: Tensor  # [T], where each row of the batch is among the stacks' flattened rows
+
+    @cached_property
+    def pairs(self) -> int:
+        """How many query-key pairs the kernel computes."""
+        return sum(stack.rows.numel() * stack.keys.shape[1] for stack in self.stacks)
+
+
+@dataclass(slots=True)
+class _Tile:
+    first_row: int
+    rows: int = 0
+    keys: int = 0
+    slices: list[SegmentSlice] = field(default_factory=list)
+    lengths: dict[Segment, int] = field(default_factory=dict)
+
+    @property
+    def cost(self) -> int:
+        return self.keys * (self.rows + _FETCH)
+
+    def take(self, segment_slice: SegmentSlice) -> bool:
+        """Add the segment_slice, unless it is cheaper in a tile of its own."""
+        segment, start, stop = segment_slice
+        needs = {ancestor: len(ancestor.ids) for ancestor in segment.ancestors}
+        needs[segment] = stop
+        alone = sum(needs.values())
+        # Parents come first, so a segment_slice never needs less of a segment than the tile already has.
+        keys = self.keys + alone - sum([self.lengths.get(needed, 0) for needed in needs])
+        rows = self.rows + stop - start
+        apart = self.cost + alone * (stop - start + _FETCH) + _TILE
+        if self.rows and (rows > _MAX_ROWS or keys * (rows + _FETCH) > apart):
+            return False
+        self.rows, self.keys = rows, keys
+        self.slices.append(segment_slice)
+        self.lengths.update(needs)
+        return True
+
+
+def plan(slices: Sequence[SegmentSlice], keys: Keys, device: torch.device) -> Plan:
+    """The batch's rows are the slices' tokens, in order. Parents come before their children."""
+    tiles = [_Tile(0)]
+    for segment, start, stop in slices:
+        for first in range(start, stop, _MAX_ROWS):
+            piece = SegmentSlice(segment, first, min(first + _MAX_ROWS, stop))
+            while not tiles[-1].take(piece):
+                tiles.append(_Tile(tiles[-1].first_row + tiles[-1].rows))
+    order = np.empty(tiles[-1].first_row + tiles[-1].rows, dtype=np.int64)
+    stacks, placed = [], 0
+    for group in _alike(tiles):
+        height = max(tile.rows for tile in group)
+        for tile in group:
+            order[tile.first_row : tile.first_row + tile.rows] = range(placed, placed + tile.rows)
+            placed += height
+        stacks.append(_stack(group, keys, device))
+    return Plan(stacks, torch.from_numpy(order).to(device))
+
+
+def _alike(tiles: list[_Tile]) -> Iterator[list[_Tile]]:
+    """Group tiles while padding costs less than another call would."""
+    group: list[_Tile] = []
+    rows = keys = cost = 0
+    for tile in sorted(tiles, key=lambda tile: (tile.rows.bit_length(), tile.keys), reverse=True):
+        rows, keys, cost = max(rows, tile.rows), max(keys, tile.keys), cost + tile.cost
+        fetched = (len(group) + 1) * keys
+        if group and (fetched * (rows + _FETCH) > 1.15 * cost + _CALL or fetched > _MAX_STACK_KEYS):
+            yield group
+            group, rows, keys, cost = [], tile.rows, tile.keys, tile.cost
+        group.append(tile)
+    yield group
+
+
+def _stack(tiles: list[_Tile], keys: Keys, device: torch.device) -> Stack:
+    """Gather everything in flat lists first, since a call of NumPy for each tile would outweigh a small model."""
+    flat_keys = array("q")
+    segments: list[tuple[int, int]] = []  # number in its tile, length
+    slices: list[tuple[int, int, int]] = []  # its segment's number, start, length
+    seeing: list[int] = []
+    seen_whole: list[int] = []
+    for tile in tiles:
+        numbers = {segment: number for number, segment in enumerate(tile.lengths)}
+        segments += enumerate(tile.lengths.values())
+        for segment, length in tile.lengths.items():
+            flat_keys += keys[segment][:length]
+        for segment, start, stop in tile.slices:
+            seeing += [len(slices)] * len(segment.ancestors)
+            seen_whole += [numbers[ancestor] for ancestor in segment.ancestors]
+            slices.append((numbers[segment], start, stop - start))
+
+    number, length = np.array(segments).T
+    own, first, rows = np.array(slices).T
+    seen = np.zeros((len(slices), number.max() + 1), dtype=np.int32)
+    seen[seeing, seen_whole] = _ALL
+    seen = seen.repeat(rows, axis=0)
+    seen[np.arange(len(seen)), own.repeat(rows)] = first.repeat(rows) + _counts(rows) + 1
+
+    row_index, _ = _padded(np.array([tile.rows for tile in tiles]))
+    key_index, real_key = _padded(np.array([tile.keys for tile in tiles]))
+    arrays = (
+        row_index - row_index[:, :1] + np.array([tile.first_row for tile in tiles])[:, None],
+        np.frombuffer(flat_keys, dtype=np.int64)[key_index],
+        number.repeat(length)[key_index],
+        np.where(real_key, _counts(length)[key_index], _ALL).astype(np.int32),
+        seen[row_index],
+    )
+    return Stack(*(torch.from_numpy(values).to(device) for values in arrays))
+
+
+def _counts(lengths: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+    """0, 1, 2, … up to each of the lengths in turn."""
+    return np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
+
+
+def _padded(lengths: npt.NDArray[np.int64]) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.bool_]]:
+    """Indices that turn flat runs of these lengths into a rectangle, and which of them are not padding."""
+    columns = np.arange(lengths.max())
+    last = lengths[:, None] - 1
+    return (lengths.cumsum() - lengths)[:, None] + np.minimum(columns, last), columns <= last

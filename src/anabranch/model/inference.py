@@ -1,0 +1,115 @@
+"""A network for sampling: the same weights, with the layers laid out for small batches."""
+
+import copy
+import time
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from anabranch.distributed.devices import free_bytes
+from anabranch.kernels.cpu import decoder_layer, ops
+from anabranch.model.network import Network
+
+Kernel = Literal["plain", "packed", "compiled"]
+
+_SMALLEST_PACKED = 2**16  # Below this many weights the call costs more than packing saves.
+_TYPICAL_ROWS = 32
+_TRIAL_ROWS = 16
+_TRIAL_WEIGHTS = 2**24  # More than a processor's cache holds.
+_ROOM = 1.25  # The other kernels pack a copy of the weights, and the KV pool must fit beside it.
+_HANDICAP = 1.25  # The trial sees none of what the compiled kernels save by fusing.
+
+
+class _Linear(nn.Module):
+    """A copy of a linear layer in the compute precision, or in oneDNN's packed layout."""
+
+    def __init__(self, source: nn.Linear, precision: torch.dtype, packed: bool) -> None:
+        super().__init__()
+        self.weight = source.weight.detach().to(precision)
+        self.bias = None if source.bias is None else source.bias.detach().to(precision)
+        self._packed = None
+        if packed and self.weight.numel() >= _SMALLEST_PACKED:
+            self._packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, _TYPICAL_ROWS)
+
+    def forward(self, states: Tensor) -> Tensor:
+        if self._packed is None:
+            return F.linear(states, self.weight, self.bias)
+        return torch.ops.mkldnn._linear_pointwise(states, self._packed, self.bias, "none", [], "")
+
+
+def prepare_for_inference(network: Network, kernel: Kernel) -> Network:
+    """A view of the network as it is now. An update of the weights makes it stale."""
+    shared: dict[int, object] = {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}
+    unvisited: list[nn.Module] = [network]
+    while unvisited:
+        module = unvisited.pop()
+        if (replacement := _frozen(module, network, kernel)) is None:
+            unvisited += module.children()
+        else:
+            shared[id(module)] = replacement
+    return copy.deepcopy(network, shared).eval()
+
+
+def _frozen(module: nn.Module, network: Network, kernel: Kernel) -> nn.Module | None:
+    compiled = kernel == "compiled" and network.device.type == "cpu"
+    if type(module) is nn.Linear:
+        return ops.Linear(module) if compiled else _Linear(module, network.precision, kernel == "packed")
+    return decoder_layer.fused(module, network) if compiled else None
+
+
+def can_pack(network: Network) -> bool:
+    return network.device.type == "cpu" and network.precision == torch.float32
+
+
+def has_room_to_pack(network: Network) -> bool:
+    return can_pack(network) and free_bytes(network.device) > _ROOM * sum(each.nbytes for each in network.parameters())
+
+
+def compiles(network: Network) -> bool:
+    """Whether the compiled CPU kernels can run this network."""
+    return can_pack(network) and not network.heads.width % ops.LANES and ops.available()
+
+
+def usable(network: Network, kernel: Kernel) -> Kernel:
+    """The kernel itself, or the plain one where it cannot run, as when a run resumes on another machine."""
+    if kernel == "compiled" and (network.device.type == "cuda" or compiles(network)):
+        return kernel
+    return kernel if kernel == "packed" and can_pack(network) and torch.backends.mkldnn.is_available() else "plain"
+
+
+@torch.no_grad()
+def choose_kernel(network: Network) -> Kernel:
+    """On a CPU, time them on some of the network's own layers, since the winner differs between processors."""
+    if can_pack(network) and not has_room_to_pack(network):
+        return "plain"
+    best = usable(network, "compiled")
+    trial: list[nn.Linear] = []
+    for layer in (module for module in network.modules() if type(module) is nn.Linear):
+        if layer.weight.numel() >= _SMALLEST_PACKED and sum(one.weight.numel() for one in trial) < _TRIAL_WEIGHTS:
+            trial.append(layer)
+    if usable(network, "packed") == "plain" or sum(layer.weight.numel() for layer in trial) < _TRIAL_WEIGHTS:
+        return best
+    inputs = [torch.ones(_TRIAL_ROWS, layer.in_features) for layer in trial]
+    try:
+        packed = [_Linear(layer, network.precision, packed=True) for layer in trial]
+        agrees = torch.allclose(packed[0](inputs[0]), trial[0](inputs[0]), rtol=1e-3, atol=1e-3)
+    except (AttributeError, RuntimeError):  # These operators are private, and not in every build.
+        return best
+    if best == "compiled":
+        to_beat = _seconds([ops.Linear(layer) for layer in trial], inputs) / _HANDICAP
+    else:
+        to_beat = _seconds(trial, inputs)
+    return "packed" if agrees and _seconds(packed, inputs) < to_beat else best
+
+
+def _seconds(trial: Sequence[Callable[[Tensor], Tensor]], inputs: Sequence[Tensor]) -> float:
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        for layer, states in zip(trial, inputs, strict=True):
+            layer(states)
+        times.append(time.perf_counter() - start)
+    return min(times)

@@ -1,1 +1,0 @@
-"""Fast kernels. Each has a plain twin, is checked against it on first use, and gives way to it with a warning."""

@@ -1,1 +1,0 @@
-"""Drawing traces from a model: the Sampler protocol and the local engine."""

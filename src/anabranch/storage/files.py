@@ -1,0 +1,178 @@
+"""Writes that survive being killed: whole files appear at once, and logs lose at most their last line."""
+
+import glob
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+from anabranch.errors import AnabranchError
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a temporary name for a file or folder, and rename it to `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = draft_of(path)
+    try:
+        yield draft
+        if draft.is_dir() and path.is_dir():
+            remove(path)
+        draft.replace(path)
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        draft.unlink(missing_ok=True)
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.getpid()}.tmp")
+
+
+def remove(folder: Path) -> None:
+    """Remove a folder, if there is one, so that a part of it is never left under its name."""
+    if folder.exists():
+        shutil.rmtree(folder.replace(draft_of(folder.with_name(f"{folder.name}.old"))))
+
+
+def remove_drafts(folder: Path) -> None:
+    """Remove what killed processes left half written below a folder. The caller holds its lock."""
+    for draft in [*folder.glob(".*.[0-9]*.tmp"), *folder.glob("[!.]*/**/.*.[0-9]*.tmp")]:
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        draft.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's files, would survive a power cut. Do it before removing what they replace."""
+    if os.name == "posix":
+        for each in (*(path.iterdir() if path.is_dir() else ()), path, path.parent):
+            descriptor = os.open(each, os.O_RDONLY)
+            try:
+                with suppress(OSError) if each.is_dir() else nullcontext():  # Some file systems sync no folders.
+                    os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+@contextmanager
+def locked(folder: Path | None, file: str = "") -> Iterator[None]:
+    """Make the folder, and refuse a second process in it, or on one file of it. A lock dies with its process."""
+    if folder is None:
+        yield
+        return
+    from filelock import FileLock, Timeout  # It imports asyncio, which the command's start-up can do without.
+
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / (f".{file}.lock" if file else ".lock"))
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise AnabranchError(f"Another process is working on {folder / file}.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic(path) as draft:
+        draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise AnabranchError(f"{path} is not valid JSON: {error}") from None
+
+
+def check_writable(path: Path) -> None:
+    """Fail now, and not after the work whose result goes there."""
+    if path.is_dir():
+        raise AnabranchError(f"{path} is a folder; name a file to write.")
+    if path.exists() and (not path.is_file() or path.parent == Path("/dev")):
+        raise AnabranchError(f"{path} is not an ordinary file, and output is written by renaming; name a file.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise AnabranchError(f"The folder {path.parent} is not writable.")
+
+
+def check_output(out: Path, *sources: object) -> None:
+    """Refuse to write JSON Lines under another format's suffix, or over what they are made from."""
+    if out.suffix.lower() in (".csv", ".tsv", ".parquet", ".arrow", ".gz"):
+        raise AnabranchError(f"{out} would hold plain JSON Lines. Give it the suffix .jsonl.")
+    if any(isinstance(source, str) and out.resolve() == Path(source).resolve() for source in sources):
+        raise AnabranchError(f"{out} is the source, and would lose rows or columns. Name another file.")
+    check_writable(out)
+
+
+def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Write a whole JSON Lines file."""
+    check_writable(path)
+    with atomic(path) as draft, draft.open("wb") as file:
+        file.writelines(map(_line, rows))
+
+
+def append_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Add to a JSON Lines log. Call `recover_lines` first on a log that an earlier process left."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        file.writelines(map(_line, rows))
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the rows of a log, without a torn last line."""
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                yield json.loads(line)
+            except ValueError as error:
+                if line.endswith(b"\n"):
+                    raise AnabranchError(f"{path}, line {number}, is not valid JSON: {error}") from None
+
+
+def recover_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """Cut a torn last line off a log so that appending can go on, and yield its rows. A missing log has none."""
+    if not path.exists():
+        return iter(())
+    with path.open("r+b") as file:
+        file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+    return read_lines(path)
+
+
+def part_of(log: Path, writer: int) -> Path:
+    """Where one of several processes appends. The first has the log itself."""
+    return log.with_name(f".{log.name}.{writer}.part") if writer else log
+
+
+def parts_of(log: Path) -> list[Path]:
+    """The other writers' parts that are not merged yet."""
+    return sorted(log.parent.glob(f".{glob.escape(log.name)}.*.part"))
+
+
+def merge_parts(log: Path, key: Callable[[dict[str, Any]], Any]) -> None:
+    """Leave one log, in the order of the rows' keys and with each key once. Only the keys are held in memory."""
+    parts, places = parts_of(log), {}
+    with ExitStack() as stack:
+        for path in filter(Path.exists, [log, *parts]):
+            rows, file, offset = recover_lines(path), stack.enter_context(path.open("rb")), 0
+            for row, line in zip(rows, file, strict=True):
+                places[key(row)] = file, offset, len(line)
+                offset += len(line)
+        if not parts and list(places) == sorted(places):
+            return
+        with atomic(log) as draft, draft.open("wb") as merged:
+            for file, offset, size in map(places.__getitem__, sorted(places)):
+                file.seek(offset)
+                merged.write(file.read(size))
+    for path in parts:
+        path.unlink()
+
+
+def _line(row: Mapping[str, Any]) -> bytes:
+    # `backslashreplace` writes a lone surrogate as its JSON escape.
+    return json.dumps(row, ensure_ascii=False, default=str).encode("utf-8", "backslashreplace") + b"\n"

@@ -1,0 +1,65 @@
+"""The built-in instructions, and the chat messages that put a problem to a model."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from anabranch.core.markup import rename_tags
+from anabranch.core.problem import Problem
+from anabranch.core.settings import Prompt
+
+_UNTOUCHED = ("as-is", "raw")
+_ENDING = 'Put the result on a last line that begins with "Final Answer:".'
+
+TEMPLATES = {
+    "parallel": (
+        "Work through the problem below one step at a time.\n"
+        "Wherever a step could be seen in more than one way, branch. Write <Parallel>, then two or more different "
+        "lines of reasoning, each between <Path> and </Path>, and then </Parallel>.\n"
+        "The paths are written at the same time and cannot see one another, so do not number them, and do not let "
+        "one rely on or mention another.\n"
+        "Straight after </Parallel>, weigh what the paths found in a few words between <Summary> and </Summary>, "
+        "and carry on from there. You may branch again whenever it helps; there is no need to announce it.\n"
+        f"{_ENDING}\n\nProblem: {{problem}}"
+    ),
+    "planned": (
+        "Work through the problem below one step at a time.\n"
+        "Wherever the work splits into parts that do not depend on one another, branch. Write <Parallel>, then a short "
+        "plan between <Plan> and </Plan> that names each part, with <Next> between one part and the next.\n"
+        "Then do each part between <Path> and </Path>, in the plan's order, and write </Parallel>. The paths are "
+        "written at the same time and cannot see one another.\n"
+        "Straight after </Parallel>, put their results together between <Summary> and </Summary>, and carry on from "
+        f"there.\n{_ENDING}\n\nProblem: {{problem}}"
+    ),
+    "baseline": f"Work through the problem below one step at a time. {_ENDING}\n\nProblem: {{problem}}",
+    "think": (
+        "Reason about the problem below between <think> and </think>. Then give the result between <answer> and "
+        "</answer>.\n\nProblem: {problem}"
+    ),
+}
+
+
+def messages(problem: Problem, prompt: Prompt, as_text: Callable[[str], str]) -> list[dict[str, str]]:
+    """`as_text` keeps the problem's own words from being read as tags or control tokens."""
+    own = problem.messages if prompt.template in _UNTOUCHED else None
+    return conversation(own or [{"role": "user", "content": problem.text}], prompt, as_text, as_text)
+
+
+def conversation(
+    turns: Iterable[Mapping[str, str]],
+    prompt: Prompt,
+    as_text: Callable[[str], str],
+    as_response: Callable[[str], str],
+) -> list[dict[str, str]]:
+    """Every user's turn gets the instruction, so an earlier exchange reads as it did when it was answered.
+
+    `as_response` is `as_text` for the assistant's turns, which keep their tags.
+    """
+    chat = [dict(turn) for turn in turns]
+    if prompt.template not in _UNTOUCHED:
+        built_in = TEMPLATES.get(prompt.template)
+        template = rename_tags(built_in, prompt.tag_names) if built_in else prompt.template
+        for turn in chat:
+            text = (as_response if turn["role"] == "assistant" else as_text)(turn["content"])
+            turn["content"] = template.replace("{problem}", text) if turn["role"] == "user" else text
+    if prompt.system is not None and prompt.template != "raw" and chat[0]["role"] != "system":
+        chat.insert(0, {"role": "system", "content": prompt.system})
+    return chat

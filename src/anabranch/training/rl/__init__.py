@@ -1,0 +1,1 @@
+"""GRPO: sample, reward, advantage, loss, update."""

@@ -1,0 +1,120 @@
+import copy
+
+import pytest
+import torch
+from stand_ins import Sglang, Vllm
+
+import anabranch
+import forked
+import tiny
+from anabranch import AnabranchError, EngineSettings
+from anabranch.core import scoring
+from anabranch.grading import Grader
+from anabranch.storage import files
+from anabranch.training.learner import Learner
+from anabranch.training.rl.grpo import Grpo
+from anabranch.training.rl.rollouts import usable_prompts
+from anabranch.training.rl.weight_sync import Samplers
+from anabranch.training.settings import GrpoStage, LearnerSettings
+
+ROWS = [{"problem": str(i), "answer": 1} for i in range(3)]
+
+
+@pytest.fixture(autouse=True)
+def _no_reports():
+    with forked.without_reports():
+        yield
+
+
+def by_sample(trace, problem):
+    return trace.sample
+
+
+def recipe(folder, *servers):
+    stage = {"name": "rl", "kind": "grpo", "data": ROWS, "reward": by_sample, "steps": 3, "batch": 2, "samples": 2}
+    return {
+        "model": {"name": str(folder)},
+        "sampling": {"max_tokens": 6, "temperature": 0.7},
+        "engine": {"remote": {"urls": [server.url for server in servers], "retries": 0, "backoff": 0}},
+        "stage": [stage | {"lr": 3e-2}],
+        "eval": {"data": [ROWS], "samples": 1},
+    }
+
+
+@pytest.mark.parametrize(("kind", "changes"), [(Vllm, {}), (Sglang, {"model.lora.rank": 2})])
+def test_the_servers_follow_the_weights_through_training_and_evaluation(start, folder, tmp_path, kind, changes):
+    server = start(kind)
+    done = anabranch.run(recipe(folder, server), out=tmp_path, changes=changes)
+    assert max(row["logprob_gap"] for row in forked.metrics(tmp_path)) < 1e-4
+    assert all(trace.remote for trace in anabranch.read_traces(tmp_path / "evals" / "rl" / "traces.jsonl"))
+    final = anabranch.load_model(done.model)
+    assert final.fingerprint() != anabranch.load_model(folder).fingerprint()
+    torch.testing.assert_close(server.weights.state_dict(), final.network.transformer.state_dict())
+    assert not (tmp_path / "for-servers").exists()
+
+
+def test_two_ranks_push_once_and_both_sample(start, folder, tmp_path):
+    server, pushes = start(Sglang), []
+    read = server.read_weights
+    server.read_weights = lambda path: pushes.append(path) or read(path)
+    settings = recipe(folder, server) | {"eval": {}}
+    (tmp_path / "mine.py").write_text("def by_sample(trace, problem):\n    return trace.sample")
+    changes = {"stage.rl.reward": f"{tmp_path}/mine.py:by_sample", "stage.rl.steps": 2}
+    settings["stage"][0].pop("reward")
+    forked.call(forked.run_all, settings, {tmp_path / "run": changes}, ranks=2)
+    assert len(pushes) == 2
+    assert max(row["logprob_gap"] for row in forked.metrics(tmp_path / "run")) < 1e-4
+
+
+def test_when_the_last_server_dies_the_run_is_saved_and_goes_on_with_a_new_one(start, folder, tmp_path):
+    server = start(Vllm)
+    server.before = lambda _: server.die() if list(tmp_path.glob("rollouts/rl/000001.jsonl")) else None
+    with pytest.raises(AnabranchError, match=r"No server is usable.*from step 2"):
+        anabranch.run(recipe(folder, server), out=tmp_path)
+    anabranch.run(recipe(folder, start(Vllm)), out=tmp_path)
+    assert [row["step"] for row in forked.metrics(tmp_path) if row["logprob_gap"] < 1e-4] == [1, 2, 3]
+
+
+def test_an_offline_stage_samples_on_the_servers(start, folder, tmp_path):
+    stage = {"kind": "offline", "data": ROWS, "samples": 2, "lr": 1e-3}
+    with pytest.raises(AnabranchError, match="nothing left after `filter`"):  # A random model is never right.
+        anabranch.run(recipe(folder, start(Vllm)) | {"stage": [stage], "eval": {}}, out=tmp_path)
+    (samples,) = tmp_path.glob("offline/*/samples.jsonl")
+    assert [row["remote"]["server"] for row in files.read_lines(samples)] == ["vllm"] * 6
+
+
+def test_merge_is_refused_before_any_request(start, folder, tmp_path):
+    server = start(Vllm)
+    with pytest.raises(AnabranchError, match="reencode"):
+        anabranch.run(recipe(folder, server), out=tmp_path, changes={"model.join": "merge", "sampling.max_tokens": 60})
+    assert not server.routes
+
+
+@pytest.mark.parametrize("way", ["exact", "flat"])
+def test_a_servers_mismatch_is_corrected_by_truncated_importance_weights(start, model, tmp_path, way):
+    server, model = start(Sglang), copy.deepcopy(model)
+    read, before = server.read_weights, copy.deepcopy(model)
+
+    def coarsely(path):
+        weights = read(path)
+        weights.model.norm.weight.data *= 1.04
+        return weights
+
+    server.read_weights = coarsely
+    settings = {"batch": 2, "samples": 2, "importance_cap": 1.02, "scoring": way}
+    stage = GrpoStage(name="rl", kind="grpo", data="-", lr=1e-3, reward=by_sample, **settings)
+    sampling = model.sampling.replace(fork="always")
+    prompts = usable_prompts(model.tokenizer, model.context, stage, tiny.problems(2), tiny.BARE, sampling)
+    samplers = Samplers(EngineSettings(remote=server.url), tmp_path / "exchange")
+    with Grader() as grader:
+        report = Grpo(model, stage, prompts, samplers, grader).step(1)
+
+    traces, plain = report.rollouts, Learner(before, LearnerSettings(lr=1e-3, micro_batch_tokens=1), 1)
+    exact = plain.score([scoring.as_sampled(trace) for trace in traces])
+    ratios = [(own - tiny.sampled_logprobs(trace)).exp() for own, trace in zip(exact, traces, strict=True)]
+    weights = [(2 * t.sample - 1) * 0.5**0.5 * ratio.clamp(max=1.02) for t, ratio in zip(traces, ratios, strict=True)]
+    examples = [scoring.as_sampled(trace, flat=way == "flat") for trace in traces]
+    plain.backward(examples, lambda scores, members: -(weights[members[0]] * scores).sum(), sum(map(len, ratios)))
+    assert report.metrics["grad_norm"] == pytest.approx(plain.update(1)["grad_norm"], rel=1e-4)
+    assert 0 < report.metrics["capped_share"] == pytest.approx((torch.cat(ratios) >= 1.02).float().mean().item())
+    assert report.metrics["logprob_gap"] == pytest.approx(torch.cat(ratios).log().abs().mean().item(), rel=1e-3)

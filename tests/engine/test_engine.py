@@ -1,0 +1,124 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+import tiny
+from anabranch import AnabranchError, EngineSettings
+from anabranch.core import markup
+from anabranch.core.graph import shared_length
+from anabranch.core.settings import Decoding
+from anabranch.engine.engine import Engine
+from anabranch.engine.sampler import draw
+
+
+@pytest.fixture(scope="module", params=["llama", "qwen3"])
+def model(request):
+    return tiny.model(request.param)
+
+
+def ids(traces):
+    return [trace.ids for trace in traces]
+
+
+@pytest.mark.parametrize("join", ["merge", "reencode"])
+def test_a_small_pool_gives_the_same_traces_as_a_large_one(model, join):
+    asked = tiny.requests(model, join=join, paths=3, min_tokens=90)
+    roomy = tiny.sample(model, asked)
+    engine = Engine(model, EngineSettings(pool_tokens=max(len(r.prompt_ids) for r in asked) + 120, max_pass_tokens=50))
+    tight = dict(engine.sample(asked))
+    assert engine.scheduler.evictions > 0
+    assert engine.scheduler.cache.is_whole()
+    for request, trace in zip(asked, roomy, strict=True):
+        assert tight[request].ids == trace.ids
+        torch.testing.assert_close(
+            tiny.sampled_logprobs(tight[request]), tiny.sampled_logprobs(trace), atol=1e-4, rtol=0
+        )
+
+
+def test_a_trace_depends_on_its_own_request_and_on_nothing_else_in_the_batch(model):
+    asked = tiny.requests(model, fork="always")
+    together = tiny.sample(model, asked)
+    assert ids(tiny.sample(model, asked[::-1], max_responses=2))[::-1] == ids(together)
+    first = asked[0]
+    others = [
+        replace(first, step=1),
+        replace(first, stage="x"),
+        replace(first, sampling=first.sampling.replace(seed=1)),
+    ]
+    assert len({tuple(each) for each in ids(together + tiny.sample(model, others))}) == len(asked) + 3
+    assert len({block.paths for trace in together for block in trace.blocks if len(set(block.paths)) == 2}) > 5
+
+
+def test_prefixes_are_shared_and_a_merge_recomputes_nothing(model):
+    asked = tiny.requests(model, count=2, samples=4, fork="always", paths=4)
+    engine = Engine(model, EngineSettings(pool_tokens=5000))
+    traces = [trace for _, trace in engine.sample(asked)]
+    one, other = asked[0].prompt_ids[:-1], asked[-1].prompt_ids[:-1]
+    prompts = len(one) + len(other) - shared_length(one, other)
+    # Each response computes its prompt's last token, and not its own last one, nor forced ones that it ends on.
+    assert prompts + sum(len(t.ids) - 4 * (t.finish == "length") for t in traces) <= engine.computed_tokens
+    assert engine.computed_tokens <= prompts + sum(len(trace.ids) for trace in traces)
+
+
+def test_traces_are_well_formed_at_any_width_and_stay_inside_the_tokenizer(model):
+    for paths in (1, 16):
+        for trace in tiny.sample(model, tiny.requests(model, 2, 2, paths=paths, fork="always", max_tokens=300)):
+            assert markup.render(trace.parts) == trace.text
+            assert {len(block.paths) for block in trace.blocks} == {paths}
+            assert trace.logprobs[0] is None
+            assert max(trace.ids) < model.tokenizer.size < len(model.network.output.weight)
+
+
+def test_greedy_decoding_equals_transformers_generate():
+    model = tiny.model(tags=False, spare_rows=0)
+    (request,) = tiny.requests(model, 1, 1, temperature=0, min_tokens=30, max_tokens=30)
+    prompt = torch.tensor([request.prompt_ids])
+    expected = tiny.stock(model).generate(prompt, max_new_tokens=30, suppress_tokens=list(model.tokenizer.grammar.ends))
+    assert tiny.sample(model, [request])[0].ids == expected[0, -30:].tolist()
+
+
+def test_release_forgets_what_came_from_old_weights():
+    model = tiny.model()
+    engine, asked = Engine(model, EngineSettings(pool_tokens=5000)), tiny.requests(model)
+    before = dict(engine.sample(asked))
+    engine.release()
+    with torch.no_grad():
+        model.network.transformer.model.layers[0].mlp.up_proj.weight.mul_(3)
+    after = dict(engine.sample(asked))
+    assert ids(after[request] for request in asked) == ids(tiny.sample(model, asked)) != ids(before[r] for r in asked)
+
+
+def test_what_cannot_work_is_refused_before_any_work(model):
+    with pytest.raises(AnabranchError, match="KV pool holds 100"):
+        tiny.sample(model, tiny.requests(model), pool_tokens=100)
+    with pytest.raises(AnabranchError, match="context of 1024"):
+        tiny.requests(model, max_tokens=1020)
+    with pytest.raises(AnabranchError, match="needs room"):
+        tiny.requests(model, fork="always", max_tokens=20)
+    with pytest.raises(AnabranchError, match="no tags"):
+        tiny.requests(tiny.model(tags=False), fork="model")
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [0.1, 0.4, 0.0, 0.05, 0.3, 0.15]),
+        ({"top_k": 2}, [0, 4 / 7, 0, 0, 3 / 7, 0]),
+        ({"top_p": 0.8}, [0, 8 / 17, 0, 0, 6 / 17, 3 / 17]),
+        ({"temperature": 0}, [0, 1, 0, 0, 0, 0]),
+    ],
+)
+def test_draws_follow_the_distribution_and_record_it_before_narrowing(settings, expected):
+    rows, logits = 40_000, torch.tensor([0.1, 0.4, 0.0, 0.05, 0.3, 0.15]).log()
+    tokens, logprobs = draw(logits.expand(rows, -1), [Decoding(**settings)] * rows, [(7, 0, 1, i) for i in range(rows)])
+    shares = torch.tensor(tokens).bincount(minlength=6) / rows
+    torch.testing.assert_close(shares, torch.tensor(expected, dtype=torch.float32), atol=0.008, rtol=0)
+    assert [share == 0 for share in shares] == [share == 0 for share in expected]
+    torch.testing.assert_close(torch.tensor(logprobs), logits[tokens])
+
+
+def test_an_abandoned_call_leaves_nothing_for_the_next(model):
+    engine, asked = Engine(model, EngineSettings(pool_tokens=5000)), tiny.requests(model)
+    next(engine.sample(asked))
+    assert [request for request, _ in engine.sample(asked[:1])] == asked[:1]
