@@ -177,7 +177,7 @@ def wait_for(condition):
 
 def _enter(environment, work, arguments):
     os.environ.update({name: str(value) for name, value in environment.items()})
-    gc.prepare_for_inference()  # Collecting would copy every page of the parent's heap.
+    gc.freeze()  # Collecting would copy every page of the parent's heap.
     work(*arguments)
 
 
