@@ -65,6 +65,11 @@ def extract(response: str) -> str | None:
     return _last_answer(text) or (text.strip() if _BARE.fullmatch(text.strip()) else None)
 
 
+def solution_answer(solution: str) -> str | None:
+    """The final answer of a trusted solution, whose prose around the answer is never read as a hedge."""
+    return _last_answer(_visible(_DEBRIS.sub("", solution)), hedges=False)
+
+
 def _visible(response: str) -> str:
     kept: list[str] = []
     stack: list[str] = []
@@ -91,20 +96,20 @@ def _visible(response: str) -> str:
     return "\n".join(kept)
 
 
-def _last_answer(text: str) -> str | None:
+def _last_answer(text: str, hedges: bool = True) -> str | None:
     firm, loose = _markers(text)
     boxes = _boxes(text)
     if firm and firm[-1].kind == "tag" and not (boxes and boxes[-1].start > firm[-1].end):
-        return _joined(text, firm)
+        return _joined(text, firm, hedges)
     spans = boxes if boxes and not (firm and _outranks(text, firm[-1], boxes[-1])) else firm
     if loose and not spans:
-        return _joined(text, [loose])
-    answer = _joined(text, spans) if spans else None
+        return _joined(text, [loose], hedges)
+    answer = _joined(text, spans, hedges) if spans else None
     if loose and loose.start > spans[-1].body and _VALUE.match(text, loose.body):
         # Prose overrides a marked answer only where it corrects one, or the marker only headed the working.
         heading = spans[-1].kind == "label" and _WORKING.match(answer or "")
         if heading or _CORRECTION.search(text, spans[-1].body, loose.start):
-            return _joined(text, [loose])
+            return _joined(text, [loose], hedges)
     return answer
 
 
@@ -181,7 +186,7 @@ def _boxes(text: str) -> list[_Span]:
     return [] if depth else boxes
 
 
-def _joined(text: str, spans: list[_Span]) -> str | None:
+def _joined(text: str, spans: list[_Span], hedges: bool) -> str | None:
     """The last span's answer, with those that are offered alongside it."""
     last = spans[-1]
     answer, end = _content(text, last, len(text))
@@ -198,6 +203,8 @@ def _joined(text: str, spans: list[_Span]) -> str | None:
         if earlier not in parts:
             parts[:0] = [earlier, " or " if _OR.search(gap) else ", "]
         first = span
+    if not hedges:
+        return "".join(parts)
     if "box" in last.kind:
         before = text[max(0, first.start - _NEAR) : first.start].rstrip("$\\([* ").rpartition("\n")[2]
         if qualifier := _BEFORE_BOX.search(before):

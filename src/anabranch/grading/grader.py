@@ -15,6 +15,7 @@ from typing import Literal, NamedTuple, Self
 
 from anabranch.errors import AnabranchError
 from anabranch.grading.extraction import extract
+from anabranch.grading.gold import read_gold
 from anabranch.grading.rules import Undecided, matches
 
 Verdict = Literal["correct", "wrong", "no_answer", "timeout"]
@@ -52,6 +53,7 @@ class Grader:
     def submit(self, response: str, gold: str) -> Future[Grade]:
         """Return at once. Nothing matches a gold that `gold_fault` objects to."""
         answer = extract(response)
+        gold = read_gold(gold)
         verdict: Verdict = "no_answer"
         if answer is not None:
             try:

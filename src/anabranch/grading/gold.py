@@ -1,0 +1,22 @@
+"""Find the gold, which is a problem's reference answer, in a cell that may hold a whole worked solution."""
+
+import re
+
+from anabranch.grading.extraction import solution_answer
+
+_ANSWER_MARK = re.compile(r"####|\\boxed|\\fbox|</answer>|[Ff]inal [Aa]nswer\W{0,2}:")
+
+
+def is_solution(text: str) -> bool:
+    """Whether the text marks a final answer, as a worked solution does and a plain gold does not."""
+    return bool(_ANSWER_MARK.search(text))
+
+
+def read_gold(text: str) -> str:
+    """Return what follows `####` in a worked solution, or its last box. A plain gold is returned as it is.
+
+    Where the marked answer cannot be read, as in a box that never closes, `gold_fault` objects to the result.
+    """
+    if not is_solution(text):
+        return text
+    return solution_answer(text) or text.rpartition("####")[2].strip()
