@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from anabranch.model import architecture, sources
+from anabranch.model import architecture, identity, sources
 from anabranch.model.defaults import Defaults
 from anabranch.model.loading import load_tokenizer, read_defaults
 from anabranch.model.model import Model
@@ -29,8 +29,17 @@ class ServedModel(Defaults):
         self.served_as = ""
         """What the servers say that they are, once they have been asked."""
 
+    def identity(self) -> dict[str, str]:
+        """Like `Model.identity`. A server cannot digest its weights, so the local ones or the Hub id stand in."""
+        server = {"server": self.served_as}
+        if isinstance(self._source, Model):
+            return self._source.identity() | server
+        source = sources.locate(self._source)
+        weights = identity.weight_files_digest(source) if Path(source).is_dir() else identity.json_digest(source)
+        return {"weights": weights} | identity.identity_without_weights(source) | server
+
     def fingerprint(self) -> str:
-        """Servers name their weights and do not describe them, so any weights that are here stand in for theirs."""
+        """The digest that version 0.1 stored, which covers only a sample of each file. It must not change."""
         if isinstance(self._source, Model):
             return f"{self._source.fingerprint()} on {self.served_as}"
         source = sources.locate(self._source)

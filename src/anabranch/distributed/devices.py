@@ -41,6 +41,11 @@ def choose_precision(name: str, device: torch.device) -> torch.dtype:
     return _PRECISIONS[name]
 
 
+def precision_name(dtype: torch.dtype) -> str:
+    names = {precision: name for name, precision in _PRECISIONS.items()}
+    return names.get(dtype, str(dtype))
+
+
 @cache
 def keep_freed_memory() -> None:
     """Make glibc reuse what tensors free. It would hand each large one back to the system, and take a page fault on

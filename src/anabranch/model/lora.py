@@ -108,6 +108,12 @@ def merged(network: Network) -> Network:
     return copy.deepcopy(network, shared)
 
 
+def scales(network: Network) -> list[float]:
+    """The factor on the output of each adapter in the network."""
+    layers: list[Any] = [module for module in network.modules() if hasattr(module, "lora_A")]
+    return [layer.scaling["default"] for layer in layers]
+
+
 def targets(network: Network, asked: Sequence[str]) -> list[str]:
     """The names of the linear layers to adapt."""
     linear = {

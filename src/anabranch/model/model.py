@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from anabranch.core.grammar import TAGS
 from anabranch.distributed.mesh import Mesh
 from anabranch.distributed.sharding import Shards, rebuilt
 from anabranch.errors import AnabranchError
-from anabranch.model import architecture, sources
+from anabranch.model import architecture, identity, lora, sources
 from anabranch.model.defaults import Defaults
 from anabranch.model.head import Bans
 from anabranch.model.lora import Adapter, merged, with_plain_tables
@@ -31,7 +31,7 @@ class Model(Defaults):
     """A transformers decoder and its tokenizer, made ready for graphs. `load_model` makes one.
 
     One that is made `for_sharding` computes nothing until `shard` is called. After that, every rank must make the
-    same calls of `fingerprint`, `for_sampling` and `save`.
+    same calls of `identity`, `fingerprint`, `for_sampling` and `save`.
     """
 
     def __init__(
@@ -61,12 +61,23 @@ class Model(Defaults):
     def mesh(self) -> Mesh:
         return self.shards.mesh if self.shards else Mesh(self.device)
 
-    @torch.no_grad()
+    def identity(self) -> dict[str, str]:
+        """Everything about the model that decides what it samples, under keys that a message can name.
+
+        It reads every weight, and is the same on any device and any number of ranks.
+        """
+        return {
+            "weights": identity.weights_digest(self._full_weights()),
+            "config": identity.config_digest(self.network.transformer.config, lora.scales(self.network)),
+            "tokenizer": identity.tokenizer_digest(self.tokenizer),
+            "end_tokens": identity.describe_end_tokens(self.tokenizer),
+            "precision": identity.describe_precision(self.network.precision, self.network.parameters()),
+        }
+
     def fingerprint(self) -> str:
-        """A digest of a sample of every weight, to tell whether stored traces came from this model."""
+        """The digest that version 0.1 stored, which covers only a sample of each weight. It must not change."""
         digest = hashlib.blake2b(digest_size=8)
-        for parameter in self.network.parameters():
-            weight = self.shards.whole(parameter) if self.shards else parameter
+        for _, weight in self._full_weights():
             digest.update(weight.flatten()[:: weight.numel() // 997 + 1].float().cpu().numpy().tobytes())
         return digest.hexdigest()
 
@@ -149,6 +160,11 @@ class Model(Defaults):
         """Write what makes a checkpoint's folder a model too. An adapter is small, and is written in full."""
         network = self._whole_network() if self.adapter else None
         self.mesh.world.on_first(lambda: self._write(folder, network, self.adapter))
+
+    def _full_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Gather the weights one at a time, since all of them together may not fit."""
+        for name, parameter in self.network.named_parameters():
+            yield name, self.shards.whole(parameter) if self.shards else parameter.detach()
 
     def _whole_network(self) -> Network:
         return self.shards.for_saving(only_trained=bool(self.adapter)) if self.shards else self.network

@@ -20,6 +20,7 @@ from anabranch.storage.files import read_json
 
 DEFAULTS_FILE = "anabranch.json"
 CHECKPOINT_FILE = "checkpoint.json"
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In the order in which transformers tries them.
 _IN_CHECKPOINT = "model.transformer."
 
 
@@ -82,6 +83,32 @@ def read_tokenizer(name: str | Path) -> Any:
     options = {"config": read_config(name)} if read_adapter(name) else {}
     with loading(name):
         return AutoTokenizer.from_pretrained(locate(name), trust_remote_code=False, **options)
+
+
+def read_stop_ids(name: str | Path, config: Any = None) -> list[int]:
+    """The end tokens that the generation config names. A model that has no such file takes those of `config`."""
+    path = find_file(name, "generation_config.json")
+    return as_ids(read_json(path).get("eos_token_id") if path else getattr(config, "eos_token_id", None))
+
+
+def as_ids(eos_token_id: int | list[int] | None) -> list[int]:
+    return [eos_token_id] if isinstance(eos_token_id, int) else list(eos_token_id or ())
+
+
+def weight_files(name: str | Path) -> list[Path]:
+    """The files that a model's weights are loaded from, and no others. Those of a Hub id are downloaded."""
+    if adapter := read_adapter(name):
+        return [*weight_files(adapter.base), Path(adapter.weights)]
+    folder = Path(locate(name))
+    if (folder / CHECKPOINT_FILE).exists():
+        return sorted(folder.glob("*.distcp"))
+    for file in _WEIGHT_FILES:
+        if path := find_file(name, file):
+            return [path]
+        if index := find_file(name, f"{file}.index.json"):
+            shards = sorted(set(read_json(index)["weight_map"].values()))
+            return [path for shard in shards if (path := find_file(name, shard))]
+    return []
 
 
 def read_transformer(name: str | Path, dtype: torch.dtype | None) -> Any:

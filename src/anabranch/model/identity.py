@@ -1,0 +1,149 @@
+"""Digests of everything about a model that decides what it samples.
+
+An identity is a dict of strings, so that a message can name the part that changed. It leaves out whatever differs
+between a model in memory and the same model saved and loaded again, and whatever a library's upgrade would add.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anabranch.distributed.devices import precision_name
+from anabranch.model import sources
+from anabranch.tokenizer.tokenizer import Tokenizer
+
+_DIGEST_LENGTH = 16
+_VALUES_AT_ONCE = 2**22
+
+# These keys of a config say where it came from, how it was stored or initialised, or what a call returns.
+_IGNORED_CONFIG_KEYS = frozenset(
+    {
+        "_name_or_path",
+        "architectures",
+        "auto_map",
+        "bos_token_id",
+        "dtype",
+        "eos_token_id",
+        "initializer_range",
+        "output_attentions",
+        "output_hidden_states",
+        "pad_token_id",
+        "return_dict",
+        "torch_dtype",
+        "transformers_version",
+        "use_cache",
+    }
+)
+
+
+def stored_identity(name: str | Path) -> dict[str, str]:
+    """The identity of a model's files, without building the model. It cannot be compared with `Model.identity()`."""
+    return {"weights": weight_files_digest(name)} | identity_without_weights(name)
+
+
+def identity_without_weights(name: str | Path) -> dict[str, str]:
+    """The part of `stored_identity` that needs only the model's small files."""
+    config = sources.read_config(name)
+    adapter = sources.read_adapter(name)
+    tokenizer = Tokenizer(sources.read_tokenizer(name), sources.read_stop_ids(name, config))
+    return {
+        "config": config_digest(config, [adapter.settings.alpha / adapter.settings.rank] if adapter else []),
+        "tokenizer": tokenizer_digest(tokenizer),
+        "end_tokens": describe_end_tokens(tokenizer),
+    }
+
+
+def weight_files_digest(name: str | Path) -> str:
+    """Digest every byte of the files that a model's weights are loaded from."""
+    digests = []
+    for path in sources.weight_files(name):
+        with sources.loading(name), path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return json_digest(digests)
+
+
+def weights_digest(weights: Iterable[tuple[str, Tensor]]) -> str:
+    """Digest every value as fp32, so that neither the device nor the dtype that holds it counts."""
+    digests = {}
+    for name, weight in weights:
+        digest = hashlib.sha256()
+        for chunk in weight.detach().flatten().split(_VALUES_AT_ONCE):
+            digest.update(chunk.cpu().float().numpy().data)
+        digests[name] = digest.hexdigest()
+    return json_digest(digests)
+
+
+def config_digest(config: Any, lora_scales: Iterable[float]) -> str:
+    """Digest the settings that differ from the architecture's defaults, and the factors on any adapters' outputs."""
+    changed = _changed_settings(_as_json(config.to_dict()), _as_json(type(config)().to_dict()))
+    return json_digest([config.model_type, changed, sorted(set(lora_scales))])
+
+
+def tokenizer_digest(tokenizer: Tokenizer) -> str:
+    hf_tokenizer = tokenizer.hf
+    parts = {
+        "vocabulary": sorted(hf_tokenizer.get_vocab().items()),
+        "chat_template": hf_tokenizer.chat_template,
+        "bos_token": hf_tokenizer.bos_token,
+        "pad_token": hf_tokenizer.pad_token,
+        # This shows what the post-processor adds. Its own description changes when it is saved and loaded.
+        "empty_text": hf_tokenizer.encode(""),
+    }
+    parts["added_tokens"] = [
+        [token.content, token.special, token.normalized, token.lstrip, token.rstrip, token.single_word]
+        for token_id, token in sorted(hf_tokenizer.added_tokens_decoder.items())
+        if token_id not in tokenizer.grammar.ends  # Saving makes the first end token a special one.
+    ]
+    if hf_tokenizer.is_fast:
+        pipeline = json.loads(hf_tokenizer.backend_tokenizer.to_str())
+        for step in ("normalizer", "pre_tokenizer", "model", "decoder"):
+            parts[step] = _without_unset_options(pipeline[step])
+    return json_digest(parts)
+
+
+def describe_end_tokens(tokenizer: Tokenizer) -> str:
+    return " ".join(map(str, tokenizer.grammar.ends))
+
+
+def describe_precision(compute: torch.dtype, weights: Iterable[Tensor]) -> str:
+    """For example "bf16", or "bf16 with fp32 weights"."""
+    others = sorted({precision_name(weight.dtype) for weight in weights if weight.dtype != compute})
+    if not others:
+        return precision_name(compute)
+    return f"{precision_name(compute)} with {' and '.join(others)} weights"
+
+
+def json_digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:_DIGEST_LENGTH]
+
+
+def _as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings as a file would hold them: tuples become lists, and 10000 is the same as 10000.0."""
+    return json.loads(json.dumps(settings, default=str), parse_int=float)
+
+
+def _changed_settings(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    changed = {}
+    for key, value in settings.items():
+        default = defaults.get(key)
+        if key in _IGNORED_CONFIG_KEYS or value == default:
+            continue
+        if not (isinstance(value, dict) and isinstance(default, dict)):
+            changed[key] = value
+        elif nested := _changed_settings(value, default):
+            changed[key] = nested
+    return changed
+
+
+def _without_unset_options(step: Any) -> Any:
+    """Drop the options that are off, since that is how a new version of `tokenizers` adds one."""
+    if isinstance(step, list):
+        return [_without_unset_options(each) for each in step]
+    if isinstance(step, dict):
+        return {key: _without_unset_options(value) for key, value in step.items() if value}
+    return step
