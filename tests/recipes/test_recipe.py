@@ -107,8 +107,8 @@ def test_help_and_recipes_load_nothing_heavy():
         with suppress(SystemExit):
             main(["recipes"])
         assert "torch" not in sys.modules
-        import anabranch.training.grpo
-        assert not {"datasets", "math_verify"} & set(sys.modules)
+        import anabranch.training.rl.grpo
+        assert not {"chardet", "datasets", "fastapi", "ijson", "math_verify"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
 

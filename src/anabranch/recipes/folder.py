@@ -97,7 +97,7 @@ class RunFolder:
 
     def tidy(self, recipe: Recipe) -> None:
         """Clear away what a killed process left, and reopen a finished stage that the recipe has made longer."""
-        files.remove_drafts(self.path)
+        files.remove_temporaries(self.path)
         files.remove(self.exchange)
         if (self.path / "recipe.toml").exists():
             stage = self._lengthened(recipe, self._begun(read_toml(self.path / "recipe.toml")))

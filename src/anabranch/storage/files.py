@@ -3,7 +3,9 @@
 import glob
 import json
 import os
+import re
 import shutil
+import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -11,39 +13,53 @@ from typing import Any
 
 from anabranch.errors import AnabranchError
 
+_TEMPORARY_NAME = re.compile(r"\..+\.\d+\.tmp")
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a temporary name for a file or folder, and rename it to `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = draft_of(path)
-    try:
-        yield draft
-        if draft.is_dir() and path.is_dir():
+    with temporary(path) as unfinished:
+        yield unfinished
+        if unfinished.is_dir() and path.is_dir():
             remove(path)
-        draft.replace(path)
+        unfinished.replace(path)
+
+
+@contextmanager
+def temporary(path: Path) -> Iterator[Path]:
+    """Yield a temporary name beside `path`, and remove what is left under it when the block ends."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield temporary_name(path)
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)
+        _delete(temporary_name(path))
 
 
-def draft_of(path: Path) -> Path:
+def temporary_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{os.getpid()}.tmp")
+
+
+draft_of = temporary_name
 
 
 def remove(folder: Path) -> None:
     """Remove a folder, if there is one, so that a part of it is never left under its name."""
     if folder.exists():
-        shutil.rmtree(folder.replace(draft_of(folder.with_name(f"{folder.name}.old"))))
+        _delete(folder.replace(temporary_name(folder.with_name(f"{folder.name}.old"))))
 
 
-def remove_drafts(folder: Path) -> None:
+def remove_temporaries(folder: Path) -> None:
     """Remove what killed processes left half written below a folder. The caller holds its lock."""
-    for draft in [*folder.glob(".*.[0-9]*.tmp"), *folder.glob("[!.]*/**/.*.[0-9]*.tmp")]:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)
+    for path in list(folder.rglob(".*.tmp")):
+        if _TEMPORARY_NAME.fullmatch(path.name):
+            _delete(path)
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
 
 
 def sync(path: Path) -> None:
@@ -79,8 +95,8 @@ def locked(folder: Path | None, file: str = "") -> Iterator[None]:
 
 
 def write_json(path: Path, value: Any) -> None:
-    with atomic(path) as draft:
-        draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+    with atomic(path) as unfinished:
+        unfinished.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
 def read_json(path: Path) -> Any:
@@ -88,6 +104,20 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise AnabranchError(f"{path} is not valid JSON: {error}") from None
+
+
+def write_toml(path: Path, table: Mapping[str, Any]) -> None:
+    import tomli_w
+
+    with atomic(path) as unfinished:
+        unfinished.write_text(tomli_w.dumps(table, multiline_strings=True), encoding="utf-8")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except ValueError as error:
+        raise AnabranchError(f"{path} is not valid TOML: {error}") from None
 
 
 def check_writable(path: Path) -> None:
@@ -113,15 +143,15 @@ def check_output(out: Path, *sources: object) -> None:
 def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     """Write a whole JSON Lines file."""
     check_writable(path)
-    with atomic(path) as draft, draft.open("wb") as file:
-        file.writelines(map(_line, rows))
+    with atomic(path) as unfinished, unfinished.open("wb") as file:
+        file.writelines(map(encode_line, rows))
 
 
 def append_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     """Add to a JSON Lines log. Call `recover_lines` first on a log that an earlier process left."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab") as file:
-        file.writelines(map(_line, rows))
+        file.writelines(map(encode_line, rows))
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
@@ -165,7 +195,7 @@ def merge_parts(log: Path, key: Callable[[dict[str, Any]], Any]) -> None:
                 offset += len(line)
         if not parts and list(places) == sorted(places):
             return
-        with atomic(log) as draft, draft.open("wb") as merged:
+        with atomic(log) as unfinished, unfinished.open("wb") as merged:
             for file, offset, size in map(places.__getitem__, sorted(places)):
                 file.seek(offset)
                 merged.write(file.read(size))
@@ -173,6 +203,6 @@ def merge_parts(log: Path, key: Callable[[dict[str, Any]], Any]) -> None:
         path.unlink()
 
 
-def _line(row: Mapping[str, Any]) -> bytes:
+def encode_line(row: Mapping[str, Any]) -> bytes:
     # `backslashreplace` writes a lone surrogate as its JSON escape.
     return json.dumps(row, ensure_ascii=False, default=str).encode("utf-8", "backslashreplace") + b"\n"

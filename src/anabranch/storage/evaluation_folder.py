@@ -1,0 +1,75 @@
+"""An evaluation's folder: its traces, its scores, and the identity of what made them."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from anabranch.errors import AnabranchError, check_version
+from anabranch.storage import files, outputs
+from anabranch.storage.identity import Identity
+from anabranch.storage.log import Log
+
+VERSION = 1
+_OWN_FILES = re.compile(r"evaluation\.json|results\.json|(traces|unscored)\.jsonl|report\.html|\.lock|\..*\.part")
+
+
+class EvaluationFolder:
+    """Reading it changes nothing, and is safe while another process writes there."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.traces = Log(path / "traces.jsonl")
+        self._unscored = Log(path / "unscored.jsonl")
+        self._header = path / "evaluation.json"
+        self._results = path / "results.json"
+
+    def exists(self) -> bool:
+        return self._header.exists()
+
+    def header(self) -> dict[str, Any]:
+        """The `model`, `prompt` and `sampling` that made the traces, without the settings that had their defaults."""
+        header = files.read_json(self._header)
+        check_version(header.pop("version", None), VERSION, self._header)
+        return header
+
+    def results(self) -> list[dict[str, Any]]:
+        """A row for each benchmark, or none while the evaluation is unfinished."""
+        return files.read_json(self._results) if self._results.exists() else []
+
+    def scored_rows(self) -> Iterator[dict[str, Any]]:
+        """The traces that the results were computed from. Version 0.1 left those of earlier calls after them."""
+        return islice(self.traces, sum(row["responses"] for row in self.results()))
+
+    def claim(self, identity: Identity) -> None:
+        """Refuse a folder whose traces something else made, and otherwise mark it as this evaluation's."""
+        if self.exists():
+            identity.check(self.header(), f"{self.path} holds an evaluation", "Use a new folder.")
+        elif self.traces.path.exists() or self._results.exists() or self._unscored.path.exists():
+            raise AnabranchError(f"{self.path} holds results that are not an evaluation's. Use a new folder.")
+        files.write_json(self._header, {"version": VERSION, **identity.values})
+
+    def recover(self) -> Iterator[dict[str, Any]]:
+        """Every trace that was ever sampled here, scored or not."""
+        return chain(self._unscored, self.traces.recover())
+
+    def finish(
+        self,
+        results: list[dict[str, Any]],
+        scored: Iterable[Mapping[str, Any]],
+        unscored: list[dict[str, Any]],
+    ) -> None:
+        """Store the scores with exactly their traces. The other traces are set aside for a later call."""
+        self._results.unlink(missing_ok=True)
+        if unscored:  # Until the scored rows are written, some of them may exist only in that file.
+            files.write_lines(self._unscored.path, [*self._unscored, *unscored])
+        files.write_lines(self.traces.path, scored)
+        if unscored:
+            files.write_lines(self._unscored.path, unscored)
+        else:
+            self._unscored.path.unlink(missing_ok=True)
+        files.write_json(self._results, results)
+
+    def remove(self) -> None:
+        outputs.remove_own(self.path, _OWN_FILES)

@@ -1,0 +1,75 @@
+"""The resumable log: rows are appended as they are made, so a process that is killed loses at most the last one."""
+
+import glob
+import json
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from anabranch.storage import files
+from anabranch.storage.outputs import FileKind, check_kind
+
+
+class Log:
+    """A JSON Lines file that grows. Where the user chose the path, `kind` guards what may already be there.
+
+    Several processes can append at once, each under its own number. All but writer 0 write to hidden parts beside the
+    file, which `recover` folds into it.
+    """
+
+    def __init__(self, path: Path, kind: FileKind | None = None) -> None:
+        self.path = path
+        self._kind = kind
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Yield the rows so far. It changes nothing, so another process may be appending."""
+        return files.read_lines(self.path) if self.path.exists() else iter(())
+
+    def recover(self) -> Iterator[dict[str, Any]]:
+        """Make the log whole, so that appending can go on, and yield its rows. Nobody else may be appending."""
+        if self._kind:
+            check_kind(self.path, self._kind)
+        if self.path.exists():
+            _end_on_a_whole_line(self.path)
+        if parts := sorted(self.path.parent.glob(f".{glob.escape(self.path.name)}.*.part")):
+            self._fold_in(parts)
+        return iter(self)
+
+    def append(self, row: Mapping[str, Any], writer: int = 0) -> None:
+        path = self.path.with_name(f".{self.path.name}.{writer}.part") if writer else self.path
+        with path.open("ab") as file:
+            file.write(files.encode_line(row))
+
+    def sort(self, key: Callable[[dict[str, Any]], Any]) -> None:
+        """Put the rows in the order of their keys, with each key once. Only the keys are held in memory."""
+        offsets, offset = {}, 0
+        with self.path.open("rb") as file:
+            for line in file:
+                offsets[key(json.loads(line))] = offset
+                offset += len(line)
+            with files.atomic(self.path) as temporary, temporary.open("wb") as ordered:
+                for place in sorted(offsets):
+                    file.seek(offsets[place])
+                    ordered.write(file.readline())
+
+    def _fold_in(self, parts: list[Path]) -> None:
+        """A kill may leave a part's rows both here and in the part, so a reader must take each key once."""
+        for part in parts:
+            _end_on_a_whole_line(part)
+            with self.path.open("ab") as file, part.open("rb") as rows:
+                file.writelines(rows)
+            part.unlink()
+
+
+def _end_on_a_whole_line(path: Path) -> None:
+    """Cut off a torn last row. One that lacks only its newline is whole, and gets that."""
+    with path.open("r+b") as file:
+        last = b"".join(deque(file, maxlen=1))
+        if last and not last.endswith(b"\n"):
+            try:
+                json.loads(last)
+            except ValueError:
+                file.truncate(file.tell() - len(last))
+            else:
+                file.write(b"\n")

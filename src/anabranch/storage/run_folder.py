@@ -1,0 +1,204 @@
+"""A run's folder: what is stored where. Everything that reads or writes a run goes through it."""
+
+import filecmp
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from anabranch.core.progress import log
+from anabranch.core.trace import Trace
+from anabranch.errors import AnabranchError, check_version
+from anabranch.storage import checkpoints, files, outputs
+from anabranch.storage.evaluation_folder import EvaluationFolder
+from anabranch.storage.log import Log
+
+VERSION = 1
+BASE = "base"
+"""What results call the model before any stage."""
+_LOG_SUFFIXES = (".log", ".out", ".err")  # A shell or a job scheduler may have made these for this very run.
+
+
+class RunFolder:
+    """Reading it is safe while another process writes there, but any file may then be missing."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model = path / "model"
+        self.exchange = path / "for-servers"
+        """Where remote samplers read new weights from."""
+        self.metrics = Log(path / "metrics.jsonl")
+        self._recipe = path / "recipe.toml"
+        self._results = path / "results.json"
+        self._state = path / "run.json"
+
+    def stage_model(self, stage: str) -> Path:
+        return self.path / "stages" / stage
+
+    def checkpoints(self, stage: str) -> Path:
+        return self.path / "checkpoints" / stage
+
+    def evaluation(self, stage: str) -> EvaluationFolder:
+        return EvaluationFolder(self.path / "evals" / stage)
+
+    def rollouts(self, stage: str) -> dict[int, Path]:
+        """The file of each step that kept some traces, in order."""
+        paths = (self.path / "rollouts" / stage).glob("*.jsonl")
+        return dict(sorted((int(path.stem), path) for path in paths if path.stem.isdecimal()))
+
+    def exists(self) -> bool:
+        return self._state.exists()
+
+    def is_trained(self, stage: str) -> bool:
+        return self.stage_model(stage).exists()
+
+    def state(self) -> dict[str, Any]:
+        """The content of `run.json`."""
+        state = files.read_json(self._state)
+        check_version(state.get("version"), VERSION, self.path)
+        return state
+
+    def recipe(self) -> dict[str, Any]:
+        """The recipe as the run stored it, with every default written out. It is empty until the run has begun."""
+        return files.read_toml(self._recipe) if self._recipe.exists() else {}
+
+    def results(self) -> dict[str, list[dict[str, Any]]]:
+        """The rows of each finished evaluation, in order: first `base`, and then each stage's final one."""
+        by_stage: dict[str, list[dict[str, Any]]] = {}
+        for row in self.result_rows():
+            if "step" not in row:
+                by_stage.setdefault(row["stage"], []).append(row)
+        return by_stage
+
+    def step_results(self) -> list[dict[str, Any]]:
+        """The rows of the evaluations that were made during stages, in order. Each has a `stage` and a `step`."""
+        return [row for row in self.result_rows() if "step" in row]
+
+    def result_rows(self) -> list[dict[str, Any]]:
+        return files.read_json(self._results) if self._results.exists() else []
+
+    def steps_logged(self) -> dict[str, int]:
+        return {row["stage"]: row["step"] for row in self.metrics}
+
+    def check_own(self) -> None:
+        """Refuse a folder that holds anything but a run."""
+        if self.exists():
+            self.state()
+        elif any(entry.suffix not in _LOG_SUFFIXES for entry in self.path.glob("[!.]*")):
+            raise AnabranchError(f"{self.path} is not empty, and is not a run's folder. Choose another --out.")
+
+    def begin(self, recipe: dict[str, Any]) -> None:
+        if not self.exists():
+            files.write_json(self._state, {"version": VERSION, "engine": {}})
+        if not self._results.exists():
+            files.write_json(self._results, [])
+        files.write_toml(self._recipe, recipe)
+
+    def update_state(self, **values: Any) -> None:
+        files.write_json(self._state, self.state() | values)
+
+    def remember(self, key: str, value: str) -> str:
+        """The first value that the run was given for the key."""
+        if key not in self.state():
+            self.update_state(**{key: value})
+        return self.state()[key]
+
+    def remember_engine(self, choose: Callable[[], dict[str, Any]], ranks: int) -> dict[str, Any]:
+        """The choices that the run first made on this many ranks, so that a resume computes the same numbers."""
+        state = self.state()
+        if not state["engine"] or state.get("ranks", 1) != ranks:
+            self.update_state(engine=choose(), ranks=ranks)
+        return self.state()["engine"]
+
+    def log_step(self, row: dict[str, Any], rollouts: Sequence[Trace]) -> None:
+        if rollouts:
+            path = self.path / "rollouts" / row["stage"] / f"{row['step']:06}.jsonl"
+            files.write_lines(path, (trace.to_row() for trace in rollouts))
+        self.metrics.append(row)
+
+    def set_results(self, stage: str, rows: Sequence[dict[str, Any]]) -> None:
+        """Store an evaluation's rows, in place of any that it had. The file stays in the order of training."""
+        names = [BASE, *(each["name"] for each in self.recipe()["stage"])]
+        others = [row for row in self.result_rows() if row["stage"] != stage]
+        own = [{"stage": stage, **row} for row in rows]
+        files.write_json(self._results, sorted(others + own, key=lambda row: names.index(row["stage"])))
+
+    def rewind(self, stage: str, step: int) -> list[dict[str, Any]]:
+        """Forget what was logged after the checkpoint that training goes on from. Return the stage's other rows."""
+
+        def survives(row: dict[str, Any]) -> bool:
+            return row["step"] <= step if row["stage"] == stage else self.is_trained(row["stage"])
+
+        kept = list(filter(survives, self.metrics.recover()))
+        files.write_lines(self.metrics.path, kept)
+        for later, path in self.rollouts(stage).items():
+            if later > step:
+                path.unlink()
+        return [row for row in kept if row["stage"] == stage]
+
+    def reopen(self, stage: str) -> None:
+        """Take back a finished stage's model and evaluation, so that it can go on from its last checkpoint."""
+        self.set_results(stage, [])
+        self.evaluation(stage).remove()
+        outputs.remove_own(self.stage_model(stage), outputs.MODEL_FILES)
+
+    def publish(self, trained: Sequence[str]) -> None:
+        """Make the last trained stage's model the run's, and drop the checkpoints that can serve no more.
+
+        That stage keeps its final one, from which it could go on. Each keeps its best, unless that is its end.
+        """
+        *earlier, last = trained
+        files.sync(self.stage_model(last))
+        with outputs.writing_model(self.model, shared=True) as temporary:
+            temporary.mkdir()
+            for file in self.stage_model(last).iterdir():
+                if outputs.MODEL_FILES.fullmatch(file.name):
+                    _link_weights(str(file), str(temporary / file.name))
+        checkpoints.prune(self.checkpoints(last), 1)
+        logged = self.steps_logged()
+        for stage in earlier:
+            checkpoints.prune(self.checkpoints(stage), 0)
+            if checkpoints.steps_in(self.checkpoints(stage)) == [logged.get(stage)]:
+                checkpoints.remove(self.checkpoints(stage), logged[stage])
+
+    def is_published(self, stage: str) -> bool:
+        """Whether `model/` has the stage's weights. Its small files are the user's to edit."""
+        weights = [file.name for file in self.stage_model(stage).glob("*.safetensors")]
+        equal, _, _ = filecmp.cmpfiles(self.stage_model(stage), self.model, weights)
+        return equal == weights and any((self.model / name).exists() for name in outputs.CONFIG_FILES)
+
+    def offline(self, name: str) -> Path:
+        """A folder for the files of an offline stage. If a run beside this one has it, it starts as a copy."""
+        own = self.path / "offline" / name
+        others = sorted(self.path.absolute().parent.glob(f"*/offline/{name}"))
+        if others and not own.exists():
+            fullest = max(others, key=lambda other: sum(file.stat().st_size for file in other.glob("[!.]*")))
+            log.info(f"Reusing the samples in {fullest}.")
+            with files.atomic(own) as temporary:
+                shutil.copytree(fullest, temporary, ignore=shutil.ignore_patterns(".*"))
+        return own
+
+    def adopt(self, other: "RunFolder", stages: Sequence[str], evaluations: Sequence[str]) -> None:
+        """Start as a copy of another run's first stages, and of its first evaluations."""
+        state = other.state()
+        state.pop("wandb", None)  # It names the run itself.
+        files.write_json(self._state, state)
+        files.write_lines(self.metrics.path, (row for row in other.metrics if row["stage"] in stages))
+        files.write_json(self._results, [row for row in other.result_rows() if row["stage"] in evaluations])
+        places = [f"{kind}/{name}" for kind in ("stages", "rollouts") for name in stages]
+        places += [f"evals/{name}" for name in evaluations]
+        places += [f"checkpoints/{name}" for name in stages[-1:]]
+        for place in places:
+            if (other.path / place).exists():
+                shutil.copytree(other.path / place, self.path / place, copy_function=_link_weights)
+
+
+def _link_weights(source: str, target: str) -> None:
+    """Weights take no second copy's space. Small files are copied, so that editing one leaves the other."""
+    if source.endswith((".safetensors", ".distcp")):
+        with suppress(OSError):
+            os.link(source, target)
+            return
+    shutil.copy2(source, target)
