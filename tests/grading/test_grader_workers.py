@@ -12,7 +12,6 @@ from anabranch.grading import Grader
 
 TOWER = r"\boxed{9^{9^{9^{9}}}}"
 ALGEBRA = (r"\boxed{\sqrt{12}}", r"2\sqrt3")
-posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
 
 def children():
@@ -48,7 +47,6 @@ def test_a_timeout_from_any_thread_spares_other_answers_and_leaves_no_process():
     assert children() == before
 
 
-@posix
 def test_a_worker_that_hangs_or_dies_is_replaced():
     before = children()
     with Grader(workers=1, timeout=1) as grader:
@@ -73,7 +71,6 @@ def test_an_error_in_the_caller_abandons_the_work():
     assert children() == before
 
 
-@posix
 def test_a_busy_worker_ends_when_its_parent_is_killed():
     code = (
         "from anabranch.grading import Grader; import time; grader = Grader(1, 3600);"

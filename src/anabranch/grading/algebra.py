@@ -1,4 +1,4 @@
-"""Equality of two expressions or relations, by SymPy and math-verify. Only worker processes import this."""
+"""Compare two expressions or relations with SymPy and math-verify. Only worker processes import this."""
 
 import random
 import re
@@ -51,7 +51,7 @@ def equal(answer: str, gold: str) -> bool:
 
 
 def _numeral(text: str, *_: Any, **__: Any) -> Any:
-    """Stands in for SymPy's string parser. Decimals become exact, so no rounding can make two values equal."""
+    """Stand in for SymPy's string parser. Decimals become exact, so no rounding can make two values equal."""
     if not _NUMERAL.fullmatch(text):
         raise ValueError("only numerals are read from strings")
     return sympy.Rational(text)
@@ -70,10 +70,7 @@ def _vanishes(difference: Any) -> bool:
     symbols = sorted(difference.free_symbols, key=str)
     draw = random.Random(0)
     for point in range(_POINTS if symbols else 1):
-        # Both signs and several sizes, so that |x| is not x.
-        signs = [(1, -1)[point] if point < 2 else draw.choice((1, -1)) for _ in symbols]
-        values = [sympy.Rational(sign * draw.randrange(1009, 1009 * 3 ** (point + 1)), 2003) for sign in signs]
-        value = difference.xreplace(dict(zip(symbols, values, strict=True)))
+        value = difference.xreplace({symbol: _sample(point, draw) for symbol in symbols})
         if value == 0:
             continue
         if not value.is_number or value.has(sympy.nan, sympy.zoo):
@@ -88,9 +85,15 @@ def _vanishes(difference: Any) -> bool:
     return True
 
 
+def _sample(point: int, draw: random.Random) -> Any:
+    """Values are positive at the first point, negative at the second and mixed after that, so that |x| is not x."""
+    sign = (1, -1)[point] if point < 2 else draw.choice((1, -1))
+    return sympy.Rational(sign * draw.randrange(1009, 1009 * 3 ** (point + 1)), 2003)
+
+
 def _same_relation(ours: Any, theirs: Any) -> bool:
     """Whether one is a multiple of the other, and for inequalities a positive one."""
-    ours, theirs = (r.reversed if r.rel_op in (">", ">=") else r for r in (ours, theirs))
+    ours, theirs = (each.reversed if ">" in each.rel_op else each for each in (ours, theirs))
     if ours.rel_op != theirs.rel_op:
         return False
     ratio = sympy.simplify(((ours.lhs - ours.rhs) / (theirs.lhs - theirs.rhs)).doit())

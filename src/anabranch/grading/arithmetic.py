@@ -1,101 +1,66 @@
-"""The value of a small constant expression, in bounded time, so that most answers never need a worker."""
+"""The value of a small constant expression, found in bounded time, so that most answers never need a worker."""
 
+import ast
 import math
+import operator
 import re
 from fractions import Fraction
 
 Number = Fraction | float
 
-_TOKEN = re.compile(r"\d+\.?\d*|\.\d+|\\[a-zA-Z]+|\S")
-_CLOSERS = {"(": ")", "{": "}"}
-_MOST_BITS = 8192
-_MOST_NESTING = 40
+_TOKEN = re.compile(r"(?P<numeral>\d+\.?\d*|\.\d+)|\\[a-zA-Z]+|\S")
+# Python's parser reads the tokens in these spellings, so `\frac{1}{2}` becomes `frac[..][..]`. Nothing is executed.
+_AS_PYTHON = {"^": "**", "{": "[", "}": "]", r"\cdot": "*", r"\frac": "frac", r"\sqrt": "sqrt", r"\pi": "pi"}
+_AS_PYTHON |= {symbol: symbol for symbol in "+-/()"}
+_IMPLIED_PRODUCT = re.compile(r"(?:(?<=[)\]])|(?<=pi))(?= (?:\((?!')|frac|sqrt|pi))")  # as in 2(3) and 2\pi
+_OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
+_MAX_BITS = 8192
 
 
 def evaluate(latex: str) -> Number | None:
-    """A fraction where the value is exact, a float where it is only close, and None where it is out of reach."""
-    parser = _Parser(latex)
+    """Return a fraction where the value is exact, a float where it is only close, and None where it is out of reach."""
     try:
-        value = parser.sum()
-    except (ValueError, ArithmeticError):
+        words = [f"('{token[0]}')" if token["numeral"] else _AS_PYTHON[token[0]] for token in _TOKEN.finditer(latex)]
+        source = _IMPLIED_PRODUCT.sub(" *", " ".join(words))
+        return _value(ast.parse(source, mode="eval").body)
+    except (KeyError, SyntaxError, ValueError, ArithmeticError, RecursionError, MemoryError):
         return None
-    return value if parser.peek() == "" else None
 
 
 def far_apart(one: Number, other: Number) -> bool:
     """Whether two values differ by far more than rounding can explain."""
-    return all(-1e100 < value < 1e100 for value in (one, other)) and not math.isclose(one, other, rel_tol=1e-6)
+    return -1e100 < one < 1e100 and -1e100 < other < 1e100 and not math.isclose(one, other, rel_tol=1e-6)
 
 
-class _Parser:
-    def __init__(self, latex: str) -> None:
-        self._tokens = ["", *reversed(_TOKEN.findall(latex))]
-        self._depth = 0
-
-    def peek(self) -> str:
-        return self._tokens[-1]
-
-    def take(self, *tokens: str) -> str:
-        return self._tokens.pop() if self.peek() in tokens else ""
-
-    def sum(self) -> Number:
-        total = self.product()
-        while sign := self.take("+", "-"):
-            term = self.product()
-            total = total + term if sign == "+" else total - term
-            if isinstance(total, float) and abs(total) < 1e-4 * math.fabs(term):
-                raise ArithmeticError("too many digits cancelled")
-        return _bounded(total)
-
-    def product(self) -> Number:
-        value = self.power()
-        while True:
-            if self.take("/"):
-                value /= self.power()
-            elif self.take(r"\cdot") or self.peek() in ("(", r"\frac", r"\sqrt", r"\pi"):
-                value *= self.power()
-            else:
-                return value
-            _bounded(value)
-
-    def power(self) -> Number:
-        self._depth += 1
-        if self._depth > _MOST_NESTING:
-            raise ValueError("nested too deeply")
-        if sign := self.take("+", "-"):
-            value = self.power() * (-1 if sign == "-" else 1)
-        else:
-            value = self.atom()
-            if self.take("^"):
-                value = _raised(value, self.power())
-        self._depth -= 1
-        return value
-
-    def atom(self) -> Number:
-        if opener := self.take(*_CLOSERS):
-            value = self.sum()
-            if not self.take(_CLOSERS[opener]):
-                raise ValueError("unbalanced")
-            return value
-        if self.take(r"\frac"):
-            return self.argument() / self.argument()
-        if self.take(r"\sqrt"):
-            return _raised(self.argument(), Fraction(1, 2))
-        if self.take(r"\pi"):
+def _value(node: ast.expr) -> Number:
+    match node:
+        case ast.Constant(str(numeral)):
+            return Fraction(numeral)
+        case ast.Name("pi"):
             return math.pi
-        value = Fraction(self.peek())
-        self._tokens.pop()
-        return value
+        case ast.List([inner]) | ast.UnaryOp(ast.UAdd(), inner):
+            return _value(inner)
+        case ast.UnaryOp(ast.USub(), inner):
+            return -_value(inner)
+        case ast.Subscript(ast.Name("sqrt"), inner):
+            return _power(_value(inner), Fraction(1, 2))
+        case ast.Subscript(ast.Subscript(ast.Name("frac"), numerator), denominator):
+            return _bounded(_value(numerator) / _value(denominator))
+        case ast.BinOp(base, ast.Pow(), exponent):
+            return _power(_value(base), _value(exponent))
+        case ast.BinOp(left, operation, right):
+            first = _value(left)
+            result = _OPERATORS[type(operation)](first, _value(right))
+            is_sum = isinstance(operation, ast.Add | ast.Sub)
+            if is_sum and isinstance(result, float) and abs(result) < 1e-4 * abs(float(first)):
+                raise ArithmeticError("too many digits cancelled")
+            return _bounded(result)
+    raise ValueError("not arithmetic")
 
-    def argument(self) -> Number:
-        if self.peek() != "{":
-            raise ValueError("no argument")
-        return self.atom()
 
-
-def _raised(base: Number, exponent: Number) -> Number:
+def _power(base: Number, exponent: Number) -> Number:
     if isinstance(base, Fraction) and isinstance(exponent, Fraction) and exponent.denominator == 1:
-        if _bits(base) * abs(exponent) > _MOST_BITS:
+        if _bits(base) * abs(exponent) > _MAX_BITS:
             raise OverflowError
         return base**exponent.numerator
     return _bounded(math.pow(base, exponent))
@@ -106,6 +71,7 @@ def _bits(value: Fraction) -> int:
 
 
 def _bounded(value: Number) -> Number:
-    if _bits(value) > _MOST_BITS if isinstance(value, Fraction) else not 1e-100 < abs(value) < 1e100:
+    in_range = _bits(value) <= _MAX_BITS if isinstance(value, Fraction) else 1e-100 < abs(value) < 1e100
+    if not in_range:
         raise OverflowError
     return value

@@ -2,7 +2,8 @@
 
 import re
 
-from anabranch.grading.extraction import solution_answer
+from anabranch.grading.extraction import final_answer
+from anabranch.grading.visible import visible_text
 
 _ANSWER_MARK = re.compile(r"####|\\boxed|\\fbox|</answer>|[Ff]inal [Aa]nswer\W{0,2}:")
 
@@ -19,4 +20,4 @@ def read_gold(text: str) -> str:
     """
     if not is_solution(text):
         return text
-    return solution_answer(text) or text.rpartition("####")[2].strip()
+    return final_answer(visible_text(text), hedges=False) or text.rpartition("####")[2].strip()

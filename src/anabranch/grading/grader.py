@@ -1,9 +1,8 @@
-"""Verdicts: at once where rules decide, and otherwise from worker processes that can be killed."""
+"""Give verdicts: at once where rules decide, and otherwise from worker processes that can be killed."""
 
 import atexit
 import contextlib
 import json
-import math
 import os
 import queue
 import subprocess
@@ -41,17 +40,17 @@ class Grader:
         workers = min(4, os.cpu_count() or 1) if workers is None else workers
         if workers < 1:
             raise AnabranchError(f"Grading needs at least 1 worker, not {workers}.")
-        if not (math.isfinite(timeout) and 0 < timeout <= 3600):
+        if not 0 < timeout <= 3600:
             raise AnabranchError(f"The grading timeout must be above 0 and at most 3600 seconds, not {timeout}.")
-        self._workers = [_Worker(timeout) for _ in range(workers)]
+        self._workers = [_WorkerProcess(timeout) for _ in range(workers)]
         # Last in, first out: a warm worker is used again before a cold one is started.
-        self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
+        self._idle: queue.LifoQueue[_WorkerProcess] = queue.LifoQueue()
         for worker in self._workers:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(workers, thread_name_prefix="grader")
 
     def submit(self, response: str, gold: str) -> Future[Grade]:
-        """Return at once. Nothing matches a gold that `gold_fault` objects to."""
+        """Start grading and return at once. The gold may be a worked solution. An unreadable gold matches nothing."""
         answer = extract(response)
         gold = read_gold(gold)
         verdict: Verdict = "no_answer"
@@ -71,7 +70,7 @@ class Grader:
         finally:
             self._threads.shutdown(wait=False, cancel_futures=True)
             for worker in self._workers:
-                worker.retire()
+                worker.kill()
             self._threads.shutdown()
             for worker in self._workers:
                 worker.reap()
@@ -97,19 +96,19 @@ def grade(response: str, gold: str) -> Grade:
 
 @cache
 def _shared(pid: int) -> Grader:
-    """One grader for each process, since a forked child has its parent's pipes and none of its threads."""
+    """Each process has its own grader, since a forked child has its parent's pipes and none of its threads."""
     grader = Grader()
     atexit.register(lambda: grader.close(wait=False) if os.getpid() == pid else None)
     return grader
 
 
-class _Worker:
-    """The near end of one `worker.py`, used by one thread at a time."""
+class _WorkerProcess:
+    """Starts, asks and ends one process that runs `worker.py`. One thread uses it at a time."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._process: subprocess.Popen[bytes] | None = None
-        self._retired = False
+        self._killed = False
 
     def ask(self, answer: str, gold: str) -> Verdict:
         if self._process is None or self._process.poll() is not None:
@@ -120,13 +119,14 @@ class _Worker:
         self.reap()
         return "timeout"
 
-    def retire(self) -> None:
+    def kill(self) -> None:
         """Kill the process and let no other start. Any thread may call this."""
-        self._retired = True
+        self._killed = True
         if process := self._process:
             process.kill()
 
     def reap(self) -> None:
+        """Kill the process, close its pipes and wait for it."""
         process, self._process = self._process, None
         if process:
             with contextlib.suppress(OSError), process:
@@ -145,13 +145,13 @@ class _Worker:
             env=os.environ | {"PYTHONPATH": path, "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"},
             start_new_session=True,
         )
-        reply = "the grader was closed" if self._retired else self._exchange(None, _START_SECONDS)
+        reply = "the grader was closed" if self._killed else self._exchange(None, _START_SECONDS)
         if reply != "ready":
             self.reap()
             raise AnabranchError(f"A grading worker did not start under {sys.executable}: {reply or 'no reply'}")
 
     def _exchange(self, request: list[str] | None, seconds: float) -> str:
-        """The worker's next line, which is empty if it died or had to be killed."""
+        """Return the worker's next line, which is empty if it died or had to be killed."""
         process = self._process
         assert process and process.stdin and process.stdout
         deadline = threading.Timer(seconds, process.kill)

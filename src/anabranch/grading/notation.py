@@ -28,26 +28,35 @@ _COMMANDS = {
 }
 # fmt: on
 _COMMAND = re.compile(r"\\([a-zA-Z]+|.)")
+# Commands that only change how their argument looks. Those in the group set text, which needs spaces around it.
 _WRAPPER = re.compile(
     r"\\(?:(text(?:rm|normal|it|sf|tt|up)?|mbox|mathrm|operatorname)|boxed|fbox|textbf|math(?:bf|it|sf)|boldsymbol|bm"
     r"|underline|emph) ?\{"
 )
+_CURRENCY_DOLLAR = re.compile(r"(?<!\\)\$(?= ?-?[\d.])")
+_LATEX_THOUSANDS = re.compile(r"(?<=\d)(?:,\\! ?|\{,\}|\\,)(?=\d{3}(?!\d))")
+_COLOUR = re.compile(r"\\(?:text)?color\{\w+\}")
+_EMOJI = re.compile("[\u2600-\u27bf\U0001f300-\U0001faff]")
+
 _ARGUMENT = r"(?:\\[a-zA-Z]+|[^\s{}\\])"
-_OPENING = re.compile(r"(\\sqrt(?:\[\w+\])?|\^) ?\(")
+_BARE_ARGUMENT = re.compile(rf"(\\sqrt(?:\[\w+\])?+|\^|_) ?(-?\d+(?:\.\d+)?|-?(?!\\sqrt|\\frac){_ARGUMENT})")
+_SPACE_AT_BRACE = re.compile(r"(?<=\\frac) |(?<=\\sqrt) |(?<=\{) | (?=[{}])")
+_ROUND_ARGUMENT = re.compile(r"(\\sqrt(?:\[\w+\])?|\^) ?\(")
 _FRACTION = re.compile(r"\\(?:frac|binom) ?")
 _ONE_ARGUMENT = re.compile(rf" ?({_ARGUMENT}) ?")
+_DEPTH_CHANGE = {"(": 1, "[": 1, "{": 1, ")": -1, "]": -1, "}": -1}
 _BASES = {"binary": 2, "two": 2, "three": 3, "four": 4, "five": 5, "six": 6, "seven": 7, "eight": 8, "octal": 8}
 _BASES |= {"nine": 9, "hexadecimal": 16}
 
 
 def normalize(answer: str) -> str:
-    """The same answer in plain LaTeX, with `¤` for the dollar sign, `°`, `%`, `<=` and `>=`."""
+    """Return the answer in plain LaTeX. The result has `¤` for the dollar sign, and plain `°`, `%`, `<=` and `>=`."""
     text = _plain_characters(answer)
     if text.count("$") % 2:
-        text = re.sub(r"(?<!\\)\$(?= ?-?[\d.])", "¤", text, count=1)
-    text = re.sub(r"(?<=\d)(?:,\\! ?|\{,\}|\\,)(?=\d{3}(?!\d))", "", text)
+        text = _CURRENCY_DOLLAR.sub("¤", text, count=1)
+    text = _LATEX_THOUSANDS.sub("", text)
     text = _COMMAND.sub(lambda command: _COMMANDS.get(command[1], command[0]), text).replace("$", "")
-    text = re.sub(r"\\(?:text)?color\{\w+\}", "", text)
+    text = _COLOUR.sub("", text)
     while wrapper := _WRAPPER.search(text):
         end = closing(text, wrapper.end() - 1)
         space = " " if wrapper[1] else ""
@@ -62,15 +71,15 @@ def normalize(answer: str) -> str:
 
 
 def squeeze(text: str) -> str:
-    """Without the spaces that mean nothing, which are all but those between digits."""
+    """Remove the spaces that mean nothing, which are all but those between digits."""
     return re.sub(r"(?<!\d) | (?!\d)", "", text)
 
 
 def closing(text: str, start: int) -> int:
-    """Where the bracket at `start` closes, or the text's length. Any kind closes any other, as in intervals."""
+    """Find where the bracket at `start` closes, or else the text's end. Any kind closes any other, as in intervals."""
     depth = 0
     for index in range(start, len(text)):
-        depth += (text[index] in "([{") - (text[index] in ")]}")
+        depth += _DEPTH_CHANGE.get(text[index], 0)
         if not depth:
             return index
     return len(text)
@@ -83,7 +92,7 @@ def _plain_characters(text: str) -> str:
         text = re.sub(r"[₀-₉]+", r"_{\g<0>}", text)
         text = re.sub(r"[¼-¾⅐-⅞]", _vulgar_fraction, text)
         text = unicodedata.normalize("NFKC", text.translate(_SYMBOLS)).translate(_SYMBOLS)
-        text = re.sub("[\u2600-\u27bf\U0001f300-\U0001faff]", "", text)
+        text = _EMOJI.sub("", text)
     return " ".join(text.replace("`", "").split())
 
 
@@ -93,34 +102,37 @@ def _vulgar_fraction(match: re.Match[str]) -> str:
 
 
 def _brace_arguments(text: str) -> str:
-    while opening := _OPENING.search(text):
+    r"""Put braces around every argument, as in `\sqrt(2)`, `2^10` and `\frac12`."""
+    while opening := _ROUND_ARGUMENT.search(text):
         end = closing(text, opening.end() - 1)
         text = f"{text[: opening.end(1)]}{{{text[opening.end() : end]}}}{text[end + 1 :]}"
-    text = re.sub(rf"(\\sqrt(?:\[\w+\])?+|\^|_) ?(-?\d+(?:\.\d+)?|-?(?!\\sqrt|\\frac){_ARGUMENT})", r"\1{\2}", text)
+    text = _BARE_ARGUMENT.sub(r"\1{\2}", text)
     for command in reversed(list(_FRACTION.finditer(text))):
         position = command.end()
         for _ in range(2):
             if bare := _ONE_ARGUMENT.match(text, position):
                 text = f"{text[:position]}{{{bare[1]}}}{text[bare.end(1) :]}"
-            position = closing(text, position + text.startswith(" ", position)) + 1
-    return re.sub(r"(?<=\\frac) |(?<=\\sqrt) |(?<=\{) | (?=[{}])", "", text)
+            if text.startswith(" ", position):
+                position += 1
+            position = closing(text, position) + 1
+    return _SPACE_AT_BRACE.sub("", text)
 
 
-def _mixed(match: re.Match[str]) -> str:
+def _mixed_number(match: re.Match[str]) -> str:
     whole, top, bottom = (int(part) for part in match.groups() if part)
-    # An improper fraction after a number is a factor.
-    return (
-        rf"\frac{{{whole * bottom + top}}}{{{bottom}}}" if top < bottom else rf"{whole}\cdot\frac{{{top}}}{{{bottom}}}"
-    )
+    if top >= bottom:
+        # An improper fraction after a number is a factor.
+        return rf"{whole}\cdot\frac{{{top}}}{{{bottom}}}"
+    return rf"\frac{{{whole * bottom + top}}}{{{bottom}}}"
 
 
-def _repeating(match: re.Match[str]) -> str:
+def _repeating_decimal(match: re.Match[str]) -> str:
     whole, fixed, period = match.groups()
     value = Fraction(f"0{whole}.{fixed}0") + Fraction(int(period), (10 ** len(period) - 1) * 10 ** len(fixed))
     return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
-def _base(match: re.Match[str]) -> str:
+def _base_subscript(match: re.Match[str]) -> str:
     return f"{match[1]}_{{{_BASES.get(match[2], match[2])}}}"
 
 
@@ -131,41 +143,44 @@ def _compiled(*rules: tuple[str, _Replacement]) -> list[tuple[re.Pattern[str], _
     return [(re.compile(pattern), replacement) for pattern, replacement in rules]
 
 
+# These patterns are applied in order. A comment at the end of a line shows what the pattern finds.
 _SPELLINGS = _compiled(
-    (r"(?<=[\w)])(?:\*\*| \*\* )(?=-?[\w(])", "^"),
+    (r"(?<=[\w)])(?:\*\*| \*\* )(?=-?[\w(])", "^"),  # 2**3
+    # Markdown emphasis, where the stars are not products.
     (r"\*\*|__|^[*_]|[*_]$|(?<= )\*(?=\w)(?!.*[\w)]\*[\w(])(?=.*\*)|(?<=\w)\*(?= [a-z]{2}|\.)", ""),
-    (r"^\"(.*)\"$|^'(.*)'$|^<([^<>,]+)>$", r"\1\2\3"),
-    (r"^\](.+,.+[][])$", r"(\1"),
-    (r"^([(\[].+,.+)\[$", r"\1)"),
-    (r"^\\\{ ?([a-z]) ?(?:\\mid|\||:)(.*\1.*)\\\}$", r"\2"),
-    (r"\*|(?<=\d) x (?=\d)|(?<=\d)x(?=10\^)", r"\\cdot "),
-    (r"^~ ?(?=[\d¤])", r"\\approx "),
+    (r"^\"(.*)\"$|^'(.*)'$|^<([^<>,]+)>$", r"\1\2\3"),  # quotes and <angle brackets>
+    (r"^\](.+,.+[][])$", r"(\1"),  # ]1, 2]
+    (r"^([(\[].+,.+)\[$", r"\1)"),  # [1, 2[
+    (r"^\\\{ ?([a-z]) ?(?:\\mid|\||:)(.*\1.*)\\\}$", r"\2"),  # {x | x > 2}
+    (r"\*|(?<=\d) x (?=\d)|(?<=\d)x(?=10\^)", r"\\cdot "),  # 2*3, 2 x 3
+    (r"^~ ?(?=[\d¤])", r"\\approx "),  # ~5
     (r"~", " "),
-    (r" ?\^ ?(?:\{ ?(?:\\circ|°) ?\}|\\circ|°)", "°"),
-    (r"\^\{ ?(st|nd|rd|th) ?\}", r"\1"),
+    (r" ?\^ ?(?:\{ ?(?:\\circ|°) ?\}|\\circ|°)", "°"),  # degrees
+    (r"\^\{ ?(st|nd|rd|th) ?\}", r"\1"),  # 4^{th}
     (r"\+/-", r"\\pm "),
-    (r"(?<=[)\]]) ?U ?(?=[(\[])", r"\\cup "),
+    (r"(?<=[)\]]) ?U ?(?=[(\[])", r"\\cup "),  # (0,1) U (2,3)
+    # Function names get their backslash, except where "sec" means seconds.
     (rf"(?<![a-zA-Z\\])(sqrt|pi|theta|{FUNCTIONS})(?![a-zA-Z])(?<!\d sec)(?<!\dsec)(?<!/sec)", r"\\\1"),
     (r"(?<=\d) ?sec(?= ?\(| [a-z]$)", r"\\sec"),
     (r"(?i)(?<![a-z\\])(?:infinity|inf|oo)\b", r"\\infty"),
-    (r"(?<![\w})] )(?<![\w})])\+ ?(?=\\infty|\d)", ""),
+    (r"(?<![\w})] )(?<![\w})])\+ ?(?=\\infty|\d)", ""),  # a leading plus
     (r"(?i)(?:^|(?<=is )|(?<== ))(?:negative|minus) ", "-"),
     (r"\\(begin|end) ?\{[pb]?matrix\}", r"\\\1{matrix}"),
     (r"\( ?\\begin\{array\}\{\w+\}(.*)\\end\{array\} ?\)", r"\\begin{matrix}\1\\end{matrix}"),
     (r"\[ ?\\begin\{array\}\{\w+\}(.*)\\end\{array\} ?\]", r"\\begin{matrix}\1\\end{matrix}"),
     (r"\\langle", "("),
     (r"\\rangle", ")"),
-    (r"\{([^{}]+?) ?\\over(?![a-z]) ?([^{}]+)\}", r"\\frac{\1}{\2}"),
-    (r"(?i)(?<=\d) ?([ap])\. ?m\b\.?", r" \1m"),
-    (r"_ ?([a-z]{3,})\b", r"_{\1}"),
+    (r"\{([^{}]+?) ?\\over(?![a-z]) ?([^{}]+)\}", r"\\frac{\1}{\2}"),  # {1 \over 2}
+    (r"(?i)(?<=\d) ?([ap])\. ?m\b\.?", r" \1m"),  # 7 p.m.
+    (r"_ ?([a-z]{3,})\b", r"_{\1}"),  # 61_seven
 )
 _NUMERALS = _compiled(
-    (r"(?<![\d.])(?<!\d )\d{1,3}(?: \d{3})+(?![\d/])", lambda digits: digits[0].replace(" ", "")),
-    (r"(?<![\d.,])\d{1,3}(?:'\d{3})+(?!\d)", lambda digits: digits[0].replace("'", "")),
-    (r"^¤?\d\d?(?:,\d\d)+,000$", lambda digits: digits[0].replace(",", "")),
-    (r"(?<![\w./])(\d+)(?: ?\\frac\{(\d+)\}\{(\d+)\}|(?: | and )(\d+)/(\d+)(?![\d.^]))", _mixed),
-    (r"(?<![\d.])(\d*)\.(\d*)\\(?:overline|bar) ?\{(\d+)\}", _repeating),
-    (r"(?<![\w.])(\d+\.?\d*)[eE](?!\+\d(?!\d))\+?(-?\d+)(?![\w.])", r"\1\\cdot 10^{\2}"),
-    (r"^\(?([\dA-F.]+)\)?_\{(\w+)\}$", _base),
-    (rf"\b([\dA-F]+) \(?(?:in |(?=base))(?:base[ -])?((?<=base.)\d+|{'|'.join(_BASES)})\b\)?", _base),
+    (r"(?<![\d.])(?<!\d )\d{1,3}(?: \d{3})+(?![\d/])", lambda digits: digits[0].replace(" ", "")),  # 1 250 000
+    (r"(?<![\d.,])\d{1,3}(?:'\d{3})+(?!\d)", lambda digits: digits[0].replace("'", "")),  # 1'250
+    (r"^¤?\d\d?(?:,\d\d)+,000$", lambda digits: digits[0].replace(",", "")),  # 1,00,000
+    (r"(?<![\w./])(\d+)(?: ?\\frac\{(\d+)\}\{(\d+)\}|(?: | and )(\d+)/(\d+)(?![\d.^]))", _mixed_number),  # 2 3/4
+    (r"(?<![\d.])(\d*)\.(\d*)\\(?:overline|bar) ?\{(\d+)\}", _repeating_decimal),
+    (r"(?<![\w.])(\d+\.?\d*)[eE](?!\+\d(?!\d))\+?(-?\d+)(?![\w.])", r"\1\\cdot 10^{\2}"),  # 2.5e3
+    (r"^\(?([\dA-F.]+)\)?_\{(\w+)\}$", _base_subscript),  # (61)_7
+    (rf"\b([\dA-F]+) \(?(?:in |(?=base))(?:base[ -])?((?<=base.)\d+|{'|'.join(_BASES)})\b\)?", _base_subscript),
 )

@@ -13,7 +13,7 @@ _SMALL = (
 _TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
 # fmt: on
 _NUMBER_WORDS = {word: n for n, word in enumerate(_SMALL)} | {word: 20 + 10 * n for n, word in enumerate(_TENS)}
-_SPELLED = re.compile(rf"(?:({'|'.join(_TENS)})[ -](?=\w))?({'|'.join(_NUMBER_WORDS)})(?![\w-])", re.IGNORECASE)
+_SPELLED_NUMBER = re.compile(rf"(?i)(?:({'|'.join(_TENS)})[ -](?=\w))?({'|'.join(_NUMBER_WORDS)})(?![\w-])")
 
 _DOUBT = (
     r"or|either|maybe|perhaps|possibly|might|(?-i:may)|could|unless|if|otherwise|alternatively|wrong|incorrect|false"
@@ -31,70 +31,85 @@ _OPERATION = (
 CHANGES_VALUE = re.compile(rf"\b(?:{_DOUBT}|{_NEGATION}|{_OPERATION})\b", re.IGNORECASE)
 _DOUBTS = re.compile(rf"\b(?:{_DOUBT})\b", re.IGNORECASE)
 _DENIES = re.compile(rf"\b(?:{_DOUBT}|{_NEGATION})\b", re.IGNORECASE)
+# A word has three or more letters and a vowel. Other runs of letters, such as "xyz", are products of variables.
 WORD = re.compile(r"(?<![a-zA-Z\\])(?!abc|bcd|xyz)(?=[a-zA-Z]*(?:[aeiouAEIOU]|[b-v]y[b-v]|[b-v]{2}y))[a-zA-Z]{3,}+")
+VARIABLE_LETTER = re.compile(r"(?<![a-zA-Z\\])[a-zA-Z]")
 
 _REASON = re.compile(
     r"(?:[,;:]? (?:because|since|which|as (?=[a-z]{2})|where|when|after|given that|i\.e\.)"
     r"| —| - (?=[a-z]{3,} )|, not |, so )"
 )
+# "The area of triangle ABC is" and "x is", before a value.
 _SUBJECT = re.compile(r"(?:The [a-z]{3}(?:(?! is |[,;=]).)*|[a-zA-Z]) is (?=[-¤(\d\\])")
+# A run of words at the start of the answer, such as "She sold".
 _LEAD = re.compile(r"(?:(?:[A-Za-z][a-z']+|[A-Z]{2,3}|I|[Aa](?= [a-z]{3}))(?:[,:.]? |(?=[¤€£])))++")
-_COPULA = re.compile(r".*(?:\b(?:is|are|was|were|be|equals?(?: to)?)\b|:)", re.IGNORECASE)
+_UP_TO_VERB = re.compile(r".*(?:\b(?:is|are|was|were|be|equals?(?: to)?)\b|:)", re.IGNORECASE)
+# Words that make the next number a bound or an operand, as in "over 31" and "a multiple of 31".
 _RELATIVE = re.compile(
     r"\b(?:over|under|above|below|almost|nearly|beyond|within|from|roots?|any|every|all|times|"
     r"(?<!total )(?<!profit )(?<!cost )(?<!value )(?<!area )(?<!average )(?<!speed )(?<!sum )of)\W*$",
     re.IGNORECASE,
 )
+# "in 2 days", at the end of the answer.
 _CIRCUMSTANCE = re.compile(r"(?<!\b1)(?: in| for| during|(?<=[a-z]) over) (?:the |all )?\d+ [a-z]{3,}$")
+# An aside is a closing remark in brackets. It may offer another value, or only explain the first.
 _ALTERNATIVE = re.compile(r"\b(?:also|possible|guess|alternative|depending|other)\b|^[\d.]+ (?:with|includ|count|when)")
 _REMARK = re.compile(r"\b(?:about|approx|rounded|nearest|decimal|exactly)|\\approx|=|^not ")
+_NUMBER_WITH_UNIT = re.compile(r"[\d.,/]+ (?P<unit>[a-z]+?)s?")
+_UNIT_AROUND = re.compile(r"^¤| [a-z ]+$")
+_OPERATOR = re.compile(r"[-+] |[=<>/^]|\\cdot")
+_SHORT_LEAD = re.compile(r"\b(?:so|is|it|us|rs)\b", re.IGNORECASE)
 
 
 def without_commentary(text: str) -> str:
-    """Without a sentence's subject, reason or aside. An aside that offers another value becomes an alternative."""
-    if (subject := _SUBJECT.match(text)) and not _DENIES.search(subject[0]):
+    """Remove a sentence's subject, reason or aside. An aside that offers another value becomes an alternative."""
+    subject = _SUBJECT.match(text)
+    if subject and not _DENIES.search(subject[0]):
         text = text[subject.end() :]
-    if (start := text.rfind(" (")) > 0 and closing(text, start + 1) == len(text) - 1:
-        head, aside = text[:start], text[start + 2 : -1]
+    head, _, aside = text[:-1].rpartition(" (")
+    if head and closing(text, len(head) + 1) == len(text) - 1:
         if _DOUBTS.search(aside) or _ALTERNATIVE.search(aside):
             return f"{head} or {aside.removeprefix('or ')}"
         if not re.search(r"\d", aside) and (WORD.search(aside) or aside == "cm"):
+            # A single word may be the unit.
             text = f"{head} {aside}" if " " not in aside or _DENIES.search(aside) else head
         elif _REMARK.search(aside) or len(WORD.findall(aside)) > 1 or _restates(aside, head):
             text = head
-    if (reason := _REASON.search(text)) and not _DOUBTS.search(text, reason.start()):
+    reason = _REASON.search(text)
+    if reason and not _DOUBTS.search(text, reason.start()):
         text = text[: reason.start()]
     return _CIRCUMSTANCE.sub("", text).removesuffix(" is the answer")
 
 
 def _restates(aside: str, head: str) -> bool:
     """Whether an aside gives the same value, or a value in another unit."""
-    units = [re.fullmatch(r"[\d.,/]+ ([a-z]+?)s?", part) for part in (aside, head)]
-    if units[0] and units[1]:
-        return units[0][1] != units[1][1]
+    first, second = _NUMBER_WITH_UNIT.fullmatch(head), _NUMBER_WITH_UNIT.fullmatch(aside)
+    if first and second:
+        return first["unit"] != second["unit"]
     value = evaluate(aside)
-    return value is not None and value == evaluate(re.sub(r"^¤| [a-z ]+$", "", head).replace("%", "/100"))
+    return value is not None and value == evaluate(_UNIT_AROUND.sub("", head).replace("%", "/100"))
 
 
 def without_lead(text: str) -> str:
-    """From the value on, in a sentence such as "She sold 72 clips"."""
+    """Remove the words before the value in a sentence such as "She sold 72 clips"."""
     lead = _LEAD.match(text)
     if not lead or _DENIES.search(lead[0]):
         return text
-    copula = _COPULA.match(lead[0])
-    predicate = lead[0][copula.end() if copula else 0 :]
+    verb = _UP_TO_VERB.match(lead[0])
+    predicate = lead[0][verb.end() :] if verb else lead[0]
     rest = text[lead.end() :]
     if not re.search(r"[\d\\]", rest):
         # With no numeral to mark where the value starts, only a verb can.
-        return text[copula.end() :].strip() if copula else re.sub("^[Oo]n (?=[A-Z])", "", text)
-    if CHANGES_VALUE.search(predicate) or _RELATIVE.search(predicate) or re.match(r"[-+] |[=<>/^]|\\cdot", rest):
+        return text[verb.end() :].strip() if verb else re.sub("^[Oo]n (?=[A-Z])", "", text)
+    if CHANGES_VALUE.search(predicate) or _RELATIVE.search(predicate) or _OPERATOR.match(rest):
         return text
-    return rest if WORD.search(lead[0]) or re.search(r"(?i)\b(?:so|is|it|us|rs)\b", lead[0]) else text
+    return rest if WORD.search(lead[0]) or _SHORT_LEAD.search(lead[0]) else text
 
 
 def with_numeral(text: str) -> str:
-    """With a number under a hundred that is spelled out at the start written in digits."""
-    spelled = _SPELLED.match(text)
+    """Write in digits a number under a hundred that is spelled out at the start of the text."""
+    spelled = _SPELLED_NUMBER.match(text)
     if not spelled:
         return text
-    return f"{sum(_NUMBER_WORDS[word.lower()] for word in spelled.groups() if word)}{text[spelled.end() :]}"
+    number = sum(_NUMBER_WORDS[word.lower()] for word in spelled.groups() if word)
+    return f"{number}{text[spelled.end() :]}"

@@ -1,14 +1,17 @@
-"""A grading process: reads `[answer, gold]` lines and writes verdicts, within limits on time and memory."""
+"""A grading process, which reads `[answer, gold]` lines and writes verdicts, within limits on time and memory."""
 
 import contextlib
 import faulthandler
 import json
 import math
 import os
+import resource
 import signal
 import sys
 import time
 from collections.abc import Iterator
+
+import psutil
 
 from anabranch.grading.rules import matches
 
@@ -17,12 +20,13 @@ _TICK_SECONDS = 0.05
 
 
 class _Expired(BaseException):
-    """Not an `Exception`, which SymPy and math-verify would swallow."""
+    """Time ran out. This is not an `Exception`, since SymPy and math-verify would swallow one."""
 
 
 def main(timeout: float) -> None:
     parent = os.getppid()
-    replies, sys.stdout = sys.stdout, sys.stderr
+    replies = sys.stdout
+    sys.stdout = sys.stderr
     try:
         from anabranch.grading import algebra
 
@@ -59,23 +63,17 @@ def _deadline(seconds: float, parent: int) -> Iterator[None]:
 
     # This watchdog needs no interpreter lock, so it ends an orphan that is stuck in C code.
     faulthandler.dump_traceback_later(seconds + 2, exit=True)
-    if sys.platform != "win32":
-        signal.signal(signal.SIGALRM, tick)
-        signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS, _TICK_SECONDS)
+    signal.signal(signal.SIGALRM, tick)
+    signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS, _TICK_SECONDS)
     try:
         yield
     finally:
-        if sys.platform != "win32":
-            signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.setitimer(signal.ITIMER_REAL, 0)
         faulthandler.cancel_dump_traceback_later()
 
 
 def _limit_memory() -> None:
     if sys.platform == "linux":
-        import resource
-
-        import psutil
-
         limit = psutil.Process().memory_info().vms + _MEMORY_BYTES
         # A cluster may have set a lower limit already.
         with contextlib.suppress(ValueError):
