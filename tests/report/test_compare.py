@@ -7,9 +7,10 @@ from statistics import fmean, stdev
 import made_up
 import pytest
 
-from anabranch import AnabranchError
+import tiny
+from anabranch import AnabranchError, Data, Sampling, evaluate
 from anabranch.evaluation import statistics
-from anabranch.report import compare
+from anabranch.report import compare, write_report
 from anabranch.storage import files
 
 
@@ -79,8 +80,8 @@ def test_only_what_all_have_is_compared_and_the_rest_is_named(tmp_path):
     assert result.warnings == [
         "The evaluations differ in temperature: 1.0 for a; 0.6 for b.",
         "Of the 10 problems of sums, only the 4 that all have are compared.",
-        "The evaluations differ in the number of samples on sums: 2 for a; 3 for b.",
         "ours is left out, because it is missing in b.",
+        "The evaluations differ in the number of samples on sums: 2 for a; 3 for b.",
     ]
 
 
@@ -96,6 +97,32 @@ def test_what_cannot_be_compared_is_refused(runs, tmp_path):
     ]:
         with pytest.raises(AnabranchError, match=message):
             compare(folders, **options)
+
+
+@pytest.mark.parametrize(
+    "leftovers",
+    [
+        made_up.solving([], problems=9)[8:],  # Problems that were removed, or that are past a smaller limit.
+        [made_up.trace(problem, 2, verdict="wrong") for problem in range(4)],
+        made_up.solving([], data="dropped"),
+    ],
+)
+def test_traces_that_an_earlier_call_left_are_neither_scored_nor_shown(tmp_path, leftovers):
+    folder = made_up.evaluation(tmp_path, made_up.solving(range(3), problems=4))
+    with (folder / "traces.jsonl").open("a") as file:
+        file.writelines(json.dumps(trace.to_row()) + "\n" for trace in leftovers)
+    (score,) = compare([folder]).scores
+    assert (score.problems, score.accuracy.value) == (4, 0.75)
+    page = write_report(folder).read_text()
+    assert "4 of 4 evaluated problems, picked blindly, with 8 of the 8 responses" in page
+
+
+def test_a_rerun_with_a_smaller_limit_is_compared_on_its_own_problems(tmp_path):
+    model = tiny.model()
+    for limit in (6, 2):
+        evaluate(model, Data(source="arithmetic:easy", limit=limit), sampling=Sampling(max_tokens=4), out=tmp_path)
+        assert compare([tmp_path]).scores[0].problems == limit
+        assert f"{limit} of {limit} evaluated problems" in write_report(tmp_path).read_text()
 
 
 def test_an_unfinished_run_is_pointed_out(runs, tmp_path):
@@ -127,9 +154,10 @@ def test_the_table_shows_escapes_as_text(cli, tmp_path):
     assert all(text in out for text in ("a\\x1b[2J[red]", "<script>", "+50.0 (+12.3 to +87.7)", "baseline"))
 
 
-@pytest.mark.parametrize(("freedom", "point"), [(1, 12.7062), (2, 4.3027), (10, 2.2281), (1e9, 1.96)])
-def test_students_t_matches_the_tables(freedom, point):
-    assert statistics.student_t(freedom) == pytest.approx(point, abs=1e-3)
+@pytest.mark.parametrize(("freedom", "point"), [(1, 12.7062), (2, 4.3027), (10, 2.2281), (1000, 1.9623)])
+def test_an_interval_is_as_wide_as_students_t_in_the_tables(freedom, point):
+    found = statistics.difference([[[0.01] + [0] * freedom]], [[[0] * (freedom + 1)]])
+    assert (found.high - found.value) / found.error == pytest.approx(point, abs=1e-3)
 
 
 def test_with_one_seed_a_difference_is_the_paired_t_interval():

@@ -10,11 +10,13 @@ import made_up
 import pytest
 
 from anabranch.core.markup import Block, render
-from anabranch.report import examples, write_report
+from anabranch.report import write_report
 from anabranch.report.folders import read_folder
 from anabranch.report.redaction import redacted
+from anabranch.report.responses import shown_problems
 from anabranch.report.typeset import typeset
 from anabranch.storage import files
+from anabranch.storage.run_folder import RunFolder
 
 
 def body(page):
@@ -83,8 +85,8 @@ def test_a_long_run_is_thinned_and_says_so(tmp_path):
 
     traces = [long(problem, sample) for problem in range(40) for sample in range(2)]
     run = made_up.run(tmp_path, {"base": traces, "cold": traces, "rl": traces}, steps=10_000)
-    files.append_lines(run / "metrics.jsonl", [made_up.step("rl", "grpo", 10_001) | {"logprob_gap": 0.5}])
-    files.append_lines(run / "metrics.jsonl", [made_up.step("rl", "grpo", 10_002) | {"loss": float("nan")}])
+    RunFolder(run).metrics.append(made_up.step("rl", "grpo", 10_001) | {"logprob_gap": 0.5})
+    RunFolder(run).metrics.append(made_up.step("rl", "grpo", 10_002) | {"loss": float("nan")})
     files.write_lines(first := run / "rollouts" / "rl" / "000001.jsonl", (each.to_row() for each in traces[:4]))
     for step in range(2, 1001):
         first.with_name(f"{step:06}.jsonl").hardlink_to(first)
@@ -101,23 +103,27 @@ def test_a_long_run_is_thinned_and_says_so(tmp_path):
     assert len(gap["y"]) <= 400
     assert max(gap["y"]) == 0.5
 
-    folder = read_folder(run)
+
+def test_only_the_responses_that_are_shown_are_held_in_memory(tmp_path):
+    traces = [made_up.trace(problem, text="so " * 1000) for problem in range(1500)]
+    folder = read_folder(made_up.evaluation(tmp_path, traces))
     tracemalloc.start()
-    with examples.indexed_evaluations(folder) as index:
-        next(index.examples())
-    next(examples.rollout_examples(examples.rollout_files(folder)))
+    problems, _ = shown_problems(folder)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < (run / "evals" / "rl" / "traces.jsonl").stat().st_size / 2
+    assert len(problems) == 60
+    assert peak < (tmp_path / "traces.jsonl").stat().st_size / 2
 
 
 def test_mistakes_get_a_message_and_lose_nothing(cli, tmp_path):
     run = made_up.run(tmp_path / "run", {"rl": made_up.solving([1])})
+    (tmp_path / "mine.html").write_text("<p>mine</p>")
     before = write_report(run).read_bytes()
     for arguments, message in [
         ([tmp_path / "nowhere"], "is not a folder"),
         ([tmp_path], "neither a run nor an evaluation"),
         ([run, "--out", run / "results.json"], "suffix .html"),
+        ([run, "--out", tmp_path / "mine.html"], "not a page that Anabranch wrote"),
         ([run, run, "--out", tmp_path / "both.html"], "give one RUN"),
     ]:
         code, _, error = cli("report", *arguments)
@@ -125,7 +131,7 @@ def test_mistakes_get_a_message_and_lose_nothing(cli, tmp_path):
         assert message in error
     for name, content, message in [
         ("evals/rl/traces.jsonl", "{}\n", "line 1, is not a trace"),
-        ("recipe.toml", "[[", "damaged"),
+        ("recipe.toml", "[[", "not valid TOML"),
         ("run.json", '{"version": 99}', "Upgrade"),
     ]:
         (run / name).write_text(content)

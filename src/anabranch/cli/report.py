@@ -1,7 +1,6 @@
 """`anabranch report` and `anabranch compare`."""
 
 import json
-import sys
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -14,7 +13,6 @@ from anabranch.errors import AnabranchError
 if TYPE_CHECKING:
     from anabranch.report import Comparison
 
-_TONES = {"good": "green", "bad": "red", "": ""}
 _Folders = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Folders of runs or of evaluations.")]
 
 
@@ -57,23 +55,12 @@ def compare(
 
 
 def show_comparison(comparison: "Comparison") -> None:
-    """A table for each benchmark, since one with a column for their names is too wide for a terminal."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
+    """Print a table for each benchmark, since one with a column for their names is too wide for a terminal."""
+    from anabranch.cli.display import show_table
+    from anabranch.data.row import counted
     from anabranch.report.comparison import comparison_table
-    from anabranch.report.tables import counted
-    from anabranch.report.typeset import visible
 
-    console = Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 200)
     for (data, problems), scores in groupby(comparison.scores, lambda score: (score.data, score.problems)):
-        plain = comparison_table(list(scores), comparison.baseline, name_data=False)
-        table = Table(box=box.SIMPLE_HEAD)
-        for column, header in enumerate(plain.headers):
-            table.add_column(header, overflow="fold", justify="left" if column < plain.labels else "right")
-        for row in plain.rows:
-            table.add_row(*(Text(visible(str(cell)), _TONES[cell.tone]) for cell in row))
-        console.print(Text(f"{visible(data)}, {counted(problems, 'problem')}", "bold"), table)
-    console.print(comparison.covers, soft_wrap=True)
+        table = comparison_table(list(scores), comparison.baseline, name_data=False)
+        show_table(table, title=f"{data}, {counted(problems, 'problem')}")
+    print(comparison.covers)

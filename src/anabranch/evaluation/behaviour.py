@@ -1,4 +1,4 @@
-"""How responses are built, whatever their answers are. Training steps and evaluations both report it."""
+"""Measures of how responses are built, whatever their answers. Training steps and evaluations both report them."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,11 +12,13 @@ _NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:[./]\d+)?")
 
 
 def mean(values: Iterable[float]) -> float | None:
+    """The mean, or None if there are no values."""
     values = list(values)
     return fmean(values) if values else None
 
 
 def shape(traces: Sequence[Trace]) -> dict[str, float | None]:
+    """How often, how wide and where the responses branch, and how long they are."""
     return {
         "parallel_ratio": mean(bool(trace.spans) for trace in traces),
         "width": mean(len(span.paths) for trace in traces for span in trace.spans),
@@ -32,22 +34,29 @@ def path_disagreement(traces: Sequence[Trace]) -> float | None:
 
     A planned block does not count, since its paths have different questions.
     """
-    unplanned = (block for trace in traces for block in trace.blocks if not block.plan)
-    blocks = ([result for path in block.paths if (result := _result(path))] for block in unplanned)
-    return mean(len(set(results)) > 1 for results in blocks if len(results) > 1)
+    disagreements = []
+    for trace in traces:
+        for block in trace.blocks:
+            results = [result for result in map(_result, block.paths) if result]
+            if len(results) > 1 and not block.plan:
+                disagreements.append(len(set(results)) > 1)
+    return mean(disagreements)
 
 
 def path_similarity(traces: Sequence[Trace]) -> float | None:
     """The mean Jaccard similarity of the token bigrams of two sibling paths."""
-    blocks = (
-        [set(pairwise(trace.ids[path.start : path.stop])) for path in span.paths]
-        for trace in traces
-        for span in trace.spans
-    )
-    return mean(len(one & other) / len(one | other) for paths in blocks for one, other in combinations(paths, 2))
+    similarities = []
+    for trace in traces:
+        for span in trace.spans:
+            bigrams = [set(pairwise(trace.ids[path.start : path.stop])) for path in span.paths]
+            similarities += [len(one & other) / len(one | other) for one, other in combinations(bigrams, 2)]
+    return mean(similarities)
 
 
 def _result(path: str) -> str | None:
-    """A path seldom marks an answer, so its last number stands in."""
-    found = extract(path) or next(reversed(_NUMBER.findall(path)), None)
-    return found and canonical(found)
+    """The answer that a path marks. Paths seldom mark one, so otherwise it is the path's last number."""
+    marked = extract(path)
+    if marked:
+        return canonical(marked)
+    numbers = _NUMBER.findall(path)
+    return canonical(numbers[-1]) if numbers else None

@@ -14,7 +14,6 @@ from anabranch.grading import canonical
 
 VERSION = 1
 _ESTIMATES = ("accuracy", "pass_at_k", "majority")
-_SUFFIXES = ("", "_low", "_high", "_error")
 _MEANS = (
     "reward",
     "parallel_ratio",
@@ -33,7 +32,10 @@ _MEANS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
-    """Shares run from 0 to 1. A figure is None where nothing defines it, such as accuracy without golds."""
+    """The figures of one benchmark.
+
+    Shares run from 0 to 1. A figure is None where nothing defines it, such as accuracy without golds.
+    """
 
     data: str
     problems: int
@@ -65,7 +67,7 @@ class Score:
         row: dict[str, Any] = {"version": VERSION}
         for name, value in vars(self).items():
             if name in _ESTIMATES:
-                row |= {name + suffix: part for suffix, part in zip(_SUFFIXES, value or [None] * 4, strict=True)}
+                row |= statistics.to_columns(name, value)
             else:
                 row[name] = value
         return row
@@ -74,28 +76,33 @@ class Score:
     def from_row(cls, row: Mapping[str, Any]) -> Self:
         check_version(row.get("version"), VERSION, "A result")
         values = {each.name: row[each.name] for each in fields(cls) if row.get(each.name) is not None}
-        for name in values.keys() & _ESTIMATES:
-            values[name] = Estimate(*(row[name + suffix] for suffix in _SUFFIXES))
+        for name in _ESTIMATES:
+            values[name] = statistics.from_columns(name, row)
         return cls(**values)
 
 
 def score(
     name: str, traces: Sequence[Trace], *, k: int | None = None, vote_tokens: int | None = None, seconds: float = 0.0
 ) -> Score:
-    """Every problem has the same number of samples. `vote_tokens` caps the tokens that a problem's vote may spend."""
+    """Score a benchmark in which every problem has the same number of samples.
+
+    `vote_tokens` caps the tokens that a problem's vote may spend.
+    """
     problems: dict[str, list[Trace]] = defaultdict(list)
     for trace in sorted(traces, key=lambda trace: trace.sample):
         problems[trace.id].append(trace)
     samples = len(traces) // len(problems)
     graded = [trace for trace in traces if trace.verdict is not None]
     figures: dict[str, Any] = behaviour.shape(traces)
-    if groups := [group for group in problems.values() if group[0].verdict is not None]:
+    groups = [group for group in problems.values() if group[0].verdict is not None]
+    if groups:
+        k = k or samples
         correct = [sum(trace.correct for trace in group) for group in groups]
-        voters = [_affordable(group, vote_tokens) for group in groups]
+        voters = [_within_budget(group, vote_tokens) for group in groups]
         figures |= {
-            "k": k or samples,
+            "k": k,
             "accuracy": statistics.share([count / samples for count in correct], samples),
-            "pass_at_k": statistics.share([statistics.pass_at(k or samples, samples, n) for n in correct], samples),
+            "pass_at_k": statistics.share([statistics.pass_at(k, samples, count) for count in correct], samples),
             "majority": statistics.share([statistics.vote(_ballots(group)) for group in voters]),
             "votes": behaviour.mean(map(len, voters)),
         }
@@ -115,19 +122,27 @@ def score(
 
 
 def average(scores: Sequence[Score]) -> Score:
-    """Benchmarks weigh equally, as in the papers."""
-    problems, responses = sum(each.problems for each in scores), sum(each.responses for each in scores)
+    """The mean over benchmarks, which weigh equally as in the papers."""
+    problems = sum(each.problems for each in scores)
+    responses = sum(each.responses for each in scores)
     figures: dict[str, Any] = {"k": scores[0].k if len({each.k for each in scores}) == 1 else None}
     for name in (*_ESTIMATES, *_MEANS):
-        if known := [value for each in scores if (value := getattr(each, name)) is not None]:
-            figures[name] = (
-                statistics.average(known, problems, responses) if name in _ESTIMATES else behaviour.mean(known)
-            )
+        known = [getattr(each, name) for each in scores if getattr(each, name) is not None]
+        if known and name in _ESTIMATES:
+            figures[name] = statistics.average(known, problems, responses)
+        else:
+            figures[name] = behaviour.mean(known)
     seconds = sum(each.seconds for each in scores)
     return Score(data="average", problems=problems, responses=responses, seconds=seconds, **figures)
 
 
-def _affordable(group: list[Trace], tokens: int | None) -> list[Trace]:
+def with_average(scores: Sequence[Score]) -> list[Score]:
+    """The scores, followed by their average where there are several. So the last one always stands for them all."""
+    return [*scores, average(scores)] if len(scores) > 1 else list(scores)
+
+
+def _within_budget(group: list[Trace], tokens: int | None) -> list[Trace]:
+    """The first samples of a problem that together have at most this many tokens."""
     spent = accumulate(trace.total_tokens for trace in group)
     return [trace for trace, total in zip(group, spent, strict=True) if tokens is None or total <= tokens]
 
@@ -138,6 +153,7 @@ def _ballots(group: list[Trace]) -> list[tuple[str, bool]]:
 
 
 def _by_length(traces: Sequence[Trace]) -> list[dict[str, Any]]:
+    """Accuracy in buckets of length, each from a power of two up to the next."""
     buckets: dict[int, list[bool]] = defaultdict(list)
     for trace in traces:
         buckets[trace.total_tokens.bit_length()].append(trace.correct)

@@ -2,25 +2,47 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import NormalDist, fmean, variance
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from anabranch.errors import AnabranchError
 
 _Z = NormalDist().inv_cdf(0.975)
+_NO_ERROR = 1e-12
+"""A standard error below this is only rounding."""
+_SUFFIXES = ("", "_low", "_high", "_error")
 
-Runs = Sequence[Sequence[float]]
-"""One benchmark's shares of correct samples, as [runs, problems]."""
+Matrix = NDArray[np.float64]
+"""One benchmark's mean score for each seed and problem, as [seeds, problems]."""
 
 
 class Estimate(NamedTuple):
-    """A share, its 95% interval, and its standard error."""
+    """A value, its 95% interval, and its standard error."""
 
     value: float
     low: float
     high: float
     error: float
+
+
+class _Variance(NamedTuple):
+    value: float
+    degrees_of_freedom: int
+
+
+def to_columns(name: str, estimate: Estimate | None) -> dict[str, float | None]:
+    """An estimate as the columns of a stored row: `name`, `name_low`, `name_high` and `name_error`."""
+    parts = estimate or (None, None, None, None)
+    return {name + suffix: part for suffix, part in zip(_SUFFIXES, parts, strict=True)}
+
+
+def from_columns(name: str, row: Mapping[str, Any]) -> Estimate | None:
+    parts: list[Any] = [row.get(name + suffix) for suffix in _SUFFIXES]
+    return None if None in parts else Estimate(*parts)
 
 
 def share(per_problem: Sequence[float], samples: int = 1) -> Estimate:
@@ -31,99 +53,37 @@ def share(per_problem: Sequence[float], samples: int = 1) -> Estimate:
 
 
 def average(estimates: Sequence[Estimate], problems: int, responses: int) -> Estimate:
-    """The plain mean over benchmarks, which have this many problems and responses between them."""
+    """The plain mean of the shares of several benchmarks, which have this many problems and responses in all."""
     error = math.hypot(*(each.error for each in estimates)) / len(estimates)
     return _wilson(fmean(each.value for each in estimates), error, problems, responses)
 
 
-def share_over_seeds(benchmarks: Sequence[Runs], responses: int) -> Estimate:
-    """The mean over benchmarks and runs. Its interval covers the problems and, given several runs, the seed."""
-    per_problem = [_over_runs(runs) for runs in benchmarks]
-    error, half = _spread(per_problem, [benchmarks])
-    value, problems = fmean(map(fmean, per_problem)), sum(map(len, per_problem))
-    return _wilson(value, half / _Z, problems, responses)._replace(error=error)
+def share_over_seeds(benchmarks: Sequence[ArrayLike], responses: int) -> Estimate:
+    """The mean share over benchmarks and seeds. With one seed, this is the estimate that its evaluation gave."""
+    matrices = _matrices(benchmarks)
+    problems = sum(matrix.shape[1] for matrix in matrices)
+    if len(matrices[0]) == 1:
+        return average([share(matrix[0].tolist()) for matrix in matrices], problems, responses)
+    error, half_width = _spread([matrix.mean(axis=0) for matrix in matrices], [matrices])
+    value = fmean(matrix.mean() for matrix in matrices)
+    return _wilson(value, half_width / _Z, problems, responses)._replace(error=error)
 
 
-def difference(benchmarks: Sequence[Runs], baseline: Sequence[Runs], *, same_seeds: bool = False) -> Estimate:
-    """The mean difference from a baseline on the same problems, in which a problem's difficulty cancels.
+def difference(benchmarks: Sequence[ArrayLike], baseline: Sequence[ArrayLike], *, same_seeds: bool = False) -> Estimate:
+    """The mean difference in a share from a baseline on the same problems, in which a problem's difficulty cancels.
 
-    The interval also covers the seed of each side that has several runs. With `same_seeds` the runs are paired in
-    order, so that a seed's luck cancels too.
+    The interval also covers the seed of each side that has several. With `same_seeds` the seeds are paired in order,
+    so that a seed's luck cancels too.
     """
-    pairs = list(zip(benchmarks, baseline, strict=True))
-    per_problem = [_less(_over_runs(ours), _over_runs(theirs)) for ours, theirs in pairs]
+    sides = [_matrices(benchmarks), _matrices(baseline)]
+    per_problem = [ours.mean(axis=0) - theirs.mean(axis=0) for ours, theirs in zip(*sides, strict=True)]
+    if same_seeds:
+        sides = [[ours - theirs for ours, theirs in zip(*sides, strict=True)]]
+    error, half_width = _spread(per_problem, sides)
+    if error < _NO_ERROR:  # Seeing no spread is no certainty. By Wilson's bound, this share of problems may differ.
+        half_width = _Z**2 / (sum(map(len, per_problem)) + _Z**2)
     value = fmean(map(fmean, per_problem))
-    sides = [[list(map(_less, ours, theirs)) for ours, theirs in pairs]] if same_seeds else [benchmarks, baseline]
-    error, half = _spread(per_problem, sides)
-    if error < 1e-12:  # No spread at all is no certainty: by Wilson's bound, this share of problems may yet differ.
-        half = _Z**2 / (sum(map(len, per_problem)) + _Z**2)
-    return Estimate(value, max(value - half, -1.0), min(value + half, 1.0), error)
-
-
-def _less(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
-    return [one - other for one, other in zip(ours, theirs, strict=True)]
-
-
-def _over_runs(runs: Runs) -> list[float]:
-    return [fmean(problem) for problem in zip(*runs, strict=True)]
-
-
-def _spread(per_problem: Sequence[Sequence[float]], sides: Sequence[Sequence[Runs]]) -> tuple[float, float]:
-    """The standard error and the interval's half-width, with problems and seeds as crossed random effects.
-
-    Sampling noise shows both among problems and among runs, so it is taken off once. Each of the two variances is
-    widened by its own t before they are added, because one t for their sum is too narrow with a few seeds.
-    """
-    squares = len(per_problem) ** 2
-    problems = [(variance(each) / len(each) / squares, len(each) - 1) for each in per_problem if len(each) > 1]
-    seeds, noise = [], 0.0
-    for side in sides:
-        if (count := len(side[0])) > 1:
-            means = [fmean(fmean(runs[seed]) for runs in side) for seed in range(count)]
-            seeds.append((variance(means) / count, count - 1))
-            noise += sum(map(_noise, side)) / squares
-    among_problems, among_seeds = (sum(term for term, _ in terms) for terms in (problems, seeds))
-    error = math.sqrt(among_problems + max(among_seeds - noise, 0))
-    return error, math.sqrt(_widened(problems) + max(_widened(seeds) - _Z**2 * noise, 0))
-
-
-def _widened(terms: Sequence[tuple[float, int]]) -> float:
-    """The squared half-width for a sum of variances, each with its degrees of freedom, by Welch's rule."""
-    if (total := sum(term for term, _ in terms)) < 1e-24:
-        return 0.0
-    return student_t(total**2 / sum(term**2 / freedom for term, freedom in terms)) ** 2 * total
-
-
-def _noise(runs: Runs) -> float:
-    """The variance of the overall mean that neither problem nor run explains."""
-    seeds, problems = len(runs), len(runs[0])
-    if problems == 1:
-        return 0.0
-    means = _over_runs(runs)
-    return sum(variance(_less(run, means)) for run in runs) / (seeds - 1) / (seeds * problems)
-
-
-def student_t(freedom: float) -> float:
-    """The 97.5% point of Student's t. With t = √freedom · tan(angle), the angle's density is a power of its cosine."""
-    freedom = min(freedom, 1e6)
-    scale = math.exp(math.lgamma((freedom + 1) / 2) - math.lgamma(freedom / 2)) / math.sqrt(math.pi)
-    low, high = 1.9, 13.0
-    while high - low > 1e-5:
-        middle = (low + high) / 2
-        width = math.atan(middle / math.sqrt(freedom)) / 100
-        mass = scale * width * sum(math.cos((i + 0.5) * width) ** (freedom - 1) for i in range(100))
-        low, high = (middle, high) if mass < 0.475 else (low, middle)
-    return high
-
-
-def _wilson(value: float, error: float, problems: int, responses: int) -> Estimate:
-    """Wilson's interval at the sample size that the observed error implies. It stays honest at 0% and 100%."""
-    spread = value * (1 - value)
-    size = min(spread / error**2, responses) if error > 1e-12 else problems
-    pull = _Z**2 / size
-    centre = (value + pull / 2) / (1 + pull)
-    half = math.sqrt(pull * spread + pull**2 / 4) / (1 + pull)
-    return Estimate(value, min(max(centre - half, 0.0), value), max(min(centre + half, 1.0), value), error)
+    return Estimate(value, max(value - half_width, -1.0), min(value + half_width, 1.0), error)
 
 
 def pass_at(k: int, samples: int, correct: int) -> float:
@@ -135,7 +95,72 @@ def pass_at(k: int, samples: int, correct: int) -> float:
 
 def vote(ballots: Sequence[tuple[str, bool]]) -> float:
     """The chance that the commonest answer is correct, with ties broken at random. A ballot is (answer, correct)."""
-    counts, correct = Counter(answer for answer, _ in ballots), Counter(answer for answer, right in ballots if right)
-    most = max(counts.values(), default=0)
-    winners = [correct[answer] / most for answer, count in counts.items() if count == most]
-    return fmean(winners) if winners else 0.0
+    if not ballots:
+        return 0.0
+    counts = Counter(answer for answer, _ in ballots)
+    most = max(counts.values())
+    return fmean(correct for answer, correct in ballots if counts[answer] == most)
+
+
+def _matrices(benchmarks: Sequence[ArrayLike]) -> list[Matrix]:
+    return [np.asarray(benchmark, dtype=np.float64) for benchmark in benchmarks]
+
+
+def _spread(per_problem: Sequence[NDArray[np.float64]], sides: Sequence[Sequence[Matrix]]) -> tuple[float, float]:
+    """The standard error and the interval's half-width, with problems and seeds as crossed random effects.
+
+    Sampling noise shows both among problems and among seeds, so it is subtracted once. Each of the two variances is
+    widened by its own t before they are added, because one t for their sum is too narrow with a few seeds.
+    """
+    weight = 1 / len(per_problem) ** 2  # Benchmarks weigh equally in the mean.
+    among_problems = [_variance_of_mean(scores, weight) for scores in per_problem if len(scores) > 1]
+    among_seeds = []
+    noise = 0.0
+    for matrices in sides:
+        per_seed = np.mean([matrix.mean(axis=1) for matrix in matrices], axis=0)
+        if len(per_seed) > 1:
+            among_seeds.append(_variance_of_mean(per_seed))
+            noise += weight * sum(map(_residual_variance, matrices))
+    error = math.sqrt(_total(among_problems) + max(_total(among_seeds) - noise, 0))
+    half_width = math.sqrt(_widened(among_problems) + max(_widened(among_seeds) - _Z**2 * noise, 0))
+    return error, half_width
+
+
+def _variance_of_mean(values: NDArray[np.float64], weight: float = 1) -> _Variance:
+    return _Variance(weight * float(values.var(ddof=1)) / len(values), len(values) - 1)
+
+
+def _total(variances: Sequence[_Variance]) -> float:
+    return sum(each.value for each in variances)
+
+
+def _widened(variances: Sequence[_Variance]) -> float:
+    """The squared half-width of the interval for a sum of variances, with Welch's degrees of freedom."""
+    from scipy.special import stdtrit  # This is the quantile function of Student's t. SciPy is slow to import.
+
+    total = _total(variances)
+    if total < _NO_ERROR**2:
+        return 0.0
+    degrees_of_freedom = total**2 / sum(each.value**2 / each.degrees_of_freedom for each in variances)
+    return float(stdtrit(degrees_of_freedom, 0.975)) ** 2 * total
+
+
+def _residual_variance(matrix: Matrix) -> float:
+    """The part of the overall mean's variance that neither the problem nor the seed explains."""
+    seeds, problems = matrix.shape
+    if problems == 1:
+        return 0.0
+    residuals = matrix - matrix.mean(axis=0)
+    return float(residuals.var(axis=1, ddof=1).sum()) / (seeds - 1) / matrix.size
+
+
+def _wilson(value: float, error: float, problems: int, responses: int) -> Estimate:
+    """Wilson's interval at the sample size that the observed error implies. It keeps a width at 0% and 100%."""
+    spread = value * (1 - value)
+    size = min(spread / error**2, responses) if error > _NO_ERROR else problems
+    pull = _Z**2 / size
+    centre = (value + pull / 2) / (1 + pull)
+    half_width = math.sqrt(pull * spread + pull**2 / 4) / (1 + pull)
+    low = max(centre - half_width, 0.0)
+    high = min(centre + half_width, 1.0)
+    return Estimate(value, min(low, value), max(high, value), error)

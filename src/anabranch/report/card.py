@@ -3,19 +3,18 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
 
 import tomli_w
 from huggingface_hub import EvalResult, ModelCardData
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from anabranch.core.settings import Prompt, Sampling
 from anabranch.report import tables
-from anabranch.report.curves import read_logs
-from anabranch.report.folders import Folder
+from anabranch.report.folders import RunView
+from anabranch.report.page import templates
 from anabranch.report.redaction import redacted
-from anabranch.report.tables import Cell, Table
+from anabranch.report.tables import TextTable
 from anabranch.report.typeset import visible
+from anabranch.storage.run_folder import BASE
 
 _HUB_ID = re.compile(r"\w[\w.-]*(?:/\w[\w.-]*)?")
 
@@ -36,34 +35,31 @@ class Exported:
     prompt: Prompt
 
 
-def model_card(folder: Folder, model: Exported) -> str:
-    names = [stage["name"] for stage in folder.stages]
-    made_it = names[: names.index(model.stage) + 1]
-    recipe = redacted(folder.recipe | {"stage": folder.stages[: len(made_it)]})
+def model_card(folder: RunView, model: Exported) -> str:
+    stages = folder.stages_until(model.stage)
+    recipe = redacted(folder.recipe | {"stage": list(stages.values())})
     source = folder.recipe["model"].get("name", "")
     base = source if _HUB_ID.fullmatch(source) else None
-    results = {stage: scores for stage, scores in folder.results.items() if stage in ("base", *made_it)}
-    environment = Environment(
-        loader=PackageLoader("anabranch.report"), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters |= {"markdown": _markdown, "plain": _plain, "fenced": _fenced}
-    card = environment.get_template("card.md").render(
+    results = {stage: scores for stage, scores in folder.results.items() if stage in (BASE, *stages)}
+    templates().filters |= {"markdown": _markdown, "plain": _plain, "fenced": _fenced}
+    template = templates().get_template("card.md")
+    card = template.render(
         front_matter=_front_matter(folder, model, base),
         model=model,
         recipe=recipe,
         base=base,
         chat_arguments=json.dumps(redacted(model.prompt.chat_arguments)) if model.prompt.chat_arguments else None,
         messages=[message | {"content": redacted(message["content"], "template")} for message in model.messages],
-        cold_start=any(stage["kind"] == "sft" for stage in recipe["stage"]),
         results=tables.results_table(results),
         evaluated=model.stage in results,
-        stages=_stages(folder, recipe["stage"]),
+        steps=folder.run.steps_logged(),
         toml=tomli_w.dumps(recipe, multiline_strings=True),
     )
     return visible(card) + "\n"
 
 
-def _front_matter(folder: Folder, model: Exported, base: str | None) -> str:
+def _front_matter(folder: RunView, model: Exported, base: str | None) -> str:
+    tags = ["anabranch", "parallel-reasoning"] if model.branches else ["anabranch"]
     results = [
         EvalResult("text-generation", score.data, score.data, "accuracy", round(100 * score.accuracy.value, 2))
         for score in folder.results.get(model.stage, ())
@@ -73,40 +69,24 @@ def _front_matter(folder: Folder, model: Exported, base: str | None) -> str:
         model_name=model.name if results else None,
         library_name="transformers",
         pipeline_tag="text-generation",
-        tags=["anabranch", *["parallel-reasoning"] * model.branches],
+        tags=tags,
         base_model=base,
         eval_results=results or None,
     ).to_yaml()
 
 
-def _stages(folder: Folder, stages: list[dict[str, Any]]) -> Table:
-    logs = read_logs(folder.path)
-    rows: list[dict[str, Cell | str]] = [
-        {
-            "stage": stage["name"],
-            "kind": stage["kind"],
-            "data": stage["data"]["source"],
-            "reward": reward if isinstance(reward := stage.get("reward", ""), str) else "a schedule",
-            "steps": tables.number(logs[stage["name"]].steps) if stage["name"] in logs else "",
-            "batch": str(stage.get("batch", "")),
-            "learning rate": str(stage.get("lr", "")),
-        }
-        for stage in stages
-    ]
-    return tables.table(rows, labels=4)
-
-
-def _markdown(table: Table) -> str:
+def _markdown(table: TextTable) -> str:
     rule = ["---" if column < table.labels else "--:" for column in range(len(table.headers))]
     rows = [map(_plain, table.headers), rule, *(map(_plain, row) for row in table.rows)]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def _plain(text: object) -> str:
-    """On one line, and with no meaning in Markdown."""
+    """The text on one line, with whatever has a meaning in Markdown escaped."""
     return re.sub(r"[\\`*_\[\]<>|#&$]", r"\\\g<0>", " ".join(str(text).split()))
 
 
 def _fenced(text: str, language: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest + 1)
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"

@@ -1,4 +1,4 @@
-"""Charts as the plain JSON that plotly.js draws. The page's script adds the theme, so a colour here is a number."""
+"""Charts as the plain JSON that plotly.js draws. The page's script adds the theme, so a colour here is a name."""
 
 import html
 from collections.abc import Sequence
@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anabranch.evaluation.statistics import Estimate
-from anabranch.report.curves import Curve, trend
+from anabranch.report.curves import Curve, moving_mean
 from anabranch.report.typeset import visible
 
-Series = dict[str, Any]
 SHARE = {"tickformat": ".3~%", "hoverformat": ".1%"}
 WHOLE_SHARE = SHARE | {"range": [-0.04, 1.04], "dtick": 0.25}
 _COLOURS = 8
@@ -21,7 +20,7 @@ class Chart:
     caption: str
     x: dict[str, Any] = field(default_factory=dict)
     y: dict[str, Any] = field(default_factory=dict)
-    data: list[Series] = field(default_factory=list)
+    data: list[dict[str, Any]] = field(default_factory=list)
     legend: dict[str, str] = field(default_factory=dict)
     """The colour of each name. The page draws it, so that long names wrap."""
     rules: set[float] = field(default_factory=set)
@@ -48,10 +47,10 @@ class Chart:
         self.legend[name] = colour
 
     def add_trend(self, name: str, colour: str, curve: Curve, **style: Any) -> None:
-        self.add_curve(name, colour, curve._replace(values=trend(curve.values)), **style)
+        self.add_curve(name, colour, curve._replace(values=moving_mean(curve.values)), **style)
 
     def add_noisy(self, name: str, colour: str, curve: Curve, **style: Any) -> None:
-        """The curve faintly, under its trend."""
+        """Draw the curve faintly under its moving mean, unless it is too short to have one."""
         if len(curve.steps) < 10:
             self.add_curve(name, colour, curve, **style)
         else:
@@ -68,7 +67,7 @@ class Chart:
         across: bool = False,
         **style: Any,
     ) -> None:
-        """Points with their intervals. With `across` the estimates run along x, and the places down y."""
+        """Draw points with their intervals. With `across` the estimates run along x, and the places down y."""
         along, other = ("x", "y") if across else ("y", "x")
         bars = {
             "array": _rounded([each.high - each.value for each in estimates]),
@@ -77,11 +76,16 @@ class Chart:
             "thickness": 1.5,
             "width": 4,
         }
-        series = {other: list(places), along: _rounded([each.value for each in estimates]), f"error_{along}": bars}
-        marker = {"color": colour, "size": 9}
-        self.data.append(
-            series | {"name": label(name), "mode": "markers", "marker": marker, "cliponaxis": False} | style
-        )
+        series = {
+            "name": label(name),
+            along: _rounded([each.value for each in estimates]),
+            other: list(places),
+            f"error_{along}": bars,
+            "mode": "markers",
+            "marker": {"color": colour, "size": 9},
+            "cliponaxis": False,
+        }
+        self.data.append(series | style)
         self.legend[name] = colour
 
 
@@ -90,7 +94,7 @@ def colour(number: int) -> str:
 
 
 def label(text: str) -> str:
-    """plotly reads a subset of HTML in any label, links included."""
+    """Escape a label, since plotly reads a subset of HTML in it, links included."""
     return html.escape(visible(text), quote=False)
 
 

@@ -2,31 +2,30 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from anabranch.errors import AnabranchError
 from anabranch.evaluation import behaviour, statistics
-from anabranch.evaluation.statistics import Estimate
+from anabranch.evaluation.statistics import Estimate, Matrix
 from anabranch.report import tables
-from anabranch.report.groups import Member
-from anabranch.report.outcomes import Outcome, Sample, mean_of, read_samples, vote_of
+from anabranch.report.groups import ComparedEvaluation, Groups
+from anabranch.report.outcomes import Outcome, ScoredSample, mean_of, read_samples, vote_of
 from anabranch.report.redaction import redacted
-from anabranch.report.tables import Cell, Table
-from anabranch.report.typeset import visible
+from anabranch.report.tables import Cell, TextTable
+from anabranch.report.typeset import shortened, visible
 
 VERSION = 1
-_DIFFERENCE = "difference in points"
-_VOTING = " Every other group answers by majority vote, on the tokens that {} spends on one response."
-Groups = Mapping[str, Sequence[Member]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class GroupScore:
-    """One group on one benchmark, or on their `average`. Figures are means over its seeds, and shares run to 1."""
+    """One group's figures on one benchmark, or on their `average`. They are means over the group's seeds."""
 
     group: str
     data: str
@@ -36,18 +35,17 @@ class GroupScore:
     by_seed: list[float]
     """The accuracy of each of the group's folders, in the order of their seeds."""
     difference: Estimate | None
-    """In accuracy, from the baseline. None for the baseline itself."""
+    """The accuracy less that of the baseline. It is None for the baseline itself."""
     reward: float | None
-    """Over each evaluation's own problems, since its traces do not keep their rewards."""
+    """The mean over each evaluation's own problems, since its traces do not keep their rewards."""
     parallel_ratio: float
     total_tokens: float
     critical_tokens: float
 
     def to_row(self) -> dict[str, Any]:
-        row = asdict(self)
+        row = dict(vars(self))
         for name in ("accuracy", "difference"):
-            parts = row.pop(name) or [None] * 4
-            row |= dict(zip((name, f"{name}_low", f"{name}_high", f"{name}_error"), parts, strict=True))
+            row |= statistics.to_columns(name, row.pop(name))
         return row
 
 
@@ -65,70 +63,63 @@ class Comparison:
     page: Path | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "version": VERSION,
-            "groups": {name: list(map(str, folders)) for name, folders in self.groups.items()},
-            "baseline": self.baseline,
-            "scores": [score.to_row() for score in self.scores],
-            "covers": self.covers,
-            "warnings": self.warnings,
-            "page": self.page and str(self.page),
-        }
+        paths = {name: list(map(str, folders)) for name, folders in self.groups.items()}
+        rows = [score.to_row() for score in self.scores]
+        return {"version": VERSION, **vars(self), "groups": paths, "scores": rows, "page": self.page and str(self.page)}
 
 
-_Outcomes = list[list[Outcome]]
-"""One group on one benchmark, as [seeds, problems]."""
+@dataclass
+class _GroupOnBenchmark:
+    """One group's samples of a benchmark's shared problems, and their outcomes, both as [seeds, problems]."""
+
+    samples: list[list[list[ScoredSample]]]
+    outcomes: list[list[Outcome]]
+
+    def matrix(self, figure: str) -> Matrix:
+        return np.array([[getattr(outcome, figure) for outcome in seed] for seed in self.outcomes])
+
+
+_Benchmark = dict[str, _GroupOnBenchmark]
 
 
 def score_groups(groups: Groups, baseline: str, vote: bool = False) -> Comparison:
-    read = {name: [read_samples(member) for member in members] for name, members in groups.items()}
-    everyone = [benchmarks for members in read.values() for benchmarks in members]
     warnings = [*_unlike_runs(groups), *_unlike_protocols(groups)]
-    shared: dict[str, dict[str, _Outcomes]] = {}
-    for data in dict.fromkeys(data for benchmarks in everyone for data in benchmarks):
-        if lacking := [name for name, members in read.items() if any(data not in each for each in members)]:
-            warnings.append(f"{data} is left out, because it is missing in {', '.join(lacking)}.")
-            continue
-        keys = [key for key in everyone[0][data] if all(key in each[data] for each in everyone)]
-        if len(keys) < (most := len({key for each in everyone for key in each[data]})):
-            warnings.append(f"Of the {most} problems of {data}, only the {len(keys)} that all have are compared.")
-        if keys:
-            samples = {name: [[each[data][key] for key in keys] for each in own] for name, own in read.items()}
-            shared[data] = {name: [list(map(mean_of, run)) for run in runs] for name, runs in samples.items()}
-            if vote:
-                warnings += _let_vote(shared[data], samples, baseline, data)
-            else:
-                counts = {name: [len(run[0]) for run in runs] for name, runs in samples.items()}
-                warnings += _differing(f"the number of samples on {data}", counts)
-    if not shared:
-        reasons = " ".join(warning for warning in warnings if "left out" in warning or "are compared" in warning)
-        raise AnabranchError(visible(f"The evaluations have no problem in common. {reasons}"))
-    parts = [(data, [data]) for data in shared] + [("average", list(shared))] * (len(shared) > 1)
-    scores = [
-        _score(groups, name, baseline, title, {data: shared[data] for data in among})
-        for title, among in parts
-        for name in groups
-    ]
-    if ungraded := list(dict.fromkeys(score.data for score in scores if score.accuracy is None)):
+    benchmarks = _shared_problems(groups, warnings)
+    scores = []
+    for data, benchmark in benchmarks.items():
+        if vote:
+            warnings += _let_vote(benchmark, baseline, data)
+        else:
+            counts = {name: [len(seed[0]) for seed in group.samples] for name, group in benchmark.items()}
+            warnings += _differing(f"the number of samples on {data}", counts)
+        scores += [_score(groups, name, baseline, data, {data: benchmark}) for name in groups]
+    if len(benchmarks) > 1:
+        scores += [_score(groups, name, baseline, "average", benchmarks) for name in groups]
+    ungraded = dict.fromkeys(score.data for score in scores if score.accuracy is None)
+    if ungraded:
         warnings.append(f"There is no accuracy, and so no paired difference, for {', '.join(ungraded)}.")
+    covers = _covers(groups, baseline)
+    if vote:
+        covers += f" Every other group answers by majority vote, on the tokens that {baseline} spends on one response."
     return Comparison(
-        groups={name: [member.traces.parent for member in members] for name, members in groups.items()},
+        groups={name: [member.evaluation.path for member in members] for name, members in groups.items()},
         baseline=baseline,
         scores=scores,
-        covers=visible(_covers(groups, baseline) + _VOTING.format(baseline) * vote),
+        covers=visible(covers),
         warnings=list(map(visible, warnings)),
     )
 
 
-def comparison_table(scores: Sequence[GroupScore], baseline: str, *, name_data: bool = True) -> Table:
+def comparison_table(scores: Sequence[GroupScore], baseline: str, *, name_data: bool = True) -> TextTable:
+    mark = "baseline" if any(score.difference for score in scores) else ""
     rows: list[dict[str, Cell | str]] = [
         {
             "group": score.group,
-            "data": score.data * name_data,
+            "data": score.data if name_data else "",
             "seeds": str(score.seeds),
-            "problems": str(score.problems) * name_data,
+            "problems": str(score.problems) if name_data else "",
             "accuracy": tables.estimate(score.accuracy),
-            _DIFFERENCE: points(score.difference) if score.difference else "",
+            "difference in points": mark if score.group == baseline else points(score.difference),
             "reward": tables.number(score.reward, 3),
             "parallel": tables.percent(score.parallel_ratio),
             "tokens": tables.number(score.total_tokens),
@@ -136,93 +127,117 @@ def comparison_table(scores: Sequence[GroupScore], baseline: str, *, name_data: 
         }
         for score in scores
     ]
-    if any(row[_DIFFERENCE] for row in rows):
-        rows = [row | {_DIFFERENCE: "baseline"} if row["group"] == baseline else row for row in rows]
-    return tables.table(rows, labels=1 + name_data)
+    return tables.table(rows, labels=2 if name_data else 1)
 
 
-def points(difference: Estimate) -> Cell:
-    """In percentage points, and coloured only where the interval leaves out zero."""
+def points(difference: Estimate | None) -> Cell:
+    """A difference in percentage points. It is coloured only where its interval leaves out zero."""
+    if difference is None:
+        return Cell("")
     value, low, high = (f"{100 * part:+.1f}" for part in difference[:3])
     return Cell(value, f"{low} to {high}", "good" if difference.low > 0 else "bad" if difference.high < 0 else "")
 
 
-def _let_vote(
-    outcomes: dict[str, _Outcomes], samples: Mapping[str, list[list[list[Sample]]]], baseline: str, data: str
-) -> Iterator[str]:
+def _shared_problems(groups: Groups, warnings: list[str]) -> dict[str, _Benchmark]:
+    """The problems that every evaluation has, by benchmark. It adds a warning for whatever it leaves out."""
+    read = {name: [read_samples(member.evaluation) for member in members] for name, members in groups.items()}
+    evaluations = [evaluation for group in read.values() for evaluation in group]
+    benchmarks: dict[str, _Benchmark] = defaultdict(dict)
+    left_out = []
+    for data in dict.fromkeys(data for evaluation in evaluations for data in evaluation):
+        lacking = [name for name, group in read.items() if any(data not in evaluation for evaluation in group)]
+        if lacking:
+            left_out.append(f"{data} is left out, because it is missing in {', '.join(lacking)}.")
+            continue
+        every = dict.fromkeys(key for evaluation in evaluations for key in evaluation[data])
+        shared = [key for key in every if all(key in evaluation[data] for evaluation in evaluations)]
+        if len(shared) < len(every):
+            left_out.append(
+                f"Of the {len(every)} problems of {data}, only the {len(shared)} that all have are compared."
+            )
+        if shared:
+            for name, group in read.items():
+                samples = [[evaluation[data][key] for key in shared] for evaluation in group]
+                benchmarks[data][name] = _GroupOnBenchmark(samples, [list(map(mean_of, seed)) for seed in samples])
+    if not benchmarks:
+        raise AnabranchError(visible(f"The evaluations have no problem in common. {' '.join(left_out)}"))
+    warnings += left_out
+    return benchmarks
+
+
+def _let_vote(benchmark: _Benchmark, baseline: str, data: str) -> Iterator[str]:
     """Replace the other groups' outcomes by their votes, and yield a warning for each that has too few samples.
 
-    The number of voters comes from mean lengths. A sample's own must not decide it, since length hints at being right.
+    The number of voters comes from mean lengths. A sample's own length must not decide it, since that hints at
+    whether the sample is right.
     """
-    budget = fmean(each.total_tokens for run in outcomes[baseline] for each in run)
-    for name in filter(baseline.__ne__, samples):
-        wanted = max(budget / fmean(each.total_tokens for run in outcomes[name] for each in run), 1)
-        drawn = min(len(problem) for run in samples[name] for problem in run)
-        outcomes[name] = [[vote_of(problem, min(wanted, drawn)) for problem in run] for run in samples[name]]
-        if drawn < wanted:
-            yield f"On {data}, {name} has {drawn} samples, and needs {ceil(wanted)} to spend as much as {baseline}."
+    budget = benchmark[baseline].matrix("total_tokens").mean()
+    for name, group in benchmark.items():
+        if name == baseline:
+            continue
+        wanted = max(budget / group.matrix("total_tokens").mean(), 1)
+        available = min(len(problem) for seed in group.samples for problem in seed)
+        group.outcomes = [[vote_of(problem, min(wanted, available)) for problem in seed] for seed in group.samples]
+        if available < wanted:
+            yield f"On {data}, {name} has {available} samples, and needs {ceil(wanted)} to spend as much as {baseline}."
 
 
-def _score(
-    groups: Groups, name: str, baseline: str, title: str, shared: Mapping[str, Mapping[str, _Outcomes]]
-) -> GroupScore:
-    members, paired = groups[name], _same_seeds(groups[name], groups[baseline])
-    own = [outcomes[name] for outcomes in shared.values()]
-    shares, theirs = _shares(own), _shares([outcomes[baseline] for outcomes in shared.values()])
-    accuracy = None
-    if shares:
-        responses = sum(each.samples for runs in own for run in runs for each in run if each.correct is not None)
-        accuracy = _accuracy(shares, responses)
-    rewards = (score.reward for member in members for score in member.scores if score.data in shared)
+def _score(groups: Groups, name: str, baseline: str, title: str, benchmarks: Mapping[str, _Benchmark]) -> GroupScore:
+    own = [benchmark[name] for benchmark in benchmarks.values()]
+    ours, theirs = _paired("accuracy", benchmarks, name, baseline)
+    responses = sum(len(problem) for group in own for seed in group.samples for problem in seed)
+    difference = None
+    if ours and name != baseline:
+        difference = statistics.difference(ours, theirs, same_seeds=_same_seeds(groups[name], groups[baseline]))
+    rewards = [score.reward for member in groups[name] for score in member.scores if score.data in benchmarks]
     return GroupScore(
         group=name,
         data=title,
-        seeds=len(members),
-        problems=sum(len(runs[0]) for runs in own),
-        accuracy=accuracy,
-        by_seed=[fmean(map(fmean, runs)) for runs in zip(*shares, strict=True)],
-        difference=statistics.difference(shares, theirs, same_seeds=paired) if shares and name != baseline else None,
+        seeds=len(groups[name]),
+        problems=sum(len(group.samples[0]) for group in own),
+        accuracy=statistics.share_over_seeds(ours, responses) if ours else None,
+        by_seed=[fmean(map(fmean, seed)) for seed in zip(*ours, strict=True)],
+        difference=difference,
         reward=behaviour.mean(reward for reward in rewards if reward is not None),
-        **{
-            figure: fmean(fmean(getattr(each, figure) for run in runs for each in run) for runs in own)
-            for figure in ("parallel_ratio", "total_tokens", "critical_tokens")
-        },
+        parallel_ratio=fmean(group.matrix("parallel_ratio").mean() for group in own),
+        total_tokens=fmean(group.matrix("total_tokens").mean() for group in own),
+        critical_tokens=fmean(group.matrix("critical_tokens").mean() for group in own),
     )
 
 
-def _shares(benchmarks: Sequence[_Outcomes]) -> list[list[list[float]]]:
-    """Without the problems, and the benchmarks, that have no golds."""
-    graded = ([[each.correct for each in run if each.correct is not None] for run in runs] for runs in benchmarks)
-    return [runs for runs in graded if runs[0]]
+def _paired(
+    figure: str, benchmarks: Mapping[str, _Benchmark], name: str, baseline: str
+) -> tuple[list[Matrix], list[Matrix]]:
+    """A group's figure and the baseline's, without the problems and benchmarks on which either lacks it."""
+    ours, theirs = [], []
+    for benchmark in benchmarks.values():
+        own, other = benchmark[name].matrix(figure), benchmark[baseline].matrix(figure)
+        known = ~np.isnan(np.vstack([own, other])).any(axis=0)
+        if known.any():
+            ours.append(own[:, known])
+            theirs.append(other[:, known])
+    return ours, theirs
 
 
-def _accuracy(shares: Sequence[statistics.Runs], responses: int) -> Estimate:
-    """With one seed it is the evaluation's own estimate."""
-    if len(shares[0]) > 1:
-        return statistics.share_over_seeds(shares, responses)
-    problems = sum(len(runs[0]) for runs in shares)
-    return statistics.average([statistics.share(runs[0]) for runs in shares], problems, responses)
-
-
-def _same_seeds(members: Sequence[Member], others: Sequence[Member]) -> bool:
+def _same_seeds(members: Sequence[ComparedEvaluation], others: Sequence[ComparedEvaluation]) -> bool:
     seeds = [member.seed for member in members]
     return len(set(seeds)) == len(seeds) > 1 and seeds == [member.seed for member in others]
 
 
 def _covers(groups: Groups, baseline: str) -> str:
-    """Several evaluations of one model differ in the seed of sampling, which says nothing of that of training."""
-    single = [name for name, members in groups.items() if len({m.header.get("model") for m in members}) == 1]
+    # Several evaluations of one model differ in the seed of sampling, which says nothing about the seed of training.
+    single = [name for name, members in groups.items() if len({str(each.header["model"]) for each in members}) == 1]
     text = "Intervals are 95%, and cover the choice of problems and samples"
     if len(single) == len(groups):
         text += ". They do not cover the training seed, which takes several runs in a group."
     else:
         text += f", and the training seed except for {', '.join(single)}." if single else ", and the training seed."
     others = [name for name in groups if name != baseline]
-    if others:
-        paired = [name for name in others if _same_seeds(groups[name], groups[baseline])]
-        by_seed = " and by seed" if paired == others else f", and for {', '.join(paired)} by seed" if paired else ""
-        text += f" Differences are paired by problem{by_seed}."
-    return text
+    paired = [name for name in others if _same_seeds(groups[name], groups[baseline])]
+    if not paired:
+        return f"{text} Differences are paired by problem." if others else text
+    by_seed = " and by seed" if paired == others else f", and for {', '.join(paired)} by seed"
+    return f"{text} Differences are paired by problem{by_seed}."
 
 
 def _unlike_runs(groups: Groups) -> Iterator[str]:
@@ -231,7 +246,8 @@ def _unlike_runs(groups: Groups) -> Iterator[str]:
             last = member.folder.stages[-1]["name"] if member.folder.stages else member.stage
             if member.given == member.folder.path and last not in member.folder.results:
                 yield f"{member.given.name} has not finished, and counts as it was at {member.stage}."
-        if len(stages := {member.stage for member in members if member.folder.recipe}) > 1:
+        stages = {member.stage for member in members if member.folder.recipe}
+        if len(stages) > 1:
             yield f"The runs of {name} are at different stages: {', '.join(sorted(stages))}."
         seeds = [member.seed for member in members if member.folder.recipe]
         if len(set(seeds)) < len(seeds):
@@ -245,11 +261,12 @@ def _unlike_protocols(groups: Groups) -> Iterator[str]:
 
 
 def _differing(what: str, values: Mapping[str, Sequence[Any]]) -> list[str]:
+    """A warning that says which groups have which value, unless all have the same."""
     holders: dict[str, dict[str, None]] = defaultdict(dict)
     for name, own in values.items():
         for value in own:
             holders[repr(value)][name] = None
     if len(holders) == 1:
         return []
-    sides = (f"{text[:60]}{'…' * (len(text) > 60)} for {', '.join(names)}" for text, names in holders.items())
+    sides = (f"{shortened(text, 60)} for {', '.join(names)}" for text, names in holders.items())
     return [f"The evaluations differ in {what}: {'; '.join(sides)}."]

@@ -9,17 +9,23 @@ from typing import Any
 from anabranch.core.progress import log
 from anabranch.report import tables
 from anabranch.report.charts import SHARE, Chart, colour, label, named_axis, titled
-from anabranch.report.comparison import Comparison, Groups, GroupScore, comparison_table, points, score_groups
-from anabranch.report.curves import POINTS, curves, read_logs
-from anabranch.report.groups import Location, find_baseline, find_groups
-from anabranch.report.page import check_page, write_page
+from anabranch.report.comparison import Comparison, GroupScore, comparison_table, points, score_groups
+from anabranch.report.curves import POINTS, curves, stage_logs
+from anabranch.report.groups import Groups, Location, find_baseline, find_groups
+from anabranch.report.page import write_page
 from anabranch.report.redaction import redacted
 from anabranch.report.run_charts import curve_chart
-from anabranch.report.tables import Cell, Table
+from anabranch.report.tables import Cell, TextTable
+from anabranch.report.typeset import shortened
+from anabranch.storage.outputs import check_page
 
 _METRICS = ("reward", "accuracy", "parallel_ratio", "block_position", "total_tokens", "loss")
+_COSTS = {
+    "total_tokens": ("Accuracy against tokens", "The work of a response: all of its paths count."),
+    "critical_tokens": ("Accuracy against critical path", "Its latency: only a block's longest path counts."),
+}
 _ALL_POINTS = 12_000
-"""Most points in a chart that has a curve for every run."""
+"""The most points in a chart that has a curve for every run."""
 
 
 def compare(
@@ -38,7 +44,7 @@ def compare(
     one response of the baseline does. Given `out`, a page is written there.
     """
     if out is not None:
-        check_page(Path(out))
+        check_page(Path(out))  # A bad name should fail before the traces are read.
     groups = find_groups(runs, stage)
     comparison = score_groups(groups, find_baseline(groups, baseline), vote)
     for warning in comparison.warnings:
@@ -52,10 +58,7 @@ def write_comparison(comparison: Comparison, groups: Groups, out: Path, title: s
     charts = [
         _accuracies(overall, colours),
         _differences(comparison, colours),
-        _against(overall, colours, "total_tokens", "tokens", "The work of a response: all of its paths count."),
-        _against(
-            overall, colours, "critical_tokens", "critical path", "Its latency: only a block's longest path counts."
-        ),
+        *(_against_cost(overall, colours, cost) for cost in _COSTS),
     ]
     return write_page(
         out,
@@ -64,9 +67,7 @@ def write_comparison(comparison: Comparison, groups: Groups, out: Path, title: s
         kind="comparison",
         comparison=comparison,
         colours=colours,
-        overall=[
-            (score, tables.estimate(score.accuracy), score.difference and points(score.difference)) for score in overall
-        ],
+        overall=[(score, tables.estimate(score.accuracy), points(score.difference)) for score in overall],
         results=comparison_table(comparison.scores, comparison.baseline),
         charts=[chart for chart in charts if chart.data],
         training_charts=_training(groups, colours),
@@ -101,53 +102,54 @@ def _differences(comparison: Comparison, colours: Mapping[str, str]) -> Chart:
         rows=len(found),
     )
     for score, difference in found:
-        nth = others.index(score.group)
-        place = benchmarks.index(score.data) + 0.7 * ((nth + 0.5) / len(others) - 0.5) if rows is benchmarks else nth
+        place: float = others.index(score.group)
+        if len(benchmarks) > 1:  # The groups then share their benchmark's row.
+            place = benchmarks.index(score.data) + 0.7 * ((place + 0.5) / len(others) - 0.5)
         chart.add_estimates(score.group, colours[score.group], [place], [difference], across=True, hoverinfo="x+name")
     return chart
 
 
-def _against(overall: Sequence[GroupScore], colours: Mapping[str, str], figure: str, name: str, caption: str) -> Chart:
+def _against_cost(overall: Sequence[GroupScore], colours: Mapping[str, str], cost: str) -> Chart:
     # Both charts span the same tokens, so that what the paths save shows as a move to the left.
     tokens = titled("mean tokens", range=[0, 1.1 * max(score.total_tokens for score in overall)], hoverformat=",.0f")
-    chart = Chart(f"Accuracy against {name}", caption, tokens, SHARE)
+    chart = Chart(*_COSTS[cost], tokens, SHARE)
     for score in overall:
         if score.accuracy:
-            chart.add_estimates(score.group, colours[score.group], [getattr(score, figure)], [score.accuracy])
+            chart.add_estimates(score.group, colours[score.group], [getattr(score, cost)], [score.accuracy])
     return chart
 
 
 def _training(groups: Groups, colours: Mapping[str, str]) -> list[Chart]:
     charts = {metric: curve_chart(metric) for metric in _METRICS}
-    each = min(POINTS, max(_ALL_POINTS // sum(map(len, groups.values())), 20))
+    runs = sum(map(len, groups.values()))
+    points_in_a_run = min(POINTS, max(_ALL_POINTS // runs, 20))
     for name, members in groups.items():
         for member in members:
-            made_it = {stage["name"] for stage in member.stages}
-            logs = {stage: own for stage, own in read_logs(member.folder.path).items() if stage in made_it}
+            stages = member.folder.stages_until(member.stage)
+            logs = stage_logs(row for row in member.folder.run.metrics if row["stage"] in stages)
             for metric, chart in charts.items():
-                for curve in curves(logs, metric, points=each):
+                for curve in curves(logs, metric, points=points_in_a_run):
                     chart.add_trend(name, colours[name], curve)
     return [chart for chart in charts.values() if chart.data]
 
 
-def _settings(groups: Groups) -> Table:
-    """The keys in which the groups differ. One of a stage counts only among the groups that have the stage."""
+def _settings(groups: Groups) -> TextTable:
+    """The keys in which the groups differ. A stage's key counts only among the groups that have the stage."""
     settings = {name: redacted(members[0].settings) for name, members in groups.items()}
     rows = []
     for key in dict.fromkeys(key for own in settings.values() for key in own):
-        table = key.split(".")[:2] if key.startswith("stage.") else None
+        stage = key.split(".")[1] if key.startswith("stage.") else None
         concerned = {
-            name: _text(own.get(key))
-            for name, own in settings.items()
-            if table is None or table[1] in own.get("stages", ())
+            name: _text(own.get(key)) for name, own in settings.items() if stage in (None, *own.get("stages", ()))
         }
         if len(set(concerned.values())) > 1:
             rows.append([Cell(key), *(Cell(concerned.get(name, "")) for name in groups)])
-    return Table(["setting", *groups], rows, len(groups) + 1)
+    return TextTable(["setting", *groups], rows, len(groups) + 1)
 
 
 def _text(value: Any) -> str:
+    if value is None:
+        return "–"
     if isinstance(value, list) and all(isinstance(each, str) for each in value):
         value = ", ".join(value)
-    text = "–" if value is None else value if isinstance(value, str) else json.dumps(value, default=str)
-    return text[:300] + "…" * (len(text) > 300)
+    return shortened(value if isinstance(value, str) else json.dumps(value, default=str), 300)

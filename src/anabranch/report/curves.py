@@ -1,27 +1,24 @@
 """The metrics of a run's steps, thinned to as many points as a chart can show."""
 
 import math
-from array import array
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
-
-from anabranch.storage import files
+from typing import Any, NamedTuple
 
 POINTS = 400
-"""Most points in one metric's curve, over all its stages."""
+"""The most points in one metric's curve, over all its stages."""
 
 
 @dataclass
 class StageLog:
     steps: int = 0
-    columns: dict[str, tuple["array[int]", "array[float]"]] = field(default_factory=dict)
-    """For each metric, the steps at which it was a finite number, and those numbers."""
+    metrics: dict[str, dict[int, float]] = field(default_factory=dict)
+    """Each metric by step, at the steps where it was a finite number."""
 
-    def values(self, metric: str) -> Sequence[float]:
-        return self.columns[metric][1] if metric in self.columns else ()
+    def values(self, metric: str) -> list[float]:
+        return list(self.metrics.get(metric, {}).values())
 
 
 class Curve(NamedTuple):
@@ -38,39 +35,38 @@ class Curve(NamedTuple):
     """The width of a step on the chart."""
 
 
-def read_logs(folder: Path) -> dict[str, StageLog]:
-    logs: dict[str, StageLog] = {}
-    for row in files.read_lines(path) if (path := folder / "metrics.jsonl").exists() else ():
-        if (stage := row.get("stage")) not in logs:
-            logs[str(stage)] = StageLog()
-        log = logs[str(stage)]
-        log.steps = int(row.pop("step", log.steps + 1))
+def stage_logs(rows: Iterable[Mapping[str, Any]]) -> dict[str, StageLog]:
+    logs: dict[str, StageLog] = defaultdict(StageLog)
+    for row in rows:
+        log = logs[row["stage"]]
+        log.steps = row["step"]
         for metric, value in row.items():
             if isinstance(value, int | float) and math.isfinite(value):
-                if metric not in log.columns:
-                    log.columns[metric] = array("q"), array("d")
-                log.columns[metric][0].append(log.steps)
-                log.columns[metric][1].append(value)
-    return logs
+                log.metrics.setdefault(metric, {})[log.steps] = value
+    return dict(logs)
 
 
 def curves(
-    logs: dict[str, StageLog], metric: str, merge: Callable[[Sequence[float]], float] = fmean, points: int = POINTS
+    logs: Mapping[str, StageLog], metric: str, merge: Callable[[Sequence[float]], float] = fmean, points: int = POINTS
 ) -> list[Curve]:
-    having = {stage: log for stage, log in logs.items() if metric in log.columns}
-    found, before = [], 0
-    for stage, log in having.items():
-        steps, values = log.columns[metric]
-        width = math.ceil(len(steps) * len(having) / points)
-        starts = range(0, len(steps), width)
-        ends = [steps[min(start + width, len(steps)) - 1] for start in starts]
-        found.append(Curve(stage, before, ends, [merge(values[start : start + width]) for start in starts], width))
+    """A curve for each stage that has the metric. `merge` makes one point of several steps."""
+    logs = {stage: log for stage, log in logs.items() if metric in log.metrics}
+    found = []
+    before = 0
+    for stage, log in logs.items():
+        steps, values = list(log.metrics[metric]), log.values(metric)
+        merged = math.ceil(len(steps) * len(logs) / points)
+        bins = [slice(start, start + merged) for start in range(0, len(steps), merged)]
+        last_steps = [steps[each][-1] for each in bins]
+        found.append(Curve(stage, before, last_steps, [merge(values[each]) for each in bins], merged))
         before += log.steps
     return found
 
 
-def trend(values: Sequence[float]) -> list[float]:
-    """A centred moving mean. Its window narrows towards the ends, which would otherwise flatten a steep start."""
-    most = min(len(values) // 10, 6)
-    reaches = (min(most, i + 1, len(values) - i) for i in range(len(values)))
-    return [fmean(values[max(i - reach, 0) : i + reach + 1]) for i, reach in enumerate(reaches)]
+def moving_mean(values: Sequence[float]) -> list[float]:
+    """The window is centred, and narrows towards the ends, where it would otherwise flatten a steep start."""
+    means = []
+    for i in range(len(values)):
+        radius = min(len(values) // 10, 6, i + 1, len(values) - i)
+        means.append(fmean(values[max(i - radius, 0) : i + radius + 1]))
+    return means

@@ -1,64 +1,62 @@
-"""Reads the folder of a run or of an evaluation. Another process may be writing there, so any file may be missing."""
+"""One view of a run and of a lone evaluation, which a report or a comparison treats as a run without stages."""
 
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from anabranch.errors import AnabranchError, check_version
+from anabranch.errors import AnabranchError
 from anabranch.evaluation.scores import Score
-from anabranch.storage import files
-
-_NEWEST = 1
+from anabranch.storage.evaluation_folder import EvaluationFolder
+from anabranch.storage.run_folder import BASE, RunFolder
 
 
 @dataclass(frozen=True)
-class Folder:
-    path: Path
+class RunView:
+    run: RunFolder
     recipe: dict[str, Any]
-    """As the run stored it; empty for an evaluation."""
     results: dict[str, list[Score]]
-    """The finished evaluations, in order."""
-    evaluations: dict[str, Path]
-    """The folder of each evaluation that has begun, in order."""
+    """The scores of each finished evaluation, in order. Evaluations during a stage are not among them."""
+    evaluations: dict[str, EvaluationFolder]
+    """Each evaluation that has begun, in order."""
+
+    @property
+    def path(self) -> Path:
+        return self.run.path
 
     @property
     def stages(self) -> list[dict[str, Any]]:
         return self.recipe.get("stage", [])
 
+    def stages_until(self, last: str) -> dict[str, dict[str, Any]]:
+        """The stages that made the model of stage `last`, by name."""
+        names = [stage["name"] for stage in self.stages]
+        count = names.index(last) + 1 if last in names else 0
+        return {stage["name"]: stage for stage in self.stages[:count]}
+
     def finished(self, stage: str) -> bool:
-        return (self.path / "stages" / stage).exists() or stage in self.results
+        return self.run.is_trained(stage) or stage in self.results
 
 
-def read_folder(given: str | Path) -> Folder:
+Folder = RunView
+
+
+def read_folder(given: str | Path) -> RunView:
     path = Path(given).expanduser().resolve()
+    run, evaluation = RunFolder(path), EvaluationFolder(path)
     if not path.is_dir():
         raise AnabranchError(f"{given} is not a folder. Name the folder of a run or of an evaluation.")
+    if not run.exists() and not evaluation.exists():
+        raise AnabranchError(f"{given} holds neither a run nor an evaluation.")
     try:
-        if (path / "run.json").exists():
-            return _read_run(path)
-        if (path / "evaluation.json").exists():
-            return _read_evaluation(path)
-    except (KeyError, TypeError, AttributeError, tomllib.TOMLDecodeError) as error:
+        if run.exists():
+            run.check_own()
+            recipe, rows = run.recipe(), run.results()
+            names = [BASE, *(stage["name"] for stage in recipe.get("stage", []))]
+            evaluations = {name: run.evaluation(name) for name in names if run.evaluation(name).exists()}
+        else:
+            evaluation.header()  # This refuses a later release's format.
+            recipe, rows, evaluations = {}, {path.name: evaluation.results()}, {path.name: evaluation}
+        results = {name: list(map(Score.from_row, own)) for name, own in rows.items() if own}
+    except (KeyError, TypeError, AttributeError) as error:
         raise AnabranchError(f"The recipe or the results in {given} are damaged: {error!r}") from None
-    raise AnabranchError(f"{given} holds neither a run nor an evaluation: it has no run.json or evaluation.json.")
-
-
-def _read_run(path: Path) -> Folder:
-    check_version(files.read_json(path / "run.json").get("version"), _NEWEST, path)
-    recipe = tomllib.loads(file.read_text("utf-8-sig")) if (file := path / "recipe.toml").exists() else {}
-    results: dict[str, list[Score]] = {}
-    for row in _result_rows(path):
-        results.setdefault(row["stage"], []).append(Score.from_row(row))
-    names = ["base", *(stage["name"] for stage in recipe.get("stage", []))]
-    return Folder(path, recipe, results, {name: own for name in names if (own := path / "evals" / name).is_dir()})
-
-
-def _read_evaluation(path: Path) -> Folder:
-    check_version(files.read_json(path / "evaluation.json").get("version"), _NEWEST, path)
-    scores = [Score.from_row(row) for row in _result_rows(path)]
-    return Folder(path, {}, {path.name: scores} if scores else {}, {path.name: path})
-
-
-def _result_rows(path: Path) -> list[dict[str, Any]]:
-    return files.read_json(file) if (file := path / "results.json").exists() else []
+    return RunView(run, recipe, results, evaluations)

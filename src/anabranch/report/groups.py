@@ -9,20 +9,23 @@ from typing import Any
 from anabranch.core.settings import INCIDENTAL_KEYS, Prompt, Sampling, suggest
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.scores import Score
-from anabranch.report.folders import Folder, read_folder
-from anabranch.storage import files
+from anabranch.report.folders import RunView, read_folder
+from anabranch.storage.evaluation_folder import EvaluationFolder
+from anabranch.storage.run_folder import RunFolder
 
 Location = str | Path
 _SEED_SUFFIX = re.compile(r"(?:[-_./ ]|\b)(?:seed|s)?[-_=]?\d*$")
 
 
 @dataclass(frozen=True)
-class Member:
+class ComparedEvaluation:
     """One finished evaluation, with the run that it belongs to, if any."""
 
     given: Path
-    folder: Folder
+    """The folder that the user named, which is the run's or the evaluation's."""
+    folder: RunView
     stage: str
+    evaluation: EvaluationFolder
     header: dict[str, Any]
 
     @property
@@ -30,39 +33,30 @@ class Member:
         return self.folder.results[self.stage]
 
     @property
-    def traces(self) -> Path:
-        return self.folder.evaluations[self.stage] / "traces.jsonl"
-
-    @property
     def seed(self) -> int:
         return self.folder.recipe.get("seed", self.header.get("sampling", {}).get("seed", 0))
 
     @property
     def protocol(self) -> dict[str, Any]:
-        """How it was sampled. The header leaves defaults out."""
+        """The prompt and the sampling, with the defaults that the header leaves out."""
         prompt = Prompt().model_dump() | self.header.get("prompt", {})
         sampling = Sampling().model_dump() | self.header.get("sampling", {})
         del sampling["seed"]
         return sampling | {f"prompt.{key}": value for key, value in prompt.items()}
 
     @property
-    def stages(self) -> list[dict[str, Any]]:
-        """Those that made the model."""
-        names = [stage["name"] for stage in self.folder.stages]
-        return self.folder.stages[: names.index(self.stage) + 1] if self.stage in names else []
-
-    @property
     def settings(self) -> dict[str, Any]:
         """What made this result, apart from the seed, under the keys that `--set` takes."""
         if not self.folder.recipe:
             return {"weights": self.header.get("model"), **self.protocol}
-        stages = {stage["name"]: stage for stage in self.stages}
+        stages = self.folder.stages_until(self.stage)
         return {"stages": list(stages)} | _flat(self.folder.recipe | {"stage": stages})
 
 
-def find_groups(
-    runs: Iterable[Location] | Mapping[str, Iterable[Location] | Location], stage: str | None
-) -> dict[str, list[Member]]:
+Groups = Mapping[str, Sequence[ComparedEvaluation]]
+
+
+def find_groups(runs: Iterable[Location] | Mapping[str, Iterable[Location] | Location], stage: str | None) -> Groups:
     if isinstance(runs, Mapping):
         groups = {name: _members(own, stage) for name, own in runs.items()}
     else:
@@ -72,7 +66,7 @@ def find_groups(
     return {name: sorted(members, key=lambda member: member.seed) for name, members in groups.items()}
 
 
-def find_baseline(groups: Mapping[str, Sequence[Member]], baseline: Location | None) -> str:
+def find_baseline(groups: Groups, baseline: Location | None) -> str:
     if baseline is None:
         return next(iter(groups))
     if str(baseline) in groups:
@@ -85,30 +79,34 @@ def find_baseline(groups: Mapping[str, Sequence[Member]], baseline: Location | N
     )
 
 
-def _members(locations: Iterable[Location] | Location, stage: str | None) -> list[Member]:
-    members = (_member(each, stage) for each in ([locations] if isinstance(locations, Location) else locations))
-    return list({member.traces: member for member in members}.values())
+def _members(locations: Iterable[Location] | Location, stage: str | None) -> list[ComparedEvaluation]:
+    if isinstance(locations, Location):
+        locations = [locations]
+    members = [_member(location, stage) for location in locations]
+    return list({member.evaluation.path: member for member in members}.values())
 
 
-def _member(location: Location, stage: str | None) -> Member:
+def _member(location: Location, stage: str | None) -> ComparedEvaluation:
     folder = read_folder(location)
     given = folder.path
     if not folder.results:
         raise AnabranchError(f"{location} has no finished evaluation to compare.")
-    if given.parent.name == "evals" and (given.parent.parent / "run.json").exists():
-        folder, stage = read_folder(given.parent.parent), given.name
+    owner = RunFolder(given.parent.parent)
+    if owner.exists() and owner.evaluation(given.name).path == given:
+        folder, stage = read_folder(owner.path), given.name
     elif stage is None or not folder.recipe:
         stage = list(folder.results)[-1]
     if stage not in folder.results:
         raise AnabranchError(f"{location} has no evaluation of a stage '{stage}'. {suggest(stage, folder.results)}")
-    if stage not in folder.evaluations or not (folder.evaluations[stage] / "traces.jsonl").exists():
+    evaluation = folder.evaluations.get(stage)
+    if not evaluation or not evaluation.traces.path.exists() or not evaluation.results():
         raise AnabranchError(f"{location} has lost the traces of its evaluation '{stage}', which a comparison needs.")
-    return Member(given, folder, stage, files.read_json(folder.evaluations[stage] / "evaluation.json"))
+    return ComparedEvaluation(given, folder, stage, evaluation, evaluation.header())
 
 
-def _by_seed(members: Sequence[Member]) -> dict[str, list[Member]]:
-    """A repeat of a seed is not a further seed, so it starts a group of its own."""
-    groups: list[list[Member]] = []
+def _by_seed(members: Sequence[ComparedEvaluation]) -> dict[str, list[ComparedEvaluation]]:
+    """Group the evaluations that differ only in seed. A repeat of a seed starts a group of its own."""
+    groups: list[list[ComparedEvaluation]] = []
     for member in members:
         for group in groups:
             if group[0].settings == member.settings and all(other.seed != member.seed for other in group):
@@ -116,14 +114,24 @@ def _by_seed(members: Sequence[Member]) -> dict[str, list[Member]]:
                 break
         else:
             groups.append([member])
-    paths = [member.folder.path for member in members]
+    return _named(groups)
+
+
+def _named(groups: Sequence[list[ComparedEvaluation]]) -> dict[str, list[ComparedEvaluation]]:
+    """A group gets a brief name, such as `kl` for `kl-seed0` and `kl-seed1`, unless another would get the same."""
+    paths = [member.folder.path for group in groups for member in group]
     short = short_names(paths)
-    names = [
-        _names([short[member.folder.path] for member in group], group[0].stage, len(set(paths)) < len(paths))
-        for group in groups
-    ]
-    briefs = [brief for brief, _ in names]
-    return {brief if briefs.count(brief) == 1 else full: g for (brief, full), g in zip(names, groups, strict=True)}
+    briefs, fulls = [], []
+    for group in groups:
+        runs = [short[member.folder.path] for member in group]
+        stems = {_SEED_SUFFIX.sub("", run) for run in runs}
+        stage = f" at {group[0].stage}" if len(set(paths)) < len(paths) else ""
+        full = runs[0] if len(runs) == 1 else f"{runs[0]} +{len(runs) - 1}"
+        brief = stems.pop() if len(stems) == 1 and len(runs) > 1 else full
+        briefs.append(brief + stage)
+        fulls.append(full + stage)
+    names = [brief if briefs.count(brief) == 1 else full for brief, full in zip(briefs, fulls, strict=True)]
+    return dict(zip(names, groups, strict=True))
 
 
 def short_names(paths: Sequence[Path]) -> dict[Path, str]:
@@ -133,20 +141,14 @@ def short_names(paths: Sequence[Path]) -> dict[Path, str]:
         for length in range(1, len(path.parts) + 1):
             ending = path.parts[-length:]
             names[path] = "/".join(ending)
-            if _SEED_SUFFIX.sub("", names[path]) and not any(p != path and p.parts[-length:] == ending for p in paths):
+            shared = any(other != path and other.parts[-length:] == ending for other in paths)
+            if not shared and _SEED_SUFFIX.sub("", names[path]):
                 break
     return names
 
 
-def _names(runs: Sequence[str], stage: str, with_stage: bool) -> tuple[str, str]:
-    """A brief name for a group, such as `kl` for `kl-seed0` and `kl-seed1`, and one that no other group can have."""
-    stems = {_SEED_SUFFIX.sub("", run) for run in runs}
-    full = runs[0] if len(runs) == 1 else f"{runs[0]} +{len(runs) - 1}"
-    brief = stems.pop() if len(stems) == 1 < len(runs) else full
-    return (f"{brief} at {stage}", f"{full} at {stage}") if with_stage else (brief, full)
-
-
 def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The settings that affect results, under dotted keys. A stage may have any name, even that of such a key."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
         if key not in (*INCIDENTAL_KEYS, "seed") or prefix == "stage.":

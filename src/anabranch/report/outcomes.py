@@ -1,86 +1,70 @@
 """What one evaluation did on each problem: its samples, and their mean or their vote."""
 
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Sequence
-from math import ceil, floor
 from statistics import fmean
 from typing import NamedTuple
 
-from anabranch.errors import AnabranchError
+import numpy as np
+
+from anabranch.core.trace import Trace
 from anabranch.evaluation import statistics
 from anabranch.grading import canonical
-from anabranch.report.groups import Member
-from anabranch.storage import files
-
-
-class Sample(NamedTuple):
-    number: int
-    correct: bool | None
-    extracted: str | None
-    parallel: bool
-    total_tokens: int
-    critical_tokens: int
+from anabranch.storage.evaluation_folder import EvaluationFolder
 
 
 class Outcome(NamedTuple):
     """What answering one problem once is worth, and what it costs."""
 
-    correct: float | None
+    accuracy: float
+    """NaN where the problem has no verdict."""
     parallel_ratio: float
     total_tokens: float
     critical_tokens: float
-    samples: int = 1
 
 
-def read_samples(member: Member) -> dict[str, dict[bytes, list[Sample]]]:
+class ScoredSample(NamedTuple):
+    number: int
+    extracted: str | None
+    outcome: Outcome
+
+
+def read_samples(evaluation: EvaluationFolder) -> dict[str, dict[bytes, list[ScoredSample]]]:
     """By benchmark and problem. A problem is known by its text and its gold, since ids are often row numbers."""
-    counts = {score.data: score.responses // score.problems for score in member.scores}
-    found: dict[str, dict[bytes, list[Sample]]] = {data: defaultdict(list) for data in counts}
-    try:
-        for row in files.read_lines(member.traces):
-            # An evaluation that was run again with fewer samples or benchmarks keeps its earlier traces.
-            if row["sample"] < counts.get(row["benchmark"], 0):
-                key = hashlib.blake2b(ascii((row["problem"], row["answer"])).encode(), digest_size=12).digest()
-                correct = None if row["verdict"] is None else row["verdict"] == "correct"
-                parallel = not set(row["grammar"]["tags"][:1]).isdisjoint(row["ids"])
-                tokens = row["total_tokens"], row["critical_tokens"]
-                found[row["benchmark"]][key].append(
-                    Sample(row["sample"], correct, row.get("extracted"), parallel, *tokens)
-                )
-    except KeyError as error:
-        raise AnabranchError(f"A trace in {member.traces} has no {error}.") from None
+    found: dict[str, dict[bytes, list[ScoredSample]]] = {}
+    for row in evaluation.scored_rows():
+        trace = Trace.from_row(row)
+        key = hashlib.blake2b(ascii((trace.problem, trace.answer)).encode(), digest_size=12).digest()
+        accuracy = math.nan if trace.verdict is None else trace.correct
+        outcome = Outcome(accuracy, bool(trace.spans), trace.total_tokens, trace.critical_tokens)
+        problems = found.setdefault(row["benchmark"], defaultdict(list))
+        problems[key].append(ScoredSample(trace.sample, trace.extracted, outcome))
     return found
 
 
-def mean_of(samples: Sequence[Sample]) -> Outcome:
-    alone = [Outcome(each.correct, each.parallel, each.total_tokens, each.critical_tokens) for each in samples]
-    return _mean(alone, [1.0] * len(samples), len(samples))
+def mean_of(samples: Sequence[ScoredSample]) -> Outcome:
+    return Outcome(*np.mean([each.outcome for each in samples], axis=0))
 
 
-def vote_of(samples: Sequence[Sample], voters: float) -> Outcome:
-    """The mean over votes of this many samples, which run side by side. 2.3 is 70% votes of two and 30% of three."""
+def vote_of(samples: Sequence[ScoredSample], voters: float) -> Outcome:
+    """The mean over votes of this many samples. For 2.3 voters, 70% of the votes have two and 30% have three."""
     ordered = sorted(samples, key=lambda each: each.number)
-    votes: list[Outcome] = []
-    weights: list[float] = []
-    for size, weight in ((floor(voters), 1 - voters % 1), (ceil(voters), voters % 1)):
-        panels = [ordered[at : at + size] for at in range(0, len(ordered) - size + 1, size)]
-        votes += map(_vote, panels)
-        weights += [weight / len(panels)] * len(panels)
-    return _mean(votes, weights, len(samples))
+    means = []
+    for size in (math.floor(voters), math.ceil(voters)):
+        starts = range(0, len(ordered) - size + 1, size)
+        means.append(np.mean([_vote(ordered[start : start + size]) for start in starts], axis=0))
+    return Outcome(*np.average(means, axis=0, weights=[1 - voters % 1, voters % 1]))
 
 
-def _vote(panel: Sequence[Sample]) -> Outcome:
-    ballots = [(canonical(each.extracted), bool(each.correct)) for each in panel if each.extracted is not None]
+def _vote(voters: Sequence[ScoredSample]) -> Outcome:
+    """The voters run side by side, so the critical path is that of the longest."""
+    ballots = [(canonical(each.extracted), each.outcome.accuracy == 1) for each in voters if each.extracted is not None]
+    outcomes = [each.outcome for each in voters]
     return Outcome(
-        None if panel[0].correct is None else statistics.vote(ballots),
-        fmean(each.parallel for each in panel),
-        sum(each.total_tokens for each in panel),
-        max(each.critical_tokens for each in panel),
+        accuracy=math.nan if math.isnan(outcomes[0].accuracy) else statistics.vote(ballots),
+        parallel_ratio=fmean(each.parallel_ratio for each in outcomes),
+        total_tokens=sum(each.total_tokens for each in outcomes),
+        critical_tokens=max(each.critical_tokens for each in outcomes),
     )
-
-
-def _mean(outcomes: Sequence[Outcome], weights: Sequence[float], samples: int) -> Outcome:
-    verdicts, *others, _ = zip(*outcomes, strict=True)
-    parallel, total, critical = (fmean(each, weights) for each in others)
-    return Outcome(None if None in verdicts else fmean(verdicts, weights), parallel, total, critical, samples)

@@ -1,4 +1,4 @@
-"""Fills a template and writes it as one file that needs no other, and that a browser lets fetch nothing."""
+"""Fills a template and writes it as a page that needs no other file, and whose policy forbids it to fetch any."""
 
 import base64
 import hashlib
@@ -8,36 +8,36 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 from markupsafe import Markup
 
-from anabranch.errors import AnabranchError
+from anabranch.data.row import counted
+from anabranch.evaluation.scores import with_average
+from anabranch.report import tables
 from anabranch.report.typeset import typeset, visible
 from anabranch.storage import files
+from anabranch.storage.outputs import check_page
 
 
 @cache
 def templates() -> Environment:
     environment = Environment(
         loader=PackageLoader("anabranch.report"),
-        autoescape=True,
+        autoescape=select_autoescape(),
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         finalize=lambda value: visible(value) if type(value) is str else value,
     )
     environment.filters["typeset"] = typeset
+    helpers = (counted, tables.estimate, tables.number, tables.percent, with_average)
+    environment.globals |= {helper.__name__: helper for helper in helpers}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment
 
 
-def check_page(out: Path) -> None:
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise AnabranchError(f"{out} would hold a web page. Give it the suffix .html.")
-    files.check_writable(out)
-
-
 def write_page(out: Path, template: str, **values: Any) -> Path:
+    check_page(out)
     own = resources.files("anabranch.report") / "templates"
     sources = [resources.files("plotly") / "package_data" / "plotly.min.js", own / "charts.js", own / "browser.js"]
     scripts = [Markup(source.read_text("utf-8")) for source in sources]
@@ -45,6 +45,6 @@ def write_page(out: Path, template: str, **values: Any) -> Path:
     digests = [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts]
     written = f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
     page = templates().get_template(template).render(scripts=scripts, digests=digests, written=written, **values)
-    with files.atomic(out) as draft:
-        draft.write_bytes(page.encode())
+    with files.atomic(out) as temporary:
+        temporary.write_bytes(page.encode())
     return out

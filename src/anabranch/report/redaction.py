@@ -13,7 +13,7 @@ _PROSE_KEYS = ("description", "prompt", "template", "system")
 
 
 def redacted(value: Any, key: str = "") -> Any:
-    """Settings in which a path keeps only its last name."""
+    """A copy of the settings in which secrets are withheld, and a path keeps only its last name."""
     if isinstance(value, Mapping):
         return {name: redacted(each, name) for name, each in value.items()}
     if isinstance(value, list):

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from anabranch.evaluation.scores import Score, average
+from anabranch.evaluation.scores import Score, with_average
 from anabranch.report.charts import SHARE, WHOLE_SHARE, Chart, colour, label, named_axis, titled
 from anabranch.report.curves import StageLog, curves
 
@@ -30,12 +30,9 @@ _DOTTED = {
     "time_step": ("time_sample", "spent on sampling"),
 }
 _FROM_ZERO = {"rangemode": "tozero", "exponentformat": "e"}
+_SHARE_FROM_ZERO = SHARE | {"rangemode": "tozero"}
 _AXES = dict.fromkeys(("accuracy", "parallel_ratio", "no_signal"), SHARE) | {"block_position": WHOLE_SHARE}
 _AXES |= dict.fromkeys(("total_tokens", "logprob_gap", "kl", "grad_norm", "time_step"), _FROM_ZERO)
-
-
-def overall(scores: Sequence[Score]) -> Score:
-    return scores[0] if len(scores) == 1 else average(scores)
 
 
 def evaluation_charts(results: Mapping[str, Sequence[Score]], colours: Mapping[str, str]) -> list[Chart]:
@@ -50,7 +47,7 @@ def training_charts(logs: dict[str, StageLog], colours: Mapping[str, str]) -> li
 
 
 def curve_chart(metric: str) -> Chart:
-    """Its titles and axes, with no curve yet."""
+    """A chart with the metric's titles and axes, and no curve yet."""
     return Chart(*CURVES[metric], titled("step"), {"hoverformat": ".4~g"} | _AXES.get(metric, {}))
 
 
@@ -67,7 +64,8 @@ def _metric(logs: dict[str, StageLog], metric: str, colours: Mapping[str, str]) 
         ends = {"tickvals": list(range(1, len(found) + 1)), "ticktext": [f"{steps:,}" for steps in lengths]}
         chart.x = titled("step, with each stage drawn equally wide", **ends)
     for stage, curve in found.items():
-        (chart.add_curve if worst else chart.add_noisy)(stage, colours[stage], curve)
+        add = chart.add_curve if worst else chart.add_noisy
+        add(stage, colours[stage], curve)
     if metric in _DOTTED:
         other, meaning = _DOTTED[metric]
         dotted = [curve for curve in curves(logs, other) if curve.stage in found]
@@ -82,7 +80,7 @@ def _metric(logs: dict[str, StageLog], metric: str, colours: Mapping[str, str]) 
 def _accuracy_and_usage(logs: dict[str, StageLog]) -> Chart:
     caption = "Whether accuracy follows the use of blocks, or outlasts it."
     chart = Chart("Accuracy and usage", caption, titled("step"), WHOLE_SHARE)
-    graded = {stage: log for stage, log in logs.items() if {"accuracy", "parallel_ratio"} <= log.columns.keys()}
+    graded = {stage: log for stage, log in logs.items() if {"accuracy", "parallel_ratio"} <= log.metrics.keys()}
     for metric, name, shade in (("accuracy", "accuracy", "ink"), ("parallel_ratio", "parallel ratio", "accent")):
         for curve in curves(graded, metric):
             chart.add_noisy(name, shade, curve)
@@ -91,9 +89,9 @@ def _accuracy_and_usage(logs: dict[str, StageLog]) -> Chart:
 
 
 def _by_stage(results: Mapping[str, Sequence[Score]], colours: Mapping[str, str]) -> Chart:
-    """With one benchmark the colours are the stages', and with several they tell the benchmarks apart."""
+    """With one benchmark each stage has its colour. With several, the colours tell the benchmarks apart."""
     caption = "On the evaluation's problems, with 95% intervals."
-    chart = Chart("Accuracy", caption, named_axis(list(results)), SHARE | {"rangemode": "tozero"})
+    chart = Chart("Accuracy", caption, named_axis(list(results)), _SHARE_FROM_ZERO)
     names = list(dict.fromkeys(score.data for scores in results.values() for score in scores if score.accuracy))
     for number, name in enumerate(names):
         found = {
@@ -116,10 +114,8 @@ def _by_stage(results: Mapping[str, Sequence[Score]], colours: Mapping[str, str]
 
 def _by_usage(results: Mapping[str, Sequence[Score]], colours: Mapping[str, str]) -> Chart:
     caption = "Each evaluation, by how often its responses branch."
-    chart = Chart(
-        "Accuracy against usage", caption, titled("parallel ratio", **WHOLE_SHARE), SHARE | {"rangemode": "tozero"}
-    )
-    scores = {stage: overall(scores) for stage, scores in results.items()}
+    chart = Chart("Accuracy against usage", caption, titled("parallel ratio", **WHOLE_SHARE), _SHARE_FROM_ZERO)
+    scores = {stage: with_average(scores)[-1] for stage, scores in results.items()}
     if any(score.parallel_ratio for score in scores.values()):
         for stage, score in scores.items():
             if score.accuracy:
@@ -140,10 +136,11 @@ def _by_length(results: Mapping[str, Sequence[Score]], colours: Mapping[str, str
         "Accuracy by length",
         f"Larger points hold more responses, and at least {_FEWEST_IN_A_BUCKET}.",
         titled("tokens, from each number up to its double", **named_axis([f"{low:,}" for low in lows])),
-        SHARE | {"rangemode": "tozero"},
+        _SHARE_FROM_ZERO,
     )
     for stage in results:
-        if counts := {low: shown[stage, low] for low in lows if (stage, low) in shown}:
+        counts = {low: shown[stage, low] for low in lows if (stage, low) in shown}
+        if counts:
             sizes = [round(4 + 9 * (count / sum(counts.values())) ** 0.5) for count in counts.values()]
             chart.legend[stage] = colours[stage]
             chart.data.append(

@@ -3,63 +3,61 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from anabranch.evaluation.scores import Score, average
+from anabranch.evaluation.scores import Score, with_average
 from anabranch.evaluation.statistics import Estimate
 
 
 class Cell(NamedTuple):
     text: str
     aside: str = ""
-    """An interval, set more quietly."""
+    """A note that is set in smaller type, such as an interval."""
     tone: str = ""
-    """`good` or `bad`."""
+    """`good` or `bad`, for a cell that is coloured."""
 
     def __str__(self) -> str:
         return f"{self.text} ({self.aside})" if self.aside else self.text
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     headers: list[str]
     rows: list[list[Cell]]
     labels: int
     """How many of the first columns hold words and not numbers."""
 
 
-def table(rows: Sequence[Mapping[str, Cell | str]], labels: int) -> Table:
+def table(rows: Sequence[Mapping[str, Cell | str]], labels: int) -> TextTable:
     """Each row maps the same headers to its cells. A column of numbers is left out where it is empty throughout."""
-    names = rows[0] if rows else ()
-    headers = [name for i, name in enumerate(names) if i < labels or any(str(row[name]) for row in rows)]
-    cells = [[Cell(cell) if isinstance(cell := row[name], str) else cell for name in headers] for row in rows]
-    return Table(headers, cells, labels)
+    names = list(rows[0]) if rows else []
+    headers = names[:labels] + [name for name in names[labels:] if any(str(row[name]) for row in rows)]
+    return TextTable(headers, [[_cell(row[name]) for name in headers] for row in rows], labels)
 
 
-def results_table(results: Mapping[str, Sequence[Score]]) -> Table:
-    rows: list[dict[str, Cell | str]] = []
+def results_table(results: Mapping[str, Sequence[Score]]) -> TextTable:
     ks = {score.k for scores in results.values() for score in scores if score.k and score.k > 1}
-    one_k = len(ks) == 1
-    for stage, scores in results.items():
-        for score in [*scores, average(scores)] if len(scores) > 1 else scores:
-            several = score.responses > score.problems
-            passes = estimate(score.pass_at_k if several and (score.k in ks or not one_k) else None).text
-            rows.append(
-                {
-                    "stage": stage,
-                    "data": score.data,
-                    "problems × samples": f"{score.problems} × {score.responses / score.problems:.3g}",
-                    "accuracy": estimate(score.accuracy),
-                    f"pass@{min(ks) if one_k else 'k'}": Cell(
-                        passes, f"k = {score.k}" if passes and score.k and not one_k else ""
-                    ),
-                    "majority": estimate(score.majority if several else None).text,
-                    "reward": number(score.reward, 3),
-                    "parallel": percent(score.parallel_ratio),
-                    "no answer": percent(score.no_answer),
-                    "cut short": percent(score.truncated),
-                    "tokens": number(score.total_tokens),
-                    "critical path": number(score.critical_tokens),
-                }
-            )
+    common_k = ks.pop() if len(ks) == 1 else None
+    rows: list[dict[str, Cell | str]] = [
+        {
+            "stage": stage,
+            "data": score.data,
+            "problems × samples": size(score),
+            "accuracy": estimate(score.accuracy),
+            f"pass@{common_k or 'k'}": _pass_at_k(score, common_k),
+            "majority": estimate(score.majority).text if score.responses > score.problems else "",
+            "reward": number(score.reward, 3),
+            "parallel": percent(score.parallel_ratio),
+            "no answer": percent(score.no_answer),
+            "cut short": percent(score.truncated),
+            "tokens": number(score.total_tokens),
+            "critical path": number(score.critical_tokens),
+        }
+        for stage, scores in results.items()
+        for score in with_average(scores)
+    ]
     return table(rows, labels=2)
+
+
+def size(score: Score) -> str:
+    return f"{score.problems} × {score.responses / score.problems:.3g}"
 
 
 def estimate(share: Estimate | None) -> Cell:
@@ -74,5 +72,12 @@ def number(value: float | None, digits: int = 0) -> str:
     return "" if value is None else f"{value:,.{digits}f}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def _cell(content: Cell | str) -> Cell:
+    return Cell(content) if isinstance(content, str) else content
+
+
+def _pass_at_k(score: Score, common_k: int | None) -> Cell:
+    """A cell names its own k unless the column's header does."""
+    if not score.pass_at_k or score.responses == score.problems or common_k not in (None, score.k):
+        return Cell("")
+    return Cell(percent(score.pass_at_k.value), f"k = {score.k}" if score.k and not common_k else "")

@@ -1,11 +1,10 @@
-"""A model's words as HTML, with their LaTeX as MathML. Nothing in them can become markup of its own."""
+"""Turns a model's words into HTML, and their LaTeX into MathML. Nothing in them can become markup of its own."""
 
 import html
 import re
 from functools import lru_cache
 from xml.etree.ElementTree import Element
 
-from latex2mathml.converter import convert_to_element
 from markupsafe import Markup
 
 # Control characters, those that turn the direction of text, and halves of surrogate pairs.
@@ -40,21 +39,32 @@ def visible(text: str) -> str:
     return _HIDDEN.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}…"
+
+
 def typeset(text: str) -> Markup:
     text = text.replace("\r\n", "\n").strip()
-    pieces, done = [], 0
+    pieces = []
+    done = 0
     for match in _MATHS.finditer(text):
         kind = str(match.lastgroup)
-        if formula := _formula(match[kind], kind in _DISPLAYED):
+        displayed = kind in _DISPLAYED
+        formula = _formula(match[kind], displayed)
+        if formula:
             before = text[done : match.start()]
-            pieces += [_escaped(before.rstrip() if kind in _DISPLAYED else before), formula]
-            done = match.end() + (kind in _DISPLAYED and text.startswith("\n", match.end()))
+            pieces += [_escaped(before.rstrip() if displayed else before), formula]
+            done = match.end()
+            if displayed and text.startswith("\n", done):  # A displayed formula ends its line already.
+                done += 1
     return Markup("".join([*pieces, _escaped(text[done:])]))
 
 
 @lru_cache(maxsize=4096)
 def _formula(latex: str, displayed: bool) -> str | None:
-    """None where the LaTeX is better shown as it was written."""
+    """The formula as MathML, or None where its LaTeX is better shown as it was written."""
+    from latex2mathml.converter import convert_to_element
+
     if not latex.strip() or _DEFINITION.search(latex) or _HIDDEN.search(latex):
         return None
     # The converter knows `aligned` by its other name, and drops what follows a bare per cent sign.
