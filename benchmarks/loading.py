@@ -35,7 +35,7 @@ def multiply(source: Path, out: Path, times: int) -> None:
 
 
 def measure(arguments: list[str]) -> tuple[float, float, float]:
-    """Wall seconds, CPU seconds and peak megabytes."""
+    """Return the wall seconds, CPU seconds and peak megabytes."""
     started = time.perf_counter()
     child = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)

@@ -122,3 +122,22 @@ def test_the_papers_demonstrations_come_from_the_cleaned_column(real_data):
     assert len(others) == 340
     assert first.response == first.extra["extra_info"]["answer"]
     assert first.messages[0]["content"].endswith(f"Problem: {first.text}")
+
+
+def test_convert_replaces_only_its_own_output(cli, file, tmp_path):
+    out, notes = tmp_path / "out.jsonl", tmp_path / "notes.jsonl"
+    assert cli("data", "convert", file, "--out", out)[0] == 0
+    assert cli("data", "convert", file, "--out", out, "--limit", 1)[0] == 0
+    assert len(out.read_bytes().splitlines()) == 1
+    notes.write_text('{"note": "mine"}\n')
+    code, _, err = cli("data", "convert", file, "--out", notes)
+    assert (code, notes.read_text()) == (2, '{"note": "mine"}\n')
+    assert "notes.jsonl exists" in err
+
+
+@pytest.mark.parametrize("name", ["set.jsonl", "new.jsonl", "deeper/new.jsonl"])
+def test_convert_does_not_write_into_the_folder_that_it_reads(cli, file, tmp_path, name):
+    before = file.read_bytes()
+    code, _, err = cli("data", "convert", tmp_path, "--out", tmp_path / name)
+    assert (code, list(tmp_path.iterdir()), file.read_bytes()) == (2, [file], before)
+    assert "inside the source" in err

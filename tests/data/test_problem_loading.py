@@ -6,7 +6,7 @@ import pytest
 
 from anabranch.core.problem import Problem
 from anabranch.data import Data, load_demonstrations, load_problems, read_problems
-from anabranch.data.overlap import Overlap
+from anabranch.data.overlap import NearDuplicateIndex
 from anabranch.errors import AnabranchError
 
 STORY = (
@@ -116,7 +116,7 @@ def test_evaluation_problems_draw_a_warning_or_are_removed(load, caplog):
     ],
 )
 def test_near_duplicates(text, repeats):
-    assert Overlap(["Unrelated.", STORY]).matches(text) == ([1] if repeats else [])
+    assert NearDuplicateIndex(["Unrelated.", STORY]).matches(text) == ([1] if repeats else [])
 
 
 @pytest.mark.parametrize(
@@ -125,5 +125,5 @@ def test_near_duplicates(text, repeats):
 def test_generated_problems_that_differ_in_a_number_or_in_order_are_distinct(template):
     everything = [template.format(*terms) for terms in product((1, 2, 3, 11, 12, 23), repeat=3)]
     for held in (everything[::5], everything[7:9]):
-        overlap = Overlap(held)
+        overlap = NearDuplicateIndex(held)
         assert [text for text in everything if overlap.matches(text)] == held

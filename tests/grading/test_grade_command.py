@@ -3,6 +3,9 @@ from itertools import pairwise
 
 import pytest
 
+from anabranch import grade_file
+from anabranch.data import load_problems
+
 
 def write(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -77,3 +80,27 @@ def test_math500_golds_match_themselves_and_not_their_neighbours(cli, tmp_path, 
     assert cli("grade", file, "--out", tmp_path / "out.jsonl")[0] == 0
     verdicts = [row["verdict"] for row in read(tmp_path / "out.jsonl")]
     assert verdicts == ["correct" if gold in (ours, f"x={ours}") else "wrong" for ours, gold in pairs]
+
+
+@pytest.mark.parametrize("out", ["in.csv", "other.csv", "notes.jsonl", "model.safetensors"])
+def test_grading_replaces_no_file_of_another_kind(cli, tmp_path, out):
+    (tmp_path / "in.csv").write_text("response,gold\nFinal Answer: 3,4\n")
+    write(tmp_path / "notes.jsonl", [{"note": "mine"}])
+    (tmp_path / "model.safetensors").write_bytes(bytes(range(256)))
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    assert cli("grade", tmp_path / "in.csv", "--out", tmp_path / out)[0] == 2
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_an_earlier_output_is_replaced(cli, tmp_path):
+    for gold, verdict in (("1", "correct"), ("2", "wrong")):
+        file = write(tmp_path / "in.jsonl", [{"response": "A: 1", "gold": gold}])
+        assert cli("grade", file, "--out", tmp_path / "out.jsonl")[0] == 0
+        assert read(tmp_path / "out.jsonl")[0]["verdict"] == verdict
+
+
+@pytest.mark.parametrize("gold", ["6", 6.0, "2*3\n#### 6", r"So $\boxed{6}$.", "Final Answer: 6", "<answer>6</answer>"])
+def test_the_loader_and_grade_read_a_gold_in_one_way(tmp_path, gold):
+    file = write(tmp_path / "in.jsonl", [{"problem": "Q", "response": "A: 6", "answer": gold}])
+    assert load_problems(file)[0].answer == "6"
+    assert grade_file(file, tmp_path / "out.jsonl")["correct"] == 1

@@ -34,7 +34,8 @@ def inspect(
         print(json.dumps(asdict(report), indent=2))
         return
     for title, value in _table(report):
-        print(f"{title:<22} {value}".rstrip().encode(errors="backslashreplace").decode())
+        line = f"{title:<22} {value}".rstrip()
+        print(line.encode(errors="backslashreplace").decode())  # Damaged text may hold half a surrogate pair.
 
 
 @app.command()
@@ -51,9 +52,10 @@ def convert(
     """Write a data set as JSON Lines of id, problem, answer and response."""
     from anabranch import data
     from anabranch.core.progress import log
+    from anabranch.data.row import counted
 
     rows = data.convert(reading.data(source), out, distinct=distinct)
-    log.info(f"Wrote {rows:,} row{'s' * (rows != 1)} to {out}.")
+    log.info(f"Wrote {counted(rows, 'row')} to {out}.")
 
 
 app.command()(coldstart.check)
@@ -84,7 +86,9 @@ def _table(report: "Inspection") -> Iterator[tuple[str, str]]:
         "Missing golds": report.missing_golds,
         "Unreadable golds": report.unreadable_golds,
         "Conflicting golds": report.conflicting_golds,
-    } | {kind.replace("_", " ").capitalize(): finding for kind, finding in report.damaged.items()}
+    }
+    for kind, finding in report.damaged.items():
+        findings[kind.replace("_", " ").capitalize()] = finding
     for title, finding in findings.items():
         yield title, f"{finding.count:,}"
         yield from (("", f"  {example}") for example in finding.examples[:3])

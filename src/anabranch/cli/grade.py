@@ -22,7 +22,7 @@ def grade(
     counts = grade_file(file, out, workers=workers, timeout=TIMEOUT if timeout is None else timeout)
     rows = sum(counts.values())
     if as_json:
-        print(json.dumps(dict([("rows", rows), *counts.items()]), indent=2))
+        print(json.dumps({"rows": rows, **counts}, indent=2))
         return
     for verdict, count in counts.items():
         print(f"{verdict:<10} {count:>9,} {count / rows:>7.1%}")

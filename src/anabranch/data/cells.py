@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Collection, Mapping
 from decimal import Decimal
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 from anabranch.data.row import SPACE, Row
@@ -25,33 +25,38 @@ def fold(name: object) -> str:
 
 
 class Cells:
+    """One row's values, by column name."""
+
     def __init__(self, row: Row) -> None:
         self.values, self.where = row
-        self.keys: dict[str, list[str]] = {}
+        self.spellings: dict[str, list[str]] = {}
         for key in self.values:
-            self.keys.setdefault(fold(key), []).append(key)
+            self.spellings.setdefault(fold(key), []).append(key)
+
+    @property
+    def names(self) -> str:
+        return ", ".join(map(str, self.values))[:300] or "none"
 
     def get(self, name: str, named: Collection[str] = ()) -> tuple[str, Any]:
-        """The column as the row spells it, and its value or MISSING. `named` settles a tie between spellings."""
-        if keys := self.keys.get(fold(name)):
-            key, *twins = [key for key in keys if key in named] or keys
-            if name in named and name in keys:
-                key, twins = name, []
-            for twin in twins:
-                if scalar(self.values[twin]) != scalar(self.values[key]):
-                    raise AnabranchError(
-                        f"{self.where}: the columns '{key}' and '{twin}' differ, and either could be '{name}'. "
-                        "Rename one, or name the right one with its flag."
-                    )
-            return key, self.values[key]
-        value: Any = self.values
-        for part in name.split("."):
-            value = _inside(value, part)
-        return name, value
+        """Return the column as the row spells it, and its value or MISSING. A spelling in `named` wins a tie."""
+        keys = self.spellings.get(fold(name))
+        if not keys:
+            is_path = "." in name and fold(name.partition(".")[0]) in self.spellings
+            return name, reduce(_inside, name.split("."), self.values) if is_path else MISSING
+        if name in named and name in keys:
+            return name, self.values[name]
+        key, *others = [key for key in keys if key in named] or keys
+        for other in others:
+            if scalar(self.values[other]) != scalar(self.values[key]):
+                raise AnabranchError(
+                    f"{self.where}: the columns '{key}' and '{other}' differ, and either could be '{name}'. "
+                    "Rename one, or name the right one with its flag."
+                )
+        return key, self.values[key]
 
 
 def scalar(value: Any) -> str | None:
-    """A single value as a person would write it: 27.0 is 27, and 1e-07 is 0.0000001. None for anything else."""
+    """Write a single value as a person would: 27.0 is 27, and 1e-07 is 0.0000001. Return None for anything else."""
     if isinstance(value, str):
         return value.strip(SPACE) or None
     value = _parsed(value)
@@ -69,14 +74,15 @@ def is_nested(value: Any) -> bool:
 
 
 def chat(value: Any, where: str) -> Messages | None:
-    """The messages that a value holds, in OpenAI's or ShareGPT's layout, or None if it is no chat."""
+    """Return the messages that a value holds, in OpenAI's or ShareGPT's layout, or None if it is not a chat."""
     turns = _parsed(value)
     if not (isinstance(turns, list | tuple) and turns and all(isinstance(turn, Mapping) for turn in turns)):
         return None
     messages = []
     for turn in turns:
         fields = {fold(key): inner for key, inner in turn.items()}
-        role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value")) or ""
+        role = fields.get("role", fields.get("from"))
+        content = fields.get("content", fields.get("value")) or ""
         if not isinstance(role, str):
             return None
         if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("text") for part in content):
@@ -99,7 +105,7 @@ def _inside(value: Any, part: str) -> Any:
 
 
 def _parsed(value: Any) -> Any:
-    """The list or object that a JSON string or a NumPy array stands for."""
+    """Return the list or object that a JSON string or a NumPy array stands for."""
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else value
     try:

@@ -9,7 +9,7 @@ from typing import IO, cast
 
 from anabranch.core.progress import log
 from anabranch.data.json_rows import read_json
-from anabranch.data.row import MAX_ROW_CHARACTERS, Row
+from anabranch.data.row import MAX_ROW_CHARACTERS, Row, check_size
 from anabranch.data.tables import read_table
 from anabranch.errors import AnabranchError
 
@@ -73,8 +73,8 @@ def _read_arrow(file: IO[bytes], path: Path, suffix: str) -> Iterator[Row]:
         for batch in batches:
             for index, values in enumerate(batch.to_pylist()):
                 number += 1
-                if batch.nbytes > MAX_ROW_CHARACTERS and batch.slice(index, 1).nbytes > MAX_ROW_CHARACTERS:
-                    raise AnabranchError(f"{path}, row {number}: a row may hold {MAX_ROW_CHARACTERS:,} bytes at most.")
+                if batch.nbytes > MAX_ROW_CHARACTERS:
+                    check_size(batch.slice(index, 1).nbytes, f"{path}, row {number}", "bytes")
                 yield Row(values, f"{path}, row {number}")
     except pyarrow.ArrowException as error:
         raise AnabranchError(f"{path} is not a readable {suffix[1:].title()} file: {error}") from None

@@ -8,11 +8,13 @@ from typing import Any, get_args
 
 from anabranch.core.markup import for_grading
 from anabranch.data.cells import MISSING, Cells, is_nested, scalar
+from anabranch.data.columns import RowRoles
 from anabranch.data.row import Row
 from anabranch.data.sources import read_rows
 from anabranch.errors import AnabranchError
-from anabranch.grading import Grade, Grader, Verdict, extract, gold_fault
+from anabranch.grading import Grade, Grader, Verdict, gold_fault
 from anabranch.grading.grader import TIMEOUT
+from anabranch.storage import outputs
 from anabranch.storage.files import write_lines
 
 # Enough that the workers stay busy behind a slow answer, and few enough that a file of any size streams.
@@ -23,10 +25,12 @@ def grade_file(
     source: str | Path, out: str | Path, *, workers: int | None = None, timeout: float = TIMEOUT
 ) -> dict[Verdict, int]:
     """Write each row to `out` as JSON Lines, in order, with `extracted` and `verdict`, and count the verdicts."""
+    outputs.check_output(Path(out), outputs.GRADED, source)
     counts: dict[Verdict, int] = dict.fromkeys(get_args(Verdict), 0)
 
     def graded(grader: Grader) -> Iterator[dict[str, Any]]:
-        for row, (verdict, extracted) in _in_order(read_rows(str(source)), grader):
+        for row, future in _in_order(read_rows(source), grader):
+            verdict, extracted = future.result()
             counts[verdict] += 1
             yield row.values | {"extracted": extracted, "verdict": verdict}
         if not any(counts.values()):
@@ -37,46 +41,39 @@ def grade_file(
     return counts
 
 
-def _in_order(rows: Iterable[Row], grader: Grader) -> Iterator[tuple[Row, Grade]]:
+def as_written(response: str, cells: Cells) -> str:
+    """Return a row's response as the grader reads it, using the prefill and tag names that a trace records."""
+    prefill = cells.get("prefill")[1]
+    names = cells.get("tag_names")[1]
+    return for_grading(response, prefill if isinstance(prefill, str) else "", names if isinstance(names, dict) else {})
+
+
+def _in_order(rows: Iterable[Row], grader: Grader) -> Iterator[tuple[Row, Future[Grade]]]:
     waiting: deque[tuple[Row, Future[Grade]]] = deque()
     for row in rows:
         cells = Cells(row)
         waiting.append((row, grader.submit(_response(cells), _gold(cells))))
         while waiting and (waiting[0][1].done() or len(waiting) > _ROWS_AHEAD):
-            first, grade = waiting.popleft()
-            yield first, grade.result()
-    for row, grade in waiting:
-        yield row, grade.result()
+            yield waiting.popleft()
+    yield from waiting
 
 
 def _response(cells: Cells) -> str:
-    column, value = _column(cells, "response", "text")
-    if is_nested(value):
-        raise AnabranchError(f"{cells.where}: '{column}' is not text. Give each response a row of its own.")
-    return as_written(value if isinstance(value, str) else scalar(value) or "", cells)
-
-
-def as_written(response: str, cells: Cells) -> str:
-    """A row's response, with what a trace records about how to read it."""
-    (_, prefill), (_, names) = cells.get("prefill"), cells.get("tag_names")
-    return for_grading(response, prefill if isinstance(prefill, str) else "", names if isinstance(names, dict) else {})
+    for column, value in map(cells.get, ("response", "text")):
+        if is_nested(value):
+            raise AnabranchError(f"{cells.where}: '{column}' is not text. Give each response a row of its own.")
+        if value is not MISSING:
+            return as_written(value if isinstance(value, str) else scalar(value) or "", cells)
+    raise AnabranchError(f"{cells.where}: there is no 'response' or 'text' column. The columns are: {cells.names}")
 
 
 def _gold(cells: Cells) -> str:
-    column, value = _column(cells, "gold", "answer")
-    gold = scalar(value) or ""
-    if "####" in gold:
-        gold = gold.rpartition("####")[2].strip()
-    elif "\\boxed" in gold:
-        gold = extract(gold) or gold
-    if fault := "it is not a single value" if is_nested(value) and not gold else gold_fault(gold):
+    roles = RowRoles(cells, named={})
+    gold = roles.answer()
+    if "answer" not in roles.taken:
+        raise AnabranchError(f"{cells.where}: there is no 'gold' or 'answer' column. The columns are: {cells.names}")
+    column, value = cells.get(roles.taken["answer"])
+    fault = "it is not a single value" if gold is None and is_nested(value) else gold_fault(gold or "")
+    if gold is None or fault:
         raise AnabranchError(f"{cells.where}: the gold {value!r:.60} in '{column}' is unreadable: {fault}.")
     return gold
-
-
-def _column(cells: Cells, name: str, other: str) -> tuple[str, Any]:
-    for column, value in map(cells.get, (name, other)):
-        if value is not MISSING:
-            return column, value
-    found = ", ".join(map(str, cells.values))
-    raise AnabranchError(f"{cells.where}: there is no '{name}' or '{other}' column. The columns are: {found:.300}")

@@ -15,7 +15,7 @@ def read_hub(hub: HubSet, splits: Sequence[str], *, strict: bool, stream: bool, 
         import datasets
 
         loaded = datasets.load_dataset(hub.id, hub.config, data_files=hub.files, streaming=stream)
-        split = next((split for split in splits if split in loaded), None)
+        split = next((wanted for wanted in splits if wanted in loaded), None)
         if split is None:
             if strict or len(loaded) != 1:
                 raise AnabranchError(

@@ -9,14 +9,13 @@ from itertools import islice
 
 from anabranch.core.problem import Problem
 from anabranch.data.loading import load_problems
-from anabranch.data.overlap import Overlap
-from anabranch.data.reader import Reader, conflict, fingerprint, has_earlier_turns
-from anabranch.data.settings import Data
-from anabranch.data.sources import Source
+from anabranch.data.overlap import NearDuplicateIndex
+from anabranch.data.reader import EMPTY, Reader, fingerprint, golds_conflict, has_earlier_turns
+from anabranch.data.settings import Data, Source
 from anabranch.grading import gold_fault
 
 _EXAMPLES = 5
-# Mostly what is left of \boxed, \times, \right and the like where a backslash was read as an escape.
+# These are what is left of \boxed, \times, \right and the like where a backslash was read as an escape.
 _ESCAPED = re.compile(
     r"[\x01-\x08\v\x0e-\x1f]|\f(?!rac)|\t(?:imes|heta|ext|an|riangle|frac)\b|\r(?:ight|ho|angle|floor|ceil)"
 )
@@ -34,7 +33,7 @@ DAMAGE: dict[str, Callable[[Problem], object]] = {
 class Finding:
     count: int = 0
     examples: list[str] = field(default_factory=list)
-    """Where the first few are."""
+    """The places of the first few."""
 
     def add(self, where: str) -> None:
         self.count += 1
@@ -44,7 +43,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Lengths:
-    """In characters."""
+    """The spread of a text's length, in characters."""
 
     min: int
     median: int
@@ -53,7 +52,7 @@ class Lengths:
 
 
 @dataclass(frozen=True)
-class Size:
+class BenchmarkSize:
     rows: int
     distinct: int
 
@@ -86,13 +85,13 @@ class Inspection:
     columns: dict[str, list[str]] = field(default_factory=dict)
     """The columns that each role was read from."""
     other_columns: list[str] = field(default_factory=list)
-    benchmarks: dict[str, Size] = field(default_factory=dict)
+    benchmarks: dict[str, BenchmarkSize] = field(default_factory=dict)
     lengths: dict[str, Lengths] = field(default_factory=dict)
     empty_problems: Finding = field(default_factory=Finding)
     missing_golds: Finding = field(default_factory=Finding)
     unreadable_golds: Finding = field(default_factory=Finding)
     conflicting_golds: Finding = field(default_factory=Finding)
-    """Counts problems, where the other findings count rows."""
+    """This counts problems, while the other findings count rows."""
     damaged: dict[str, Finding] = field(default_factory=lambda: {kind: Finding() for kind in DAMAGE})
     against: list[Contamination] = field(default_factory=list)
 
@@ -101,7 +100,7 @@ def inspect(data: Data | Source, *, against: Sequence[Data | Source] = ()) -> In
     """Count rows, repeats and faults, and look for the problems of the evaluation sets in `against`."""
     reader = Reader(data)
     report = Inspection(reader.data.label)
-    searches = [_Search(Data.parse(evaluation)) for evaluation in against]
+    searches = [_ContaminationSearch(Data.parse(evaluation)) for evaluation in against]
     golds: dict[tuple[str | None, bytes], str | None] = {}
     conflicts = set()
     rows: Counter[str | None] = Counter()
@@ -113,7 +112,7 @@ def inspect(data: Data | Source, *, against: Sequence[Data | Source] = ()) -> In
                 search.look_at(problem, where)
         if golds.get(key) is None:
             golds[key] = problem.answer
-        elif key not in conflicts and conflict(golds[key], problem.answer):
+        elif key not in conflicts and golds_conflict(golds[key], problem.answer):
             conflicts.add(key)
             report.conflicting_golds.add(f"{where}: {problem.answer!r:.40} after {golds[key]!r:.40}")
         rows[problem.benchmark] += 1
@@ -122,14 +121,16 @@ def inspect(data: Data | Source, *, against: Sequence[Data | Source] = ()) -> In
                 lengths[part].append(len(text))
         _note_faults(report, problem, where)
     reader.finish()
-    for where in reader.empty:
+    for where in reader.warnings[EMPTY]:
         report.empty_problems.add(where)
     distinct = Counter(benchmark for benchmark, _ in golds)
-    report.rows, report.distinct, report.duplicates = reader.count, len(golds), rows.total() - len(golds)
+    report.rows = reader.count
+    report.distinct = len(golds)
+    report.duplicates = rows.total() - len(golds)
     report.columns = {role: list(used) for role, used in reader.columns.used.items() if used}
     used = {column for columns in report.columns.values() for column in columns}
     report.other_columns = [column for column in reader.columns.found if column not in used]
-    report.benchmarks = {name: Size(count, distinct[name]) for name, count in rows.items() if name is not None}
+    report.benchmarks = {name: BenchmarkSize(count, distinct[name]) for name, count in rows.items() if name is not None}
     report.lengths = {part: _spread(sorted(values)) for part, values in lengths.items()}
     report.against = [search.result for search in searches]
     return report
@@ -151,20 +152,23 @@ def _spread(ordered: Sequence[int]) -> Lengths:
     return Lengths(ordered[0], ordered[len(ordered) // 2], ordered[len(ordered) * 95 // 100], ordered[-1])
 
 
-class _Search:
-    """Looks for one evaluation set."""
+class _ContaminationSearch:
+    """Looks for the problems of one evaluation set."""
 
     def __init__(self, evaluation: Data) -> None:
         self.problems = load_problems(evaluation, need_answer=False)
-        self.overlap = Overlap([problem.text for problem in self.problems])
+        self.index = NearDuplicateIndex([problem.text for problem in self.problems])
         self.result = Contamination(evaluation.label, len(self.problems))
         self.found: set[int] = set()
         self.verbatim: set[int] = set()
 
     def look_at(self, problem: Problem, where: str) -> None:
-        if matches := self.overlap.matches(problem.text):
-            self.found.update(matches)
-            text = " ".join(problem.text.split())
-            self.verbatim.update(index for index in matches if " ".join(self.problems[index].text.split()) in text)
-            self.result.found, self.result.verbatim = len(self.found), len(self.verbatim)
+        matches = self.index.matches(problem.text)
+        for index in matches:
+            self.found.add(index)
+            if " ".join(self.problems[index].text.split()) in " ".join(problem.text.split()):
+                self.verbatim.add(index)
+        if matches:
+            self.result.found = len(self.found)
+            self.result.verbatim = len(self.verbatim)
             self.result.near_duplicates.add(f"{where} repeats id {self.problems[matches[0]].id}")

@@ -1,143 +1,116 @@
-"""JSON Lines and JSON. One scanner reads both, since people give either suffix to either layout."""
+"""JSON Lines and JSON, which `json` decodes one row at a time. People give either suffix to either layout.
+
+`ijson` would stream a list too, but it refuses the NaN that Python writes for a missing value, and it counts no lines.
+"""
 
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import IO, Any
 
-from anabranch.data.row import MAX_DEPTH, MAX_ROW_CHARACTERS, Row
+from anabranch.data.row import MAX_DEPTH, Row, check_size
 from anabranch.errors import AnabranchError
 
 _CHUNK = 1 << 20
-_CONTENT = re.compile(r"[^\s\ufeff\x1a]")
+# Files that were joined have byte-order marks between rows, and some Windows programs end a file with Ctrl-Z.
+_BETWEEN_ROWS = re.compile(r"[\s,\[\]\ufeff\x1a]*")
 _WRAPPERS = {"data", "rows", "records", "items", "examples", "problems", "questions", "train", "test"}
+_TOO_DEEP = f"values may be nested {MAX_DEPTH} deep at most"
 
 
 def read_json(file: IO[str], name: str) -> Iterator[Row]:
     """Read objects that follow one another, a list of them, or one object around such a list."""
-    scanner = _Scanner(file, name)
-    while scanner.peek():
-        if scanner.peek() == "[":
-            yield from scanner.listed()
-            continue
-        row = scanner.row()
-        lists = [key for key, value in row.values.items() if key.lower() in _WRAPPERS and _is_rows(value)]
-        alone = scanner.rows == 1 and not scanner.peek()
-        if not (lists and alone):
-            yield row
-        elif len(lists) > 1:
-            raise AnabranchError(f"{name} holds several lists of rows ({', '.join(lists)}). Save each in its own file.")
-        else:
-            yield from (Row(values, f"{name}, row {number}") for number, values in enumerate(row.values[lists[0]], 1))
+    rows = _objects(file, name)
+    first = list(islice(rows, 2))
+    if len(first) == 1:
+        first = _unwrap(first[0], name)
+    return chain(first, rows)
+
+
+def _objects(file: IO[str], name: str) -> Iterator[Row]:
+    text, end, line = "", 0, 1
+    count = open_lists = 0
+    while True:
+        gap = _BETWEEN_ROWS.match(text, end)[0]  # type: ignore[index]
+        start = end + len(gap)
+        line_of_row = line + gap.count("\n")
+        where = f"{name}, line {line_of_row}"
+        try:
+            values, next_end = _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # No token spans lines, so an error on the last line that was read may only mean that the row goes on.
+            if text.find("\n", error.pos) < 0:
+                check_size(len(text) - end, where)
+                if more := file.read(max(_CHUNK, len(text) - end)):
+                    text, end = text[end:] + more, 0
+                    continue
+            if start == len(text):
+                break
+            raise _invalid(error, start, line_of_row, where) from None
+        except RecursionError:
+            raise AnabranchError(f"{where}: {_TOO_DEEP}.") from None
+        except ValueError as error:
+            raise AnabranchError(f"{where}: {error}.") from None
+        if open_lists and not gap.strip():
+            raise AnabranchError(f"{where}: a comma or ] must follow row {count}.")
+        if not isinstance(values, dict):
+            raise _not_an_object(text, start, where)
+        check_size(next_end - start, where)
+        if _is_too_deep(values):
+            raise AnabranchError(f"{where}: {_TOO_DEEP}.")
+        count += 1
+        open_lists += gap.count("[") - gap.count("]")
+        # A whole list is often on one line.
+        yield Row(values, f"{where} (row {count})" if open_lists else where)
+        line += text.count("\n", end, next_end)
+        end = next_end
+    if open_lists + gap.count("[") != gap.count("]"):
+        raise AnabranchError(f"{where}: the list is never closed. Is the file cut short?")
+
+
+def _unwrap(row: Row, name: str) -> list[Row]:
+    """Return the rows inside a file's only object, as in `{"data": [...]}`, or else that object."""
+    keys = [key for key, value in row.values.items() if key.lower() in _WRAPPERS and _is_rows(value)]
+    if len(keys) > 1:
+        raise AnabranchError(f"{name} holds several lists of rows ({', '.join(keys)}). Save each in its own file.")
+    if not keys:
+        return [row]
+    return [Row(values, f"{name}, row {number}") for number, values in enumerate(row.values[keys[0]], 1)]
 
 
 def _is_rows(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _is_too_deep(value: Any, depth: int = 1) -> bool:
+    items = value.values() if isinstance(value, dict) else value
+    return depth > MAX_DEPTH or any(_is_too_deep(item, depth + 1) for item in items if isinstance(item, dict | list))
+
+
+def _invalid(error: json.JSONDecodeError, start: int, line: int, where: str) -> AnabranchError:
+    if error.pos == start:
+        return _not_an_object(error.doc, start, where)
+    line += error.doc.count("\n", start, error.pos)
+    cause = f"{error.msg.removesuffix(' at')} at line {line}, column {error.colno}"
+    hint = " In JSON, LaTeX's backslashes are doubled." if "escape" in error.msg else ""
+    return AnabranchError(f"{where}: not valid JSON: {cause}.{hint}")
+
+
+def _not_an_object(text: str, start: int, where: str) -> AnabranchError:
+    found = text[start : start + 40].partition("\n")[0]
+    return AnabranchError(
+        f'{where}: expected a JSON object such as {{"problem": ..., "answer": ...}}, not {found!r}. '
+        "(A table needs the suffix .csv or .tsv.)"
+    )
+
+
+def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values = dict(pairs)
-    if len(values) < len(pairs):
-        for key, value in pairs:
-            if values[key] != value:
-                raise ValueError(f"the key '{key}' appears twice, with different values")
+    for key, value in pairs:
+        if values[key] is not value and values[key] != value:
+            raise ValueError(f"the key '{key}' appears twice, with different values")
     return values
 
 
-def _too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        inner = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [item for items in inner for item in items if isinstance(item, dict | list)]
-    return bool(level)
-
-
-class _Scanner:
-    """Parses one value at a time from a window of the file."""
-
-    def __init__(self, file: IO[str], name: str) -> None:
-        self.file = file
-        self.name = name
-        self.decoder = json.JSONDecoder(object_pairs_hook=_object)
-        self.window = ""
-        self.at = 0
-        self.line = 1
-        self.rows = 0
-
-    def peek(self) -> str:
-        """Skip white space, and return the next character, or nothing at the end."""
-        while not (match := _CONTENT.search(self.window, self.at)):
-            self._move(len(self.window))
-            if not self._read_more():
-                return ""
-        self._move(match.start())
-        return match[0]
-
-    def listed(self) -> Iterator[Row]:
-        self._move(self.at + 1)
-        while self.peek() not in ("]", ""):
-            values, where = self.row()
-            # A whole list is often on one line.
-            yield Row(values, f"{where} (row {self.rows})")
-            if self.peek() == ",":
-                self._move(self.at + 1)
-            elif self.peek() not in ("]", ""):
-                raise AnabranchError(f"{self.name}, line {self.line}: a comma or ] must follow row {self.rows}.")
-        if not self.peek():
-            raise AnabranchError(f"{self.name}, line {self.line}: the list is never closed. Is the file cut short?")
-        self._move(self.at + 1)
-
-    def row(self) -> Row:
-        where = f"{self.name}, line {self.line}"
-        if self.peek() != "{":
-            found = self.window[self.at : self.at + 40].partition("\n")[0]
-            raise AnabranchError(
-                f'{where}: expected a JSON object such as {{"problem": ..., "answer": ...}}, not {found!r}. '
-                "(A table needs the suffix .csv or .tsv.)"
-            )
-        try:
-            values, end = self._decode()
-        except json.JSONDecodeError as error:
-            line = self.line + self.window.count("\n", self.at, error.pos)
-            hint = " In JSON, LaTeX's backslashes are doubled." if "escape" in error.msg else ""
-            cause = f"{error.msg.removesuffix(' at')} at line {line}, column {error.colno}"
-            raise AnabranchError(f"{where}: not valid JSON: {cause}.{hint}") from None
-        except ValueError as error:
-            raise AnabranchError(f"{where}: {error}.") from None
-        self._move(end)
-        self.rows += 1
-        return Row(values, where)
-
-    def _decode(self) -> tuple[dict[str, Any], int]:
-        too_long = ValueError(f"a row may hold {MAX_ROW_CHARACTERS:,} characters at most")
-        too_deep = ValueError(f"values may be nested {MAX_DEPTH} deep at most")
-        while True:
-            try:
-                values, end = self.decoder.raw_decode(self.window, self.at)
-                break
-            except RecursionError:
-                raise too_deep from None
-            except json.JSONDecodeError as error:
-                # No token spans lines, so a fault before a line's end is not the window's doing.
-                if self.window.find("\n", error.pos) >= 0:
-                    raise
-                if len(self.window) - self.at > MAX_ROW_CHARACTERS:
-                    raise too_long from None
-                if not self._read_more():
-                    raise
-        if end - self.at > MAX_ROW_CHARACTERS:
-            raise too_long
-        brackets = self.window.count("{", self.at, end) + self.window.count("[", self.at, end)
-        if brackets > MAX_DEPTH and _too_deep(values):
-            raise too_deep
-        return values, end
-
-    def _move(self, to: int) -> None:
-        self.line += self.window.count("\n", self.at, to)
-        self.at = to
-
-    def _read_more(self) -> bool:
-        more = self.file.read(max(_CHUNK, len(self.window) - self.at))
-        if more:
-            self.window, self.at = self.window[self.at :] + more, 0
-        return bool(more)
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeated_keys)

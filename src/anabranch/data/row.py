@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from anabranch.core.progress import log
+from anabranch.errors import AnabranchError
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
@@ -15,19 +15,19 @@ _ROWS_NAMED = 5
 class Row(NamedTuple):
     values: dict[str, Any]
     where: str
-    """For messages, such as `f.jsonl, line 3`."""
+    """The row's place as messages give it, such as `f.jsonl, line 3`."""
+
+
+def check_size(size: int, where: str, unit: str = "characters") -> None:
+    if size > MAX_ROW_CHARACTERS:
+        raise AnabranchError(f"{where}: a row may hold {MAX_ROW_CHARACTERS:,} {unit} at most.")
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def some(places: Sequence[str]) -> str:
-    """The first few of the places that a message is about."""
+def first_few(places: Sequence[str]) -> str:
+    """List the first few of the places that a message is about."""
     rest = len(places) - _ROWS_NAMED
     return "; ".join(places[:_ROWS_NAMED]) + (f"; and {rest:,} more" if rest > 0 else "")
-
-
-def warn_of(places: Sequence[str], opening: str, noun: str, cause: str) -> None:
-    if places:
-        log.warning(f"{opening} {counted(len(places), noun)} {cause}: {some(places)}")

@@ -72,4 +72,4 @@ class Data(Settings):
 
 
 Source = str | os.PathLike[str] | Data | Iterable[Any]
-"""Whatever can stand for a data set."""
+"""Anything that can stand for a data set."""

@@ -2,11 +2,12 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
@@ -15,61 +16,59 @@ from anabranch.data import names
 from anabranch.data.formats import SUFFIXES, read_file, suffix_of
 from anabranch.data.hub import read_hub
 from anabranch.data.row import Row, counted
+from anabranch.data.tasks import arithmetic, parts
 from anabranch.errors import AnabranchError
 
 Purpose = Literal["train", "eval"]
-Source = str | os.PathLike[str] | Iterable[Any]
 
 _SPLITS = {"train": ("train",), "eval": ("test", "validation", "val", "dev", "eval")}
 # What `Dataset.save_to_disk` and the Hub keep beside the rows.
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 
 
-class Rows(NamedTuple):
-    rows: Iterator[Row]
-    costly: bool = False
-    """Each row is fetched or made on demand, so a reader with a limit should not look further than it must."""
-
-
-def read_rows(source: Source) -> Iterator[Row]:
+def read_rows(source: str | os.PathLike[str] | Iterable[Any]) -> Iterator[Row]:
     """Stream the rows of a file, a folder, a Hub data set, a built-in name or a list, as they are stored."""
-    return open_source(source).rows
+    return open_source(source)[0]
 
 
 def open_source(
-    source: Source, purpose: Purpose | None = None, *, limited: bool = False, columns: Sequence[str] = ()
-) -> Rows:
-    """`purpose` picks the split where the source names none. `columns` helps to find a table's header."""
+    source: str | os.PathLike[str] | Iterable[Any],
+    purpose: Purpose | None = None,
+    *,
+    limited: bool = False,
+    columns: Sequence[str] = (),
+) -> tuple[Iterator[Row], bool]:
+    """Return the rows, and whether each is fetched or made on demand, so that reading should stop at a limit.
+
+    `purpose` picks the split where the source names none. `columns` helps to find a table's header.
+    """
     if not isinstance(source, str | os.PathLike):
-        return Rows(_in_memory(source))
+        return _in_memory(source), False
     source = os.fspath(source)
-    reference = names.parse_reference(source)
-    if reference and reference.name in names.BUILT_IN:
-        return _built_in(reference, purpose or "train", columns)
+    name, config, split = names.parse_reference(source)
+    if name in names.TASKS:
+        return _generated(name, config, split or _SPLITS[purpose or "train"][0]), True
+    if name in names.NAMES:
+        return _built_in(name, config, split, purpose or "train", columns), names.NAMES[name].large
     if found := split_path(source, Path()):
-        return Rows(_read_path(*found, purpose, columns))
-    if reference is None or is_file_name(reference.name) or Path(reference.name).parent.is_dir():
+        return _read_path(*found, purpose, columns), False
+    if not name or is_file_name(name) or Path(name).parent.is_dir():
         raise AnabranchError(_not_found(source))
-    stream = limited or any(hub.large and hub.id == reference.name for hub in names.NAMES.values())
-    splits = [reference.split] if reference.split else _SPLITS[purpose or "train"]
-    rows = read_hub(
-        names.HubSet(reference.name, reference.config),
-        splits,
-        strict=bool(reference.split),
-        stream=stream,
-        advice=f"No file or folder is called {source} either.",
-    )
-    return Rows(rows, costly=stream)
+    stream = limited or any(hub.large and hub.id == name for hub in names.NAMES.values())
+    splits = [split] if split else _SPLITS[purpose or "train"]
+    advice = f"No file or folder is called {source} either."
+    return read_hub(names.HubSet(name, config), splits, strict=bool(split), stream=stream, advice=advice), stream
 
 
 def split_path(source: str, folder: Path) -> tuple[Path, str | None] | None:
-    """The existing path that `source` names from `folder`, and the split after a folder's @."""
+    """Return the existing path that `source` names from `folder`, and the split after a folder's @."""
+    # Unlike their `pathlib` twins, these functions do not raise on a name that the system refuses.
+    source = os.path.expanduser(source)  # noqa: PTH111
+    if os.path.exists(folder / source):  # noqa: PTH110
+        return folder / source, None
     head, _, split = source.rpartition("@")
-    # Unlike their `pathlib` twins, these answer False for a name that the system refuses.
-    if os.path.exists(path := folder / os.path.expanduser(source)):  # noqa: PTH110, PTH111
-        return path, None
-    if head and os.path.isdir(path := folder / os.path.expanduser(head)):  # noqa: PTH111, PTH112
-        return path, split
+    if head and os.path.isdir(folder / head):  # noqa: PTH112
+        return folder / head, split
     return None
 
 
@@ -94,32 +93,34 @@ def _in_memory(items: Iterable[Any]) -> Iterator[Row]:
             raise AnabranchError(f"row {number}: expected a dict, a string or a Problem, not {type(item).__name__}.")
 
 
-def _built_in(reference: names.Reference, purpose: Purpose, columns: Sequence[str]) -> Rows:
-    name, config, split = reference
-    if name in names.TASKS:
-        from anabranch.data.tasks import arithmetic, parts
+def _generated(name: str, config: str | None, split: str) -> Iterator[Row]:
+    task = parts if name == "parts" else arithmetic
+    for number, values in enumerate(task.rows(config, split), 1):
+        yield Row(values, f"{name}@{split}, row {number}")
 
-        split = split or _SPLITS[purpose][0]
-        made = enumerate((parts if name == "parts" else arithmetic).rows(config, split), 1)
-        return Rows((Row(values, f"{name}@{split}, row {number}") for number, values in made), costly=True)
+
+def _built_in(
+    name: str, config: str | None, split: str | None, purpose: Purpose, columns: Sequence[str]
+) -> Iterator[Row]:
     hub = names.NAMES[name]
-    split = split or next((split for split in _SPLITS[purpose] if split in hub.splits), hub.splits[0])
+    split = split or next((usual for usual in _SPLITS[purpose] if usual in hub.splits), hub.splits[0])
     if split not in hub.splits:
         raise AnabranchError(f"{name} has no split '{split}'. {suggest(split, hub.splits)}")
     config = None if config == hub.config else config
-    for_split, for_all = names.variable(name, config, split), names.variable(name, config)
+    for_split = names.variable(name, config, split)
+    for_all = names.variable(name, config)
     several = len(hub.splits) > 1
     for variable, pick in ((for_split, None), (for_all, split if several else None)):
         if os.environ.get(variable):
             log.info(f"Reading {name}@{split} from {os.environ[variable]}.")
-            return Rows(_local_copy(variable, pick, columns), costly=hub.large)
+            return _local_copy(variable, pick, columns)
     advice = f"To use a local copy, set {for_split if several else for_all} to its path."
-    hub = replace(hub, config=config or hub.config)
-    return Rows(read_hub(hub, [split], strict=True, stream=hub.large, advice=advice), costly=hub.large)
+    return read_hub(replace(hub, config=config or hub.config), [split], strict=True, stream=hub.large, advice=advice)
 
 
 def _local_copy(variable: str, split: str | None, columns: Sequence[str]) -> Iterator[Row]:
-    for path in (Path(part).expanduser() for part in os.environ[variable].split(os.pathsep) if part):
+    for part in filter(None, os.environ[variable].split(os.pathsep)):
+        path = Path(part).expanduser()
         if not path.exists():
             raise AnabranchError(f"{variable} points at {path}, which does not exist.")
         if split and not path.is_dir():
@@ -139,33 +140,29 @@ def _read_path(path: Path, split: str | None, purpose: Purpose | None, columns: 
 
 
 def _files_in(folder: Path, split: str | None, purpose: Purpose | None) -> list[Path]:
-    words = {
-        file: set(re.split(r"[^a-z0-9]+", str(file.relative_to(folder)).lower()))
-        for file in sorted(folder.rglob("*"))
-        if suffix_of(file) in SUFFIXES
-        and file.is_file()
-        and file.name not in _METADATA
-        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
-    }
-    if not words:
+    files = []
+    by_word: defaultdict[str, list[Path]] = defaultdict(list)
+    for file in sorted(folder.rglob("*")):
+        inner = file.relative_to(folder)
+        is_hidden = any(part.startswith(".") for part in inner.parts)
+        if suffix_of(file) in SUFFIXES and file.is_file() and file.name not in _METADATA and not is_hidden:
+            files.append(file)
+            for word in set(re.split(r"[^a-z0-9]+", str(inner).lower())):
+                by_word[word].append(file)
+    if not files:
         raise AnabranchError(f"{folder} holds no data files ({', '.join(SUFFIXES)}).")
-
-    def named(split: str) -> list[Path]:
-        return [file for file in words if split.lower() in words[file]]
-
     if split:
-        if not named(split):
+        if not by_word[split.lower()]:
             raise AnabranchError(f"No file in {folder} has '{split}' in its name.")
-        return named(split)
+        return by_word[split.lower()]
     # Training on a folder's test files along with its training files would spoil every number that follows.
-    held = [split for split in _SPLITS["eval"] if named(split)]
-    if purpose and held and named("train"):
-        left_out = (
-            set(chain(*map(named, held))) if purpose == "train" else set(chain(*map(named, ["train", *held[1:]])))
-        )
-        log.info(f"{folder} has training and evaluation splits; leaving out {counted(len(left_out), 'file')}.")
-        return [file for file in words if file not in left_out]
-    return list(words)
+    eval_splits = [word for word in _SPLITS["eval"] if by_word[word]]
+    if not (purpose and eval_splits and by_word["train"]):
+        return files
+    unwanted = eval_splits if purpose == "train" else ["train", *eval_splits[1:]]
+    left_out = {file for word in unwanted for file in by_word[word]}
+    log.info(f"{folder} has training and evaluation splits; leaving out {counted(len(left_out), 'file')}.")
+    return [file for file in files if file not in left_out]
 
 
 def is_file_name(source: str) -> bool:

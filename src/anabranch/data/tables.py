@@ -10,7 +10,7 @@ from typing import IO
 from anabranch.core.progress import log
 from anabranch.data.cells import fold
 from anabranch.data.columns import USUAL, USUAL_NAMES
-from anabranch.data.row import MAX_ROW_CHARACTERS, Row, counted, some
+from anabranch.data.row import MAX_ROW_CHARACTERS, Row, check_size, counted, first_few
 from anabranch.errors import AnabranchError
 
 _DELIMITERS = ",\t;|"
@@ -23,31 +23,35 @@ _DECIMAL_COMMA = re.compile(r"[-−]?\d+(?:[.\s]\d{3})*,\d+|[-−]?\d{1,3}(?:\.\
 
 
 def read_table(file: IO[str], name: str, columns: Sequence[str] = ()) -> Iterator[Row]:
-    """Read the rows under the header. `columns` are names to know it by, besides the usual ones."""
+    """Read the rows under the header. The header is found by the usual column names, and by `columns`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = _lines(file, name)
     head: list[str] = []
     filled: list[int] = []
-    while len(filled) < _HEADER_LINES and (line := next(lines, None)) is not None:
-        if not _BLANK.fullmatch(line):
-            filled.append(len(head))
+    for index, line in enumerate(lines):
         head.append(line)
+        if not _BLANK.fullmatch(line):
+            filled.append(index)
+        if len(filled) == _HEADER_LINES:
+            break
     if not filled:
         return
     known = USUAL_NAMES | {fold(column.partition(".")[0]) for column in columns}
-    start, delimiter = max(product(filled, _DELIMITERS), key=lambda guess: _merit(head[guess[0]], guess[1], known))
-    if above := filled.index(start):
-        log.info(f"{name}: skipped {counted(above, 'line')} above the header on line {start + 1}.")
+    guesses = product(filled, _DELIMITERS)
+    start, delimiter = max(guesses, key=lambda guess: _header_score(head[guess[0]], guess[1], known))
+    if start != filled[0]:
+        log.info(f"{name}: skipped {counted(filled.index(start), 'line')} above the header on line {start + 1}.")
     records = _records(chain(head[start:], lines), delimiter, name, start)
     cells, where = next(records)
     header = [cell.strip() for cell in cells]
-    if repeated := [column for column, count in Counter(header).items() if column and count > 1]:
-        raise AnabranchError(f"{where}: two columns are called '{repeated[0]}'. Rename one.")
+    for column, count in Counter(header).items():
+        if column and count > 1:
+            raise AnabranchError(f"{where}: two columns are called '{column}'. Rename one.")
     width = max(index for index, column in enumerate(header, 1) if column)
     golds = {*USUAL["answer"], *map(fold, columns)}
     # Spreadsheets separate by semicolons where the comma is the decimal sign.
     local = [index for index, column in enumerate(header) if delimiter == ";" and fold(column) in golds]
-    commas = _Commas()
+    commas = _DecimalSign()
     for cells, where in records:
         if any(cell.strip() for cell in cells[width:]):
             raise AnabranchError(
@@ -64,7 +68,7 @@ def read_table(file: IO[str], name: str, columns: Sequence[str] = ()) -> Iterato
     commas.settle()
 
 
-class _Commas:
+class _DecimalSign:
     """Watches for golds whose meaning depends on the decimal sign, until one shows that the sign is a point."""
 
     def __init__(self) -> None:
@@ -83,22 +87,22 @@ class _Commas:
     def settle(self) -> None:
         if self.decimal and not self.point:
             raise AnabranchError(
-                f"{some(self.decimal)}. In a file separated by semicolons, that may be a decimal comma or a list. "
+                f"{first_few(self.decimal)}. In a file separated by semicolons, that may be a decimal comma or a list. "
                 "Write a number as 1234.5, and a list with a space after each comma."
             )
-        if doubtful := self.decimal or ([] if self.point else self.grouped):
-            log.warning(f"Taking the point, and not the comma, as the decimal sign: {some(doubtful)}")
+        doubtful = self.decimal if self.point else self.grouped
+        if doubtful:
+            log.warning(f"Taking the point, and not the comma, as the decimal sign: {first_few(doubtful)}")
 
 
 def _lines(file: IO[str], name: str) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_ROW_CHARACTERS:
-            raise AnabranchError(f"{name}, line {number}: a row may hold {MAX_ROW_CHARACTERS:,} characters at most.")
+        check_size(len(line), f"{name}, line {number}")
         yield line
 
 
-def _merit(line: str, delimiter: str, known: frozenset[str]) -> tuple[int, bool]:
-    """How like a header a line is: first by the known names in it, then by having several short cells."""
+def _header_score(line: str, delimiter: str, known: frozenset[str]) -> tuple[int, bool]:
+    """Score a line as the header: first by the known names in it, and then by having several short cells."""
     names = {fold(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))} - {""}
     return len(names & known), len(names) > 1 and all(len(name) <= _LONGEST_NAME for name in names)
 

@@ -1,4 +1,4 @@
-"""Instructions that data sets wrap around a problem, known by their shape.
+"""Removes the instructions that data sets wrap around a problem, which it knows by their shape.
 
 An instruction speaks of how to respond and not of the subject. Whatever might be part of the problem stays.
 """
@@ -29,7 +29,7 @@ _CLOSING_REACH = 240
 
 
 def unwrap(prompt: str) -> str:
-    """The problem alone."""
+    """Return the problem alone, without an instruction before or after it."""
     whole = prompt.strip(SPACE)
     return _without_closing(_without_opening(whole)) or whole
 

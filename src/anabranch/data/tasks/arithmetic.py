@@ -9,7 +9,7 @@ import hashlib
 import random
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, chain, cycle, islice, pairwise, product
 
 from anabranch.core.markup import Block, render
 from anabranch.core.settings import suggest
@@ -31,17 +31,18 @@ def rows(config: str | None, split: str) -> Iterator[dict[str, str]]:
     pools = [list(_sums(count)[split]) for count in _TERMS[level]]
     for pool in pools:
         rng.shuffle(pool)
+    distinct = len(pools) * min(map(len, pools))
     repeats = split == "train" and style
-    for i in range(_ROWS if repeats else min(_ROWS, len(pools) * min(map(len, pools)))):
-        pool = pools[i % len(pools)]
-        terms = pool[i // len(pools) % len(pool)]
+    # The pools take turns, and one that runs out starts again.
+    turns = chain.from_iterable(zip(*map(cycle, pools), strict=True))
+    for terms in islice(turns, _ROWS if repeats else min(_ROWS, distinct)):
         if "hasty" in style and rng.random() < _HASTY_SHARE:
             working = ""
         elif "parallel" in style:
-            paths = tuple(add_up(terms[:: rng.choice((1, -1))]) for _ in range(2))
+            paths = tuple(_add_either_way(terms, rng) for _ in range(2))
             working = render([Block(paths, f"Both give {sum(terms)}"), "\n"])
         else:
-            working = add_up(terms[:: rng.choice((1, -1))]) + "\n"
+            working = _add_either_way(terms, rng) + "\n"
         problem = "+".join(map(str, terms))
         yield {
             "id": problem,
@@ -58,6 +59,11 @@ def check_names(task: str, config: str, configs: Sequence[str], split: str) -> N
         raise AnabranchError(f"{task} has no split '{split}'. {suggest(split, _SPLITS)}")
 
 
+def _add_either_way(terms: Sequence[int], rng: random.Random) -> str:
+    direction = rng.choice((1, -1))
+    return add_up(terms[::direction])
+
+
 @cache
 def _sums(count: int) -> dict[str, list[tuple[int, ...]]]:
     splits: dict[str, list[tuple[int, ...]]] = {split: [] for split in _SPLITS}
@@ -67,7 +73,7 @@ def _sums(count: int) -> dict[str, list[tuple[int, ...]]]:
 
 
 def split_of(terms: Sequence[int]) -> str:
-    # Sorted, so that no reordering of a held-out problem is trained on.
+    # The terms are sorted, so that no reordering of a held-out problem is trained on.
     tenth = hashlib.blake2b(bytes(sorted(terms)), digest_size=4).digest()[0] % 10
     return {0: "test", 1: "validation"}.get(tenth, "train")
 

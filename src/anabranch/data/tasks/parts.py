@@ -7,7 +7,7 @@ names the rows in a plan and gives each a path, and `mixed` does either at rando
 import hashlib
 import random
 from collections.abc import Iterator, Sequence
-from itertools import cycle
+from itertools import cycle, islice
 
 from anabranch.core.markup import Block, render
 from anabranch.data.tasks.arithmetic import add_up, check_names, split_of
@@ -22,8 +22,9 @@ def rows(config: str | None, split: str) -> Iterator[dict[str, str]]:
     """The numbers of parts take turns, so any first rows have them in equal shares. No problem is in two splits."""
     config = config or "sequential"
     check_names("parts", config, _CONFIGS, split)
-    rng, styles = random.Random(f"parts {split}"), random.Random(f"styles {split}")
-    for _, count in zip(range(_ROWS[split]), cycle(range(2, len(_LABELS) + 1))):
+    rng = random.Random(f"parts {split}")
+    styles = random.Random(f"styles {split}")
+    for count in islice(cycle(range(2, len(_LABELS) + 1)), _ROWS[split]):
         parts = dict(zip(_LABELS, _draw(count, split, rng), strict=False))
         answer = str(max(map(sum, parts.values())))
         if config == "planned" or (config == "mixed" and styles.random() < 0.5):
