@@ -5,27 +5,27 @@ from pathlib import Path
 
 from anabranch.model import architecture, identity, sources
 from anabranch.model.defaults import Defaults
-from anabranch.model.loading import load_tokenizer, read_defaults
+from anabranch.model.loading import load_tokenizer, restore_defaults
 from anabranch.model.model import Model
-
-_PLACES_READ = 997
 
 
 class ServedModel(Defaults):
-    """A `ModelInfo`. Given a name, it reads only the small files of the model's folder."""
+    """The `ModelInfo` of a remote model. Given a name, it is made from the model's small files and loads no weights."""
 
     def __init__(self, model: Model | str | Path) -> None:
         self._source = model
         if isinstance(model, Model):
             config = model.network.transformer.config
-            self.tokenizer, self.prompt, self.sampling = model.tokenizer, model.prompt, model.sampling
+            self.tokenizer = model.tokenizer
+            self.prompt, self.sampling = model.prompt, model.sampling
         else:
-            config, self.tokenizer = sources.read_config(model), load_tokenizer(model)
+            config = sources.read_config(model)
+            self.tokenizer = load_tokenizer(model)
             super().__init__(has_tags=bool(self.tokenizer.grammar.tags))
-            self.prompt, self.sampling = read_defaults(model) or (self.prompt, self.sampling)
+            restore_defaults(self, model)
         self.context = architecture.context_length(config.get_text_config())
         self.rows: int = config.get_text_config().vocab_size
-        """Of the embedding, which may have more than the tokenizer has tokens."""
+        """The number of rows in the embedding, which may exceed the number of tokens."""
         self.served_as = ""
         """What the servers say that they are, once they have been asked."""
 
@@ -35,7 +35,7 @@ class ServedModel(Defaults):
         if isinstance(self._source, Model):
             return self._source.identity() | server
         source = sources.locate(self._source)
-        weights = identity.weight_files_digest(source) if Path(source).is_dir() else identity.json_digest(source)
+        weights = identity.weight_files_digest(source) if Path(source).is_dir() else source
         return {"weights": weights} | identity.identity_without_weights(source) | server
 
     def fingerprint(self) -> str:
@@ -47,7 +47,7 @@ class ServedModel(Defaults):
         for path in sorted(Path(source).glob("*.safetensors")):
             size = path.stat().st_size
             with path.open("rb", buffering=0) as file:
-                for place in range(0, size, size // _PLACES_READ + 1):
+                for place in range(0, size, size // 997 + 1):
                     file.seek(place)
                     digest.update(file.read(16))
         return f"{digest.hexdigest()} on {self.served_as}"

@@ -13,7 +13,8 @@ from anabranch.core.settings import suggest
 from anabranch.errors import AnabranchError
 
 _PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for them
+_M_TRIM_THRESHOLD = -1  # These two are mallopt's constants.
+_M_MMAP_THRESHOLD = -3
 
 
 def choose_device(name: str) -> torch.device:
@@ -32,7 +33,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_precision(name: str, device: torch.device) -> torch.dtype:
-    """A CPU without bf16 instructions is a hundred times slower in it, so only a GPU gets it unasked."""
+    """A CPU without bf16 instructions is a hundred times slower in it, so `auto` chooses bf16 only on a GPU."""
     if name == "auto":
         native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float32
@@ -48,13 +49,16 @@ def precision_name(dtype: torch.dtype) -> str:
 
 @cache
 def keep_freed_memory() -> None:
-    """Make glibc reuse what tensors free. It would hand each large one back to the system, and take a page fault on
-    every page of the next. Its own `MALLOC_` variables overrule this."""
-    if platform.libc_ver()[0] == "glibc" and not {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"} & set(os.environ):
+    """Make glibc reuse the memory of freed tensors, unless the user has set its `MALLOC_` variables.
+
+    By default it returns each large block to the system, and the next tensor then faults on every page.
+    """
+    set_by_user = "MALLOC_MMAP_THRESHOLD_" in os.environ or "MALLOC_TRIM_THRESHOLD_" in os.environ
+    if platform.libc_ver()[0] == "glibc" and not set_by_user:
         libc = ctypes.CDLL(None)
-        if not libc.mallopt(_MMAP_THRESHOLD, 2**27):
-            libc.mallopt(_MMAP_THRESHOLD, 2**25)  # The most that older versions allow.
-        libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+        if not libc.mallopt(_M_MMAP_THRESHOLD, 2**27):
+            libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # Older versions allow no more.
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def free_bytes(device: torch.device) -> int:

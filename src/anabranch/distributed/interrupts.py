@@ -10,25 +10,26 @@ from typing import Literal
 
 from anabranch.core.progress import log
 
-_Mode = Literal["at once", "when asked", "held"]
+_Mode = Literal["allowed", "deferred", "held"]
 
 
 class Stopped(KeyboardInterrupt):
     """A signal asked the run to stop. The only argument is its number."""
 
 
-class _State(threading.local):
-    mode: _Mode = "at once"
+class _SignalState(threading.local):
+    mode: _Mode = "allowed"
     pending: int | None = None
 
 
-_state = _State()
+_state = _SignalState()
 
 
 @contextmanager
 def handled() -> Iterator[None]:
     """Within the block, either signal raises `Stopped`. A second Ctrl-C raises `KeyboardInterrupt` at once."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    can_handle = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if can_handle else ()
     previous = {number: signal.signal(number, _receive) for number in numbers}
     try:
         yield
@@ -39,24 +40,25 @@ def handled() -> Iterator[None]:
 
 
 def check() -> None:
+    """Raise `Stopped` if a signal is waiting."""
     if _state.pending is not None and _state.mode != "held":
         raise Stopped(_state.pending)
 
 
 def deferred() -> AbstractContextManager[None]:
-    """Only `check` raises."""
-    return _in_mode("when asked")
+    """Within the block, a signal waits until `check` is called."""
+    return _in_mode("deferred")
 
 
 def held() -> AbstractContextManager[None]:
-    """Nothing raises, since the weights are between two steps."""
+    """Within the block not even `check` raises, because the weights are partway through a step."""
     return _in_mode("held")
 
 
 @contextmanager
 def allowed() -> Iterator[None]:
-    """Long work that changes no weights and needs no other rank may be dropped at any point."""
-    with _in_mode("at once"):
+    """Within the block, a signal raises at once. Use it for work that changes no weights and needs no other rank."""
+    with _in_mode("allowed"):
         check()
         yield
 
@@ -74,7 +76,7 @@ def _in_mode(mode: _Mode) -> Iterator[None]:
 def _receive(number: int, _: object) -> None:
     if _state.pending is None:
         _state.pending = number
-        if _state.mode == "at once":
+        if _state.mode == "allowed":
             raise Stopped(number)
         if log.isEnabledFor(logging.INFO):  # The logger itself is not safe in a signal handler.
             os.write(2, b"\nSaving before the run stops. Another Ctrl-C stops it without that.\n")

@@ -1,7 +1,7 @@
-"""`--nproc N`: the ranks of one machine, started as `torchrun` would start them.
+"""Starting the ranks of one machine for `--nproc`, and reading the environment that any launcher gives a rank.
 
-`torchrun` itself gives ranks half a minute to stop, which is too short for saving a large model, and it buries a
-rank's one-line error under a traceback of its own.
+`torchrun` sets the same variables. We do not call it, because it gives ranks half a minute to stop, which is too short
+for saving a large model, and it buries a rank's one-line error under a traceback of its own.
 """
 
 import os
@@ -10,24 +10,48 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from anabranch.errors import AnabranchError
 
 _LOOPBACK = "127.0.0.1"
 _LOOPBACK_INTERFACES = {"linux": "lo", "darwin": "lo0"}
-_SECONDS_TO_FOLLOW = 3
+_SECONDS_TO_EXIT = 3
+_SECONDS_TO_GIVE_WAY = 10
+
+
+def launched_size() -> int:
+    """How many ranks `torchrun` or `--nproc` has started."""
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
+def launched_rank() -> int:
+    return int(os.environ["RANK"]) if launched_size() > 1 else 0
+
+
+@contextmanager
+def giving_way() -> Iterator[None]:
+    """Show an error once, and not once for each rank.
+
+    The other ranks wait, and end when the first does. A rank that failed alone outlasts the wait, and shows its error.
+    """
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        if launched_rank():
+            time.sleep(_SECONDS_TO_GIVE_WAY)
+        elif launched_size() > 1 and isinstance(error, RuntimeError):
+            time.sleep(1)  # It may only be a broken connection, which the watchdog reports more plainly.
+        raise
 
 
 def launch(arguments: Sequence[str], count: int) -> int:
-    """Run `anabranch ARGUMENTS` as `count` ranks, and return the exit code for them all."""
+    """Run `anabranch ARGUMENTS` as `count` ranks, and return one exit code for them all."""
     if "RANK" in os.environ:
         raise AnabranchError("This process is already a rank of a launcher's, so leave out --nproc.")
-    shared = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // count, 1))}
-    if sys.platform in _LOOPBACK_INTERFACES:  # Otherwise gloo listens on the machine's public address.
-        shared["GLOO_SOCKET_IFNAME"] = _LOOPBACK_INTERFACES[sys.platform]
-    shared |= {**os.environ, "MASTER_ADDR": _LOOPBACK, "MASTER_PORT": str(_free_port())}
-    shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+    command = [sys.executable, "-m", "anabranch", *arguments]
+    shared = _shared_environment(count)
     ranks: list[subprocess.Popen[bytes]] = []
 
     def forward(number: int, _: object) -> None:
@@ -36,10 +60,10 @@ def launch(arguments: Sequence[str], count: int) -> int:
 
     previous = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        for rank in map(str, range(count)):
+        for rank in range(count):
+            environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
             # In a session of its own, a rank gets each Ctrl-C once: from here, and not from the terminal too.
-            command, own = [sys.executable, "-m", "anabranch", *arguments], {"RANK": rank, "LOCAL_RANK": rank}
-            ranks.append(subprocess.Popen(command, env=shared | own, stdin=subprocess.DEVNULL, start_new_session=True))
+            ranks.append(subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True))
         return _wait(ranks)
     finally:
         for process in ranks:
@@ -49,21 +73,27 @@ def launch(arguments: Sequence[str], count: int) -> int:
             signal.signal(number, handler)
 
 
+def _shared_environment(count: int) -> dict[str, str]:
+    defaults = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // count, 1))}
+    if sys.platform in _LOOPBACK_INTERFACES:  # Otherwise gloo listens on the machine's public address.
+        defaults["GLOO_SOCKET_IFNAME"] = _LOOPBACK_INTERFACES[sys.platform]
+    with socket.socket() as probe:
+        probe.bind((_LOOPBACK, 0))
+        address = {"MASTER_ADDR": _LOOPBACK, "MASTER_PORT": str(probe.getsockname()[1])}
+    return {**defaults, **os.environ, **address, "WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+
+
 def _wait(ranks: Sequence["subprocess.Popen[bytes]"]) -> int:
-    """Ranks that have met notice each other's death themselves. The deadline is for those that have not."""
+    """Ranks that have met notice each other's death themselves. The deadline is for those that have not met yet."""
     deadline = float("inf")
-    while None in (codes := [rank.poll() for rank in ranks]) and time.monotonic() < deadline:
+    codes = [rank.poll() for rank in ranks]
+    while None in codes and time.monotonic() < deadline:
         if any(codes):
-            deadline = min(deadline, time.monotonic() + _SECONDS_TO_FOLLOW)
+            deadline = min(deadline, time.monotonic() + _SECONDS_TO_EXIT)
         time.sleep(0.05)
+        codes = [rank.poll() for rank in ranks]
     for rank, code in enumerate(codes):
         if code == -signal.SIGKILL:
             print(f"Rank {rank} was killed, perhaps for want of memory: see `run --dry-run`.", file=sys.stderr)
-    # A rank that only follows another's end exits with 1.
+    # A rank that ends only because another did exits with 1, so the largest code is the one that tells the cause.
     return max(128 - code if code < 0 else code for code in codes if code is not None)
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((_LOOPBACK, 0))
-        return probe.getsockname()[1]

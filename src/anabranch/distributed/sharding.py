@@ -1,107 +1,86 @@
-"""A network whose weights are spread over the ranks by FSDP2, and whole copies of it for sampling and saving."""
+"""Spreads a module's weights over the data ranks with FSDP2, and gathers them again for sampling and saving."""
 
-import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from anabranch.distributed.mesh import Mesh
-from anabranch.errors import AnabranchError
-from anabranch.model.network import Network
+from anabranch.distributed.mesh import DATA_DIMENSIONS, Mesh
 
 
 class Shards:
-    """Shards a network in place, a layer at a time, so that weights which are mapped from disk never load whole."""
+    """Shards `root` in place, a layer at a time, so that weights which are mapped from disk never load all at once."""
 
-    def __init__(self, network: Network, mesh: Mesh) -> None:
-        from torch.distributed import fsdp  # Slow to import, and one device never needs it.
+    def __init__(self, root: nn.Module, layers: Sequence[nn.Module], precision: torch.dtype, mesh: Mesh) -> None:
+        from torch.distributed import fsdp  # It is slow to import, and one device never needs it.
 
+        assert mesh.device_mesh is not None
         self.mesh = mesh
-        self._network = network
-        self._skeleton = rebuilt(network, {name: each.to("meta") for name, each in network.named_parameters()})
-        devices = _device_mesh(mesh)
-        self.replicas: int = mesh.world.size // devices.shape[-1]
+        self.replicas = mesh.device_mesh["replicate"].size()
         """How many ranks hold each shard."""
-        options: dict[str, Any] = {"mesh": devices}
+        self._root: Any = root
+        self._precision = precision
+        # Given a dimension with a single replica, FSDP2 would still reduce the gradients along it.
+        options: dict[str, Any] = {"mesh": mesh.device_mesh[DATA_DIMENSIONS if self.replicas > 1 else "shard"]}
         if mesh.sharding.offload:
             options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=mesh.device.type != "cpu")
-        # Layers travel in the compute precision. The embeddings do not, which keeps the residual stream in fp32.
-        in_layers = fsdp.MixedPrecisionPolicy(network.precision, torch.float32, cast_forward_inputs=False)
-        self._travelling: set[nn.Parameter] = set()
-        for layer in network.layers:
-            fsdp.fully_shard(_placed(layer, mesh.device, network.precision), mp_policy=in_layers, **options)
-            self._travelling.update(layer.parameters())
-        fsdp.fully_shard(_placed(network, mesh.device, network.precision), **options)
-        self._parameters = dict(network.named_parameters())
+        # Layers are gathered in the compute precision. The embeddings are not, which keeps the residual stream in fp32.
+        mixed_precision = fsdp.MixedPrecisionPolicy(precision, torch.float32, cast_forward_inputs=False)
+        self._in_layers: set[nn.Parameter] = set()
+        for layer in layers:
+            self._place(layer)
+            fsdp.fully_shard(layer, mp_policy=mixed_precision, **options)
+            self._in_layers.update(layer.parameters())
+        self._place(root)
+        fsdp.fully_shard(root, **options)
+        self._parameters = dict(root.named_parameters())
 
-    def inside(self, work: Callable[[], None]) -> None:
-        """Run code that calls inner modules, which FSDP2 allows only within a call of the root."""
+    def as_forward(self, work: Callable[[], None]) -> None:
+        """Run code that calls inner modules, which FSDP2 allows only within a forward pass of the root."""
         from torch.distributed import fsdp
 
-        vars(self._network)["inside"] = work
-        fsdp.register_fsdp_forward_method(self._network, "inside")
+        vars(self._root)["work"] = work
+        fsdp.register_fsdp_forward_method(self._root, "work")
         with torch.no_grad():
-            vars(self._network).pop("inside")()
-        self.settle()
+            vars(self._root).pop("work")()
+        self.reshard()
 
-    def settle(self) -> None:
-        """After a pass with no backward, the root's modules still hold whole weights, which an update would miss."""
-        self._network.reshard()  # type: ignore[operator]
+    def reshard(self) -> None:
+        """After a forward pass with no backward, the root still holds gathered weights, which an update would miss."""
+        self._root.reshard()
 
     def whole(self, parameter: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """One weight from its shards, on every rank's device."""
+        """Gather one weight from its shards, on every rank's device."""
         shard: Any = parameter.detach().to(self.mesh.device, dtype)
         return shard.full_tensor()
 
-    def for_sampling(self) -> Network:
-        """A plain copy on every rank, with each weight in the precision in which the trainer computes with it."""
-        weights = {
-            name: self.whole(each, self._network.precision if each in self._travelling else None)
-            for name, each in self._parameters.items()
+    def for_sampling(self) -> dict[str, Tensor]:
+        """Gather all weights on every rank, each in the precision in which the trainer computes with it."""
+        return {
+            name: self.whole(parameter, self._precision if parameter in self._in_layers else None)
+            for name, parameter in self._parameters.items()
         }
-        return rebuilt(self._skeleton, weights)
 
-    def for_saving(self, *, only_trained: bool = False, dtype: torch.dtype | None = None) -> Network:
-        """A plain copy in the first rank's host memory. On the others, and where not asked for, weights are empty."""
+    def for_saving(self, *, only_trained: bool, dtype: torch.dtype | None) -> dict[str, Tensor]:
+        """Gather the weights in the host memory of the rank that writes files. The other ranks get none."""
         weights = {}
-        for name, each in self._parameters.items():
-            if each.requires_grad or not only_trained:
-                whole = self.whole(each, dtype)
+        for name, parameter in self._parameters.items():
+            if parameter.requires_grad or not only_trained:
+                weight = self.whole(parameter, dtype)
                 if self.mesh.world.first:
-                    weights[name] = whole.cpu()
-        return rebuilt(self._skeleton, weights)
+                    weights[name] = weight.cpu()
+        return weights
 
-
-def rebuilt(network: Network, weights: Mapping[str, Tensor]) -> Network:
-    """A copy of the modules that holds these weights, and shares all others."""
-    shared: dict[int, Any] = {id(each): each for each in (*network.buffers(), network.transformer.config)}
-    for name, each in network.named_parameters():
-        shared[id(each)] = nn.Parameter(weights[name].detach(), each.requires_grad) if name in weights else each
-    return copy.deepcopy(network, shared)
+    def _place(self, module: nn.Module) -> None:
+        """Move the weights that are not yet sharded to the device. Those that train become fp32."""
+        for parameter in module.parameters():
+            if type(parameter) is nn.Parameter:
+                dtype = torch.float32 if parameter.requires_grad else self._precision
+                parameter.data = parameter.data.to(self.mesh.device).to(dtype)
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor, which is all of one that is not sharded."""
-    return getattr(tensor.detach(), "to_local", tensor.detach)()
-
-
-def _placed(module: nn.Module, device: torch.device, frozen: torch.dtype) -> Any:
-    """With the weights that are not yet shards on the device, and those that train in fp32."""
-    for parameter in module.parameters():
-        if type(parameter) is nn.Parameter:
-            parameter.data = parameter.data.to(device).to(torch.float32 if parameter.requires_grad else frozen)
-    return module
-
-
-def _device_mesh(mesh: Mesh) -> Any:
-    from torch.distributed.device_mesh import init_device_mesh
-
-    ranks = mesh.world
-    if mesh.sharding.across == "all" or ranks.per_node == ranks.size:
-        return init_device_mesh(mesh.device.type, (ranks.size,))
-    if len(set(ranks.gather(ranks.per_node))) > 1:
-        raise AnabranchError("sharding.across = 'node' needs the same number of ranks on every machine.")
-    shape = (ranks.size // ranks.per_node, ranks.per_node)
-    return init_device_mesh(mesh.device.type, shape, mesh_dim_names=("replicate", "shard"))
+    """This rank's part of a tensor. For a tensor that is not sharded, that is all of it."""
+    detached: Any = tensor.detach()
+    return detached.to_local() if hasattr(detached, "to_local") else detached

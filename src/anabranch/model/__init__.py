@@ -1,1 +1,1 @@
-"""Transformers models as the graph needs them: loading, tags, prompts, attention and log-probabilities."""
+"""Transformers models as the graph needs them: loading and saving, attention, log-probabilities and LoRA."""

@@ -1,4 +1,4 @@
-"""The prompt and sampling that a model brings, wherever its weights are, and a caller's changes to them."""
+"""The prompt and sampling that a local or remote model uses unless a caller changes them."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ class Defaults:
         self.sampling = Sampling(fork="model" if has_tags else "never")
 
     def prompt_with(self, changes: Prompt | str | None) -> Prompt:
-        """The model's prompt, with what `changes` sets. A name, file or template keeps its system message."""
+        """The model's prompt with a caller's changes. A string is a name, file or text that replaces the template."""
         if isinstance(changes, str):
             return self.prompt.replace(template=read_template(changes, Path()))
         return self.prompt.replace(**changes.given()) if changes else self.prompt

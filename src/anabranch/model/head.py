@@ -1,4 +1,4 @@
-"""From hidden states to log-probabilities, in chunks, so that the logits of a whole batch never exist.
+"""Turns hidden states into log-probabilities in chunks, so that the logits of a whole batch never exist.
 
 Shapes: P scored tokens, W model width, V rows of the output embedding.
 """
@@ -17,8 +17,12 @@ _CHUNK_LOGITS = 2**26
 
 
 def chunks(rows: int, vocabulary: int) -> list[slice]:
-    step = max(1, _CHUNK_LOGITS // vocabulary)
-    return [slice(start, start + step) for start in range(0, rows, step)]
+    size = _chunk_rows(vocabulary)
+    return [slice(start, start + size) for start in range(0, rows, size)]
+
+
+def _chunk_rows(vocabulary: int) -> int:
+    return max(1, _CHUNK_LOGITS // vocabulary)
 
 
 class Bans:
@@ -27,11 +31,12 @@ class Bans:
     def __init__(self, grammar: Grammar, tokens: int, device: torch.device) -> None:
         self._tokens = tokens
         self._ids = torch.tensor(list(grammar.needs), device=device)
-        table = [[0.0 if bits & bit else -torch.inf for bit in grammar.needs.values()] for bits in range(ALLOW_ALL + 1)]
-        self._bias = torch.tensor(table, device=device)
+        needed = torch.tensor(list(grammar.needs.values()), device=device)
+        allowed = torch.arange(ALLOW_ALL + 1, device=device)[:, None]
+        self._bias = torch.where((allowed & needed) != 0, 0.0, -torch.inf)  # It has a row for each set of allowed bits.
 
     def apply(self, logits: Tensor, allowed: Tensor, temperature: Tensor) -> Tensor:
-        """[P, V], [P], [P] -> [P, V] in fp32; it may overwrite `logits`."""
+        """[P, V], [P], [P] -> [P, V] in fp32. It may overwrite `logits`."""
         logits = logits.float().div_(temperature[:, None])
         logits[:, self._tokens :] = -torch.inf
         logits[:, self._ids] += self._bias[allowed]
@@ -40,7 +45,7 @@ class Bans:
 
 @dataclass(frozen=True)
 class Targets:
-    """The tokens to score; each field is [P]."""
+    """The tokens to score. Each field is [P], and `predictors` are the rows of the batch that predict them."""
 
     predictors: Tensor
     labels: Tensor
@@ -50,17 +55,19 @@ class Targets:
 
 def logprobs(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets, bans: Bans) -> Tensor:
     """[P, W], [V, W], [V] -> [P]. The products run in the precision of `hidden`."""
-    return _Chunked.apply(hidden, weight, bias, targets, bans)
+    return _ChunkedLogprobs.apply(hidden, weight, bias, targets, bans)
 
 
 def _logits(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets, bans: Bans, at: slice, buffer: Tensor
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets, bans: Bans, chunk: slice, buffer: Tensor
 ) -> Tensor:
-    logits = product(hidden[at], weight.T, buffer[: len(hidden[at])])
-    return bans.apply(logits if bias is None else logits.add_(bias), targets.allowed[at], targets.temperature[at])
+    logits = product(hidden[chunk], weight.T, buffer[: len(hidden[chunk])])
+    if bias is not None:
+        logits.add_(bias)
+    return bans.apply(logits, targets.allowed[chunk], targets.temperature[chunk])
 
 
-class _Chunked(torch.autograd.Function):
+class _ChunkedLogprobs(torch.autograd.Function):
     """All chunks share one buffer, and the backward pass starts from the probabilities that the last one left there.
 
     So a micro-batch of one chunk computes its logits once.
@@ -69,44 +76,50 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets, bans: Bans) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias)
-        ctx.targets, ctx.bans, ctx.left = targets, bans, None
+        ctx.targets = targets
+        ctx.bans = bans
+        ctx.last_chunk = None
         weight = weight.to(hidden.dtype)
         scores = torch.empty(len(hidden), dtype=torch.float32, device=hidden.device)
         buffer = _buffer(hidden, weight)
-        for at in chunks(len(hidden), len(weight)):
-            logits = _logits(hidden, weight, bias, targets, bans, at, buffer)
-            # By way of the likeliest token, since the label's own probability may be too small for fp32.
-            behind = logits.gather(1, targets.labels[at, None])[:, 0] - logits.amax(1)
-            scores[at] = behind + torch.softmax(logits, 1, out=logits).amax(1).log()
-            ctx.left = buffer, logits
+        for chunk in chunks(len(hidden), len(weight)):
+            logits = _logits(hidden, weight, bias, targets, bans, chunk, buffer)
+            # A label's probability may be too small for fp32, so start from that of the likeliest token.
+            below_likeliest = logits.gather(1, targets.labels[chunk, None])[:, 0] - logits.amax(1)
+            probabilities = torch.softmax(logits, 1, out=logits)
+            scores[chunk] = below_likeliest + probabilities.amax(1).log()
+            ctx.last_chunk = buffer, probabilities
         return scores
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, master, bias = ctx.saved_tensors
-        targets, weight = ctx.targets, master.to(hidden.dtype)
-        (buffer, probabilities), ctx.left = ctx.left or (_buffer(hidden, weight), None), None
-        to_hidden = hidden.new_empty(hidden.shape)
-        to_weight = master.new_zeros(master.shape) if ctx.needs_input_grad[1] else None
-        to_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
-        for at in reversed(chunks(len(hidden), len(weight))):
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, master_weight, bias = ctx.saved_tensors
+        targets = ctx.targets
+        weight = master_weight.to(hidden.dtype)
+        buffer, probabilities = ctx.last_chunk or (_buffer(hidden, weight), None)
+        ctx.last_chunk = None  # The buffer is about to be overwritten, so a second backward pass must start anew.
+        grad_hidden = hidden.new_empty(hidden.shape)
+        grad_weight = master_weight.new_zeros(master_weight.shape) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+        for chunk in reversed(chunks(len(hidden), len(weight))):
             if probabilities is None:
-                logits = _logits(hidden, weight, bias, targets, ctx.bans, at, buffer)
+                logits = _logits(hidden, weight, bias, targets, ctx.bans, chunk, buffer)
                 probabilities = torch.softmax(logits, 1, out=logits)
-            # The slope of a log-probability in the logits is (one-hot - probabilities) / temperature.
-            scale = (upstream[0][at] / targets.temperature[at])[:, None]
-            slope = probabilities.mul_(-scale).scatter_add_(1, targets.labels[at, None], scale).to(hidden.dtype)
+            # The gradient of a log-probability in the logits is (one-hot - probabilities) / temperature.
+            scale = (grad_outputs[0][chunk] / targets.temperature[chunk])[:, None]
+            labels = targets.labels[chunk, None]
+            grad_logits = probabilities.mul_(-scale).scatter_add_(1, labels, scale).to(hidden.dtype)
             probabilities = None
-            product(slope, weight, to_hidden[at])
-            if to_weight is not None and to_weight.dtype == slope.dtype:
-                product(slope.T, hidden[at], to_weight, add=True)
-            elif to_weight is not None:
-                to_weight += slope.T @ hidden[at]
-            if to_bias is not None:
-                to_bias += slope.sum(0)
-        return to_hidden, to_weight, to_bias, None, None
+            product(grad_logits, weight, grad_hidden[chunk])
+            if grad_weight is not None and grad_weight.dtype == grad_logits.dtype:
+                product(grad_logits.T, hidden[chunk], grad_weight, add=True)
+            elif grad_weight is not None:
+                grad_weight += grad_logits.T @ hidden[chunk]
+            if grad_bias is not None:
+                grad_bias += grad_logits.sum(0)
+        return grad_hidden, grad_weight, grad_bias, None, None
 
 
 def _buffer(hidden: Tensor, weight: Tensor) -> Tensor:
-    shape = min(len(hidden), max(1, _CHUNK_LOGITS // len(weight))), len(weight)
+    shape = min(len(hidden), _chunk_rows(len(weight))), len(weight)
     return ops.empty(*shape) if hidden.is_cpu and hidden.dtype == torch.float32 else hidden.new_empty(shape)

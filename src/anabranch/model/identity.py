@@ -15,9 +15,9 @@ from torch import Tensor
 
 from anabranch.distributed.devices import precision_name
 from anabranch.model import sources
+from anabranch.storage.identity import digest
 from anabranch.tokenizer.tokenizer import Tokenizer
 
-_DIGEST_LENGTH = 16
 _VALUES_AT_ONCE = 2**22
 
 # These keys of a config say where it came from, how it was stored or initialised, or what a call returns.
@@ -64,24 +64,24 @@ def weight_files_digest(name: str | Path) -> str:
     for path in sources.weight_files(name):
         with sources.loading(name), path.open("rb") as file:
             digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return json_digest(digests)
+    return _json_digest(digests)
 
 
 def weights_digest(weights: Iterable[tuple[str, Tensor]]) -> str:
     """Digest every value as fp32, so that neither the device nor the dtype that holds it counts."""
     digests = {}
     for name, weight in weights:
-        digest = hashlib.sha256()
+        state = hashlib.sha256()
         for chunk in weight.detach().flatten().split(_VALUES_AT_ONCE):
-            digest.update(chunk.cpu().float().numpy().data)
-        digests[name] = digest.hexdigest()
-    return json_digest(digests)
+            state.update(chunk.cpu().float().numpy().data)
+        digests[name] = state.hexdigest()
+    return _json_digest(digests)
 
 
 def config_digest(config: Any, lora_scales: Iterable[float]) -> str:
     """Digest the settings that differ from the architecture's defaults, and the factors on any adapters' outputs."""
     changed = _changed_settings(_as_json(config.to_dict()), _as_json(type(config)().to_dict()))
-    return json_digest([config.model_type, changed, sorted(set(lora_scales))])
+    return _json_digest([config.model_type, changed, sorted(set(lora_scales))])
 
 
 def tokenizer_digest(tokenizer: Tokenizer) -> str:
@@ -103,7 +103,7 @@ def tokenizer_digest(tokenizer: Tokenizer) -> str:
         pipeline = json.loads(hf_tokenizer.backend_tokenizer.to_str())
         for step in ("normalizer", "pre_tokenizer", "model", "decoder"):
             parts[step] = _without_unset_options(pipeline[step])
-    return json_digest(parts)
+    return _json_digest(parts)
 
 
 def describe_end_tokens(tokenizer: Tokenizer) -> str:
@@ -118,8 +118,8 @@ def describe_precision(compute: torch.dtype, weights: Iterable[Tensor]) -> str:
     return f"{precision_name(compute)} with {' and '.join(others)} weights"
 
 
-def json_digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:_DIGEST_LENGTH]
+def _json_digest(value: Any) -> str:
+    return digest(json.dumps(value, sort_keys=True))
 
 
 def _as_json(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers import GenerationConfig
@@ -11,10 +10,12 @@ from anabranch.core.settings import Prompt, Sampling
 from anabranch.distributed.devices import choose_device, choose_precision
 from anabranch.distributed.mesh import Mesh
 from anabranch.errors import AnabranchError, check_version
-from anabranch.model import sources
-from anabranch.model.model import VERSION, Model, tokenizer_of
+from anabranch.model import saving, sources
+from anabranch.model.defaults import Defaults
+from anabranch.model.model import Model
 from anabranch.model.settings import Lora
 from anabranch.storage.files import read_json
+from anabranch.storage.outputs import DEFAULTS_FILE
 from anabranch.tokenizer.tokenizer import Tokenizer
 
 
@@ -24,10 +25,11 @@ def load_model(name: str | Path, *, device: str = "auto", precision: str = "auto
     A LoRA run's adapter is merged into its base model, unless the model is to be trainable.
     """
     mesh = Mesh(choose_device(device))
-    dtype, stored = choose_precision(precision, mesh.device), sources.read_adapter(name)
-    if trainable:
-        return load_for_training(name, mesh, dtype, lora=stored.settings if stored else None)
-    return _load(name, mesh, dtype, dtype)
+    dtype = choose_precision(precision, mesh.device)
+    if not trainable:
+        return _load(name, mesh, dtype, dtype)
+    stored = sources.read_adapter(name)
+    return load_for_training(name, mesh, dtype, lora=stored.settings if stored else None)
 
 
 def load_for_training(
@@ -39,58 +41,60 @@ def load_for_training(
     lora: Lora | None = None,
     seed: int = 0,
 ) -> Model:
-    """With `lora`, a stored adapter trains on; without, it is merged and all weights train. `tags` are added."""
+    """Load a model and add `tags`. With `lora`, a stored adapter goes on training. Without, it is merged first."""
     stored = sources.read_adapter(name)
     base = stored.base if stored and lora else name
-    # Sharding converts a layer at a time, unless an adapter has to be merged first, which rounding would spoil.
-    as_stored = mesh.sharded and (lora or not stored)
     dtype = precision if lora else torch.float32
-    model = _load(base, mesh, precision, None if as_stored else dtype)
+    # Sharding converts a layer at a time. An adapter cannot wait for that, since merging it in bf16 would round it.
+    merges_adapter = stored and not lora
+    model = _load(base, mesh, precision, None if mesh.sharded and not merges_adapter else dtype)
     for table in (model.network.transformer.get_input_embeddings(), model.network.output):
-        table.to(dtype)  # The rows that are derived from these must not depend on how they were stored.
+        table.to(dtype)  # The tags' rows are derived from these, and must not depend on how they were stored.
     for wanted in (stored.tags if stored else (), tags):
         if not model.tokenizer.grammar.has(wanted):
             model.add_tags(wanted)
     if lora:
-        source = sources.locate(base)
-        model.adapt(lora, str(Path(source).resolve()) if Path(source).exists() else source, seed)
-    if model.adapter and stored:
-        if stored.settings != model.adapter.settings:
-            raise AnabranchError(f"{name} is an adapter with {stored.settings}, so model.lora must say the same.")
-        model.adapter.load(stored.weights)
-    model.prompt, model.sampling = read_defaults(name) or (model.prompt, model.sampling)
+        source = Path(sources.locate(base))
+        adapter = model.adapt(lora, str(source.resolve() if source.exists() else base), seed)
+        if stored:
+            if stored.settings != adapter.settings:
+                raise AnabranchError(f"{name} is an adapter with {stored.settings}, so model.lora must say the same.")
+            adapter.load(stored.weights)
+    restore_defaults(model, name)
     if mesh.sharded:
         model.shard(mesh)
     return model
 
 
-def _load(name: str | Path, mesh: Mesh, precision: torch.dtype, dtype: torch.dtype | None) -> Model:
-    """`dtype` is that of the weights."""
+def _load(name: str | Path, mesh: Mesh, precision: torch.dtype, weights_dtype: torch.dtype | None) -> Model:
+    """Load a plain model. If the name stands for an adapter, that is merged into its base."""
     if stored := sources.read_adapter(name):
-        model = _load(stored.base, mesh, precision, dtype)
+        model = _load(stored.base, mesh, precision, weights_dtype)
         if stored.tags:
             model.add_tags(stored.tags)
-        model.adapt(stored.settings, stored.base)
-        assert model.adapter is not None
-        model.adapter.load(stored.weights)
-        model.merge_adapter()
+        adapter = model.adapt(stored.settings, stored.base)
+        adapter.load(stored.weights)
+        adapter.merge()
+        model.adapter = None
     else:
-        transformer = sources.read_transformer(name, dtype)
-        transformer.generation_config = _generation_config(name, transformer.config)
+        transformer = sources.read_transformer(name, weights_dtype)
+        # Only the end tokens are kept, so that the sampling settings which a model was published with have no effect.
+        stop_ids = sources.read_stop_ids(name, transformer.config)
+        transformer.generation_config = GenerationConfig(eos_token_id=stop_ids or None)
         if not mesh.sharded:
             transformer.to(mesh.device)
         model = Model(transformer, sources.read_tokenizer(name), precision, for_sharding=mesh.sharded)
-    model.prompt, model.sampling = read_defaults(name) or (model.prompt, model.sampling)
+    restore_defaults(model, name)
     return model
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:
-    """A model's tokenizer alone."""
-    return tokenizer_of(sources.read_tokenizer(name), _generation_config(name, None))
+    """Load a model's tokenizer without its weights."""
+    return Tokenizer(sources.read_tokenizer(name), sources.read_stop_ids(name))
 
 
 def as_model(model: Model | str | Path) -> Model:
-    """One that an engine can sample from."""
+    """Return a model that an engine can sample from, and load it first if it is given by name."""
     if not isinstance(model, Model):
         return load_model(model)
     return model.for_sampling() if model.adapter else model
@@ -98,16 +102,15 @@ def as_model(model: Model | str | Path) -> Model:
 
 def read_defaults(name: str | Path) -> tuple[Prompt, Sampling] | None:
     """The prompt and sampling that a model was saved with, if Anabranch saved it."""
-    if (path := sources.find_file(name, sources.DEFAULTS_FILE)) is None:
+    path = sources.find_file(name, DEFAULTS_FILE)
+    if path is None:
         return None
     stored = read_json(path)
-    check_version(stored.get("version"), VERSION, path)
+    check_version(stored.get("version"), saving.VERSION, path)
     sampling = stored.get("sampling", {}) | {"join": stored.get("join", "merge")}
     return Prompt.parse(stored.get("prompt", {}), f"{path}: prompt"), Sampling.parse(sampling, f"{path}: sampling")
 
 
-def _generation_config(name: str | Path, otherwise: Any) -> GenerationConfig:
-    """Only the end tokens: what else a model's maker chose must not reach sampling."""
-    path = sources.find_file(name, "generation_config.json")
-    stops = read_json(path).get("eos_token_id") if path else getattr(otherwise, "eos_token_id", None)
-    return GenerationConfig(eos_token_id=stops)
+def restore_defaults(model: Defaults, name: str | Path) -> None:
+    if stored := read_defaults(name):
+        model.prompt, model.sampling = stored

@@ -16,7 +16,7 @@ from anabranch.model.settings import Lora
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
-_ROWS = "trainable_tokens_delta"
+_TOKEN_ROWS = "trainable_tokens_delta"  # peft's name for the rows of an embedding that train.
 
 
 def check_installed() -> None:
@@ -25,13 +25,15 @@ def check_installed() -> None:
 
 
 class Adapter:
-    """Freezes a network in place and adds adapters, which start as no change. `base` names what it was loaded from."""
+    """Freezes a network in place and adds adapters, which at first change nothing. It was loaded from `base`."""
 
-    def __init__(self, network: Network, settings: Lora, rows: Sequence[int], base: str, seed: int = 0) -> None:
+    def __init__(self, network: Network, settings: Lora, tokens: Sequence[int], base: str, seed: int) -> None:
         check_installed()
         import peft
 
         self.settings = settings.replace(targets=targets(network, settings.targets))
+        self._base = Path(base)
+        self._network = network
         transformer = network.transformer
         names = {module: name for name, module in transformer.named_modules()}
         tables = [transformer.get_input_embeddings()]
@@ -41,7 +43,7 @@ class Adapter:
             r=settings.rank,
             lora_alpha=settings.alpha,  # type: ignore[arg-type]
             target_modules=self.settings.targets,
-            trainable_token_indices={names[table]: list(rows) for table in tables},
+            trainable_token_indices={names[table]: list(tokens) for table in tables},
             task_type="CAUSAL_LM",
         )
         with torch.random.fork_rng(devices=[]):
@@ -50,26 +52,26 @@ class Adapter:
         generator = torch.Generator().manual_seed(seed)
         for name, parameter in _trained(network).items():
             parameter.data = parameter.data.float()
-            if "lora_A" in name:  # peft's distribution, drawn again because it has rounded them to the base's dtype.
+            if "lora_A" in name:  # peft has rounded these to the base's dtype, so draw them again as it does.
                 bound = parameter.shape[1] ** -0.5
                 parameter.data.copy_(torch.empty(parameter.shape).uniform_(-bound, bound, generator=generator))
-        self._network = network
+
+    def has_base_in(self, folder: Path) -> bool:
+        return self._base.exists() and folder.exists() and self._base.samefile(folder)
 
     @torch.no_grad()
     def load(self, file: str) -> None:
-        """Rows that were not stored, those of tags that are new, keep their first values."""
-        stored, own = load_file(file), _trained(self._network)
-        fits = stored.keys() >= own.keys() and all(
-            stored[name].shape == (each[: len(stored[name])] if _ROWS in name else each).shape
-            for name, each in own.items()
-        )
-        if not fits:
-            raise AnabranchError(f"The adapter in {Path(file).parent} does not fit its base model.")
-        for name, parameter in own.items():
-            parameter[: len(stored[name])] = stored[name]
+        """The rows of tags that were added after the adapter was stored keep their initial values."""
+        stored = load_file(file)
+        for name, parameter in _trained(self._network).items():
+            weight = stored.get(name)
+            target = parameter[: len(weight)] if weight is not None and _TOKEN_ROWS in name else parameter
+            if weight is None or weight.shape != target.shape:
+                raise AnabranchError(f"The adapter in {Path(file).parent} does not fit its base model.")
+            target.copy_(weight)
 
     def save(self, folder: Path, network: Network) -> None:
-        """Write peft's own files. `network` is the adapted one, or a whole copy of it."""
+        """Write peft's own files. `network` is the adapted one, or an unsharded copy of it."""
         self._wrapper.active_peft_config.save_pretrained(folder)
         weights = {name: each.detach().cpu() for name, each in _trained(network).items()}
         save_file(weights, folder / WEIGHTS_FILE, {"format": "pt"})
@@ -81,37 +83,34 @@ class Adapter:
 
 
 @torch.no_grad()
-def with_plain_tables(network: Network) -> Network:
-    """A view for sampling. peft would put the trained rows into a copy of the embeddings for every token."""
-    shared: dict[int, Any] = {id(each): each for each in (*network.parameters(), *network.buffers())}
-    merged: dict[int, nn.Parameter] = {}
+def with_plain_embeddings(network: Network) -> Network:
+    """A view for sampling. Otherwise peft would copy the embeddings for every token, to put the trained rows in."""
+    weights: dict[nn.Parameter, nn.Parameter] = {}  # Tied embeddings must stay tied.
+    replacements = {}
     for wrapper in (network.transformer.get_input_embeddings(), network.output):
         rows: Any = wrapper.token_adapter
         table = rows.get_base_layer()
-        if id(table.weight) not in merged:
-            merged[id(table.weight)] = nn.Parameter(rows.get_merged_weights(rows.active_adapters), False)
-        shared[id(wrapper)] = copy.deepcopy(table, shared | {id(table.weight): merged[id(table.weight)]})
-    return copy.deepcopy(network, shared)
+        if table.weight not in weights:
+            weights[table.weight] = nn.Parameter(rows.get_merged_weights(rows.active_adapters), requires_grad=False)
+        replacements[wrapper] = _with_weight(table, weights[table.weight])
+    return network.replacing(replacements)
 
 
 @torch.no_grad()
 def merged(network: Network) -> Network:
-    """A plain copy in the host's memory, which leaves the adapters as they are."""
-    network = with_plain_tables(network)
-    shared: dict[int, Any] = {id(each): each for each in (*network.parameters(), *network.buffers())}
-    adapted: Any
-    for adapted in network.modules():
-        if hasattr(adapted, "lora_A"):
-            base = adapted.get_base_layer()
-            weight = (base.weight + adapted.get_delta_weight("default")).to("cpu", base.weight.dtype)
-            shared[id(adapted)] = copy.deepcopy(base, shared | {id(base.weight): nn.Parameter(weight, False)})
-    return copy.deepcopy(network, shared)
+    """A plain copy whose merged weights are in the host's memory. The network itself keeps its adapters."""
+    network = with_plain_embeddings(network)
+    replacements = {}
+    for layer in _adapted_layers(network):
+        base = layer.get_base_layer()
+        weight = (base.weight + layer.get_delta_weight("default")).to("cpu", base.weight.dtype)
+        replacements[layer] = _with_weight(base, nn.Parameter(weight, requires_grad=False))
+    return network.replacing(replacements)
 
 
 def scales(network: Network) -> list[float]:
     """The factor on the output of each adapter in the network."""
-    layers: list[Any] = [module for module in network.modules() if hasattr(module, "lora_A")]
-    return [layer.scaling["default"] for layer in layers]
+    return [layer.scaling["default"] for layer in _adapted_layers(network)]
 
 
 def targets(network: Network, asked: Sequence[str]) -> list[str]:
@@ -129,8 +128,17 @@ def targets(network: Network, asked: Sequence[str]) -> list[str]:
     return sorted(asked or linear)
 
 
+def _adapted_layers(network: Network) -> list[Any]:
+    return [module for module in network.modules() if hasattr(module, "lora_A")]
+
+
+def _with_weight(layer: Any, weight: nn.Parameter) -> nn.Module:
+    shared = {id(parameter): parameter for parameter in layer.parameters()}
+    return copy.deepcopy(layer, shared | {id(layer.weight): weight})
+
+
 def _trained(network: Network) -> dict[str, nn.Parameter]:
-    """By the names that peft stores them under."""
+    """The parameters that train, by the names under which peft stores them."""
     return {
         f"base_model.model.{name.replace('.default', '')}": each
         for name, each in network.transformer.named_parameters()

@@ -2,36 +2,32 @@
 
 import copy
 import hashlib
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from safetensors import SafetensorError
-from transformers import GenerationConfig
 
 from anabranch.core.grammar import TAGS
 from anabranch.distributed.mesh import Mesh
-from anabranch.distributed.sharding import Shards, rebuilt
+from anabranch.distributed.sharding import Shards
 from anabranch.errors import AnabranchError
 from anabranch.model import architecture, identity, lora, sources
 from anabranch.model.defaults import Defaults
 from anabranch.model.head import Bans
-from anabranch.model.lora import Adapter, merged, with_plain_tables
 from anabranch.model.network import Network
+from anabranch.model.saving import write_model
 from anabranch.model.settings import Lora
-from anabranch.storage.files import atomic, write_json
+from anabranch.storage.files import atomic
+from anabranch.storage.outputs import writing_model
 from anabranch.tokenizer.tokenizer import Tokenizer
-
-VERSION = 1
 
 
 class Model(Defaults):
     """A transformers decoder and its tokenizer, made ready for graphs. `load_model` makes one.
 
-    One that is made `for_sharding` computes nothing until `shard` is called. After that, every rank must make the
-    same calls of `identity`, `fingerprint`, `for_sampling` and `save`.
+    A model that is made `for_sharding` computes nothing until `shard` is called. After that, every rank must make the
+    same calls of `identity`, `fingerprint`, `for_sampling` and the methods that save.
     """
 
     def __init__(
@@ -39,13 +35,13 @@ class Model(Defaults):
     ) -> None:
         architecture.check_config(transformer.config)
         self.network = Network(transformer, precision)
-        self.adapter: Adapter | None = None
+        self.adapter: lora.Adapter | None = None
         self.shards: Shards | None = None
         self._for_sharding = for_sharding
         if not for_sharding:
             architecture.install_attention(self.network)
         self.context = architecture.context_length(transformer.config)
-        self._use(tokenizer_of(hf_tokenizer, transformer.generation_config))
+        self._set_tokenizer(Tokenizer(hf_tokenizer, sources.as_ids(transformer.generation_config.eos_token_id)))
         super().__init__(has_tags=self.has_tags)
 
     @property
@@ -53,13 +49,13 @@ class Model(Defaults):
         return bool(self.tokenizer.grammar.tags)
 
     @property
-    def device(self) -> torch.device:
-        """Where it computes. Offloaded weights lie elsewhere."""
-        return self.shards.mesh.device if self.shards else self.network.device
+    def mesh(self) -> Mesh:
+        return self.shards.mesh if self.shards else Mesh(self.network.device)
 
     @property
-    def mesh(self) -> Mesh:
-        return self.shards.mesh if self.shards else Mesh(self.device)
+    def device(self) -> torch.device:
+        """The device that computes. Offloaded weights are kept elsewhere."""
+        return self.shards.mesh.device if self.shards else self.network.device
 
     def identity(self) -> dict[str, str]:
         """Everything about the model that decides what it samples, under keys that a message can name.
@@ -67,7 +63,7 @@ class Model(Defaults):
         It reads every weight, and is the same on any device and any number of ranks.
         """
         return {
-            "weights": identity.weights_digest(self._full_weights()),
+            "weights": identity.weights_digest(self._whole_weights()),
             "config": identity.config_digest(self.network.transformer.config, lora.scales(self.network)),
             "tokenizer": identity.tokenizer_digest(self.tokenizer),
             "end_tokens": identity.describe_end_tokens(self.tokenizer),
@@ -77,19 +73,20 @@ class Model(Defaults):
     def fingerprint(self) -> str:
         """The digest that version 0.1 stored, which covers only a sample of each weight. It must not change."""
         digest = hashlib.blake2b(digest_size=8)
-        for _, weight in self._full_weights():
-            digest.update(weight.flatten()[:: weight.numel() // 997 + 1].float().cpu().numpy().tobytes())
+        for _, weight in self._whole_weights():
+            sample = weight.flatten()[:: weight.numel() // 997 + 1]
+            digest.update(sample.float().cpu().numpy().tobytes())
         return digest.hexdigest()
 
     @torch.no_grad()
     def add_tags(self, tags: Sequence[str] = TAGS) -> None:
-        """Give each missing tag a token, whose embeddings start as the mean of those of its pieces."""
-        assert self.tokenizer.grammar.has(tags) or not (self.adapter or self.shards), (
-            "the embeddings can no longer grow"
-        )
-        hf_tokenizer, transformer = self.tokenizer.hf, self.network.transformer
-        pieces = {tag: self.tokenizer.encode(tag) for tag in tags if tag not in hf_tokenizer.get_added_vocab()}
-        self._use(self.tokenizer.with_tags(tags))
+        """Give each missing tag a token. Its embeddings start as the mean of those of the tokens that spelt it."""
+        can_grow = not (self.adapter or self.shards)
+        assert can_grow or self.tokenizer.grammar.has(tags)
+        transformer = self.network.transformer
+        known = self.tokenizer.hf.get_added_vocab()
+        pieces = {tag: self.tokenizer.encode(tag) for tag in tags if tag not in known}
+        self._set_tokenizer(self.tokenizer.with_tags(tags))
         if self.tokenizer.size > len(transformer.get_input_embeddings().weight):
             transformer.resize_token_embeddings(self.tokenizer.size, mean_resizing=False)
         output = self.network.output
@@ -97,35 +94,34 @@ class Model(Defaults):
             for tag, ids in pieces.items():
                 table[self.tokenizer.grammar.id_of(tag)] = table[ids].mean(0)
 
-    def adapt(self, settings: Lora, base: str, seed: int = 0) -> None:
+    def adapt(self, settings: Lora, base: str, seed: int = 0) -> lora.Adapter:
         """Freeze the weights, which were loaded from `base`, and add LoRA adapters."""
         grammar = self.tokenizer.grammar
-        self.adapter = Adapter(self.network, settings, [grammar.ends[0], *grammar.tags], base, seed)
-
-    def merge_adapter(self) -> None:
-        if self.adapter:
-            self.adapter.merge()
-            self.adapter = None
+        self.adapter = lora.Adapter(self.network, settings, [grammar.ends[0], *grammar.tags], base, seed)
+        return self.adapter
 
     def shard(self, mesh: Mesh) -> None:
-        self.shards = Shards(self.network, mesh)
+        network = self.network
+        no_weights = {name: parameter.to("meta") for name, parameter in network.named_parameters()}
+        self._skeleton = network.with_weights(no_weights)  # FSDP2 changes the modules, so plain copies start from this.
+        self.shards = Shards(network, network.layers, network.precision, mesh)
         if self._for_sharding:
-            self.shards.inside(lambda: architecture.install_attention(self.network))
-        self._use(self.tokenizer)
+            self.shards.as_forward(lambda: architecture.install_attention(network))
+        self._set_tokenizer(self.tokenizer)  # The bans move to the mesh's device.
 
     def settle(self) -> None:
-        """Call it after forward passes that had no backward, before the weights are next read or changed."""
+        """Call this after forward passes that had no backward, before the weights are next read or changed."""
         if self.shards:
-            self.shards.settle()
+            self.shards.reshard()
 
     def for_sampling(self) -> Self:
-        """The model as it is now, for an engine: with whole weights, so that sampling needs no other rank."""
+        """A view of the model as it is now, with whole weights, so that an engine needs no other rank."""
         view = copy.copy(self)
         view.shards = view.adapter = None
         if self.shards:
-            view.network = self.shards.for_sampling()
+            view.network = self._skeleton.with_weights(self.shards.for_sampling())
         if self.adapter:
-            view.network = with_plain_tables(view.network)
+            view.network = lora.with_plain_embeddings(view.network)
         return view
 
     def save(self, folder: str | Path) -> None:
@@ -133,80 +129,48 @@ class Model(Defaults):
 
         A model that is training under LoRA writes its adapter in place of the weights.
         """
-        folder, network = Path(folder), self._whole_network()
+        path = Path(folder).expanduser()
+        network = self._unsharded(only_trained=bool(self.adapter))
 
         def write() -> None:
-            if folder.exists() and not (folder / sources.DEFAULTS_FILE).exists() and any(folder.iterdir()):
-                raise AnabranchError(f"{folder} holds other files than a saved model; name an empty or new folder.")
-            with atomic(folder) as draft:
-                self._write(draft, network, self.adapter)
+            if self.adapter and self.adapter.has_base_in(path):
+                raise AnabranchError(f"{folder} holds the base model that this adapter needs. Name another folder.")
+            with writing_model(path) as temporary:
+                write_model(temporary, network, self.tokenizer, self, self.adapter)
 
         self.mesh.world.on_first(write)
 
     def save_for_servers(self, folder: Path) -> None:
         """Write whole weights in the compute precision, with any adapter merged."""
         precision = self.network.precision
-        network = self.shards.for_saving(dtype=precision) if self.shards else self.network
+        network = self._unsharded(dtype=precision)
 
         def write() -> None:
-            plain = merged(network) if self.adapter else network
-            cast = {name: each.detach().to("cpu", precision) for name, each in plain.named_parameters()}
-            with atomic(folder) as draft:
-                self._write(draft, rebuilt(plain, cast), None)
+            plain = lora.merged(network) if self.adapter else network
+            weights = {name: weight.detach().to("cpu", precision) for name, weight in plain.named_parameters()}
+            with atomic(folder) as temporary:
+                write_model(temporary, plain.with_weights(weights), self.tokenizer, self)
 
         self.mesh.world.on_first(write)
 
     def describe(self, folder: Path) -> None:
-        """Write what makes a checkpoint's folder a model too. An adapter is small, and is written in full."""
-        network = self._whole_network() if self.adapter else None
-        self.mesh.world.on_first(lambda: self._write(folder, network, self.adapter))
+        """Add the files that let a checkpoint's folder load as a model. An adapter is small, and is written in full."""
+        network = self._unsharded(only_trained=True) if self.adapter else self.network
+        self.mesh.world.on_first(
+            lambda: write_model(folder, network, self.tokenizer, self, self.adapter, weights=False)
+        )
 
-    def _full_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+    def _whole_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Gather the weights one at a time, since all of them together may not fit."""
         for name, parameter in self.network.named_parameters():
             yield name, self.shards.whole(parameter) if self.shards else parameter.detach()
 
-    def _whole_network(self) -> Network:
-        return self.shards.for_saving(only_trained=bool(self.adapter)) if self.shards else self.network
+    def _unsharded(self, *, only_trained: bool = False, dtype: torch.dtype | None = None) -> Network:
+        """The network to save. If it is sharded, only the rank that writes files gets its weights."""
+        if not self.shards:
+            return self.network
+        return self._skeleton.with_weights(self.shards.for_saving(only_trained=only_trained, dtype=dtype))
 
-    def _write(self, folder: Path, network: Network | None, adapter: Adapter | None) -> None:
-        hf_tokenizer, config, ends = self.tokenizer.hf, self.network.transformer.config, self.tokenizer.grammar.ends
-        hf_tokenizer.eos_token = hf_tokenizer.convert_ids_to_tokens(ends[0])
-        config.eos_token_id = ends[0]
-        generation = GenerationConfig(
-            bos_token_id=hf_tokenizer.bos_token_id, eos_token_id=list(ends), pad_token_id=hf_tokenizer.pad_token_id
-        )
-        defaults = {
-            "version": VERSION,
-            "prompt": self.prompt.model_dump(),
-            "join": self.sampling.join,
-            "sampling": self.sampling.model_dump(exclude={"join", "seed"}),
-        }
-        write_json(folder / sources.DEFAULTS_FILE, defaults)
-        try:
-            with sources.quiet():
-                if network is None:
-                    config.save_pretrained(folder)
-                elif adapter:
-                    adapter.save(folder, network)
-                else:
-                    network.transformer.generation_config = generation
-                    network.transformer.save_pretrained(folder)
-                generation.save_pretrained(folder)
-                hf_tokenizer.save_pretrained(folder)
-            for weights in folder.glob("*.safetensors"):  # They are written for their owner only, whatever the umask.
-                shutil.copymode(folder / sources.DEFAULTS_FILE, weights)
-        except Exception as error:
-            # Neither of the Rust writers reports a full disk as an OSError.
-            if not isinstance(error, SafetensorError) and "os error" not in str(error):
-                raise
-            raise AnabranchError(f"Cannot write a model in {folder.parent} ({error}).") from None
-
-    def _use(self, tokenizer: Tokenizer) -> None:
+    def _set_tokenizer(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.bans = Bans(tokenizer.grammar, tokenizer.size, self.device)
-
-
-def tokenizer_of(hf_tokenizer: Any, generation: GenerationConfig) -> Tokenizer:
-    stops = generation.eos_token_id
-    return Tokenizer(hf_tokenizer, [stops] if isinstance(stops, int) else stops or ())

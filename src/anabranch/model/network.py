@@ -1,7 +1,11 @@
-"""The root module: a transformers backbone that is handed positions and visibility, and the chunked head."""
+"""The root module: a transformers backbone that is given positions and an attention function, and the head.
 
+Shapes: T tokens in a batch, P scored tokens, W model width.
+"""
+
+import copy
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -30,7 +34,9 @@ class Batch:
     positions: Tensor  # [T]
     attend: Attend
     wrap: Callable[[Attend], Attend] | None = None
-    """Goes around `attend`, or around the kernel that takes its place."""
+    """A function that wraps the attention, after any faster kernel has taken the place of `attend`."""
+    keep_attention: bool = False
+    """Use `attend` itself. Otherwise the device's own kernel takes the place of a `TiledAttention`, where it can."""
 
     @classmethod
     def of(cls, slices: Sequence[SegmentSlice], attend: Attend, device: torch.device) -> Self:
@@ -39,7 +45,7 @@ class Batch:
 
 
 def tokens_of(slices: Sequence[SegmentSlice]) -> tuple["array[int]", "array[int]"]:
-    """Their ids and positions."""
+    """The ids and the positions of the slices' tokens."""
     ids, positions = array("q"), array("q")
     for segment, start, stop in slices:
         ids.extend(segment.ids[start:stop])
@@ -47,25 +53,26 @@ def tokens_of(slices: Sequence[SegmentSlice]) -> tuple["array[int]", "array[int]
     return ids, positions
 
 
-def _fastest(attend: Attend, heads: Heads) -> Attend:
-    """The device's own kernel in place of a training batch's tiles, where it has one that has passed its check."""
-    if not isinstance(attend, TiledAttention):
+def _choose_attention(batch: Batch, heads: Heads) -> Attend:
+    """A device's own kernel is available only once it has passed a check against the plain one."""
+    attend = batch.attend
+    if batch.keep_attention or not isinstance(attend, TiledAttention):
         return attend
-    slices, device = attend.slices, heads.device
+    device = heads.device
     if device.type == "cpu" and cpu_attention.available(heads):
-        return cpu_attention.CpuAttention(slices, attend.keys, device)
-    pays = sum(stop - start for _, start, stop in slices) >= 2 * flex.BLOCK  # Compiling it takes a while.
-    if device.type == "cuda" and pays and flex.available(heads):
-        return flex.FlexAttention(slices, attend.keys, device)
+        return cpu_attention.CpuAttention(attend.slices, attend.keys, device)
+    worth_compiling = sum(stop - start for _, start, stop in attend.slices) >= 2 * flex.BLOCK
+    if device.type == "cuda" and worth_compiling and flex.available(heads):
+        return flex.FlexAttention(attend.slices, attend.keys, device)
     return attend
 
 
 class Network(nn.Module):
-    """`precision` is that of the matrix products; the weights may be kept in a higher one."""
+    """Matrix products run in `precision`. The weights may be kept in a higher one."""
 
     def __init__(self, transformer: Any, precision: torch.dtype) -> None:
         super().__init__()
-        self.transformer = transformer.eval()  # Dropout would part the trainer from the sampler.
+        self.transformer = transformer.eval()  # Dropout would make the trainer differ from the sampler.
         self.precision = precision
         if self.device.type == "cpu":
             keep_freed_memory()
@@ -73,7 +80,8 @@ class Network(nn.Module):
         config = transformer.config
         queries = config.num_attention_heads
         width = getattr(config, "head_dim", None) or config.hidden_size // queries
-        self._head_shape: tuple[int, int, int] = queries, getattr(config, "num_key_value_heads", None) or queries, width
+        groups = getattr(config, "num_key_value_heads", None) or queries
+        self._head_shape: tuple[int, int, int] = queries, groups, width
         # Cohere multiplies its logits, and Granite divides them.
         self._logit_scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
 
@@ -89,7 +97,7 @@ class Network(nn.Module):
     def layers(self) -> list[nn.Module]:
         """The decoder layers. Sharding turns each into a subclass with another name."""
         names = set(self.transformer._no_split_modules)
-        return [module for module in self.modules() if names & {kind.__name__ for kind in type(module).__mro__}]
+        return [module for module in self.modules() if any(base.__name__ in names for base in type(module).__mro__)]
 
     @property
     def heads(self) -> Heads:
@@ -97,19 +105,40 @@ class Network(nn.Module):
 
     def forward(self, batch: Batch, targets: Targets, bans: Bans) -> Tensor:
         """The targets' log-probabilities, [P]."""
-        # Under LoRA, peft's wrapper gives the weight with the trained rows in it, and hides the bias.
-        weight, bias = self.output.weight, getattr(self.output, "original_module", self.output).bias
+        # Under LoRA, peft's wrapper gives the weight with the trained rows in it, but hides the bias.
+        weight = self.output.weight
+        bias = getattr(self.output, "original_module", self.output).bias
         return head.logprobs(self.hidden(batch, targets.predictors), weight, bias, targets, bans)
 
     def hidden(self, batch: Batch, rows: Tensor | None) -> Tensor:
-        """The input of the output embedding at some of the batch's rows or at all, [P, W]."""
-        attend = _fastest(batch.attend, self.heads)
-        attend = batch.wrap(attend) if batch.wrap else attend
-        with torch.autocast(self.device.type, self.precision, enabled=self.precision != torch.float32):
+        """The input of the output embedding at the given rows of the batch, or at all of them, [P, W]."""
+        attend = _choose_attention(batch, self.heads)
+        if batch.wrap:
+            attend = batch.wrap(attend)
+        with self.autocast():
             states = self.transformer.base_model(
                 input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False, attend=attend
             ).last_hidden_state[0]
-        return ((states if rows is None else states.index_select(0, rows)) * self._logit_scale).to(self.precision)
+        if rows is not None:
+            states = states.index_select(0, rows)
+        return (states * self._logit_scale).to(self.precision)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.precision, enabled=self.precision != torch.float32)
+
+    def with_weights(self, weights: Mapping[str, Tensor]) -> Self:
+        """A copy that holds these weights in place of those with the same names."""
+        replacements = {}
+        for name, parameter in self.named_parameters():
+            if name in weights:
+                replacements[parameter] = nn.Parameter(weights[name].detach(), parameter.requires_grad)
+        return self.replacing(replacements)
+
+    def replacing(self, replacements: Mapping[Any, Any]) -> Self:
+        """A copy in which some modules or parameters are replaced. It shares the config and all other tensors."""
+        memo = {id(each): each for each in (*self.parameters(), *self.buffers(), self.transformer.config)}
+        memo |= {id(old): new for old, new in replacements.items()}
+        return copy.deepcopy(self, memo)
 
     def checkpoint_activations(self, enabled: bool) -> None:
         """Recompute each layer in the backward pass instead of keeping its activations."""

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
+import tokenizers
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from anabranch.core.markup import ALL_TAGS_PATTERN
@@ -15,23 +16,21 @@ _END = "<|end|>"
 
 
 def learn_tokenizer(texts: Iterable[str], size: int) -> Any:
-    """Byte-level BPE that keeps digits apart and learns nothing across a tag."""
-    hf_tokenizer = Tokenizer(models.BPE())
-    hf_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Digits(individual_digits=True),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    hf_tokenizer.decoder = decoders.ByteLevel()
+    """Train a byte-level BPE that keeps digits apart and learns nothing across a tag."""
+    bpe = tokenizers.Tokenizer(models.BPE())
+    digits = pre_tokenizers.Digits(individual_digits=True)
+    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    bpe.pre_tokenizer = pre_tokenizers.Sequence([digits, byte_level])
+    bpe.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=size,
         special_tokens=[_END],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    hf_tokenizer.train_from_iterator((piece for text in texts for piece in ALL_TAGS_PATTERN.split(text)[::2]), trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=hf_tokenizer, eos_token=_END)
+    between_tags = (piece for text in texts for piece in ALL_TAGS_PATTERN.split(text)[::2])
+    bpe.train_from_iterator(between_tags, trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token=_END)
 
 
 def scratch_config(hf_tokenizer: Any, layers: int, width: int, heads: int) -> LlamaConfig:
@@ -62,5 +61,5 @@ def scratch_model(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         transformer: Any = LlamaForCausalLM(scratch_config(hf_tokenizer, layers, width, heads))
-    where = choose_device(device)
-    return Model(transformer.to(where), hf_tokenizer, choose_precision(precision, where))
+    chosen = choose_device(device)
+    return Model(transformer.to(chosen), hf_tokenizer, choose_precision(precision, chosen))

@@ -1,4 +1,4 @@
-"""How a model is held while it trains. Recipes read these without loading torch."""
+"""The settings of LoRA. Recipes read them without loading torch."""
 
 from pydantic import Field
 

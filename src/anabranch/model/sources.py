@@ -17,11 +17,11 @@ from anabranch.errors import AnabranchError
 from anabranch.model import architecture, lora
 from anabranch.model.settings import Lora
 from anabranch.storage.files import read_json
+from anabranch.storage.outputs import CHECKPOINT_FILE as CHECKPOINT_FILE
+from anabranch.storage.outputs import DEFAULTS_FILE as DEFAULTS_FILE
 
-DEFAULTS_FILE = "anabranch.json"
-CHECKPOINT_FILE = "checkpoint.json"
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In the order in which transformers tries them.
-_IN_CHECKPOINT = "model.transformer."
+_CHECKPOINT_PREFIX = "model.transformer."
 
 
 class StoredAdapter(NamedTuple):
@@ -32,7 +32,7 @@ class StoredAdapter(NamedTuple):
 
 
 def locate(name: str | Path) -> str:
-    """A Hub id, or a model's folder; a run's folder stands for its final model."""
+    """Return the Hub id or the model's folder. A run's folder stands for its final model."""
     folder = Path(name).expanduser()
     for candidate in (folder, folder / "model"):
         if (candidate / "config.json").exists() or (candidate / lora.CONFIG_FILE).exists():
@@ -45,20 +45,23 @@ def locate(name: str | Path) -> str:
 
 
 def find_file(name: str | Path, file: str) -> Path | None:
-    optional: dict[str, Any] = {
-        "_raise_exceptions_for_missing_entries": False,
-        "_raise_exceptions_for_connection_errors": False,
-    }
     with loading(name):
-        path = cached_file(locate(name), file, **optional)
+        path = cached_file(
+            locate(name),
+            file,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+        )
     return Path(path) if path else None
 
 
 def read_adapter(name: str | Path) -> StoredAdapter | None:
-    """What a LoRA run stored, if the name stands for that."""
-    if (path := find_file(name, lora.CONFIG_FILE)) is None:
+    """Read what a LoRA run stored, or return None if the name does not stand for an adapter."""
+    path = find_file(name, lora.CONFIG_FILE)
+    if path is None:
         return None
-    config, weights = read_json(path), find_file(name, lora.WEIGHTS_FILE)
+    config = read_json(path)
+    weights = find_file(name, lora.WEIGHTS_FILE)
     rows = config.get("trainable_token_indices")
     if not (weights and isinstance(rows, dict) and find_file(name, DEFAULTS_FILE)):
         raise AnabranchError(f"{name} is not a whole adapter of Anabranch's. Merge it into its base model with peft.")
@@ -66,12 +69,12 @@ def read_adapter(name: str | Path) -> StoredAdapter | None:
     if Path(base).is_absolute() and not Path(base).exists():
         raise AnabranchError(f"{name} is an adapter for {base}, which does not exist. Correct that in {path}.")
     settings = Lora(rank=config["r"], alpha=config["lora_alpha"], targets=sorted(config["target_modules"]))
-    tags = max(map(len, rows.values())) - 1  # The other row is the end token's.
-    return StoredAdapter(base, settings, str(weights), ALL_TAGS[:tags])
+    tag_count = max(map(len, rows.values())) - 1  # One of the rows belongs to the end token.
+    return StoredAdapter(base, settings, str(weights), ALL_TAGS[:tag_count])
 
 
 def read_config(name: str | Path) -> Any:
-    """An adapter's is that of its base."""
+    """For an adapter, this is the config of its base model."""
     adapter = read_adapter(name)
     with loading(name):
         config = AutoConfig.from_pretrained(locate(adapter.base if adapter else name), trust_remote_code=False)
@@ -113,12 +116,13 @@ def weight_files(name: str | Path) -> list[Path]:
 
 def read_transformer(name: str | Path, dtype: torch.dtype | None) -> Any:
     """With no `dtype` the weights stay as they are stored: mapped from their files, and not yet read."""
-    source, config = locate(name), read_config(name)
+    source = locate(name)
+    config = read_config(name)
     with loading(name):
         if (Path(source) / CHECKPOINT_FILE).exists():
-            kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+            model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
             weights = _checkpoint_weights(source)
-            return kind.from_pretrained(None, config=config, state_dict=weights, dtype=dtype or torch.float32)
+            return model_class.from_pretrained(None, config=config, state_dict=weights, dtype=dtype or torch.float32)
         return AutoModelForCausalLM.from_pretrained(source, dtype=dtype or "auto", trust_remote_code=False)
 
 
@@ -127,14 +131,14 @@ def _checkpoint_weights(folder: str) -> dict[str, torch.Tensor]:
 
     with checkpoint_errors(f"Cannot read the checkpoint {folder}"):
         stored: dict[str, Any] = checkpoint.FileSystemReader(folder).read_metadata().state_dict_metadata
-        state = {key: torch.empty(each.size) for key, each in stored.items() if key.startswith(_IN_CHECKPOINT)}
+        state = {key: torch.empty(each.size) for key, each in stored.items() if key.startswith(_CHECKPOINT_PREFIX)}
         checkpoint.load(state, checkpoint_id=folder, no_dist=True)
-    return {key.removeprefix(_IN_CHECKPOINT): weight for key, weight in state.items()}
+    return {key.removeprefix(_CHECKPOINT_PREFIX): weight for key, weight in state.items()}
 
 
 @contextmanager
 def checkpoint_errors(failure: str) -> Iterator[None]:
-    """`torch.distributed.checkpoint` wraps whatever went wrong on any rank, and raises it on all."""
+    """Give a plain message for the error in which `torch.distributed.checkpoint` wraps any rank's failure."""
     from torch.distributed.checkpoint import CheckpointException
 
     try:
@@ -147,8 +151,7 @@ def checkpoint_errors(failure: str) -> Iterator[None]:
             raise cause from None
         while not isinstance(cause, OSError) and cause.__context__:
             cause = cause.__context__
-        reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
-        raise AnabranchError(f"{failure} ({reason}).") from None
+        raise AnabranchError(f"{failure} ({_first_line(cause)}).") from None
 
 
 @contextmanager
@@ -157,15 +160,18 @@ def loading(name: str | Path) -> Iterator[None]:
         with quiet():
             yield
     except (OSError, ValueError, SafetensorError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise AnabranchError(f"Cannot load the model '{name}' from a folder or the Hub: {reason}") from None
+        raise AnabranchError(f"Cannot load the model '{name}' from a folder or the Hub: {_first_line(error)}") from None
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Hide transformers' bars for reading and writing weights, which would break into ours."""
+    """Hide transformers' progress bars for reading and writing weights, which would garble ours."""
     logging = transformers.utils.logging
-    previous = logging.set_tqdm_hook(lambda factory, args, options: factory(*args, **options | {"disable": True}))
+    previous = logging.set_tqdm_hook(lambda tqdm, args, options: tqdm(*args, **options | {"disable": True}))
     try:
         yield
     finally:

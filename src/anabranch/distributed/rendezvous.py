@@ -1,0 +1,120 @@
+"""How the ranks of a run meet, and how each notices that another has died."""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+from torch import distributed
+
+from anabranch.distributed.launch import launched_size
+from anabranch.distributed.ranks import Ranks
+from anabranch.errors import AnabranchError
+
+# One rank may sample for hours while another waits. The watchdog notices a rank that has died at once.
+_TIMEOUT = timedelta(days=30)
+
+
+def take_device(device: torch.device) -> torch.device:
+    """Choose this rank's device among those of the given kind, and make it the current one."""
+    if device.type == "cpu":
+        return device
+    if device.type not in distributed.Backend.default_device_backend_map or device.type == "mps":
+        raise AnabranchError(f"PyTorch cannot shard a model on {device.type}. Use one process, without offload.")
+    if launched_size() > 1 and device.index is not None:
+        raise AnabranchError(f"Each rank takes a device of its own, so model.device cannot be '{device}'.")
+    index = device.index or int(os.environ.get("LOCAL_RANK", 0))
+    count = torch.accelerator.device_count()
+    if index >= count:
+        raise AnabranchError(f"More ranks were started on this machine than its {count} devices.")
+    torch.accelerator.set_device_index(index)
+    return torch.device(device.type, index)
+
+
+@contextmanager
+def meeting(device_type: str) -> Iterator[Ranks]:
+    """Yield all the ranks. Within the block, the death of any of them ends the others."""
+    world, watchdog = _connect(device_type)
+    watchdog.start()
+    yield world
+    world.gather(None)
+    watchdog.stop()
+
+
+def own_group(groups: Sequence[Sequence[int]]) -> Any:
+    """Make a process group on the host for each list of ranks, and return the one that this rank is in."""
+    return distributed.new_subgroups_by_enumeration(list(map(list, groups)), _TIMEOUT, "gloo")[0]
+
+
+@cache  # A launcher's rendezvous cannot be used twice.
+def _connect(device_type: str) -> tuple[Ranks, "_Watchdog"]:
+    initialised_by_caller = distributed.is_initialized()
+    if not initialised_by_caller:
+        native = distributed.Backend.default_device_backend_map[device_type]
+        backend = "gloo" if device_type == "cpu" else f"cpu:gloo,{device_type}:{native}"
+        if launched_size() == 1:
+            distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+        else:
+            distributed.init_process_group(backend)
+    size = distributed.get_world_size()
+    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    world = Ranks(distributed.get_rank(), size, per_node, own_group([range(size)]))
+    watchdog = _Watchdog(world, own_group([range(size)]))
+    if not initialised_by_caller:
+        atexit.register(lambda: None if watchdog.running else distributed.destroy_process_group())
+    return world, watchdog
+
+
+class _Watchdog:
+    """Each rank waits in a thread for a last message from the next one. A broken connection ends that wait at once.
+
+    The main thread would not notice, since it may be sampling or inside one of the accelerator's collective calls.
+    """
+
+    def __init__(self, world: Ranks, group: Any) -> None:
+        self._world = world
+        self._group = group
+        self._thread: threading.Thread | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._thread is not None
+
+    def start(self) -> None:
+        if self._world.size > 1 and not self.running:
+            self._thread = threading.Thread(target=self._watch_next_rank, daemon=True)
+            self._thread.start()
+            threading.Thread(target=self._watch_launcher, args=(os.getppid(), self._thread), daemon=True).start()
+
+    def stop(self) -> None:
+        if self._thread:
+            distributed.send(torch.zeros(1), (self._world.rank - 1) % self._world.size, self._group)
+            self._thread.join()
+            self._thread = None
+
+    def _watch_next_rank(self) -> None:
+        try:
+            distributed.recv(torch.zeros(1), (self._world.rank + 1) % self._world.size, self._group)
+        except RuntimeError:
+            self._exit("Error: Another rank has ended")
+
+    def _watch_launcher(self, launcher: int, rank_watcher: threading.Thread) -> None:
+        """If the launcher died alone, its ranks would go on training unseen and keep the run's folder locked."""
+        while rank_watcher.is_alive():
+            if os.getppid() != launcher:
+                self._exit("Error: The launcher has ended")
+            time.sleep(1)
+
+    def _exit(self, cause: str) -> None:
+        try:
+            if self._world.first:
+                print(f"{cause}, so the run stops. Running it again resumes.", file=sys.stderr, flush=True)
+        finally:
+            os._exit(1)

@@ -1,0 +1,31 @@
+from array import array
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+
+import tiny
+from anabranch.core.graph import Segment, SegmentSlice
+from anabranch.kernels.attention import PlainAttention, TiledAttention
+from anabranch.kernels.cpu import attention as cpu_attention
+from anabranch.model.network import Batch
+
+
+@pytest.mark.parametrize(
+    ("asked", "keep_attention", "used"),
+    [
+        (TiledAttention, False, cpu_attention.CpuAttention),
+        (TiledAttention, True, TiledAttention),
+        (PlainAttention, False, PlainAttention),
+    ],
+)
+def test_the_devices_kernel_replaces_only_tiled_attention_that_is_not_kept(asked, keep_attention, used):
+    network = tiny.model(head_dim=16).network
+    if not cpu_attention.available(network.heads):
+        pytest.skip("the CPU kernels are not compiled")
+    segment = Segment([1, 2, 3])
+    slices = [SegmentSlice(segment, 0, 3)]
+    batch = Batch.of(slices, asked(slices, {segment: array("q", range(3))}, network.device), network.device)
+    wrap = mock.Mock(side_effect=lambda attend: attend)
+    network.hidden(replace(batch, wrap=wrap, keep_attention=keep_attention), None)
+    assert type(wrap.call_args.args[0]) is used
