@@ -95,8 +95,8 @@ def test_a_recipe_names_servers_briefly_or_in_full():
 
 
 def test_one_local_response_is_shown_live_on_a_terminal_only(cli, folder, monkeypatch):
-    steps, watch = [], live.View.watch
-    monkeypatch.setattr(live.View, "watch", lambda view, step: (steps.append(step), watch(view, step)))
+    steps, watch = [], live.LiveView.watch
+    monkeypatch.setattr(live.LiveView, "watch", lambda view, step: (steps.append(step), watch(view, step)))
     command = ["generate", "--model", folder, "1+2", "--fork", "always", "--kernel", "plain", "--pool-tokens", 500]
     _, piped, _ = cli(*command)
     assert piped.startswith("<Parallel><Path>") and not steps

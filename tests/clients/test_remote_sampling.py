@@ -8,8 +8,7 @@ from remote_checks import branching_model, connect, gap, sample
 from stand_ins import HANG_UP, Refused, Sglang, Vllm
 
 import tiny
-from anabranch.clients import fleet
-from anabranch.clients import remote_sampler as remote_sampler
+from anabranch.clients import remote_sampler, router
 from anabranch.core.graph import Segment
 from anabranch.core.response import ResponseBuilder
 from anabranch.core.trace import Provenance, Trace
@@ -99,8 +98,8 @@ def test_servers_share_the_work_within_their_bounds(start, model):
     assert spread == sample(connect(model, servers[0], concurrency=1), requests)
 
 
-def test_a_long_run_of_text_is_ordered_in_pieces(start, model, monkeypatch):
-    monkeypatch.setattr(remote_sampler, "_LONGEST_PIECE", 4)
+def test_a_long_run_of_text_takes_several_completions(start, model, monkeypatch):
+    monkeypatch.setattr(remote_sampler, "_MAX_COMPLETION_TOKENS", 4)
     server = start(Vllm)
     traces = sample(connect(model, server), tiny.requests(model, 1, 1, fork="never", min_tokens=10, max_tokens=10))
     assert [body["max_tokens"] for body in server.bodies] == [4, 4, 2]
@@ -176,7 +175,7 @@ def test_work_moves_when_one_of_two_servers_dies(start, model, kind, caplog):
 
 
 def test_a_server_that_starts_late_is_used(start, model, monkeypatch):
-    monkeypatch.setattr(fleet, "_REST_SECONDS", 0)
+    monkeypatch.setattr(router, "_REST_SECONDS", 0)
     late, steady = start(Vllm), start(Vllm)
     late.die()
     sampler = connect(model, late, steady)

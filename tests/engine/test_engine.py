@@ -4,12 +4,15 @@ import pytest
 import torch
 
 import tiny
-from anabranch import AnabranchError, EngineSettings
+from anabranch import AnabranchError, EngineSettings, Problem, Sampling
 from anabranch.core import markup
-from anabranch.core.graph import shared_length
+from anabranch.core.grammar import Grammar
+from anabranch.core.graph import Segment, shared_length
 from anabranch.core.settings import Decoding
 from anabranch.engine.engine import Engine
-from anabranch.engine.sampler import draw
+from anabranch.engine.request import Request
+from anabranch.engine.sampler import sample_tokens
+from anabranch.engine.sequence import Sequence
 
 
 @pytest.fixture(scope="module", params=["llama", "qwen3"])
@@ -27,8 +30,8 @@ def test_a_small_pool_gives_the_same_traces_as_a_large_one(model, join):
     roomy = tiny.sample(model, asked)
     engine = Engine(model, EngineSettings(pool_tokens=max(len(r.prompt_ids) for r in asked) + 120, max_pass_tokens=50))
     tight = dict(engine.sample(asked))
-    assert engine.scheduler.evictions > 0
-    assert engine.scheduler.cache.is_whole()
+    assert engine.scheduler.preemptions > 0
+    assert engine.scheduler.cache.is_consistent()
     for request, trace in zip(asked, roomy, strict=True):
         assert tight[request].ids == trace.ids
         torch.testing.assert_close(
@@ -111,7 +114,9 @@ def test_what_cannot_work_is_refused_before_any_work(model):
 )
 def test_draws_follow_the_distribution_and_record_it_before_narrowing(settings, expected):
     rows, logits = 40_000, torch.tensor([0.1, 0.4, 0.0, 0.05, 0.3, 0.15]).log()
-    tokens, logprobs = draw(logits.expand(rows, -1), [Decoding(**settings)] * rows, [(7, 0, 1, i) for i in range(rows)])
+    tokens, logprobs = sample_tokens(
+        logits.expand(rows, -1), [Decoding(**settings)] * rows, [(7, 0, 1, i) for i in range(rows)]
+    )
     shares = torch.tensor(tokens).bincount(minlength=6) / rows
     torch.testing.assert_close(shares, torch.tensor(expected, dtype=torch.float32), atol=0.008, rtol=0)
     assert [share == 0 for share in shares] == [share == 0 for share in expected]
@@ -122,3 +127,36 @@ def test_an_abandoned_call_leaves_nothing_for_the_next(model):
     engine, asked = Engine(model, EngineSettings(pool_tokens=5000)), tiny.requests(model)
     next(engine.sample(asked))
     assert [request for request, _ in engine.sample(asked[:1])] == asked[:1]
+
+
+@pytest.mark.parametrize("join", ["merge", "reencode"])
+def test_an_aborted_sequence_frees_its_slots_leaves_the_others_alone_and_can_be_resumed(model, join):
+    asked = tiny.requests(model, 2, 2, join=join, fork="always", min_tokens=60)
+    expected = ids(tiny.sample(model, asked))
+    engine = Engine(model, EngineSettings(pool_tokens=5000, max_responses=3))
+    running, first, second, waiting = sequences = [engine.add(request) for request in asked]
+    for _ in range(5):
+        assert engine.step() == [running, first, second]
+    used = engine.stats().used_slots
+    engine.abort(running)
+    engine.abort(waiting)
+    assert engine.stats()[:2] == (2, 0) and engine.stats().used_slots < used
+    while engine.stats().running:
+        assert set(engine.step()) <= {first, second}
+    engine.abort(first)
+    assert [sequence.finished for sequence in sequences] == [False, True, True, False]
+    assert engine.scheduler.cache.make_room(5000)
+    engine.resume(running)
+    engine.resume(waiting)
+    while not (running.finished and waiting.finished):
+        engine.step()
+    assert ids(map(engine.trace, sequences)) == expected
+
+
+def test_the_random_numbers_are_those_of_the_first_release():
+    """A stored run goes on as before only while they are."""
+    request = Request(Problem("0", ""), [1, 2, 3], Sampling(seed=3), sample=1, stage="rl", step=2)
+    sequence = Sequence(request, Segment([1, 2]), Grammar((), (9,), (8,)))
+    assert sequence.random_key(sequence.response.trunk) == (18396435261866346765, 0, 0, 0)
+    keys = [(sequence.seed, 1, 2, index) for index in range(6)]
+    assert sample_tokens(torch.zeros(6, 1000), [Decoding()] * 6, keys)[0] == [613, 456, 169, 265, 161, 9]

@@ -4,7 +4,7 @@ import pytest
 
 from anabranch import Problem, Sampling
 from anabranch.core.grammar import Grammar
-from anabranch.engine.kv_cache import Cache
+from anabranch.engine.kv_cache import SlotAllocator
 from anabranch.engine.request import Request
 from anabranch.engine.scheduler import Scheduler
 
@@ -25,22 +25,23 @@ def test_every_response_finishes_and_reads_only_its_own_tokens_however_tight_the
         assert work.rows
         for segment, start, stop in work.slices:
             pool |= {slots[segment][i]: (segment.ids[i], segment.start + i) for i in range(start, stop)}
-        for draw in work.draws:
-            for seen in (*draw.branch.segment.ancestors, draw.branch.segment):
+        for _, branch in work.branches:
+            for seen in (*branch.segment.ancestors, branch.segment):
                 assert [pool[slot] for slot in slots[seen]] == [(t, seen.start + i) for i, t in enumerate(seen.ids)]
-        for draw in work.draws:
-            allowed = [token for token, bit in GRAMMAR.needs.items() if bit & draw.job.response.allowed(draw.branch)]
-            finished += scheduler.advance(draw, rng.choice([*range(8), *range(8), *allowed]), 0.0)
-        assert scheduler.cache.is_whole()
+        for sequence, branch in work.branches:
+            allowed = [token for token, bit in GRAMMAR.needs.items() if bit & sequence.response.allowed(branch)]
+            scheduler.append_token(sequence, branch, rng.choice([*range(8), *range(8), *allowed]), 0.0)
+            finished += sequence.finished
+        assert scheduler.cache.is_consistent()
     assert finished == 14
     assert scheduler.cache.make_room(scheduler.cache.capacity)
 
 
 def test_idle_prompts_do_not_pile_up_in_a_pool_that_never_fills():
-    cache = Cache(10_000)
+    cache = SlotAllocator(10_000)
     for last in range(1500):
         prompt = cache.prompt([7] * 20 + [last])
         cache.pin(prompt)
         cache.grow(prompt, len(prompt.ids) - len(cache.slots[prompt]))
         cache.unpin(prompt)
-    assert len(cache.slots) == 1024 and prompt in cache.slots and cache.is_whole()
+    assert len(cache.slots) == 1024 and prompt in cache.slots and cache.is_consistent()

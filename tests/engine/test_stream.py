@@ -9,7 +9,7 @@ from anabranch.cli import live
 from anabranch.core.markup import Block
 from anabranch.engine.engine import Engine
 from anabranch.engine.request import requests_for
-from anabranch.engine.stream import ReadingOrder, Tally, Watched, pieces
+from anabranch.engine.stream import ReadingOrder, TokenCounts, pieces
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +18,9 @@ def model():
 
 
 def watched(model, requests, watch, **engine):
-    return dict(Watched(Engine(model, EngineSettings(**{"pool_tokens": 5000} | engine)), watch).sample(requests))
+    engine = Engine(model, EngineSettings(**{"pool_tokens": 5000} | engine))
+    engine.watch = watch
+    return dict(engine.sample(requests))
 
 
 @pytest.mark.parametrize(
@@ -38,12 +40,12 @@ def test_the_tokens_of_the_steps_make_up_the_trace(sampling):
     assert any(trace.blocks for trace in traces.values())
     for request, trace in traces.items():
         made = [token for step in steps for token in step.get(request, ())]
-        read, tally = ReadingOrder().add(made), Tally()
+        read, counts = ReadingOrder().add(made), TokenCounts()
         assert [(token.id, token.logprob) for token in read] == list(zip(trace.ids, trace.logprobs, strict=True))
         assert "".join(token.text for token in read) == trace.text
         for token in made:
-            tally.add(token)
-        assert (tally.total, tally.critical) == (trace.total_tokens, trace.critical_tokens)
+            counts.add(token)
+        assert (counts.total, counts.critical) == (trace.total_tokens, trace.critical_tokens)
 
         def text(*place, made=made):
             return "".join(piece.text for piece in pieces(made) if piece[:3] == place)
@@ -55,7 +57,7 @@ def test_the_tokens_of_the_steps_make_up_the_trace(sampling):
 
 
 def frames(model, problem, sampling=(), **screen):
-    view, console, drawn = live.View(), Console(file=io.StringIO(), **screen), []
+    view, console, drawn = live.LiveView(), Console(file=io.StringIO(), **screen), []
 
     def watch(step):
         view.watch(step)

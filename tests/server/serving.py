@@ -73,7 +73,7 @@ def events(stream):
 
 
 def metric(server, name, **labels):
-    return server._worker._metrics.registry.get_sample_value(f"anabranch_{name}", labels) or 0
+    return server._engine_loop._metrics.registry.get_sample_value(f"anabranch_{name}", labels) or 0
 
 
 def wait_for(condition):
@@ -86,14 +86,14 @@ def wait_for(condition):
 def wait_until_whole(server):
     """Until every response has left. Then only prompts that can be dropped hold slots."""
     wait_for(lambda: not any(metric(server, f"responses_{state}") for state in ("queued", "running", "waiting")))
-    cache = server._worker.engine.scheduler.cache
-    assert cache.is_whole() and cache.make_room(cache.capacity)
+    cache = server._engine_loop.engine.scheduler.cache
+    assert cache.is_consistent() and cache.make_room(cache.capacity)
 
 
 @contextmanager
 def stalled(server, after=0):
     """Inside the block, the engine takes `after` steps and then makes no progress."""
-    engine, left = server._worker.engine, iter(range(after))
+    engine, left = server._engine_loop.engine, iter(range(after))
     step = engine.step
     engine.step = lambda: step() if next(left, None) is not None else time.sleep(0.01) or []
     try:

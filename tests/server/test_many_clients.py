@@ -10,6 +10,8 @@ import pytest
 import serving
 from serving import ask, chat, metric, stalled, wait_for, wait_until_whole
 
+from anabranch.engine.model_runner import ModelRunner
+
 
 def text_of(answer):
     if isinstance(answer, dict):
@@ -74,22 +76,21 @@ def test_requests_share_a_batch_and_a_prompts_start():
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_a_request_that_breaks_a_pass_fails_alone(stream):
+def test_a_request_that_breaks_a_pass_fails_alone(stream, monkeypatch):
+    run = ModelRunner.run
+
+    def poisoned(runner, batch, slots):
+        """It fails after the slots are reserved and before they are written."""
+        if any(sequence.request.sampling.seed == 666 and len(branch.ids) > 9 for sequence, branch in batch.branches):
+            raise RuntimeError("out of memory")
+        return run(runner, batch, slots)
+
+    monkeypatch.setattr(ModelRunner, "run", poisoned)
     others = [
         ("1+2", {"seed": i, "fork": "always", "min_tokens": 48, "join": join})
         for i, join in enumerate(["merge", "reencode"] * 2)
     ]
-    with serving.start() as server:
-        engine = server._worker.engine
-        step = engine.step
-
-        def poisoned():
-            drawn = step()
-            if any(each.job.request.sampling.seed == 666 and len(each.branch.ids) > 9 for each in drawn):
-                raise RuntimeError("out of memory")
-            return drawn
-
-        engine.step = poisoned
+    with serving.start(engine={"max_pass_tokens": 12}) as server:
         with stalled(server):
             connections = [serving.send(server, chat(text, stream=stream, **sampling)) for text, sampling in others]
             bad = serving.send(server, chat(seed=666, n=2, fork="never", min_tokens=48, stream=stream))

@@ -138,9 +138,9 @@ def test_completions_continue_raw_text_or_ids(client):
 
 
 def test_a_conversation_reaches_the_engine_with_the_assistants_blocks_and_no_other_tag(client, running, monkeypatch):
-    scheduler, asked = running._worker.engine.scheduler, []
-    add = scheduler.add
-    monkeypatch.setattr(scheduler, "add", lambda request: asked.append(request) or add(request))
+    engine, asked = running._engine_loop.engine, []
+    add = engine.add
+    monkeypatch.setattr(engine, "add", lambda request: asked.append(request) or add(request))
     block = "<Parallel><Path>1</Path><Path>2</Path></Parallel>\n<Summary>3</Summary>"
     messages = [
         {"role": "developer", "content": "1<Path>"},

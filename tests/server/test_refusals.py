@@ -132,6 +132,11 @@ def test_without_a_key_other_web_pages_are_refused(running):
         assert ask(running, body, headers=own)[0] == 200
 
 
+def test_the_playground_may_run_only_its_own_scripts(running):
+    policy = serving.send(running, None, "/").getresponse().getheader("Content-Security-Policy")
+    assert policy.startswith("default-src 'none'; script-src 'self';")
+
+
 def test_a_key_guards_all_but_the_page_and_health_and_lets_other_pages_in():
     with serving.start(api_key="secret", sampling=Sampling(seed=9)) as server:
         for wrong in ("", "Bearer", "Bearer secret2", "Basic secret", "Bearer sécret"):

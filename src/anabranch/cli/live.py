@@ -1,15 +1,4 @@
-"""A response on a terminal while it is written, with its paths filling in side by side.
-
-Sample through `sampling.stream.Watched` inside `watching`, and print the finished traces afterwards:
-
-    with live.watching() as watch:
-        finished = list(Watched(engine, watch).sample(requests))
-    for _, trace in finished:
-        display.show_trace(trace)
-
-The view erases itself at the end, and draws nothing where standard output is not a terminal. Show no progress bar
-beside it, since both would move the cursor.
-"""
+"""Shows a response on a terminal while it is written, with its paths filling in side by side."""
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,26 +12,27 @@ from rich.segment import SegmentLines
 from anabranch.cli.display import response_panel
 from anabranch.core.markup import Block
 from anabranch.engine.request import Request
-from anabranch.engine.stream import Part, Tally, Token, Watch, pieces
+from anabranch.engine.stream import Part, Token, TokenCounts, Watch, pieces
 
 _FRAMES_A_SECOND = 15
 
 
 @contextmanager
 def watching(console: Console | None = None) -> Iterator[Watch]:
-    view = View()
+    """A `view` for `generate`. It erases itself at the end, and draws nothing if the output is not a terminal."""
+    view = LiveView()
     with Live(view, console=console or Console(), refresh_per_second=_FRAMES_A_SECOND, transient=True):
         yield view.watch
 
 
 @dataclass
-class _Response:
+class _PartialResponse:
     texts: dict[tuple[int, Part, int], str] = field(default_factory=dict)
-    tally: Tally = field(default_factory=Tally)
+    counts: TokenCounts = field(default_factory=TokenCounts)
 
     def add(self, tokens: Sequence[Token]) -> None:
         for token in tokens:
-            self.tally.add(token)
+            self.counts.add(token)
         for block, part, path, text, _ in pieces(tokens):
             self.texts[block, part, path] = self.texts.get((block, part, path), "") + text
 
@@ -59,18 +49,18 @@ class _Response:
                 yield Block(paths, self.texts.get((block, "summary", 0), ""), plan)
 
 
-class View:
+class LiveView:
     """The oldest response that is still being written, or as much of its end as fits the screen."""
 
     def __init__(self) -> None:
-        self._responses: dict[Request, _Response] = {}
+        self._responses: dict[Request, _PartialResponse] = {}
         self._shown: Request | None = None
         self._lock = threading.Lock()  # rich draws from a thread of its own.
 
     def watch(self, step: Mapping[Request, Sequence[Token]]) -> None:
         with self._lock:
             for request, tokens in step.items():
-                self._responses.setdefault(request, _Response()).add(tokens)
+                self._responses.setdefault(request, _PartialResponse()).add(tokens)
             self._shown = next(iter(step), self._shown)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
@@ -78,8 +68,9 @@ class View:
             if self._shown is None:
                 return
             response = self._responses[self._shown]
-            facts = [f"sample {self._shown.sample + 1}"] * (len(self._responses) > 1)
-            facts += [f"{response.tally.total} tokens", f"{response.tally.critical} on the critical path"]
-            panel = response_panel(self._shown.problem.text, response.parts(), " · ".join(facts), options.max_width)
+            facts = f"{response.counts.total} tokens · {response.counts.critical} on the critical path"
+            if len(self._responses) > 1:
+                facts = f"sample {self._shown.sample + 1} · {facts}"
+            panel = response_panel(self._shown.problem.text, response.parts(), facts, options.max_width)
         lines = console.render_lines(panel, options, pad=False)
         yield SegmentLines(lines[-max(console.height - 1, 1) :], new_lines=True)

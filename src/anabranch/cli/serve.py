@@ -24,7 +24,8 @@ def serve(
     engine: EngineSettings,
 ) -> None:
     key = settings.api_key or os.environ.get("ANABRANCH_API_KEY")
-    settings, prompt = settings.replace(name=settings.name or model, api_key=key), asking.changes()
+    settings = settings.replace(name=settings.name or model, api_key=key)
+    prompt = asking.changes()
     access.listen(settings).close()  # Fail before torch loads.
 
     from anabranch.server.server import Server

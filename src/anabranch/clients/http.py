@@ -19,7 +19,7 @@ from anabranch.errors import AnabranchError
 UNREACHABLE = "no connection"
 MALFORMED = "malformed reply"
 BAD_JSON = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
-"""What picking apart a reply of the wrong shape can raise."""
+"""The errors that reading a JSON reply of the wrong shape can raise."""
 _CONNECT_SECONDS = 10
 _LONGEST_BACKOFF = 60
 _LONGEST_RETRY_AFTER = 900
@@ -28,15 +28,17 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 
-class Transient(Exception):
+class TransientError(Exception):
     """A failure that is worth another attempt, no sooner than `wait` seconds from now."""
 
     def __init__(self, reason: str, detail: str = "", wait: float = 0) -> None:
         super().__init__(f"{reason}: {detail}" if detail else reason)
-        self.reason, self.detail, self.wait = reason, detail, wait
+        self.reason = reason
+        self.detail = detail
+        self.wait = wait
 
 
-class Key(NamedTuple):
+class ApiKey(NamedTuple):
     variable: str
     value: str
 
@@ -53,18 +55,18 @@ class Key(NamedTuple):
         return cls(variable, value)
 
     def printable(self, text: str) -> str:
-        """A server's words, without the key and without what would disturb a terminal."""
+        """Shorten a server's message, and remove the key and the characters that would disturb a terminal."""
         text = text.replace(self.value, "[key]") if self.value else text
         return "".join(filter(str.isprintable, " ".join(text.split())[:300]))
 
 
-class Answer(NamedTuple):
+class HttpResponse(NamedTuple):
     """A server's whole reply, whatever its status."""
 
     code: int
     content: bytes
-    said: str
-    """The start of the content, fit to print. Empty after a success."""
+    message: str
+    """After a failure, this is the start of the content, made safe to print."""
     retry_after: str
 
     @property
@@ -82,16 +84,16 @@ class Answer(NamedTuple):
                 raise AnabranchError(
                     f"The endpoint asks for a pause of {wait:.0f} seconds ({self.status}). Run again later."
                 )
-            raise Transient(self.status, self.said, wait)
+            raise TransientError(self.status, self.message, wait)
 
 
-class Caller:
-    """The connections of one piece of work, shared by its threads. Leaving the `with` block ends all retries."""
+class HttpClient:
+    """Connections that several threads share. Leaving the `with` block ends all retries."""
 
     def __init__(self, settings: EndpointSettings) -> None:
         self._settings = settings
         self.stopped = threading.Event()
-        self._client = httpx.Client(
+        self._httpx = httpx.Client(
             headers={"Content-Type": "application/json"},
             timeout=httpx.Timeout(settings.timeout, connect=_CONNECT_SECONDS),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=settings.concurrency),
@@ -102,49 +104,52 @@ class Caller:
 
     def __exit__(self, *_: object) -> None:
         self.stopped.set()
-        self._client.close()
+        self._httpx.close()
 
-    def send(self, url: httpx.URL, key: Key, body: Any = None) -> Answer:
+    def send(self, url: httpx.URL, key: ApiKey, body: Any = None) -> HttpResponse:
         """POST `body` as JSON, or GET without one."""
         deadline = time.monotonic() + self._settings.timeout
-        method, sent = ("GET", None) if body is None else ("POST", json.dumps(body, default=str).encode())
+        sent = None if body is None else json.dumps(body, default=str).encode()
         headers = {"Authorization": f"Bearer {key.value}"} if key.value else {}
         content = bytearray()
         try:
-            with self._client.stream(method, url, content=sent, headers=headers) as response:
+            with self._httpx.stream("POST" if sent else "GET", url, content=sent, headers=headers) as response:
                 # httpx times each read alone, and some servers send spaces to keep a connection open.
                 for chunk in response.iter_bytes():
                     if time.monotonic() > deadline and not chunk.strip():
-                        raise Transient("timed out")
+                        raise TransientError("timed out")
                     content += chunk
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
-            raise Transient(UNREACHABLE, key.printable(str(error))) from None
+            raise TransientError(UNREACHABLE, key.printable(str(error))) from None
         except httpx.TimeoutException:
-            raise Transient("timed out") from None
+            raise TransientError("timed out") from None
         except httpx.RequestError as error:
-            raise Transient("broken connection", key.printable(str(error))) from None
-        if (code := response.status_code) in (401, 403):
-            # Without the server's words, which often quote a part of the key.
+            raise TransientError("broken connection", key.printable(str(error))) from None
+        code = response.status_code
+        if code in (401, 403):  # The server's message is left out, since it often quotes a part of the key.
             advice = "Check the key in" if key.value else "Put its key in"
             raise AnabranchError(f"The endpoint refused access (HTTP {code}). {advice} the variable {key.variable}.")
-        said = "" if response.is_success else key.printable(content.decode(errors="replace"))
-        return Answer(code, bytes(content), said, response.headers.get("Retry-After", ""))
+        message = "" if response.is_success else key.printable(content.decode(errors="replace"))
+        return HttpResponse(code, bytes(content), message, response.headers.get("Retry-After", ""))
 
-    def persist(self, attempt: Callable[[], Result]) -> Result:
-        """Try until `attempt` succeeds or the retries are spent, and then raise its last `Transient`."""
+    def retry(self, attempt: Callable[[], Result]) -> Result:
+        """Try until `attempt` succeeds or the retries are spent, and then raise its last `TransientError`."""
         settings = self._settings
         for number in range(settings.retries):
             try:
                 return attempt()
-            except Transient as fault:
+            except TransientError as fault:
                 backoff = min(settings.backoff * 2**number, _LONGEST_BACKOFF) * random.uniform(1, 1.5)
                 if self.stopped.wait(max(fault.wait, backoff)):
                     raise
         return attempt()
 
 
-class Workers(Generic[Task, Result]):
-    """Runs `work` on a thread for each task. A place is free again only once its result was taken."""
+class ThreadPool(Generic[Task, Result]):
+    """Runs `work` on a daemon thread for each task. A place is free again only once its result was taken.
+
+    The standard library's executor joins its threads at exit, so Ctrl-C would wait for the slowest reply.
+    """
 
     def __init__(self, work: Callable[[Task], Result], places: int) -> None:
         self._work = work
@@ -157,7 +162,6 @@ class Workers(Generic[Task, Result]):
 
     def start(self, task: Task) -> None:
         self.free -= 1
-        # An executor's threads are joined at exit, and Ctrl-C would wait for the slowest reply.
         threading.Thread(target=self._run, args=(task,), daemon=True).start()
 
     def take(self) -> tuple[Task, Result]:
@@ -192,6 +196,7 @@ def _seconds(retry_after: str) -> float:
     if re.fullmatch(r"\d+(\.\d+)?", retry_after):
         return float(retry_after)
     try:
-        return mktime_tz(date) - time.time() if (date := parsedate_tz(retry_after)) else 0
+        date = parsedate_tz(retry_after)
+        return mktime_tz(date) - time.time() if date else 0
     except (ValueError, OverflowError):
         return 0

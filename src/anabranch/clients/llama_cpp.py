@@ -1,7 +1,7 @@
 """llama.cpp's server, through its own `/completion`.
 
-It thinks in text. It stops at strings and not at ids, and leaves out the probability of a token that completes a stop
-string or ends inside a character. Those are asked for afterwards, from the prompt cache.
+It stops at strings and not at ids, and it leaves out the probability of a token that completes a stop string or ends
+inside a character. We ask for those probabilities afterwards, which its prompt cache makes cheap.
 """
 
 import math
@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anabranch.clients.backend import Address, Order, Piece, Server, checked, is_narrowed
-from anabranch.clients.http import Caller, Transient
+from anabranch.clients.backend import Address, Backend, Completion, CompletionRequest, is_narrowed, parse_completion
+from anabranch.clients.http import HttpClient, TransientError
 from anabranch.core.settings import Decoding
 from anabranch.core.trace import LogprobKind
-from anabranch.engine.sampler import draw
+from anabranch.engine.sampler import sample_tokens
 from anabranch.errors import AnabranchError
 from anabranch.tokenizer.tokenizer import Tokenizer
 
@@ -24,7 +24,7 @@ _SHORT_LIST = 64
 _NOT_UTF8 = "Failed to parse input"
 
 
-class LlamaCpp(Server):
+class LlamaCpp(Backend):
     kind = "llama.cpp"
 
     def __init__(self, address: Address, card: Mapping[str, Any], tokenizer: Tokenizer) -> None:
@@ -32,77 +32,79 @@ class LlamaCpp(Server):
         meta = card.get("meta") or {}
         # The size tells one quantisation from another.
         self.identity += f" of {meta.get('size')} bytes"
-        self.context, self.rows = meta.get("n_ctx"), meta.get("n_vocab")
+        self.context = meta.get("n_ctx")
+        self.vocab_size = meta.get("n_vocab")
 
-    def write(self, caller: Caller, order: Order) -> Piece:
+    def complete(self, client: HttpClient, request: CompletionRequest) -> Completion:
         try:
-            reply = self._complete(caller, order)
-        except Transient as fault:
+            reply = self._post(client, request)
+        except TransientError as fault:
             if _NOT_UTF8 not in fault.detail:
                 raise
-            # It will not return bytes that are not UTF-8, as when a piece starts inside a character. Draw one here.
-            [token], [logprob] = draw(self._logits(caller, order)[None], [order.decoding], [[order.seed]])
-            return checked([(token, self._look_up(caller, order, token) if self._raw(order) else logprob)])
+            # It fails on text that is not UTF-8, as when a completion starts inside a character. So sample here.
+            logits = self._logits(client, request)
+            [token], [logprob] = sample_tokens(logits[None], [request.decoding], [[request.seed]])
+            return parse_completion([(token, self._look_up(client, request, token) if self._raw(request) else logprob)])
         if reply["stop_type"] not in ("eos", "word", "limit"):
-            raise Transient("aborted generation")
-        tokens, rows = reply["tokens"], reply.get("completion_probabilities", [])
-        piece = []
-        for i, row in enumerate(_aligned(tokens, rows)):
+            raise TransientError("aborted generation")
+        tokens = reply["tokens"]
+        completion = []
+        for i, row in enumerate(_aligned(tokens, reply.get("completion_probabilities", []))):
             if row is None:
-                logprob = self._look_up(caller, replace(order, context=order.context + tokens[:i]), tokens[i])
+                logprob = self._look_up(client, replace(request, prompt_ids=request.prompt_ids + tokens[:i]), tokens[i])
             else:
                 logprob = _logprob(row)
-            piece.append((tokens[i], logprob))
-        return checked(piece)
+            completion.append((tokens[i], logprob))
+        return parse_completion(completion)
 
     def logprob_kind(self, decoding: Decoding) -> LogprobKind:
-        """It reports them from before all of its samplers or after all, and after a narrowing one they say little."""
+        """It can report them before all of its samplers or after all. After top-k or top-p they say little."""
         return "tempered" if decoding.temperature and not is_narrowed(decoding) else "raw"
 
-    def text_of(self, caller: Caller, ids: list[int]) -> str:
-        return self.address.call(caller, "/detokenize", {"model": self.name, "tokens": ids})["content"]
+    def detokenize(self, client: HttpClient, ids: list[int]) -> str:
+        return self.address.call(client, "/detokenize", {"model": self.name, "tokens": ids})["content"]
 
     def check_trainable(self) -> None:
         raise AnabranchError(f"llama.cpp, at {self.address}, cannot take new weights. Train with vLLM or SGLang.")
 
-    def _raw(self, order: Order) -> bool:
-        return self.logprob_kind(order.decoding) == "raw"
+    def _raw(self, request: CompletionRequest) -> bool:
+        return self.logprob_kind(request.decoding) == "raw"
 
-    def _complete(self, caller: Caller, order: Order, **changes: Any) -> dict[str, Any]:
+    def _post(self, client: HttpClient, request: CompletionRequest, **changes: Any) -> dict[str, Any]:
         tag_of = self.tokenizer.grammar.tag_of
-        stops = [tag_of[token] for token in sorted(order.stops) if token in tag_of]
+        stops = [tag_of[token] for token in sorted(request.stops) if token in tag_of]
         body = {
             "model": self.name,
-            "prompt": order.context,
-            "n_predict": order.tokens,
+            "prompt": request.prompt_ids,
+            "n_predict": request.max_tokens,
             "stop": stops,
             # A tag that is a special token has no text to stop at, unless it is named here.
             "preserved_tokens": stops,
-            "logit_bias": [[token, False] for token in sorted(order.banned)],
-            "seed": order.seed,
+            "logit_bias": [[token, False] for token in sorted(request.banned)],
+            "seed": request.seed,
             # Only these, and in the local engine's order.
             "samplers": ["temperature", "top_k", "top_p"],
             "mirostat": 0,
             "dynatemp_range": 0,
-            "temperature": order.decoding.temperature,
-            "top_k": order.decoding.top_k,
-            "top_p": order.decoding.top_p,
+            "temperature": request.decoding.temperature,
+            "top_k": request.decoding.top_k,
+            "top_p": request.decoding.top_p,
             "cache_prompt": True,
             "return_tokens": True,
             "n_probs": 1,
-            "post_sampling_probs": not self._raw(order),
+            "post_sampling_probs": not self._raw(request),
             "response_fields": ["tokens", "completion_probabilities", "stop_type"],
         }
-        return self.address.call(caller, "/completion", body | changes)
+        return self.address.call(client, "/completion", body | changes)
 
-    def _look_up(self, caller: Caller, order: Order, token: int) -> float:
-        """The log-probability of `token` after the order's context. Most are among the likeliest few."""
-        if self._raw(order):
-            listed = self._likeliest(caller, order, _SHORT_LIST)
-            return listed[token] if token in listed else self._likeliest(caller, order)[token]
+    def _look_up(self, client: HttpClient, request: CompletionRequest, token: int) -> float:
+        """The log-probability of `token` after the request's prompt. Most tokens are among the likeliest few."""
+        if self._raw(request):
+            listed = self._likeliest(client, request, _SHORT_LIST)
+            return listed[token] if token in listed else self._likeliest(client, request)[token]
         try:
-            reply = self._complete(caller, order, n_predict=1, stop=[], n_probs=_SHORT_LIST)
-        except Transient as fault:
+            reply = self._post(client, request, n_predict=1, stop=[], n_probs=_SHORT_LIST)
+        except TransientError as fault:
             if _NOT_UTF8 not in fault.detail:
                 raise
             reply = {}
@@ -110,25 +112,25 @@ class LlamaCpp(Server):
             for entry in row["top_probs"]:
                 if entry["id"] == token:
                     return _logprob(entry)
-        return self._logits(caller, order).log_softmax(0)[token].item()
+        return self._logits(client, request).log_softmax(0)[token].item()
 
-    def _likeliest(self, caller: Caller, order: Order, count: int | None = None) -> dict[int, float]:
-        """Raw log-probabilities; by default all. It lists them only beside a whole character, so one is forced."""
+    def _likeliest(self, client: HttpClient, request: CompletionRequest, count: int | None = None) -> dict[int, float]:
+        """Raw log-probabilities, by default of all tokens. They come only with a whole character, so we force one."""
         changes = {"n_predict": 1, "stop": [], "logit_bias": [[self.tokenizer.grammar.newline[0], 1000]]}
-        reply = self._complete(caller, order, n_probs=count or self._size, post_sampling_probs=False, **changes)
+        reply = self._post(client, request, n_probs=count or self._size, post_sampling_probs=False, **changes)
         return {entry["id"]: _logprob(entry) for entry in reply["completion_probabilities"][0]["top_logprobs"]}
 
-    def _logits(self, caller: Caller, order: Order) -> Tensor:
-        """After bans and temperature, [V]."""
-        listed = self._likeliest(caller, order)
+    def _logits(self, client: HttpClient, request: CompletionRequest) -> Tensor:
+        """The next token's logits [V], after bans and temperature."""
+        listed = self._likeliest(client, request)
         logits = torch.full((self._size,), -math.inf)
         logits[list(listed)] = torch.tensor(list(listed.values()))
-        logits[list(order.banned)] = -math.inf
-        return logits / (order.decoding.temperature or 1)
+        logits[list(request.banned)] = -math.inf
+        return logits / (request.decoding.temperature or 1)
 
     @property
     def _size(self) -> int:
-        return self.rows or self.tokenizer.size
+        return self.vocab_size or self.tokenizer.size
 
 
 def _logprob(row: Mapping[str, Any]) -> float:
@@ -136,10 +138,11 @@ def _logprob(row: Mapping[str, Any]) -> float:
 
 
 def _aligned(tokens: Sequence[int], rows: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any] | None]:
-    """Each token's row, or None. Where a repeated id leaves it open which token a row belongs to, neither gets it."""
+    """Find each token's row, or None. If a row could belong to either of two equal tokens, neither gets it."""
 
     def match(tokens: Iterable[int], waiting: list[Mapping[str, Any]]) -> list[Mapping[str, Any] | None]:
         return [waiting.pop() if waiting and waiting[-1]["id"] == token else None for token in tokens]
 
-    earliest, latest = match(tokens, list(rows)[::-1]), match(reversed(tokens), list(rows))[::-1]
+    earliest = match(tokens, list(rows)[::-1])
+    latest = match(reversed(tokens), list(rows))[::-1]
     return [first if first is last else None for first, last in zip(earliest, latest, strict=True)]

@@ -1,68 +1,67 @@
-"""The remote sampler: the local engine's `ResponseBuilder`, filled in a piece at a time by servers."""
+"""Sampling on vLLM, SGLang or llama.cpp. A response is built as in the local engine, from several completions."""
 
 import hashlib
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from anabranch.clients.backend import Order, Piece, Server
-from anabranch.clients.fleet import Fleet, Link
-from anabranch.clients.http import Caller, Transient, Workers
+from anabranch.clients.backend import Backend, Completion, CompletionRequest
+from anabranch.clients.http import HttpClient, ThreadPool, TransientError
 from anabranch.clients.remote_model import ServedModel
+from anabranch.clients.router import Replica, Router
 from anabranch.core import scoring
 from anabranch.core.grammar import State
 from anabranch.core.graph import Segment
-from anabranch.core.response import Branch, ResponseBuilder
+from anabranch.core.response import Branch
 from anabranch.core.settings import Remote, Sampling
 from anabranch.core.trace import Provenance, Trace
-from anabranch.engine.request import Request, trace_of
-from anabranch.engine.sampler import request_key
+from anabranch.engine.request import Request
+from anabranch.engine.sequence import Sequence
 from anabranch.errors import AnabranchError
 from anabranch.model.model import Model
 
-# So that a time-out means the same for any `max_tokens`, and a dying server takes little with it.
-_LONGEST_PIECE = 2048
-# vLLM takes 1,024 biases. An id beyond the tokenizer that is drawn all the same is discarded here.
-_MOST_SPARE_BANS = 1000
-_REDRAWS = 8
-_PROBE_SAMPLES, _PROBE_TOKENS = 4, 32
+# With this limit, the time-out suits any `max_tokens`, and little is lost when a server dies.
+_MAX_COMPLETION_TOKENS = 2048
+# vLLM takes 1,024 biases. If a server samples another id beyond the tokenizer, that id is discarded here.
+_MAX_PADDING_BANS = 1000
+_MAX_RESAMPLES = 8
+_PROBE_SAMPLES = 4
+_PROBE_TOKENS = 32
 
 
-@dataclass(eq=False)
-class _Job:
-    request: Request
-    response: ResponseBuilder
-    ordered: set[Branch] = field(default_factory=set)
-    link: Link | None = None
-    """Where its last piece was written, and so where its context is cached."""
+class _RemoteSequence(Sequence):
+    replica: Replica | None = None
+    """The server that wrote its last completion, and so has its prompt cached."""
 
 
-class _Task(NamedTuple):
-    job: _Job
-    branch: Branch
-    order: Order
+_Task = tuple[_RemoteSequence, Branch]
 
 
 class RemoteSampler:
-    """A `Sampler` on other servers. The package's docstring says how a trainer uses it."""
+    """A `Sampler` on other servers.
+
+    With `training=True`, servers must take new weights and report the distribution that they sampled from. The trainer
+    calls `push` and then `probe` after each update. A server is sampled only once it has passed the probe, and one
+    that misses a push or goes away is left out until the next.
+    """
 
     def __init__(self, model: Model | str | Path, settings: Remote, *, training: bool = False) -> None:
         self.model = ServedModel(model)
         self._settings = settings
-        self._fleet = Fleet(self.model, settings, training)
-        self._pushed: list[Link] = []
-        servers = list(self._fleet.run_on_all(lambda _, server: server).values())
-        self.model.served_as = servers[0].kind if training else servers[0].identity
-        self._context = min(server.context or self.model.context for server in servers)
-        size, rows = self.model.tokenizer.size, servers[0].rows or self.model.rows
-        self._spare = frozenset(range(size, min(rows, size + _MOST_SPARE_BANS)))
+        self._router = Router(self.model, settings, training)
+        self._pushed: list[Replica] = []
+        backends = list(self._router.run_on_all(lambda _, backend: backend).values())
+        self.model.served_as = backends[0].kind if training else backends[0].identity
+        self._context = min(backend.context or self.model.context for backend in backends)
+        size = self.model.tokenizer.size
+        padded_size = backends[0].vocab_size or self.model.rows
+        self._padding_ids = frozenset(range(size, min(padded_size, size + _MAX_PADDING_BANS)))
 
     def check(self, sampling: Sampling) -> None:
         if sampling.join == "merge" and self.model.tokenizer.grammar.can_fork(sampling, used=0, blocks=0):
@@ -72,40 +71,38 @@ class RemoteSampler:
             )
 
     def sample(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Trace]]:
-        requests = list(requests)
-        for request in requests:
+        waiting = deque(requests)
+        for request in waiting:
             self._check_request(request)
-        fresh, begun = (task for request in requests for task in self._tasks(self._job(request))), deque[_Task]()
-        with Caller(self._settings) as caller:
-            workers = Workers(partial(self._fetch, caller), self._settings.concurrency * len(self._fleet.links))
-            while True:
-                # Responses that have begun go first, so that few are lost when a run ends early.
-                while workers.free and (task := begun.popleft() if begun else next(fresh, None)):
-                    workers.start(task)
-                if workers.idle:
-                    return
-                (job, branch, _), (link, piece, provenance) = workers.take()
-                job.link = link
-                for token, logprob in piece:
-                    job.response.push(branch, token, logprob)
-                job.ordered.remove(branch)
-                begun += self._tasks(job)
-                if not job.response.open:
-                    yield job.request, trace_of(job.request, job.response, self.model.tokenizer, provenance)
+        # A sequence that has begun goes before new ones, so that few are lost when a run ends early.
+        ready: deque[_Task] = deque()
+        with HttpClient(self._settings) as client:
+            threads = ThreadPool(partial(self._fetch, client), self._settings.concurrency * len(self._router.replicas))
+            while waiting or ready or not threads.idle:
+                if threads.free and ready:
+                    threads.start(ready.popleft())
+                elif threads.free and waiting:
+                    sequence = self._new_sequence(waiting.popleft())
+                    ready += [(sequence, branch) for branch in sequence.response.open]
+                else:
+                    (sequence, branch), (completion, provenance) = threads.take()
+                    ready += [(sequence, each) for each in _append(sequence, branch, completion)]
+                    if sequence.finished:
+                        yield sequence.request, sequence.trace(self.model.tokenizer, provenance)
 
     def release(self) -> None:
-        """Nothing here is derived from the weights, and `push` clears the servers' caches."""
+        """Nothing here is computed from the weights, and `push` clears the servers' caches."""
 
     def push(self, folder: str | Path) -> None:
-        """Make every server that can be reached load a saved model's folder. Call `probe` next."""
+        """Make the servers load a plain Hugging Face folder. It may be deleted afterwards. Call `probe` next."""
         path = Path(folder).resolve()
 
-        def load(caller: Caller, server: Server) -> None:
-            server.check_trainable()
-            server.load(caller, path)
+        def load(client: HttpClient, backend: Backend) -> None:
+            backend.check_trainable()
+            backend.load_weights(client, path)
 
         try:
-            self._pushed = list(self._fleet.run_on_all(load))
+            self._pushed = list(self._router.run_on_all(load))
         except AnabranchError as error:
             raise AnabranchError(
                 f"Cannot push the weights. {error}\nA server must be able to read {path}, and have been started on a "
@@ -113,34 +110,38 @@ class RemoteSampler:
             ) from None
 
     def probe(
-        self, request: Request, score: Callable[[list[scoring.Example]], Sequence[Tensor]], max_gap: float = 0.1
+        self, request: Request, score: Callable[[list[scoring.Example]], Iterable[Tensor]], max_gap: float = 0.1
     ) -> float:
-        """Compare each server's log-probabilities with those that `score` gives, and admit the servers to sampling."""
+        """Sample short responses on each server, and admit it if its log-probabilities are close to those of `score`.
+
+        `score` is called exactly once. The result is the largest of the servers' mean absolute differences.
+        """
         tokens = min(request.sampling.max_tokens, _PROBE_TOKENS)
         sampling = request.sampling.replace(fork="never", max_tokens=tokens, top_k=0, top_p=1.0)
-        asked = [replace(request, sampling=sampling, stage="probe", step=0, sample=i) for i in range(_PROBE_SAMPLES)]
+        request = replace(request, sampling=sampling, stage="probe", step=0)
 
-        def draw(caller: Caller, server: Server) -> list[Trace]:
-            jobs = [self._job(each) for each in asked]
-            for job in jobs:
-                while job.response.open:
-                    for token, logprob in self._write(caller, server, self._order(job, job.response.trunk)):
-                        job.response.push(job.response.trunk, token, logprob)
-            return [trace_of(job.request, job.response, self.model.tokenizer) for job in jobs]
+        def sample(client: HttpClient, backend: Backend) -> list[Trace]:
+            sequences = [self._new_sequence(replace(request, sample=i)) for i in range(_PROBE_SAMPLES)]
+            for sequence in sequences:
+                trunk = sequence.response.trunk
+                while not sequence.finished:
+                    _append(sequence, trunk, self._complete(client, backend, self._next_request(sequence, trunk)))
+            return [sequence.trace(self.model.tokenizer) for sequence in sequences]
 
-        # One that missed the last push might pass, since a small update hides in rounding.
-        drawn = self._fleet.run_on_all(draw, self._pushed)
-        scores = iter(score([scoring.as_sampled(trace) for traces in drawn.values() for trace in traces]))
+        # A server that missed the last push is not probed. It might pass, since a small update hides in rounding.
+        sampled = self._router.run_on_all(sample, self._pushed)
+        scores = iter(score([scoring.as_sampled(trace) for traces in sampled.values() for trace in traces]))
         gaps = {}
-        for link, traces in drawn.items():
-            theirs = torch.tensor([logprob for trace in traces for logprob in trace.logprobs])
-            gaps[link] = (torch.cat([next(scores).float().cpu() for _ in traces]) - theirs).abs().mean().item()
-            link.admitted = gaps[link] <= max_gap
-        for link, gap in gaps.items():
-            if not link.admitted:
+        for replica, traces in sampled.items():
+            sampler_logprobs = torch.tensor([logprob for trace in traces for logprob in trace.logprobs])
+            trainer_logprobs = torch.cat([next(scores).float().cpu() for _ in traces])
+            gaps[replica] = (trainer_logprobs - sampler_logprobs).abs().mean().item()
+            replica.admitted = gaps[replica] <= max_gap
+        for replica, gap in gaps.items():
+            if not replica.admitted:
                 raise AnabranchError(
-                    f"The server at {link.address} failed the probe: its log-probabilities and the trainer's differ by "
-                    f"{gap:.2g} on average, and {max_gap:g} is allowed. It may hold other weights."
+                    f"The server at {replica.address} failed the probe: its log-probabilities and the trainer's differ "
+                    f"by {gap:.2g} on average, and {max_gap:g} is allowed. It may hold other weights."
                 )
         return max(gaps.values())
 
@@ -153,57 +154,65 @@ class RemoteSampler:
                 "or start the server with a longer context."
             )
 
-    def _job(self, request: Request) -> _Job:
-        *prefix, last = request.prompt_ids
-        return _Job(request, ResponseBuilder(Segment(prefix), last, self.model.tokenizer.grammar, request.sampling))
+    def _new_sequence(self, request: Request) -> _RemoteSequence:
+        return _RemoteSequence(request, Segment(request.prompt_ids[:-1]), self.model.tokenizer.grammar)
 
-    def _tasks(self, job: _Job) -> list[_Task]:
-        """One for each open branch that is not being written."""
-        branches = [branch for branch in job.response.open if branch not in job.ordered]
-        job.ordered.update(branches)
-        return [_Task(job, branch, self._order(job, branch)) for branch in branches]
+    def _fetch(self, client: HttpClient, task: _Task) -> tuple[Completion, Provenance]:
+        """This runs on a thread. The branch and its trunk do not change until its completion is appended."""
+        sequence, branch = task
+        request = self._next_request(sequence, branch)
 
-    def _order(self, job: _Job, branch: Branch) -> Order:
-        request, response = job.request, job.response
-        grammar, allowed, used = response.grammar, response.allowed(branch), len(branch.ids)
+        def complete(client: HttpClient, backend: Backend) -> tuple[Completion, Provenance]:
+            provenance = Provenance(backend.kind, backend.logprob_kind(request.decoding))
+            return self._complete(client, backend, request), provenance
+
+        sequence.replica, result = self._router.run(client, complete, sequence.replica)
+        return result
+
+    def _next_request(self, sequence: Sequence, branch: Branch) -> CompletionRequest:
+        response, grammar, sampling = sequence.response, sequence.response.grammar, sequence.request.sampling
+        allowed = response.allowed(branch)
+        used = len(branch.ids)
         if branch.state is State.MAIN:
-            # A server keeps its bans for a whole request, and ours change at `min_tokens` and where no block fits.
+            # A server keeps its bans for a whole completion, and ours change at `min_tokens` and where no block fits.
             room = bisect_left(
                 range(used, branch.limit),
                 True,
-                key=lambda at: grammar.allowed(State.MAIN, request.sampling, at, response.blocks) != allowed,
+                key=lambda at: grammar.allowed(State.MAIN, sampling, at, response.blocks) != allowed,
             )
         else:
             room = branch.limit - used - 1  # The closing tag is forced after it.
         stops = frozenset(token for token, needs in grammar.needs.items() if needs & allowed)
-        key = repr((request_key(request), response.blocks, branch.path, used)).encode()
-        return Order(
-            context=request.prompt_ids + response.trunk.ids + ([] if branch is response.trunk else branch.ids),
-            tokens=min(room, _LONGEST_PIECE),
+        path_ids = [] if branch is response.trunk else branch.ids
+        digest = hashlib.blake2b(repr(sequence.random_key(branch)).encode(), digest_size=4).digest()
+        return CompletionRequest(
+            prompt_ids=sequence.request.prompt_ids + response.trunk.ids + path_ids,
+            max_tokens=min(room, _MAX_COMPLETION_TOKENS),
             stops=stops,
-            banned=self._spare | (grammar.needs.keys() - stops),
-            decoding=request.sampling,
-            seed=int.from_bytes(hashlib.blake2b(key, digest_size=4).digest()) >> 1,
+            banned=self._padding_ids | (grammar.needs.keys() - stops),
+            decoding=sampling,
+            seed=int.from_bytes(digest) >> 1,
         )
 
-    def _fetch(self, caller: Caller, task: _Task) -> tuple[Link, Piece, Provenance]:
-        def write(server: Server) -> tuple[Piece, Provenance]:
-            piece = self._write(caller, server, task.order)
-            return piece, Provenance(server.kind, server.logprob_kind(task.order.decoding))
-
-        link, written = self._fleet.run(caller, write, task.job.link)
-        return link, *written
-
-    def _write(self, caller: Caller, server: Server, order: Order) -> Piece:
-        """As much of a server's piece as keeps to the order. What follows it is ordered again, with a new seed."""
-        for redraw in range(_REDRAWS):
-            piece = []
-            for token, logprob in server.write(caller, replace(order, seed=order.seed ^ redraw))[: order.tokens]:
-                if token in order.banned or token >= self.model.tokenizer.size:
+    def _complete(self, client: HttpClient, backend: Backend, request: CompletionRequest) -> Completion:
+        """Keep as much of a server's completion as obeys the request. If nothing does, ask again with a new seed."""
+        for attempt in range(_MAX_RESAMPLES):
+            completion = backend.complete(client, replace(request, seed=request.seed ^ attempt))
+            kept = []
+            for token, logprob in completion[: request.max_tokens]:
+                if token in request.banned or token >= self.model.tokenizer.size:
                     break
-                piece.append((token, logprob))
-                if token in order.stops:
+                kept.append((token, logprob))
+                if token in request.stops:
                     break
-            if piece:
-                return piece
-        raise Transient("no token that the grammar allows")
+            if kept:
+                return kept
+        raise TransientError("no token that the grammar allows")
+
+
+def _append(sequence: Sequence, branch: Branch, completion: Completion) -> list[Branch]:
+    """Add a completion to its branch. Return the branches that need one now: this one, or those that it opened."""
+    others = set(sequence.response.open) - {branch}
+    for token, logprob in completion:
+        sequence.response.push(branch, token, logprob)
+    return [each for each in sequence.response.open if each not in others]

@@ -2,51 +2,44 @@
 
 from pathlib import Path
 
-from anabranch.clients.backend import Order, Piece, Server, checked
-from anabranch.clients.http import Caller, Transient
+from anabranch.clients.backend import Backend, Completion, CompletionRequest, parse_completion, sampling_fields
+from anabranch.clients.http import HttpClient, TransientError
 from anabranch.core.settings import Decoding
 from anabranch.core.trace import LogprobKind
 
-# It refuses an infinite bias.
-_BAN = -1e9
-# The room that it keeps free after a prompt.
-_MARGIN = 6
+_BAN = -1e9  # SGLang refuses an infinite bias.
+_MARGIN = 6  # SGLang keeps this many tokens of its context free.
 
 
-class Sglang(Server):
+class Sglang(Backend):
     kind = "sglang"
 
-    def write(self, caller: Caller, order: Order) -> Piece:
+    def complete(self, client: HttpClient, request: CompletionRequest) -> Completion:
         parameters = {
-            "max_new_tokens": order.tokens,
-            "stop_token_ids": sorted(order.stops),
+            "max_new_tokens": request.max_tokens,
+            "stop_token_ids": sorted(request.stops),
             "no_stop_trim": True,
-            "logit_bias": dict.fromkeys(order.banned, _BAN),
-            "sampling_seed": order.seed,
-            "temperature": order.decoding.temperature,
-            "top_k": order.decoding.top_k or -1,
-            "top_p": order.decoding.top_p,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
-            "presence_penalty": 0.0,
-            "frequency_penalty": 0.0,
+            "logit_bias": dict.fromkeys(request.banned, _BAN),
+            "sampling_seed": request.seed,
+            "top_k": request.decoding.top_k or -1,
+            **sampling_fields(request.decoding),
         }
-        body = {"input_ids": order.context, "sampling_params": parameters, "return_logprob": True}
-        reply = self.address.call(caller, "/generate", body)["meta_info"]
+        body = {"input_ids": request.prompt_ids, "sampling_params": parameters, "return_logprob": True}
+        reply = self.address.call(client, "/generate", body)["meta_info"]
         if reply["finish_reason"]["type"] not in ("stop", "length"):
-            raise Transient("aborted generation")
-        return checked((token, logprob) for logprob, token, *_ in reply["output_token_logprobs"])
+            raise TransientError("aborted generation")
+        return parse_completion((token, logprob) for logprob, token, *_ in reply["output_token_logprobs"])
 
     def logprob_kind(self, decoding: Decoding) -> LogprobKind:
         return "tempered"
 
-    def text_of(self, caller: Caller, ids: list[int]) -> str:
-        return self.address.call(caller, "/detokenize", {"tokens": ids, "skip_special_tokens": False})["text"]
+    def detokenize(self, client: HttpClient, ids: list[int]) -> str:
+        return self.address.call(client, "/detokenize", {"tokens": ids, "skip_special_tokens": False})["text"]
 
-    def examine(self, caller: Caller) -> None:
+    def detect_options(self, client: HttpClient) -> None:
         self.context = self.context and self.context - _MARGIN
 
-    def load(self, caller: Caller, folder: Path) -> None:
+    def load_weights(self, client: HttpClient, folder: Path) -> None:
         body = {"model_path": str(folder), "flush_cache": True}
-        if not self.address.call(caller, "/update_weights_from_disk", body, admin=True)["success"]:
-            raise Transient("weights not replaced")
+        if not self.address.call(client, "/update_weights_from_disk", body, admin=True)["success"]:
+            raise TransientError("weights not replaced")

@@ -1,5 +1,6 @@
 """Decoding on a GPU through CUDA graphs: a pass is recorded once for each size, and replayed on refilled inputs."""
 
+import math
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -16,7 +17,7 @@ from anabranch.kernels.tiles import Keys
 from anabranch.model.network import Batch, Network, tokens_of
 
 MOST_ROWS = 512
-"""A larger pass keeps a GPU busy without this."""
+"""A larger pass keeps the GPU busy anyway, and is not recorded."""
 _RUNS_PER_ROW = 32
 _CHECKED_PASSES = 3
 _LONG_ROWS = 128
@@ -29,19 +30,21 @@ def available(heads: Heads) -> bool:
     def trial() -> check.Pairs:
         from anabranch.kernels.cuda.triton_decode import paged_attention
 
-        return [pair for few in (False, True) for pair in check.pool_trial(paged_attention, heads, decoding=few)]
+        return [*check.pool_trial(paged_attention, heads), *check.pool_trial(paged_attention, heads, decoding=True)]
 
     return check.passes("the Triton decoding kernel", trial, heads.dtype)
 
 
 def unrecorded(slices: Sequence[SegmentSlice], keys: Keys, pool: KVPool) -> Attend:
-    """An `PoolAttention` for larger passes. Long slices go in tiles, whose rows share their reads."""
+    """The attention of a pass that is too large to record. Long slices go in tiles, whose rows share their reads."""
     from anabranch.kernels.cuda.triton_decode import paged_attention
 
     # Parents come first, so each part finds in the pool what it needs of those before it.
-    parts = [(long, list(own)) for long, own in groupby(slices, lambda each: each.stop - each.start >= _LONG_ROWS)]
-    attends = [gathering(own, keys, pool) if long else paged_attention(own, keys, pool) for long, own in parts]
-    rows = [sum(stop - start for _, start, stop in own) for _, own in parts]
+    attends, rows = [], []
+    for long, group in groupby(slices, lambda each: each.stop - each.start >= _LONG_ROWS):
+        part = list(group)
+        attends.append(gathering(part, keys, pool) if long else paged_attention(part, keys, pool))
+        rows.append(sum(stop - start for _, start, stop in part))
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         shares = zip(attends, query.split(rows), key.split(rows), value.split(rows), strict=True)
@@ -51,10 +54,11 @@ def unrecorded(slices: Sequence[SegmentSlice], keys: Keys, pool: KVPool) -> Atte
 
 
 class CudaRecorder:
-    """Turns work into its replay. All recordings share their memory, since they never run at once."""
+    """Records a function as a CUDA graph. All recordings share their memory, since they never run at once."""
 
     def __init__(self) -> None:
-        self._memory, self._side = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._memory = torch.cuda.graph_pool_handle()
+        self._side = torch.cuda.Stream()
 
     def __call__(self, work: Work) -> Work:
         side = self._side
@@ -77,23 +81,27 @@ class Replayer:
     """Pads each pass to one of a few sizes, with rows that write and see only the pool's last slot."""
 
     def __init__(self, network: Network, pool: KVPool, record: Callable[[Work], Work]) -> None:
-        self._network, self._pool = network, pool
+        self._network = network
+        self._pool = pool
         self._record: Callable[[Work], Work] | None = record
         self._recorded: dict[int, Work] = {}
         self._unchecked = _CHECKED_PASSES
-        # Ids, positions and a `AttentionMetadata`. A borrowed slot stands once for each prompt, so slots may outnumber the pool's.
+        # The inputs are the ids, the positions and the fields of `AttentionMetadata`. The last lists a shared slot once
+        # for each prompt that owns it, so it may be longer than the pool.
         sizes = (MOST_ROWS, MOST_ROWS, MOST_ROWS, MOST_ROWS + 1, 2 * _RUNS_PER_ROW * MOST_ROWS, 2 * pool.slots)
         self._inputs = [torch.zeros(size, dtype=torch.int64, device=network.device) for size in sizes]
 
     def hidden(self, slices: Sequence[SegmentSlice], slots: Keys) -> Tensor | None:
-        """Every row's hidden state, valid until the next pass; None for a pass that does not fit the inputs."""
+        """Every row's hidden state, which is valid until the next pass, or None if the pass does not fit the inputs."""
         rows = sum(stop - start for _, start, stop in slices)
         if rows > MOST_ROWS:
             return None
-        size, padding = min(1 << (rows - 1).bit_length(), -(-rows // 32) * 32), Segment([0])
+        power_of_two = 1 << (rows - 1).bit_length()
+        size = min(power_of_two, 32 * math.ceil(rows / 32))
+        padding = Segment([0])
         slices = [*slices, *[SegmentSlice(padding, 0, 1)] * (size - rows)]
-        reach = AttentionMetadata.of(slices, {**slots, padding: array("q", [self._pool.slots - 1])})
-        filling = [*tokens_of(slices), *reach]
+        metadata = AttentionMetadata.of(slices, {**slots, padding: array("q", [self._pool.slots - 1])})
+        filling = [*tokens_of(slices), *metadata]
         if any(len(values) > len(tensor) for values, tensor in zip(filling, self._inputs, strict=True)):
             return None
         for values, tensor in zip(filling, self._inputs, strict=True):
@@ -114,6 +122,6 @@ class Replayer:
     def _work(self, size: int) -> Work:
         from anabranch.kernels.cuda.triton_decode import TritonPagedAttention
 
-        network, (ids, positions, written, *reach) = self._network, self._inputs
-        batch = Batch(ids[:size], positions[:size], TritonPagedAttention([written[:size], *reach], self._pool))
-        return lambda: network.hidden(batch, None)
+        ids, positions, written, *metadata = self._inputs
+        batch = Batch(ids[:size], positions[:size], TritonPagedAttention([written[:size], *metadata], self._pool))
+        return lambda: self._network.hidden(batch, None)

@@ -1,17 +1,17 @@
-"""The local sampler: continuous batching of every path, summary and main chain over one KV pool."""
+"""The local engine, which batches every open path, summary and main chain continuously over one KV pool."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from anabranch.core.response import Branch
 from anabranch.core.settings import EngineSettings
 from anabranch.core.trace import Trace
 from anabranch.distributed.devices import free_bytes
 from anabranch.engine.model_runner import ModelRunner
-from anabranch.engine.request import Request, trace_of
-from anabranch.engine.sampler import Choice
-from anabranch.engine.scheduler import Job, Scheduler
+from anabranch.engine.request import Request
+from anabranch.engine.scheduler import Scheduler
+from anabranch.engine.sequence import Sequence
+from anabranch.engine.stream import TokenStream, Watch
 from anabranch.model.inference import choose_kernel, has_room_to_pack, usable
 from anabranch.model.model import Model
 
@@ -19,74 +19,110 @@ _POOL_SHARE = 0.5
 _MAX_POOL_TOKENS = 2**22
 
 
-class Drawn(NamedTuple):
-    """A token that the model wrote. Any tokens that it made the runtime force are in the job's response already."""
-
-    job: Job
-    branch: Branch
-    choice: Choice
-    finished: bool
+class EngineStats(NamedTuple):
+    running: int
+    waiting: int
+    used_slots: int
+    capacity: int
 
 
 class Engine:
-    """A `Sampler` that computes with the model's own weights."""
+    """Callers `add` requests, call `step` until their sequences are finished, and may `abort` any of them.
+
+    `sample` is that loop for a batch of requests, and the server runs its own.
+    """
 
     def __init__(self, model: Model, settings: EngineSettings | None = None) -> None:
         self.model = model
-        self.settings = settings = settings or EngineSettings()
-        network, asked = model.network, settings.kernel
-        self.kernel = choose_kernel(network) if asked == "auto" else usable(network, asked)
+        self.settings = settings or EngineSettings()
+        kernel = self.settings.kernel
+        self.kernel = choose_kernel(model.network) if kernel == "auto" else usable(model.network, kernel)
         self.computed_tokens = 0
-        self._live: tuple[Scheduler, ModelRunner] | None = None
+        self.watch: Watch | None = None
+        """If this is set, `sample` shows it the new tokens of each step."""
+        self._started: tuple[Scheduler, ModelRunner] | None = None
+
+    def add(self, request: Request) -> Sequence:
+        return self.scheduler.add(request)
+
+    def step(self) -> list[Sequence]:
+        """Run one forward pass, and return the sequences that sampled a token in it, oldest first.
+
+        If this raises, the KV pool may be half written, and `release` must be called before the next step.
+        """
+        scheduler, runner = self._start()
+        batch = scheduler.schedule()
+        assert batch.rows, "the oldest sequence always advances"
+        sampled = runner.run(batch, scheduler.cache.slots)
+        self.computed_tokens += batch.rows
+        advanced: dict[Sequence, None] = {}
+        for (sequence, branch), (token, logprob) in zip(batch.branches, sampled, strict=True):
+            scheduler.append_token(sequence, branch, token, logprob)
+            advanced[sequence] = None
+        return list(advanced)
+
+    def abort(self, sequence: Sequence) -> None:
+        """Stop a sequence and free its slots. It keeps its tokens. Aborting a finished one does nothing."""
+        self.scheduler.remove(sequence)
+
+    def resume(self, sequence: Sequence) -> None:
+        """Queue an unfinished sequence again after `abort` or `release`. Its keys and values are recomputed."""
+        self.scheduler.waiting.append(sequence)
+
+    def release(self) -> None:
+        """Abort every sequence, and free the KV pool and the runner's copy of the weights."""
+        self._started = None
+
+    def sample(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Trace]]:
+        """Yield each request with its trace as soon as it is finished."""
+        if self.scheduler.running or self.scheduler.waiting:
+            self.release()  # An earlier call was cut short, perhaps between reserving slots and writing them.
+        scheduler = self.scheduler
+        pending = iter(requests)
+        streams: dict[Sequence, TokenStream] = {}
+        while True:
+            room = max(self.settings.max_responses - len(scheduler.waiting), 0)
+            for request in islice(pending, room):
+                sequence = self.add(request)
+                if self.watch:
+                    streams[sequence] = TokenStream(sequence, self.model.tokenizer)
+            if not scheduler.running and not scheduler.waiting:
+                return
+            advanced = self.step()
+            if self.watch:
+                self.watch({sequence.request: streams[sequence].read() for sequence in advanced})
+            for sequence in advanced:
+                if sequence.finished:
+                    streams.pop(sequence, None)
+                    yield sequence.request, self.trace(sequence)
+
+    def trace(self, sequence: Sequence) -> Trace:
+        return sequence.trace(self.model.tokenizer)
+
+    def stats(self) -> EngineStats:
+        scheduler, cache = self.scheduler, self.scheduler.cache
+        return EngineStats(len(scheduler.running), len(scheduler.waiting), cache.capacity - cache.free, cache.capacity)
 
     @property
     def scheduler(self) -> Scheduler:
         return self._start()[0]
 
-    def sample(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Trace]]:
-        if self.scheduler.running or self.scheduler.waiting:
-            self.release()  # An earlier call was cut short, perhaps between reserving slots and writing them.
-        scheduler, pending = self.scheduler, iter(requests)
-        while True:
-            for request in islice(pending, max(self.settings.max_responses - len(scheduler.waiting), 0)):
-                scheduler.add(request)
-            if not scheduler.running and not scheduler.waiting:
-                return
-            yield from [(each.job.request, self.trace(each.job)) for each in self.step() if each.finished]
-
-    def step(self) -> list[Drawn]:
-        """Run one forward pass over the scheduler's jobs, and return the tokens that it drew."""
-        scheduler, runner = self._start()
-        work = scheduler.schedule()
-        assert work.rows, "the oldest response always advances"
-        self.computed_tokens += work.rows
-        return [
-            Drawn(draw.job, draw.branch, choice, scheduler.advance(draw, choice.token, choice.logprob))
-            for draw, choice in zip(work.draws, runner.run(work, scheduler.cache.slots), strict=True)
-        ]
-
-    def release(self) -> None:
-        self._live = None
-
     def _start(self) -> tuple[Scheduler, ModelRunner]:
-        if self._live is None:
-            settings = self.settings
+        if self._started is None:
+            settings, grammar = self.settings, self.model.tokenizer.grammar
             capacity = settings.pool_tokens or pool_tokens(self.model)
-            scheduler = Scheduler(
-                self.model.tokenizer.grammar, capacity, settings.max_responses, settings.max_pass_tokens
-            )
-            self._live = scheduler, ModelRunner(self.model, self.kernel, capacity)
-        return self._live
-
-    def trace(self, job: Job) -> Trace:
-        return trace_of(job.request, job.response, self.model.tokenizer)
+            scheduler = Scheduler(grammar, capacity, settings.max_responses, settings.max_pass_tokens)
+            self._started = scheduler, ModelRunner(self.model, self.kernel, capacity)
+        return self._started
 
 
 def pool_tokens(model: Model, reserved_bytes: int = 0) -> int:
-    """How many tokens fit in half of the memory that is free once the sampler has its copy of the weights."""
-    network, config = model.network, model.network.transformer.config
-    width = network.heads.groups * network.heads.width
-    size = network.precision.itemsize
-    copied = has_room_to_pack(network) or network.output.weight.dtype != network.precision
-    free = free_bytes(network.device) - reserved_bytes - copied * size * sum(p.numel() for p in network.parameters())
-    return max(1, min(int(_POOL_SHARE * free / (2 * config.num_hidden_layers * width * size)), _MAX_POOL_TOKENS))
+    """How many tokens fit in half of the memory that is free once the runner has its copy of the weights."""
+    network = model.network
+    itemsize = network.precision.itemsize
+    free = free_bytes(network.device) - reserved_bytes
+    if has_room_to_pack(network) or network.output.weight.dtype != network.precision:
+        free -= itemsize * sum(parameter.numel() for parameter in network.parameters())
+    layers = network.transformer.config.num_hidden_layers
+    token_bytes = 2 * layers * network.heads.groups * network.heads.width * itemsize
+    return max(1, min(int(_POOL_SHARE * free / token_bytes), _MAX_POOL_TOKENS))

@@ -1,4 +1,7 @@
-"""Who owns which slot of the KV pool. A slot holds one token; no tensor is touched here."""
+"""The bookkeeping of the KV cache: which segment owns which slot, and which prompts are kept for reuse.
+
+A slot holds the keys and values of one token. The tensors themselves are the model runner's `KVPool`.
+"""
 
 from array import array
 from bisect import bisect_left
@@ -7,91 +10,90 @@ from weakref import WeakValueDictionary
 
 from anabranch.core.graph import Segment, shared_length
 
-_MOST_IDLE = 1024  # A prompt that borrows nearly all its slots fills no pool, and still holds its ids.
+# Prompts that share nearly all their slots would never fill the pool, yet each keeps its ids in memory.
+_MAX_IDLE_PROMPTS = 1024
 
 
-class Cache:
-    """Maps segments to slots. A prompt outlives its responses, and lends its start to other prompts."""
+class SlotAllocator:
+    """Maps segments to slots. A prompt stays cached after its responses, and shares slots with similar prompts."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.slots: dict[Segment, array[int]] = {}
         """For each segment, the slots of its tokens that are computed, or will be by the pass being scheduled."""
         self._untouched = 0  # Slots from here on were never used, so on a CPU they cost no memory yet.
-        self._returned = array("q")
-        self._loans: Counter[int] = Counter()
-        self._named: WeakValueDictionary[tuple[int, ...], Segment] = WeakValueDictionary()
-        self._resident: list[Segment] = []  # the prompts in `slots`, sorted by ids
+        self._freed = array("q")
+        self._extra_owners: Counter[int] = Counter()  # For each shared slot, its number of owners less one.
+        self._prompts: WeakValueDictionary[tuple[int, ...], Segment] = WeakValueDictionary()
+        self._cached: list[Segment] = []  # The prompts that have slots, sorted by their ids.
         self._pins: Counter[Segment] = Counter()
-        self._idle: dict[Segment, None] = {}  # least recently used first
+        self._idle: dict[Segment, None] = {}  # The prompts that nothing pins, least recently used first.
 
     @property
     def free(self) -> int:
-        return self.capacity - self._untouched + len(self._returned)
+        return self.capacity - self._untouched + len(self._freed)
 
     def prompt(self, ids: list[int]) -> Segment:
         """The segment for a prompt, shared with every other response to it."""
-        return self._named.setdefault(tuple(ids), Segment(ids))
+        return self._prompts.setdefault(tuple(ids), Segment(ids))
 
     def pin(self, prompt: Segment) -> None:
-        """Keep a prompt in the pool. A new one borrows the longest start that it shares with another."""
+        """Keep a prompt in the pool. A new one shares the slots of its longest common prefix with another."""
         self._pins[prompt] += 1
         self._idle.pop(prompt, None)
         if prompt not in self.slots:
-            at = self._place(prompt)
-            neighbours = self._resident[max(at - 1, 0) : at + 1]
-            offers = [self.slots[other][: shared_length(prompt.ids, other.ids)] for other in neighbours]
-            self.slots[prompt] = max(offers, key=len, default=array("q"))
-            self._loans.update(self.slots[prompt])
-            self._resident.insert(at, prompt)
+            at = bisect_left(self._cached, prompt.ids, key=lambda other: other.ids)
+            neighbours = self._cached[max(at - 1, 0) : at + 1]
+            prefixes = [self.slots[other][: shared_length(prompt.ids, other.ids)] for other in neighbours]
+            self.slots[prompt] = max(prefixes, key=len, default=array("q"))
+            self._extra_owners.update(self.slots[prompt])
+            self._cached.insert(at, prompt)
 
     def unpin(self, prompt: Segment) -> None:
         self._pins[prompt] -= 1
         if not self._pins[prompt]:
             del self._pins[prompt]
             self._idle[prompt] = None
-            if len(self._idle) > _MOST_IDLE:
-                self._forget_oldest()
+            if len(self._idle) > _MAX_IDLE_PROMPTS:
+                self._evict_oldest()
 
     def make_room(self, count: int) -> bool:
-        """Forget idle prompts until `count` slots are free, and say whether they are."""
+        """Evict idle prompts until `count` slots are free, and say whether they are."""
         while self.free < count and self._idle:
-            self._forget_oldest()
+            self._evict_oldest()
         return self.free >= count
 
     def grow(self, segment: Segment, count: int) -> None:
         assert count <= self.free
         slots = self.slots.setdefault(segment, array("q"))
         for _ in range(count):
-            if self._returned:
-                slots.append(self._returned.pop())
+            if self._freed:
+                slots.append(self._freed.pop())
             else:
                 slots.append(self._untouched)
                 self._untouched += 1
 
     def drop(self, segment: Segment) -> None:
         slots = self.slots.pop(segment, array("q"))
-        if segment.ancestors:  # Only prompts lend.
-            self._returned += slots
+        if segment.ancestors:  # It is not a prompt, so it shares no slots.
+            self._freed += slots
             return
         for slot in slots:
-            if slot not in self._loans:
-                self._returned.append(slot)
-            elif self._loans[slot] > 1:
-                self._loans[slot] -= 1
+            if slot not in self._extra_owners:
+                self._freed.append(slot)
+            elif self._extra_owners[slot] > 1:
+                self._extra_owners[slot] -= 1
             else:
-                del self._loans[slot]
+                del self._extra_owners[slot]
 
-    def is_whole(self) -> bool:
-        """Every slot is either free or owned, and its loans match its owners."""
+    def is_consistent(self) -> bool:
+        """Check that every slot is either free or owned, and that its owners are counted rightly."""
         owners = Counter(slot for slots in self.slots.values() for slot in slots)
-        accounted = sorted([*owners, *self._returned]) == list(range(self._untouched))
-        return accounted and owners - Counter(owners.keys()) == self._loans
+        accounted = sorted([*owners, *self._freed]) == list(range(self._untouched))
+        return accounted and owners - Counter(owners.keys()) == self._extra_owners
 
-    def _forget_oldest(self) -> None:
+    def _evict_oldest(self) -> None:
         prompt = next(iter(self._idle))
-        del self._idle[prompt], self._resident[self._place(prompt)]
+        del self._idle[prompt]
+        self._cached.remove(prompt)
         self.drop(prompt)
-
-    def _place(self, prompt: Segment) -> int:
-        return bisect_left(self._resident, prompt.ids, key=lambda other: other.ids)

@@ -1,42 +1,78 @@
-"""Runs a scheduled pass: from slices of tokens to the next token of each branch."""
+"""Runs a scheduled pass over the KV pool, with the device's fastest attention, and samples the next tokens."""
+
+from contextlib import nullcontext
 
 import torch
+from torch import Tensor
 
-from anabranch.engine.decoder import Decoder
-from anabranch.engine.sampler import Choice, draw, likeliest
-from anabranch.engine.scheduler import Pass
+from anabranch.core.response import Branch
+from anabranch.engine import cuda_graphs
+from anabranch.engine.sampler import sample_tokens, top_logprobs
+from anabranch.engine.scheduler import SchedulerOutput
+from anabranch.engine.sequence import Sequence
 from anabranch.errors import AnabranchError
+from anabranch.kernels.cpu import ops
+from anabranch.kernels.kv_pool import KVPool, PoolAttention, gathering
 from anabranch.kernels.tiles import Keys
-from anabranch.model import head
-from anabranch.model.inference import Kernel
+from anabranch.model import head, inference
 from anabranch.model.model import Model
+from anabranch.model.network import Batch
 
 
 class ModelRunner:
-    """Holds a frozen view of the weights, so it lives for no longer than they stay the same."""
+    """It may hold a copy of the weights, so it must be made again whenever they change."""
 
-    def __init__(self, model: Model, kernel: Kernel, capacity: int) -> None:
-        self._decoder = Decoder(model.network, kernel, capacity)
+    def __init__(self, model: Model, kernel: inference.Kernel, capacity: int) -> None:
+        network = model.network
+        self.network = inference.prepare_for_inference(network, kernel)
         self._bans = model.bans
+        self._device = network.device
+        on_gpu = self._device.type == "cuda"
+        # Triton and CUDA graphs launch on the current device, wherever their tensors are.
+        self._on_device = torch.cuda.device(self._device) if on_gpu else nullcontext()
+        self._pool = KVPool(capacity + 1, network.heads)  # Padding rows write to the last slot.
+        self._attention: PoolAttention = gathering
+        self._replayer: cuda_graphs.Replayer | None = None
+        with self._on_device:
+            if kernel != "plain" and inference.compiles(network):
+                self._attention = ops.CpuPagedAttention
+            elif kernel == "compiled" and on_gpu and cuda_graphs.available(network.heads):
+                self._attention = cuda_graphs.unrecorded
+                self._replayer = cuda_graphs.Replayer(self.network, self._pool, cuda_graphs.CudaRecorder())
 
     @torch.inference_mode()
-    def run(self, work: Pass, slots: Keys) -> list[Choice]:
-        """A token for each of the pass's draws."""
-        hidden = self._decoder.hidden(work.slices, slots, [each.row for each in work.draws])
-        output, device = self._decoder.network.output, hidden.device
-        drawn: list[Choice] = []
-        for at in head.chunks(len(hidden), len(output.weight)):
-            draws = work.draws[at]
-            settings = [job.request.sampling for job, _, _ in draws]
-            logits = self._bans.apply(
-                output(hidden[at]),
-                torch.tensor([job.response.allowed(branch) for job, branch, _ in draws], device=device),
-                torch.tensor([each.temperature or 1.0 for each in settings], device=device),
-            )
-            keys = [(job.key, job.response.blocks, branch.path, len(branch.ids)) for job, branch, _ in draws]
-            counts = [job.request.alternatives for job, _, _ in draws]
-            others = [likeliest(logits[row], count) if count else () for row, count in enumerate(counts)]
-            drawn += map(Choice, *draw(logits, settings, keys), others)
-        if not all(choice.logprob <= 0 for choice in drawn):
+    def run(self, batch: SchedulerOutput, slots: Keys) -> list[tuple[int, float]]:
+        """Return a token and its log-probability for each of the batch's branches."""
+        with self._on_device:
+            hidden = self._forward(batch, slots)
+        sampled = []
+        for chunk in head.chunks(len(hidden), len(self.network.output.weight)):
+            sampled += self._sample(hidden[chunk], batch.branches[chunk])
+        return sampled
+
+    def _forward(self, batch: SchedulerOutput, slots: Keys) -> Tensor:
+        """Write the batch's keys and values to the pool, and return the last hidden states of its logit rows."""
+        wanted = torch.tensor(batch.logit_rows, dtype=torch.int64, device=self._device)
+        replayed = self._replayer.hidden(batch.slices, slots) if self._replayer else None
+        if replayed is not None:
+            return replayed[wanted]
+        attend = self._attention(batch.slices, slots, self._pool)
+        return self.network.hidden(Batch.of(batch.slices, attend, self._device), wanted)
+
+    def _sample(self, hidden: Tensor, branches: list[tuple[Sequence, Branch]]) -> list[tuple[int, float]]:
+        settings = [sequence.request.sampling for sequence, _ in branches]
+        allowed = [sequence.response.allowed(branch) for sequence, branch in branches]
+        logits = self._bans.apply(
+            self.network.output(hidden),
+            torch.tensor(allowed, device=self._device),
+            torch.tensor([each.temperature or 1.0 for each in settings], device=self._device),
+        )
+        keys = []
+        for row, (sequence, branch) in enumerate(branches):
+            keys.append(sequence.random_key(branch))
+            if sequence.request.alternatives:
+                sequence.alternatives[branch] = top_logprobs(logits[row], sequence.request.alternatives)
+        tokens, logprobs = sample_tokens(logits, settings, keys)
+        if not all(logprob <= 0 for logprob in logprobs):
             raise AnabranchError("The model's logits are not finite: its weights are damaged, or training diverged.")
-        return drawn
+        return list(zip(tokens, logprobs, strict=True))

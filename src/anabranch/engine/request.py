@@ -1,4 +1,4 @@
-"""What a sampler is asked, and what training and evaluation may expect of one."""
+"""A request for one response, and the interface that the local engine and the remote sampler share."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -6,16 +6,15 @@ from typing import Protocol
 
 from anabranch.core.grammar import Grammar, tags_for
 from anabranch.core.problem import Problem
-from anabranch.core.response import ResponseBuilder
 from anabranch.core.settings import Prompt, Sampling
-from anabranch.core.trace import Provenance, Trace
+from anabranch.core.trace import Trace
 from anabranch.errors import AnabranchError
 from anabranch.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """One response to draw. `stage`, `step` and `sample` select its random numbers."""
+    """One response to sample. `stage`, `step` and `sample` select its random numbers."""
 
     problem: Problem
     prompt_ids: list[int]
@@ -25,11 +24,11 @@ class Request:
     step: int = 0
     tag_names: dict[str, str] = field(default_factory=dict)
     alternatives: int = 0
-    """How many of the likeliest tokens the engine reports beside each one that it draws."""
+    """How many of the likeliest tokens the engine reports beside each one that it samples."""
 
 
 class ModelInfo(Protocol):
-    """What asking for traces and storing them needs of a model, wherever its weights are. A `Model` is one."""
+    """What callers need to know about a model, whether its weights are loaded here or on a server."""
 
     tokenizer: Tokenizer
     context: int
@@ -43,11 +42,13 @@ class ModelInfo(Protocol):
 
 
 class Sampler(Protocol):
+    """Turns requests into traces. `Engine` does so locally, and `RemoteSampler` on other servers."""
+
     def sample(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Trace]]:
         """Yield each response when it is finished, in any order."""
 
     def release(self) -> None:
-        """Forget all that was derived from the weights, and give back its memory. Call it before they change."""
+        """Free everything that was computed from the weights. Call this before they change."""
 
 
 def check_sampling(grammar: Grammar, sampling: Sampling) -> None:
@@ -75,35 +76,12 @@ def check_context(context: int, problem: Problem, prompt_ids: Sequence[int], sam
 def requests_for(
     model: ModelInfo, problems: Iterable[Problem], prompt: Prompt, sampling: Sampling, samples: int
 ) -> list[Request]:
-    """`samples` requests for each problem, all checked before any work starts."""
+    """Make `samples` requests for each problem. All of them are checked before any work starts."""
     check_sampling(model.tokenizer.grammar, sampling)
     requests = []
     for problem in problems:
         prompt_ids = model.tokenizer.encode_prompt(problem, prompt)
         check_context(model.context, problem, prompt_ids, sampling)
-        requests += [
-            Request(problem, prompt_ids, sampling, sample, tag_names=prompt.tag_names) for sample in range(samples)
-        ]
+        for sample in range(samples):
+            requests.append(Request(problem, prompt_ids, sampling, sample, tag_names=prompt.tag_names))
     return requests
-
-
-def trace_of(
-    request: Request, response: ResponseBuilder, tokenizer: Tokenizer, remote: Provenance | None = None
-) -> Trace:
-    return Trace(
-        id=request.problem.id,
-        sample=request.sample,
-        problem=request.problem.text,
-        answer=request.problem.answer,
-        text=tokenizer.decode(response.trunk.ids),
-        sampling=request.sampling,
-        prompt_ids=request.prompt_ids,
-        ids=response.trunk.ids,
-        logprobs=response.trunk.logprobs,
-        finish=response.finish,
-        grammar=tokenizer.grammar,
-        prefill=tokenizer.prefill(request.prompt_ids, request.tag_names),
-        tag_names=request.tag_names,
-        remote=remote,
-        benchmark=request.problem.benchmark,
-    )

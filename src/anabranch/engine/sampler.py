@@ -1,60 +1,51 @@
-"""Draws tokens with random numbers that depend on the request alone, never on the rest of the batch.
+"""Samples tokens with random numbers that depend on the request alone, never on the rest of the batch.
 
 Shapes: B rows, V tokens.
 """
 
-import hashlib
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from anabranch.core.settings import Decoding
-from anabranch.engine.request import Request
 
 _FIRST_NUCLEUS = 128
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Choice(NamedTuple):
-    token: int
-    logprob: float
-    alternatives: Sequence[tuple[int, float]] = ()
-    """The likeliest tokens and their log-probabilities, best first, where the request asked for them."""
+def sample_tokens(
+    logits: Tensor, settings: Sequence[Decoding], keys: Sequence[Sequence[int]]
+) -> tuple[list[int], list[float]]:
+    """Sample a token for each row of `logits` [B, V], and give its log-probability before top-k and top-p.
 
-
-def request_key(request: Request) -> int:
-    named = (request.sampling.seed, request.stage, request.step, request.prompt_ids, request.sample)
-    return int.from_bytes(hashlib.blake2b(repr(named).encode(), digest_size=8).digest())
-
-
-def draw(logits: Tensor, settings: Sequence[Decoding], keys: Sequence[Sequence[int]]) -> tuple[list[int], list[float]]:
-    """A token for each row of `logits` [B, V], which are past bans and temperature, and its log-probability.
-
-    A row's key is its request's key, block, path and token index.
+    Bans and temperature must have been applied already. A row's key selects its random numbers.
     """
-    probabilities = weights = logits.softmax(1)
-    narrowed: dict[tuple[int, float], list[int]] = {}
+    probabilities = logits.softmax(1)
+    rows_by_filter: dict[tuple[int, float], list[int]] = {}
     for row, each in enumerate(settings):
-        if each.top_k or each.top_p < 1 or each.temperature == 0:
-            narrowed.setdefault((each.top_k if each.temperature else 1, each.top_p), []).append(row)
-    weights = weights.clone() if narrowed else weights
-    for (top_k, top_p), rows in narrowed.items():
+        top_k = each.top_k if each.temperature else 1
+        if top_k or each.top_p < 1:
+            rows_by_filter.setdefault((top_k, each.top_p), []).append(row)
+    weights = probabilities.clone() if rows_by_filter else probabilities
+    for (top_k, top_p), rows in rows_by_filter.items():
         weights[rows] = _narrow(weights[rows], top_k, top_p)
-    tokens = _race(weights, keys)
-    return tokens.tolist(), probabilities.gather(1, tokens[:, None])[:, 0].log().tolist()
+    tokens = _exponential_race(weights, keys)
+    logprobs = probabilities.gather(1, tokens[:, None])[:, 0].log()
+    return tokens.tolist(), logprobs.tolist()
 
 
-def likeliest(logits: Tensor, count: int) -> list[tuple[int, float]]:
-    """The top of one row, [V], without banned tokens."""
+def top_logprobs(logits: Tensor, count: int) -> list[tuple[int, float]]:
+    """The likeliest tokens of one row [V] with their log-probabilities. Banned tokens are left out."""
     logprobs, tokens = logits.log_softmax(0).topk(min(count, len(logits)))
-    return [pair for pair in zip(tokens.tolist(), logprobs.tolist(), strict=True) if pair[1] > -math.inf]
+    allowed = logprobs > -math.inf
+    return list(zip(tokens[allowed].tolist(), logprobs[allowed].tolist(), strict=True))
 
 
 def _narrow(weights: Tensor, top_k: int, top_p: float) -> Tensor:
+    """Set the weights outside the top-k and the top-p to zero."""
     if not top_k:
         return _nucleus(weights, top_p, _FIRST_NUCLEUS)
     top, tokens = weights.topk(min(top_k, weights.shape[1]))
@@ -68,21 +59,23 @@ def _nucleus(weights: Tensor, top_p: float, count: int) -> Tensor:
     top, tokens = weights.topk(min(count, weights.shape[1]))
     mass = top.cumsum(1)
     kept = torch.zeros_like(weights).scatter_(1, tokens, top.masked_fill(mass - top >= top_p, 0))
-    if count < weights.shape[1] and (short := mass[:, -1] < top_p).any():
+    short = mass[:, -1] < top_p
+    if count < weights.shape[1] and short.any():
         kept[short] = _nucleus(weights[short], top_p, 16 * count)
     return kept
 
 
-def _race(weights: Tensor, keys: Sequence[Sequence[int]]) -> Tensor:
-    """The largest weight over an exponential variate wins, first among √V buckets and then within the bucket.
+def _exponential_race(weights: Tensor, keys: Sequence[Sequence[int]]) -> Tensor:
+    """Divide each weight by an exponential variate and take the largest: first among √V buckets, then within one.
 
-    That is an exact draw from 2√V random numbers. Inverting the cumulative distribution needs only one, but then
+    That is an exact sample from 2√V random numbers. Inverting the cumulative distribution needs only one, but then
     rounding in any logit moves every boundary after it, and a change of batch size changes tokens far more often.
     """
     size = weights.shape[1]
     side = math.isqrt(size - 1) + 1
-    whole = (size - 1) // side * side
-    totals = torch.cat([weights[:, :whole].unflatten(1, (-1, side)).sum(2), weights[:, whole:].sum(1, keepdim=True)], 1)
+    last_bucket = (size - 1) // side * side
+    full_totals = weights[:, :last_bucket].unflatten(1, (-1, side)).sum(2)
+    totals = torch.cat([full_totals, weights[:, last_bucket:].sum(1, keepdim=True)], 1)
     variates = torch.from_numpy(_exponentials(keys, 2 * side)).to(weights.device)
     first = side * (totals / variates[:, : totals.shape[1]]).argmax(1)
     tokens = first[:, None] + torch.arange(side, device=weights.device)
@@ -91,7 +84,7 @@ def _race(weights: Tensor, keys: Sequence[Sequence[int]]) -> Tensor:
 
 
 def _exponentials(keys: Sequence[Sequence[int]], count: int) -> np.ndarray:
-    """[B, count], from SplitMix64 streams."""
+    """Exponential variates [B, count], from one SplitMix64 stream for each key."""
     state = np.zeros(len(keys), dtype=np.uint64)
     for part in np.array(keys, dtype=np.uint64).T:
         state = _mix(state + _GOLDEN ^ part)

@@ -1,4 +1,4 @@
-"""`generate`: answering a problem or a data set."""
+"""Answers a problem or a data set."""
 
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
@@ -11,12 +11,12 @@ from anabranch.core.trace import Trace
 from anabranch.data import Data, Source, load_problems
 from anabranch.engine.engine import Engine
 from anabranch.engine.request import requests_for
-from anabranch.engine.stream import Watch, Watched
+from anabranch.engine.stream import Watch
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.graded import sample_graded
 from anabranch.grading import Grader
 from anabranch.model.model import Model
-from anabranch.storage import files
+from anabranch.storage import files, outputs
 
 
 def generate(
@@ -44,14 +44,15 @@ def generate(
         raise AnabranchError(f"samples must be at least 1, not {samples}.")
     source = None if data is None else Data.parse(data)
     if out is not None:
-        files.check_output(Path(out), source and source.source)
+        outputs.check_output(Path(out), outputs.TRACES, source and source.source)
     problems = load_problems(source, need_answer=False) if source else [Problem("0", problem or "")]
-    policy, sampler = open_sampler(model, engine)
-    requests = requests_for(policy, problems, policy.prompt_with(prompt), policy.sampling_with(sampling), samples)
+    info, sampler = open_sampler(model, engine)
+    requests = requests_for(info, problems, info.prompt_with(prompt), info.sampling_with(sampling), samples)
     finished = {}
+    advance = None
     with Grader() as grader, ExitStack() as shown:
         if view and isinstance(sampler, Engine):
-            sampler, advance = Watched(sampler, shown.enter_context(view)), None
+            sampler.watch = shown.enter_context(view)
         else:
             advance = shown.enter_context(progress.bar("generate", len(requests)))
         for request, trace in sample_graded(sampler, grader, requests):

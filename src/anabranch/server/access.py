@@ -4,7 +4,6 @@ import errno
 import hashlib
 import hmac
 import ipaddress
-import os
 import socket
 from collections.abc import Mapping
 from typing import Any
@@ -33,8 +32,7 @@ def listen(settings: ServerSettings) -> socket.socket:
     # asyncio turns Nagle's delay off only where the protocol is named, which `socket.create_server` does not do.
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
-        if os.name == "posix":  # On Windows this would let two servers share the port.
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
         listener.listen()
     except OSError as error:
@@ -56,7 +54,7 @@ def check_key(headers: Mapping[str, str], settings: ServerSettings) -> None:
     if settings.api_key is None:
         return
     scheme, _, key = headers.get("authorization", "").partition(" ")
-    # Digests are of one length, so the time taken does not tell the key's either.
+    # Digests all have the same length, so the time taken does not reveal the length of the key.
     given, expected = (hashlib.sha256(each.encode()).digest() for each in (key.strip(), settings.api_key))
     if not hmac.compare_digest(given, expected) or scheme.lower() != "bearer":
         message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The routes of the API and of the playground."""
 
 import asyncio
 import time
@@ -13,11 +13,11 @@ from starlette.requests import ClientDisconnect
 
 from anabranch.server import access
 from anabranch.server.bodies import ChatBody, TextBody
+from anabranch.server.deployment import Deployment
 from anabranch.server.errors import ApiError, internal_error
-from anabranch.server.exchange import CLIENT_LEFT, Exchange, Gate
-from anabranch.server.served import Served
+from anabranch.server.formatter import Json, ResponseFormatter
+from anabranch.server.response import CLIENT_LEFT, CompletionResponse, RequestQueue
 from anabranch.server.settings import ServerSettings
-from anabranch.server.shapes import Json, Shape
 
 _PAGE_FILES = {
     "/": ("index.html", "text/html"),
@@ -25,7 +25,7 @@ _PAGE_FILES = {
     "/playground.js": ("playground.js", "text/javascript"),
 }
 _PAGE_HEADERS = {
-    "Content-Security-ModelInfo": (
+    "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; "
         "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
     ),
@@ -34,8 +34,8 @@ _PAGE_HEADERS = {
 }
 
 
-def make_app(served: Served, gate: Gate) -> FastAPI:
-    settings = gate.settings
+def make_app(deployment: Deployment, queue: RequestQueue) -> FastAPI:
+    settings = queue.settings
 
     async def check_site(request: Request) -> None:
         access.check_site(request.headers, settings)
@@ -48,7 +48,7 @@ def make_app(served: Served, gate: Gate) -> FastAPI:
             message = f"{error.detail}: {request.method} {request.scope['path'][:100]}. The API is under /v1."
             error = ApiError(message, status=error.status_code)
         refusal = error if isinstance(error, ApiError) else internal_error()
-        gate.metrics.requests.labels(refusal.status).inc()
+        queue.metrics.requests.labels(refusal.status).inc()
         return JSONResponse(refusal.body, refusal.status, refusal.headers)
 
     app = FastAPI(
@@ -56,19 +56,19 @@ def make_app(served: Served, gate: Gate) -> FastAPI:
         dependencies=[Depends(check_site)],
         exception_handlers=dict.fromkeys([ApiError, HTTPException, Exception], refuse),
     )
-    app.include_router(_open_routes(gate))
-    app.include_router(_keyed_routes(served, gate), dependencies=[Depends(check_key)])
+    app.include_router(_open_routes(queue))
+    app.include_router(_keyed_routes(deployment, queue), dependencies=[Depends(check_key)])
     if settings.api_key is not None:  # A page that knows the key is a client like any other.
         app.add_middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["GET", "POST"], allow_headers=["*"])
     return app
 
 
-def _open_routes(gate: Gate) -> APIRouter:
+def _open_routes(queue: RequestQueue) -> APIRouter:
     router = APIRouter()
 
     @router.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Json:
-        if gate.worker.stopped:
+        if queue.engine_loop.stopped:
             raise ApiError("The engine has stopped.", status=503)
         return {"status": "ok"}
 
@@ -84,23 +84,23 @@ def _open_routes(gate: Gate) -> APIRouter:
     return router
 
 
-def _keyed_routes(served: Served, gate: Gate) -> APIRouter:
+def _keyed_routes(deployment: Deployment, queue: RequestQueue) -> APIRouter:
     router = APIRouter()
     card = {
-        "id": served.name,
+        "id": deployment.name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "anabranch",
-        "max_model_len": served.context,
-        "has_tags": served.model.has_tags,
-        "sampling": served.sampling.model_dump(exclude={"seed"}),
+        "max_model_len": deployment.context,
+        "has_tags": deployment.model.has_tags,
+        "sampling": deployment.sampling.model_dump(exclude={"seed"}),
     }
 
     async def answer(request: Request, kind: type[ChatBody | TextBody]) -> Response:
-        body = kind.parse(await _read(request, gate.settings))
-        requests = await asyncio.to_thread(served.requests, body)  # A long prompt takes a while to tokenise.
-        shape = Shape(body, served.model.tokenizer, served.name, requests[0].sampling.seed, len(requests))
-        return Exchange(gate, body, requests, shape)
+        body = kind.parse(await _read(request, queue.settings))
+        requests = await asyncio.to_thread(deployment.requests, body)  # A long prompt takes a while to tokenise.
+        formatter = ResponseFormatter(body, requests, deployment.model.tokenizer, deployment.name)
+        return CompletionResponse(queue, formatter)
 
     @router.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
@@ -116,20 +116,21 @@ def _keyed_routes(served: Served, gate: Gate) -> APIRouter:
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        if name != served.name:
-            raise ApiError(f"The only model here is '{served.name}'.", status=404, code="model_not_found")
+        if name != deployment.name:
+            raise ApiError(f"The only model here is '{deployment.name}'.", status=404, code="model_not_found")
         return card
 
     @router.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(gate.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(queue.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return router
 
 
 async def _read(request: Request, settings: ServerSettings) -> bytes:
-    """The body, counted as it arrives, since a chunked one states no length."""
-    limit, data = settings.max_body_bytes, bytearray()
+    """Read the body. Its size is counted as it arrives, since a chunked body states no length."""
+    limit = settings.max_body_bytes
+    data = bytearray()
     too_large = ApiError(f"The body is over this server's limit of {limit:,} bytes.", status=413, code="body_too_large")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large

@@ -1,6 +1,6 @@
-"""What a client may ask. A field is honoured, or harmless and ignored, or refused: none is silently wrong."""
+"""The bodies of requests. Each field is honoured, refused, or ignored because it cannot change the answer."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
@@ -38,11 +38,11 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
     "best_of": (1,),
 }
-"""What the server cannot do, each with the values that ask for nothing."""
+"""The fields that the server does not support, each with the values that are accepted because they ask for nothing."""
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Length = Annotated[int, Field(ge=1, lt=2**31)]
-Alternatives = Annotated[int, Field(ge=0, le=_MAX_ALTERNATIVES)]
+AlternativeCount = Annotated[int, Field(ge=0, le=_MAX_ALTERNATIVES)]
 
 
 class _Strict(BaseModel):
@@ -54,8 +54,9 @@ class StreamOptions(_Strict):
 
 
 class Body(_Strict):
-    """The fields of both kinds of request. Sampling that is left out is the server's."""
+    """The fields of both kinds of request. Sampling fields that are left out take the server's defaults."""
 
+    prompt_field: ClassVar[str]
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     stream: bool = False
@@ -94,12 +95,13 @@ class Body(_Strict):
             return cls.model_validate(given)
         except ValidationError as error:
             fault = error.errors()[0]
-            param, reason = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
+            param = ".".join(map(str, fault["loc"]))
+            reason = fault["msg"].removeprefix("Value error, ")
             raise ApiError(f"{param}: {reason}." if param else f"{reason}.", param=param or None) from None
 
     @property
     def alternatives(self) -> int | None:
-        """How many tokens to list beside each one that was drawn, or None for no log-probabilities at all."""
+        """How many tokens to list beside each sampled one, or None for no log-probabilities at all."""
         raise NotImplementedError
 
     def sampling(self) -> dict[str, Any]:
@@ -137,7 +139,7 @@ class Body(_Strict):
         return self
 
 
-class Message(_Strict):
+class ChatMessage(_Strict):
     role: Literal["system", "developer", "user", "assistant"]
     content: str
 
@@ -153,17 +155,18 @@ class Message(_Strict):
     def _join_parts(cls, content: Any) -> Any:
         if not isinstance(content, list):
             return content
-        texts = [part.get("text") if isinstance(part, dict) and part.get("type") == "text" else 0 for part in content]
-        if not all(isinstance(text, str) for text in texts):
-            raise ValueError("This server takes only parts of the type 'text'")
-        return "\n".join(map(str, texts))
+        for part in content:
+            if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
+                raise ValueError("This server takes only parts of the type 'text'")
+        return "\n".join(part["text"] for part in content)
 
 
 class ChatBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    prompt_field = "messages"
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: Length | None = None
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: AlternativeCount = 0
 
     @property
     def alternatives(self) -> int | None:
@@ -177,7 +180,7 @@ class ChatBody(Body):
 
     @field_validator("messages")
     @classmethod
-    def _ends_with_the_user(cls, messages: list[Message]) -> list[Message]:
+    def _ends_with_the_user(cls, messages: list[ChatMessage]) -> list[ChatMessage]:
         if messages[-1].role != "user":
             raise ValueError("The last message must be the user's. To continue a text, use /v1/completions")
         return messages
@@ -190,8 +193,9 @@ class ChatBody(Body):
 
 
 class TextBody(Body):
+    prompt_field = "prompt"
     prompt: Annotated[list[str | list[int]], Field(max_length=MAX_CHOICES)]
-    logprobs: Alternatives | None = None
+    logprobs: AlternativeCount | None = None
 
     @property
     def alternatives(self) -> int | None:

@@ -19,3 +19,7 @@ class ApiError(Exception):
 
 def internal_error() -> ApiError:
     return ApiError("The server failed on this request. Its log says why.", status=500)
+
+
+def shutting_down() -> ApiError:
+    return ApiError("The server is shutting down.", status=503)

@@ -2,11 +2,13 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from anabranch.engine.engine import EngineStats
+
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
 
-class Metrics:
-    """In a registry of their own, so that one process can hold several servers."""
+class ServerMetrics:
+    """The metrics have a registry of their own, so that one process can hold several servers."""
 
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
@@ -33,3 +35,9 @@ class Metrics:
         self.kv_used = gauge("kv_used_tokens", "Slots in use, with prompts that are kept until the room is needed.")
         self.first_token = seconds("first_token", "From accepting a request to its first token.")
         self.duration = seconds("request", "From accepting a request to its last token.")
+
+    def record(self, stats: EngineStats) -> None:
+        self.running.set(stats.running)
+        self.waiting.set(stats.waiting)
+        self.kv_capacity.set(stats.capacity)
+        self.kv_used.set(stats.used_slots)

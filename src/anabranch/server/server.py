@@ -1,4 +1,4 @@
-"""`Server`: the engine on one thread, and HTTP on another."""
+"""The server runs the engine on one thread and HTTP on another."""
 
 import threading
 from contextlib import suppress
@@ -17,14 +17,14 @@ from anabranch.model.model import Model
 from anabranch.server import access
 from anabranch.server.app import make_app
 from anabranch.server.bodies import MAX_CHOICES
-from anabranch.server.exchange import Gate
-from anabranch.server.metrics import Metrics
-from anabranch.server.served import Served
+from anabranch.server.deployment import Deployment
+from anabranch.server.engine_loop import EngineLoop
+from anabranch.server.metrics import ServerMetrics
+from anabranch.server.response import RequestQueue
 from anabranch.server.settings import ServerSettings
-from anabranch.server.worker import Worker
 
-_SECONDS_TO_SAY_GOODBYE = 3
-_SECONDS_IDLE = 75  # longer than clients keep a connection, so that none is closed under a request
+_SHUTDOWN_SECONDS = 3
+_KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, so that none is closed under a request.
 
 
 class Server:
@@ -43,29 +43,32 @@ class Server:
         sampling: Sampling | None = None,
         engine: EngineSettings | None = None,
     ) -> None:
-        settings, engine = settings or ServerSettings(), engine or EngineSettings()
+        settings = settings or ServerSettings()
+        engine = engine or EngineSettings()
         if not 1 <= samples <= MAX_CHOICES:
             raise AnabranchError(f"samples must be from 1 to {MAX_CHOICES}, not {samples}.")
         if engine.remote:
             raise AnabranchError("A server samples with the local engine, so it takes no remote one.")
         access.listen(settings).close()  # Fail before the model loads.
-        name = settings.name or (_name_of(model) if isinstance(model, Model) else str(model))
+        loaded_as = model.network.transformer.name_or_path if isinstance(model, Model) else str(model)
+        name = settings.name or loaded_as or "anabranch"
         model = as_model(model)
         seed = {"seed": sampling.seed} if sampling and "seed" in sampling.given() else {}
         sampling = Sampling.parse(model.sampling_with(sampling).model_dump(exclude={"seed"}) | seed)
         check_sampling(model.tokenizer.grammar, sampling)
         pool = engine.pool_tokens or pool_tokens(model)  # Fixed, so that the limit holds after the engine restarts.
         context = min(model.context, pool, settings.max_context or pool)
-        served, metrics = Served(model, name, model.prompt_with(prompt), sampling, samples, context), Metrics()
-        self._worker = Worker(Engine(model, engine.replace(pool_tokens=pool)), metrics)
+        deployment = Deployment(model, name, model.prompt_with(prompt), sampling, samples, context)
+        metrics = ServerMetrics()
+        self._engine_loop = EngineLoop(Engine(model, engine.replace(pool_tokens=pool)), metrics)
         config = uvicorn.Config(
-            make_app(served, Gate(self._worker, settings, metrics)),
+            make_app(deployment, RequestQueue(self._engine_loop, settings, metrics)),
             log_config=None,
             access_log=False,
             lifespan="off",
             ws="none",
-            timeout_keep_alive=_SECONDS_IDLE,
-            timeout_graceful_shutdown=_SECONDS_TO_SAY_GOODBYE,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
         self._http = uvicorn.Server(config)
         self._listener = access.listen(settings)
@@ -87,26 +90,22 @@ class Server:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._worker.stop()
+        self._engine_loop.stop()
         self._background.join()
 
     def _serve(self) -> None:
         http = threading.Thread(target=self._answer_http, name="http", daemon=True)
         http.start()
         try:
-            self._worker.run()
+            self._engine_loop.run()
         finally:
             self._http.should_exit = True
             http.join()
             self._listener.close()
-            self._worker.engine.release()
+            self._engine_loop.engine.release()
 
     def _answer_http(self) -> None:
         try:
             self._http.run([self._listener])
         finally:
-            self._worker.stop()
-
-
-def _name_of(model: Model) -> str:
-    return model.network.transformer.name_or_path or "anabranch"
+            self._engine_loop.stop()

@@ -1,4 +1,4 @@
-"""The model as it is served: its defaults, and the engine's requests that a client's body stands for."""
+"""The model as it is served, with its defaults. It turns the body of an HTTP request into the engine's requests."""
 
 import secrets
 from collections.abc import Iterator
@@ -12,22 +12,23 @@ from anabranch.model.model import Model
 from anabranch.server.bodies import MAX_CHOICES, Body, ChatBody, TextBody
 from anabranch.server.errors import ApiError
 
+_NO_PROBLEM = Problem("request", "")
 _MAX_LOGPROBS = 2**20
 _MAX_CHARACTERS_A_TOKEN = 32  # Far above any text's mean. A prompt past it is refused without the work of tokenising.
 
 
 @dataclass(frozen=True)
-class Served:
+class Deployment:
     model: Model
     name: str
     prompt: Prompt
     sampling: Sampling
-    """For what a request leaves out. Without a seed of its own, it gives each such request a fresh one."""
+    """The defaults for what a request leaves out. If neither gives a seed, the request gets a random one."""
     samples: int
     context: int
 
     def requests(self, body: ChatBody | TextBody) -> list[Request]:
-        """One for each choice. They have `generate`'s stage and step, so a seed draws what it draws there."""
+        """Make a request for each choice. They have the stage and step of `generate`, so a seed samples the same."""
         try:
             return self._requests(body)
         except AnabranchError as error:
@@ -37,15 +38,14 @@ class Served:
         samples = body.n or self.samples
         if isinstance(body, TextBody) and samples * len(body.prompt) > MAX_CHOICES:
             raise ApiError(f"The prompts and n ask for more than {MAX_CHOICES} choices.", param="n")
-        sampling = self.sampling.replace(**{"seed": secrets.randbits(31)} | self.sampling.given() | body.sampling())
+        defaults = {"seed": secrets.randbits(31)} | self.sampling.given()
+        sampling = self.sampling.replace(**defaults | body.sampling())
         requests = []
         for ids in self._prompts(body):
             fitted = self._fit(sampling, len(ids), body)
             check_sampling(self.model.tokenizer.grammar, fitted)
-            requests += [
-                Request(Problem("request", ""), ids, fitted, sample, alternatives=body.alternatives or 0)
-                for sample in range(samples)
-            ]
+            for sample in range(samples):
+                requests.append(Request(_NO_PROBLEM, ids, fitted, sample, alternatives=body.alternatives or 0))
         if sum(each.alternatives * each.sampling.max_tokens for each in requests) > _MAX_LOGPROBS:
             message = f"That could list over {_MAX_LOGPROBS:,} alternative tokens. Lower n, max_tokens or their number."
             raise ApiError(message, param="logprobs")
@@ -71,9 +71,9 @@ class Served:
         return self.model.tokenizer.encode_rendered(text)
 
     def _fit(self, sampling: Sampling, length: int, body: Body) -> Sampling:
-        """The server's `max_tokens` gives way to a long prompt. A client's own does not, since it shapes the blocks."""
+        """Lower the default `max_tokens` to fit a long prompt. A client's value is kept, since it shapes the blocks."""
         if not length:
-            raise ApiError("The prompt is empty.", param=_prompt_field(body))
+            raise ApiError("The prompt is empty.", param=body.prompt_field)
         wanted = body.sampling().get("max_tokens", 1)
         if length + wanted > self.context:
             reason = f"The prompt has {length}, and the response needs room for {wanted} more."
@@ -82,8 +82,4 @@ class Served:
 
     def _too_long(self, reason: str, body: Body) -> ApiError:
         message = f"This model's maximum context length is {self.context} tokens. {reason}"
-        return ApiError(message, param=_prompt_field(body), code="context_length_exceeded")
-
-
-def _prompt_field(body: Body) -> str:
-    return "messages" if isinstance(body, ChatBody) else "prompt"
+        return ApiError(message, param=body.prompt_field, code="context_length_exceeded")

@@ -1,0 +1,57 @@
+"""A request while its response is being written."""
+
+import hashlib
+
+from anabranch.core.grammar import Grammar
+from anabranch.core.graph import Segment
+from anabranch.core.response import Branch, ResponseBuilder
+from anabranch.core.trace import Provenance, Trace
+from anabranch.engine.request import Request
+from anabranch.tokenizer.tokenizer import Tokenizer
+
+Alternatives = list[tuple[int, float]]
+"""The likeliest tokens at one position with their log-probabilities, best first."""
+
+
+class Sequence:
+    """Unlike a sequence in other engines, it can grow in several places at once: in each open path of a block.
+
+    `prefix` is the segment of the prompt without its last token, which other sequences may share.
+    """
+
+    def __init__(self, request: Request, prefix: Segment, grammar: Grammar) -> None:
+        self.request = request
+        self.response = ResponseBuilder(prefix, request.prompt_ids[-1], grammar, request.sampling)
+        # Stored runs go on as before only while these bytes stay the same.
+        named = (request.sampling.seed, request.stage, request.step, request.prompt_ids, request.sample)
+        self.seed = int.from_bytes(hashlib.blake2b(repr(named).encode(), digest_size=8).digest())
+        self.alternatives: dict[Branch, Alternatives] = {}
+        """The alternatives to the token that each branch sampled last, if the request asks for them."""
+
+    @property
+    def finished(self) -> bool:
+        return not self.response.open
+
+    def random_key(self, branch: Branch) -> tuple[int, int, int, int]:
+        """What selects the random numbers for the branch's next token."""
+        return self.seed, self.response.blocks, branch.path, len(branch.ids)
+
+    def trace(self, tokenizer: Tokenizer, remote: Provenance | None = None) -> Trace:
+        request, trunk = self.request, self.response.trunk
+        return Trace(
+            id=request.problem.id,
+            sample=request.sample,
+            problem=request.problem.text,
+            answer=request.problem.answer,
+            text=tokenizer.decode(trunk.ids),
+            sampling=request.sampling,
+            prompt_ids=request.prompt_ids,
+            ids=trunk.ids,
+            logprobs=trunk.logprobs,
+            finish=self.response.finish,
+            grammar=tokenizer.grammar,
+            prefill=tokenizer.prefill(request.prompt_ids, request.tag_names),
+            tag_names=request.tag_names,
+            remote=remote,
+            benchmark=request.problem.benchmark,
+        )
