@@ -44,7 +44,9 @@ def make_model():
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokens", type=int, default=32_768, help="in each response")
-    tokens, rng, model = parser.parse_args().tokens, random.Random(0), make_model()
+    tokens = parser.parse_args().tokens
+    rng = random.Random(0)
+    model = make_model()
 
     def text(length):
         return " ".join(f"w{rng.randrange(WORDS - 1)}" for _ in range(length))

@@ -45,7 +45,7 @@ SHAPES = {
     ),
 }
 PROMPT_TOKENS = 2000
-# A recipe, the devices in a machine, the machines, and changes.
+# Each case has a recipe, the number of devices in a machine, the number of machines, and changes to the recipe.
 CASES = [
     ("qwen3-lora", 1, 1, {}),
     ("unseen-s1", 1, 1, {}),

@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -16,9 +17,9 @@ import torch
 from safetensors.torch import load_file
 
 import anabranch
+import tiny
 from anabranch.recipes.run import _Runner
 from anabranch.storage import files
-from anabranch.training.learner import Learner
 
 FULL = bool(os.environ.get("ANABRANCH_TEST_FULL"))
 """Also run the checks that start many processes."""
@@ -43,8 +44,6 @@ _CONTEXT.set_forkserver_preload(
 
 def write_study(folder):
     """A model without tags that answers 1 or 2, and a recipe with every kind of stage, none of which splits evenly."""
-    import tiny
-
     tiny.model(tags=False, spare_rows=0, tie_word_embeddings=True, num_hidden_layers=1).save(folder / "random")
     guesses = [{"problem": str(i), "response": answer} for i in range(10) for answer in "12"]
     stage = {"kind": "sft", "data": guesses, "steps": 25, "batch": 20, "lr": 1e-2}
@@ -79,45 +78,34 @@ def without_reports():
     return mock.patch.object(_Runner, "report", lambda _: None)
 
 
-@contextmanager
-def recording_gradients(path):
-    """Store the whole gradient of each update, before clipping."""
-    original, gradients = Learner.update, []
-
-    def update(learner, step):
-        model = learner.model
-        parts = [each.grad for each in model.network.parameters() if each.grad is not None]
-        gradients.append(torch.cat([(model.shards.whole(each) if model.shards else each).flatten() for each in parts]))
-        return original(learner, step)
-
-    with mock.patch.object(Learner, "update", update):
-        yield
-    if os.environ.get("RANK", "0") == "0":
-        torch.save(gradients, path)
-
-
 def run_all(recipe, jobs):
-    """`jobs` maps each run's folder to its changes."""
+    """`jobs` maps each run's folder to its changes. The gradient of each update is stored beside the folder.
+
+    These runs are compared with ones that sum in another order, so AdamW gets a larger epsilon. Its first update moves
+    a weight by lr * g / (|g| + epsilon). At the usual 1e-8, a gradient that is only rounding error (1e-9, of either
+    sign) moves a weight by a tenth of lr. Another micro-batch size on one rank then differs as much as two ranks do.
+    """
+    steady_adam = mock.patch.object(torch.optim, "AdamW", partial(torch.optim.AdamW, eps=1e-4))
     for out, changes in jobs.items():
-        with without_reports(), recording_gradients(f"{out}.gradients"):
+        with without_reports(), steady_adam, tiny.recorded_gradients() as gradients:
             anabranch.run(recipe, out=out, changes=changes)
+        if os.environ.get("RANK", "0") == "0":
+            torch.save(gradients, f"{out}.gradients")
 
 
 def gradient_error(folder, expected):
     pairs = zip(torch.load(f"{folder}.gradients"), torch.load(f"{expected}.gradients"), strict=True)
-    return max(((found - wanted).norm() / wanted.norm()).item() for found, wanted in pairs)
+    return max(tiny.relative_error(found, wanted) for found, wanted in pairs)
 
 
 def assert_close_runs(folder, other):
+    """For two runs that `run_all` made."""
     for found, expected in zip(metrics(folder), metrics(other), strict=True):
         assert found == {
             key: pytest.approx(value, rel=1e-3, abs=1e-5) if isinstance(value, float) else value
             for key, value in expected.items()
         }
-    # Adam makes part of a step out of a gradient that is only rounding, so a single weight may be half a step off.
-    found, expected = weights(folder), weights(other)
-    torch.testing.assert_close(found, expected, atol=5e-4, rtol=0)
-    assert max((found[name] - expected[name]).abs().mean() for name in expected) < 1e-5
+    torch.testing.assert_close(weights(folder), weights(other), atol=5e-6, rtol=0)
 
 
 def metrics(folder):

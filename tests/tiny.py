@@ -2,6 +2,8 @@
 
 import copy
 import random
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 import transformers
@@ -14,8 +16,10 @@ from anabranch.core.scoring import Example
 from anabranch.core.settings import EngineSettings, Prompt, Sampling
 from anabranch.engine.engine import Engine
 from anabranch.engine.request import requests_for
+from anabranch.kernels.attention import PlainAttention
 from anabranch.model.model import Model
 from anabranch.training import packing
+from anabranch.training.learner import Learner
 
 LETTERS = "0123456789+= \n<>/"
 BARE = Prompt(template="{problem}")
@@ -70,8 +74,10 @@ def seeded(seed):
 
 
 def stock(made):
-    """The same weights under transformers' own attention."""
+    """The same weights under transformers' own attention and layers."""
     plain = copy.deepcopy(made.network.transformer)
+    for module in plain.modules():
+        vars(module).pop("forward", None)
     plain.set_attn_implementation("sdpa")
     return plain
 
@@ -100,6 +106,33 @@ def gradient(made):
     flat = torch.cat([parameter.grad.flatten() for parameter in made.network.parameters()])
     made.network.zero_grad()
     return flat
+
+
+def plain_gradient(made, examples, weights):
+    """The gradient of a weighted sum of log-probabilities, with one example at a time under a dense mask."""
+    for example, weight in zip(examples, weights, strict=True):
+        logprobs = made.network(*packing.pack([example], made.device, PlainAttention), made.bans)
+        (weight * logprobs).sum().backward()
+    return gradient(made)
+
+
+@contextmanager
+def recorded_gradients():
+    """A list that gets the whole gradient of each update, before it is clipped."""
+    original, gradients = Learner.update, []
+
+    def update(learner, step):
+        shards = learner.model.shards
+        parts = [each.grad for each in learner.model.network.parameters() if each.grad is not None]
+        gradients.append(torch.cat([(shards.whole(each) if shards else each).flatten() for each in parts]))
+        return original(learner, step)
+
+    with mock.patch.object(Learner, "update", update):
+        yield gradients
+
+
+def relative_error(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
 
 
 def random_batch(seed, device):

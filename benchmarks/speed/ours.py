@@ -1,4 +1,4 @@
-"""Anabranch's sides. Against a peer, all settings are the defaults."""
+"""What Anabranch runs in each comparison. Against another library, all settings are the defaults."""
 
 import tempfile
 from dataclasses import replace
@@ -12,18 +12,18 @@ from anabranch.engine.engine import Engine
 from anabranch.engine.request import Request
 
 
-def _exactly(request, tokens):
+def _with_length(request, tokens):
     return replace(request, sampling=request.sampling.replace(min_tokens=tokens, max_tokens=tokens))
 
 
 def step(work, data, turns, **settings):
-    """A real run. A round lasts from the start of one step's sampling to the start of the next."""
+    """Time the steps of a real run. A round lasts from the start of one step's sampling to the start of the next."""
     texts, prompts = prompts_of(work, data)
     sample = Engine.sample
 
     def in_turn(engine, requests):
         turns.wait()
-        asked = {_exactly(request, work.lengths[request.sample]): request for request in requests}
+        asked = {_with_length(request, work.lengths[request.sample]): request for request in requests}
         assert {tuple(request.prompt_ids) for request in asked} == set(map(tuple, prompts))
         traces = [(asked[request], trace) for request, trace in sample(engine, asked)]
         assert sum(trace.total_tokens for _, trace in traces) == work.tokens
@@ -45,8 +45,8 @@ def step(work, data, turns, **settings):
         anabranch.run({"model": model, "sampling": {"fork": "never"}, "stage": [stage]}, out=folder)
 
 
-def _forgetting(engine):
-    """No round may reuse the prompts of the one before. The packed weights stay, as a peer's loaded model does."""
+def _clear_cache(engine):
+    """No round may reuse the prompts of the one before. The packed weights stay, as another library's model does."""
     cache = engine.scheduler.cache
     assert cache.make_room(cache.capacity)
     return engine
@@ -55,28 +55,30 @@ def _forgetting(engine):
 def sample(work, data, turns):
     engine = Engine(anabranch.load_model(MODEL, device="cpu"))
     requests = [
-        _exactly(Request(anabranch.Problem("", ""), ids, engine.model.sampling, number), length)
+        _with_length(Request(anabranch.Problem("", ""), ids, engine.model.sampling, number), length)
         for ids in prompts_of(work, data)[1]
         for number, length in enumerate(work.lengths)
     ]
-    _forgetting(engine)
+    _clear_cache(engine)
 
     def action():
-        assert sum(trace.total_tokens for _, trace in _forgetting(engine).sample(requests)) == work.tokens
+        assert sum(trace.total_tokens for _, trace in _clear_cache(engine).sample(requests)) == work.tokens
 
     turns.repeat(action)
 
 
 def branch(work, data, turns, *, paths, path_tokens, summary_tokens):
-    """One response of one block. The model has no say in when a path or the summary closes."""
+    """Time one response of one block. The model has no say in when a path or the summary closes."""
     from anabranch.core.response import ResponseBuilder
 
     model = anabranch.load_model(MODEL, device="cpu")
     model.add_tags()
-    engine, grammar, push = Engine(model), model.tokenizer.grammar, ResponseBuilder.push
+    engine = Engine(model)
+    grammar = model.tokenizer.grammar
+    push = ResponseBuilder.push
     sampling = model.sampling.replace(fork="always", paths=paths, max_tokens=4 * work.tokens)
     request = Request(anabranch.Problem("", ""), prompts_of(work, data)[1][0], sampling)
-    _forgetting(engine)
+    _clear_cache(engine)
 
     def scripted(response, branch, token, logprob):
         if branch.state is State.PATH and len(branch.ids) == path_tokens - 1:
@@ -89,7 +91,7 @@ def branch(work, data, turns, *, paths, path_tokens, summary_tokens):
 
     def action():
         with patch.object(ResponseBuilder, "push", scripted), patch.object(ResponseBuilder, "allowed", lambda *_: 0):
-            ((_, trace),) = _forgetting(engine).sample([request])
+            ((_, trace),) = _clear_cache(engine).sample([request])
         assert trace.total_tokens == work.tokens and len(trace.spans[0].paths) == paths
 
     turns.repeat(action)

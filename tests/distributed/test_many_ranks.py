@@ -10,7 +10,6 @@ import pytest
 import tomli_w
 import torch
 
-import anabranch
 import forked
 from anabranch import AnabranchError
 from anabranch.distributed.mesh import joined
@@ -99,6 +98,7 @@ def test_two_ranks_leave_the_files_of_one(one, two):
     def results(folder):
         return [row | {"seconds": 0} for row in files.read_json(folder / "results.json")]
 
+    assert forked.gradient_error(two("moving"), one("moving")) < 1e-3  # By now the weights differ in their last bits.
     forked.assert_close_runs(two("moving"), one("moving"))
     assert traces(two("moving")) == traces(one("moving"))
     assert len(traces(two("moving"))) == 4 + 3 + 5
@@ -115,8 +115,7 @@ def test_in_half_precision_the_gathered_sampler_follows_the_sharded_trainer(one,
 
 def test_after_a_failure_on_one_rank_both_save_and_the_checkpoint_resumes_on_one(recipe, one, two, caplog):
     assert files.read_json(two("cut") / "checkpoints" / "rl" / "1" / "checkpoint.json")["ranks"] == 2
-    with forked.without_reports():
-        anabranch.run(recipe, out=two("cut"), changes=VARIANTS["moving"] | {"eval.data": []})
+    forked.run_all(recipe, {two("cut"): VARIANTS["moving"] | {"eval.data": []}})
     assert "Resuming stage rl after step 1" in caplog.text
     forked.assert_close_runs(two("cut"), one("moving"))
 

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from anabranch.core.graph import Segment
 from anabranch.core.scoring import Example
 from anabranch.kernels import attention
 from anabranch.kernels.attention import PlainAttention, TiledAttention
+from anabranch.kernels.cpu import attention as cpu_attention
 from anabranch.model import head
 from anabranch.training import packing
 from anabranch.training.learner import Learner
@@ -80,11 +82,8 @@ def test_an_unforked_graph_equals_plain_transformers_in_value_and_gradient(model
     expected.sum().backward()
     _, (scored,) = learner(model).backward([scoring.as_demonstration(trace)], lambda scores, _: scores.sum(), 1)
     torch.testing.assert_close(scored, expected, atol=1e-4, rtol=0)
-    assert relative(tiny.gradient(model), torch.cat([each.grad.flatten() for each in plain.parameters()])) < 1e-5
-
-
-def relative(found, expected):
-    return (found - expected).norm() / expected.norm()
+    expected_gradient = torch.cat([each.grad.flatten() for each in plain.parameters()])
+    assert tiny.relative_error(tiny.gradient(model), expected_gradient) < 1e-5
 
 
 @torch.no_grad()
@@ -140,20 +139,15 @@ def test_changing_a_path_leaves_its_siblings_alone_and_reaches_the_summary(model
 def test_packed_gradients_equal_unpacked_ones_at_any_micro_batch_size(model, join, checkpoint):
     examples = [scoring.as_sampled(trace) for trace in branching(model, join, temperature=0.6)]
     weights = torch.randn(len(examples), generator=tiny.seeded(0))
-    for example, weight in zip(examples, weights, strict=True):
-        (
-            weight * model.network(*packing.pack([example], model.network.device, PlainAttention), model.bans).sum()
-        ).backward()
-    expected = tiny.gradient(model)
+    expected = tiny.plain_gradient(model, examples, weights)
 
-    def loss(scores, members):
-        return (
-            weights[members].repeat_interleave(torch.tensor([len(examples[i].labels) for i in members])) * scores
-        ).sum()
+    def loss(scores, indices):
+        lengths = torch.tensor([len(examples[i].labels) for i in indices])
+        return (weights[indices].repeat_interleave(lengths) * scores).sum()
 
     for tokens in (1, 700, 1500, 100_000):
         learner(model, micro_batch_tokens=tokens, checkpoint_activations=checkpoint).backward(examples, loss, 1)
-        assert relative(tiny.gradient(model), expected) < 1e-5
+        assert tiny.relative_error(tiny.gradient(model), expected) < 1e-5
 
 
 def test_activation_checkpointing_recomputes_the_layers(model):
@@ -175,16 +169,19 @@ def random_example(rng, vocabulary):
     prefix = Segment([5] * rng.randint(0, 40) + words(20))
     body = []
     for _ in range(rng.randint(1, 12)):
-        body.append(
-            Segment(words(rng.choice([3, 30, 300])), rng.sample(body, min(len(body), rng.randint(0, 3))) or [prefix])
-        )
+        ids = words(rng.choice([3, 30, 300]))
+        parents = rng.sample(body, min(len(body), rng.randint(0, 3)))
+        body.append(Segment(ids, parents or [prefix]))
     size = sum(len(segment.ids) for segment in body)
     labels = rng.choices(range(vocabulary), k=size)
     return Example("random", prefix, body, list(range(size)), labels, [ALLOW_ALL] * size, 1.0)
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_tiles_and_chunks_equal_their_plain_twins_on_random_graphs(model, seed, monkeypatch):
+@pytest.mark.parametrize(("seed", "kernel"), list(enumerate(["compiled", "tiles", "long tiles"] * 2)))
+def test_attention_kernels_and_the_chunked_head_equal_their_plain_twins(model, seed, kernel, monkeypatch):
+    compiled = kernel == "compiled"
+    if compiled and not cpu_attention.available(model.network.heads):
+        pytest.skip("the CPU kernels are not compiled")
     rng = random.Random(seed)
     examples = [random_example(rng, model.tokenizer.size) for _ in range(3)]
     batch, targets = packing.pack(examples, model.network.device, PlainAttention)
@@ -194,11 +191,14 @@ def test_tiles_and_chunks_equal_their_plain_twins_on_random_graphs(model, seed, 
     expected_gradient = tiny.gradient(model)
 
     monkeypatch.setattr(head, "_CHUNK_LOGITS", 5000)
-    monkeypatch.setattr(attention, "_SMALL_PLAN_PAIRS", 10**9 * (seed % 2))
-    scored = model.network(*packing.pack(examples, model.network.device, TiledAttention), model.bans)
+    monkeypatch.setattr(attention, "_SMALL_PLAN_PAIRS", 0 if kernel == "long tiles" else 10**9)
+    batch, targets = packing.pack(examples, model.network.device)
+    spy = mock.Mock(side_effect=lambda attend: attend)
+    scored = model.network(replace(batch, wrap=spy, keep_attention=not compiled), targets, model.bans)
+    assert type(spy.call_args.args[0]) is (cpu_attention.CpuAttention if compiled else TiledAttention)
     scored.sum().backward()
     torch.testing.assert_close(scored, expected, atol=1e-4, rtol=0)
-    assert relative(tiny.gradient(model), expected_gradient) < 1e-5
+    assert tiny.relative_error(tiny.gradient(model), expected_gradient) < 1e-5
 
 
 def group(prompt, samples, length):

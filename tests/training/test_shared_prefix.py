@@ -4,7 +4,7 @@ import torch
 import tiny
 from anabranch.core import scoring
 from anabranch.model.settings import Lora
-from anabranch.training import shared_prefix as stem
+from anabranch.training import shared_prefix
 from anabranch.training.learner import Learner
 from anabranch.training.settings import LearnerSettings
 
@@ -21,15 +21,16 @@ def test_a_shared_start_is_computed_once_and_changes_no_score_or_gradient(varian
     learner = Learner(model, LearnerSettings(lr=0, micro_batch_tokens=1, checkpoint_activations=checkpoint), steps=1)
     model.network.transformer.model.norm.register_forward_pre_hook(lambda _, states: rows.append(states[0].shape[1]))
 
-    def outcome(least_saving):
-        monkeypatch.setattr(stem, "_LEAST_SAVING", least_saving)
+    def outcome(min_saved_tokens):
+        monkeypatch.setattr(shared_prefix, "_MIN_SAVED_TOKENS", min_saved_tokens)
         rows.clear()
         _, scores = learner.backward(examples, lambda scores, members: (members[0] - 0.5) * scores.sum(), 1)
         gradient = torch.cat([each.grad.flatten() for each in model.network.parameters() if each.requires_grad])
         model.network.zero_grad()
         return sum(rows), (torch.cat(scores), gradient, torch.cat(learner.score(examples)))
 
-    (apart, expected), (shared, found) = outcome(10**6), outcome(1)
-    assert apart - shared >= len("1+2+3+4+5+6 ") * (len(examples) - 1)
+    rows_apart, expected = outcome(10**6)
+    rows_shared, found = outcome(1)
+    assert rows_apart - rows_shared >= len("1+2+3+4+5+6 ") * (len(examples) - 1)
     for one, other in zip(found, expected, strict=True):
-        assert (one - other).norm() <= (0.05 if variant == "bf16" else 1e-5) * other.norm()
+        assert tiny.relative_error(one, other) < (0.05 if variant == "bf16" else 1e-5)

@@ -1,1 +1,1 @@
-"""SFT, GRPO and offline RL. They differ in where graphs come from and in a small pure loss, and share one learner."""
+"""SFT, GRPO and offline RL. They share one learner, and differ in where their examples come from and in their loss."""

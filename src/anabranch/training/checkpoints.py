@@ -10,17 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from anabranch.core.progress import log
+from anabranch.distributed.ranks import Ranks
 from anabranch.errors import AnabranchError, check_version
-from anabranch.model.sources import CHECKPOINT_FILE, checkpoint_errors
+from anabranch.model.sources import checkpoint_errors
 from anabranch.storage import files
+from anabranch.storage.outputs import CHECKPOINT_FILE
 from anabranch.training.learner import Learner
 
 VERSION = 1
-_BLOCK = 2**24
+_READ_BYTES = 2**24
 
 
 class _Damaged(AnabranchError):
-    pass
+    """The checkpoint cannot be loaded, but an earlier one may be."""
 
 
 def steps_in(folder: Path) -> list[int]:
@@ -51,27 +53,21 @@ def save(folder: Path, step: int, learner: Learner, score: float | None) -> None
     """The checkpoint gets its name only once every rank's files are on the disk. A higher `score` is better."""
     from torch.distributed import checkpoint  # Slow to import, and only training needs it.
 
-    model, path = learner.model, folder / str(step)
+    model = learner.model
     ranks = model.mesh.world
+    path = folder / str(step)
     draft = ranks.on_first(lambda: files.draft_of(path))
-
-    def finish() -> None:
-        stored = {"version": VERSION, "step": step, "score": score, "ranks": ranks.size, "files": sums}
-        files.write_json(draft / CHECKPOINT_FILE, stored)
-        files.sync(draft)
-        files.remove(path)
-        files.sync(draft.replace(path))
-
     try:
         with checkpoint_errors("writing failed"):
             checkpoint.save(learner.state(), checkpoint_id=draft, no_dist=model.shards is None)
         model.describe(draft)
         names = ranks.on_first(lambda: sorted(file.name for file in draft.iterdir()))
         shares = ranks.together(lambda: _checksums(draft, names[ranks.rank :: ranks.size]))
-        sums = dict(sorted(item for share in shares for item in share.items()))
-        ranks.on_first(finish)
+        checksums = dict(sorted(item for share in shares for item in share.items()))
+        manifest = {"version": VERSION, "step": step, "score": score, "ranks": ranks.size, "files": checksums}
+        ranks.on_first(lambda: _publish(draft, path, manifest))
     except (AnabranchError, OSError) as error:
-        raise AnabranchError(_unsaved(folder, step, error)) from None
+        raise AnabranchError(_why_unsaved(folder, step, error)) from None
     finally:
         if ranks.first:
             shutil.rmtree(draft, ignore_errors=True)
@@ -79,7 +75,8 @@ def save(folder: Path, step: int, learner: Learner, score: float | None) -> None
 
 def restore(folder: Path, learner: Learner) -> int:
     """Load the newest checkpoint that is whole, and return its step, or 0 if the stage has none."""
-    ranks, damaged = learner.model.mesh.world, list[Path]()
+    ranks = learner.model.mesh.world
+    damaged: list[Path] = []
     for step in reversed(ranks.on_first(lambda: steps_in(folder))):
         try:
             _load(folder / str(step), learner)
@@ -94,35 +91,47 @@ def restore(folder: Path, learner: Learner) -> int:
     return 0
 
 
+def _publish(draft: Path, path: Path, manifest: dict[str, Any]) -> None:
+    files.write_json(draft / CHECKPOINT_FILE, manifest)
+    files.sync(draft)
+    files.remove(path)
+    files.sync(draft.replace(path))
+
+
 def _load(path: Path, learner: Learner) -> None:
     from torch.distributed import checkpoint
 
-    state, ranks = learner.state(), learner.model.mesh.world
-    described = ranks.on_first((path / CHECKPOINT_FILE).exists)
-    if described:
-        ranks.together(lambda: _verify(path, ranks.rank, ranks.size))
-    else:  # The first checkpoints had no checksums, and left the reference to be the stage's first weights.
+    state = learner.state()
+    ranks = learner.model.mesh.world
+    has_checksums = ranks.on_first((path / CHECKPOINT_FILE).exists)
+    if has_checksums:
+        ranks.together(lambda: _verify(path, ranks))
+    else:  # Checkpoints of the oldest format also lack the reference, which is then the stage's first weights.
         del state["reference"]
     try:
         ranks.together((path / ".metadata").stat)
         with checkpoint_errors(f"Cannot read the checkpoint {path}"):
             checkpoint.load(state, checkpoint_id=path, no_dist=learner.model.shards is None)
     except (AnabranchError, OSError) as error:
-        raise (AnabranchError if described else _Damaged)(str(error)) from None
+        if has_checksums:  # The files are whole, so an earlier checkpoint would do no better.
+            raise AnabranchError(str(error)) from None
+        raise _Damaged(str(error)) from None
     learner.scaler.load_state_dict(state["scaler"])
 
 
-def _verify(path: Path, rank: int, size: int) -> None:
-    """Checked before loading, since flipped bits in a tensor would load without complaint."""
+def _verify(path: Path, ranks: Ranks) -> None:
+    """Check this rank's share of the files, since a tensor with flipped bits would load without complaint."""
     try:
-        stored = files.read_json(path / CHECKPOINT_FILE)
-        version, expected = stored["version"], dict(list(stored["files"].items())[rank::size])
+        manifest = files.read_json(path / CHECKPOINT_FILE)
+        version = manifest["version"]
+        expected = dict(list(manifest["files"].items())[ranks.rank :: ranks.size])
         found = _checksums(path, expected)
     except (AnabranchError, AttributeError, FileNotFoundError, KeyError, TypeError) as error:
         raise _Damaged(f"The checkpoint {path} is damaged ({error}).") from None
     check_version(version, VERSION, path)
-    if changed := [name for name in expected if found[name] != expected[name]]:
-        raise _Damaged(f"The checkpoint {path} is damaged ({changed[0]} has changed since it was written).")
+    for name in expected:
+        if found[name] != expected[name]:
+            raise _Damaged(f"The checkpoint {path} is damaged ({name} has changed since it was written).")
 
 
 def _checksums(folder: Path, names: Iterable[str]) -> dict[str, Any]:
@@ -130,7 +139,7 @@ def _checksums(folder: Path, names: Iterable[str]) -> dict[str, Any]:
     for name in names:
         checksum = 0
         with (folder / name).open("rb") as file:
-            while block := file.read(_BLOCK):
+            while block := file.read(_READ_BYTES):
                 checksum = zlib.crc32(block, checksum)
             sums[name] = {"bytes": file.tell(), "crc32": checksum}
     return sums
@@ -138,12 +147,14 @@ def _checksums(folder: Path, names: Iterable[str]) -> dict[str, Any]:
 
 def _set_aside(paths: Iterable[Path]) -> None:
     for path in paths:
-        files.remove(aside := path.with_suffix(".damaged"))
+        aside = path.with_suffix(".damaged")
+        files.remove(aside)
         path.replace(aside)
 
 
-def _unsaved(folder: Path, step: int, error: Exception) -> str:
-    free = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
+def _why_unsaved(folder: Path, step: int, error: Exception) -> str:
+    existing = next(each for each in (folder, *folder.parents) if each.exists())
+    free = shutil.disk_usage(existing).free
     earlier = steps_in(folder)
     then = f"goes on from the checkpoint of step {earlier[-1]}" if earlier else "starts the stage again"
     return (

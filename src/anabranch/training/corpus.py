@@ -1,4 +1,4 @@
-"""From rows to the traces that SFT and offline RL train on. Nothing is cut, and what cannot serve is counted."""
+"""Tokenises the rows that SFT and offline RL train on. No row is truncated: an unusable one is dropped and counted."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ from anabranch.training.dataset import TokenizedDataset
 
 @dataclass(frozen=True)
 class Corpus:
-    """How one stage reads its rows."""
+    """Builds the data set of one stage."""
 
     stage: str
     tokenizer: Tokenizer
@@ -26,66 +26,68 @@ class Corpus:
     sampling: Sampling
     max_length: int
     folder: Path | None = None
-    """Where the spool goes; by default with the system's temporary files."""
+    """Where the data set's file goes. By default it goes with the system's temporary files."""
 
     def demonstrations(self, problems: Iterable[Problem]) -> TokenizedDataset:
-        spool, dropped = TokenizedDataset(self.folder), Counter[str]()
+        dataset = TokenizedDataset(self.folder)
+        dropped = Counter[str]()
         for problem in problems:
             try:
-                spool.add(self._fitting(self.tokenizer.demonstration(problem, self.prompt, self.sampling)))
+                self._add(dataset, self.tokenizer.demonstration(problem, self.prompt, self.sampling))
             except FormatError as fault:
                 dropped[str(fault)] += 1
-        return self._reported(spool, dropped, "demonstration")
+        self._report(len(dataset.entries), dropped, "demonstration")
+        return dataset
 
     def rewarded(self, problems: Iterable[Problem], *, only_positives: bool) -> TokenizedDataset:
-        spool, dropped, order = TokenizedDataset(self.folder), Counter[str](), []
+        """Responses with a reward of 1 or -1, in the order of their problems' ids and their sample numbers."""
+        dataset = TokenizedDataset(self.folder)
+        dropped = Counter[str]()
         for problem in problems:
-            if (sign := sign_of(problem.extra, f"Problem {problem.id}")) is None:
+            sign = sign_of(problem.extra, f"Problem {problem.id}")
+            if sign is None:
                 dropped["with no reward or verdict"] += 1
             elif sign > 0 or not only_positives:
                 try:
-                    trace = self._fitting(self._trace(problem))
+                    trace = self._stored_trace(problem) or self._tokenized_trace(problem)
+                    self._add(dataset, replace(trace, reward=sign))
                 except FormatError as fault:
                     dropped[f"{'positive' if sign > 0 else 'negative'}, {fault}"] += 1
-                else:
-                    spool.add(replace(trace, reward=sign))
-                    order.append((trace.id, trace.sample))
         # Samples are logged as they finish, and training must not depend on where sampling was interrupted.
-        spool.entries = [entry for _, entry in sorted(zip(order, spool.entries, strict=True), key=lambda pair: pair[0])]
-        return self._reported(spool, dropped, "response")
+        dataset.entries.sort(key=lambda entry: (entry.id, entry.sample))
+        self._report(len(dataset.entries), dropped, "response")
+        return dataset
 
-    def _trace(self, problem: Problem) -> Trace:
-        """A trace of this tokenizer keeps its sampled ids. Any other row is tokenised from its text."""
-        tokenizer, columns = self.tokenizer, problem.extra
-        if {"ids", "prompt_ids", "logprobs", "grammar"} <= columns.keys():
-            named = {"id": problem.id, "problem": problem.text, "answer": problem.answer, "text": problem.response}
-            trace = Trace.from_row({**columns, **named})
-            if (
-                max(trace.ids) < tokenizer.size
-                and trace.grammar.tags == tokenizer.grammar.tags[: len(trace.grammar.tags)]
-                and tokenizer.decode(trace.ids) == trace.text
-            ):
-                if trace.spans and trace.join != self.sampling.join:
-                    raise FormatError(f"sampled under the {trace.join} join")
-                return replace(trace, sampling=self.sampling, grammar=tokenizer.grammar)
-        own_prompt = problem.messages[-1]["content"] if problem.messages else problem.text
-        prompt = self.prompt.replace(template="raw") if tokenizer.is_templated(own_prompt) else self.prompt
-        trace = tokenizer.demonstration(problem, prompt, self.sampling)
-        if columns.get("finish") == "length":
+    def _stored_trace(self, problem: Problem) -> Trace | None:
+        """The row with the ids that were sampled, if it is a trace that was made with this tokenizer."""
+        if not {"ids", "prompt_ids", "logprobs", "grammar"} <= problem.extra.keys():
+            return None
+        columns = {"id": problem.id, "problem": problem.text, "answer": problem.answer, "text": problem.response}
+        trace = Trace.from_row({**problem.extra, **columns})
+        tokenizer = self.tokenizer
+        same_tags = trace.grammar.tags == tokenizer.grammar.tags[: len(trace.grammar.tags)]
+        if not same_tags or max(trace.ids) >= tokenizer.size or tokenizer.decode(trace.ids) != trace.text:
+            return None
+        if trace.spans and trace.join != self.sampling.join:
+            raise FormatError(f"sampled under the {trace.join} join")
+        return replace(trace, sampling=self.sampling, grammar=tokenizer.grammar)
+
+    def _tokenized_trace(self, problem: Problem) -> Trace:
+        text = problem.messages[-1]["content"] if problem.messages else problem.text
+        prompt = self.prompt.replace(template="raw") if self.tokenizer.is_templated(text) else self.prompt
+        trace = self.tokenizer.demonstration(problem, prompt, self.sampling)
+        if problem.extra.get("finish") == "length":  # A response that ran out of tokens never wrote the end token.
             return replace(trace, ids=trace.ids[:-1], logprobs=trace.logprobs[:-1])
         return trace
 
-    def _fitting(self, trace: Trace) -> Trace:
+    def _add(self, dataset: TokenizedDataset, trace: Trace) -> None:
         if len(trace.prompt_ids) + len(trace.ids) > self.max_length:
             raise FormatError(f"longer than {self.max_length} tokens")
-        return trace
+        dataset.add(trace)
 
-    def _reported(self, spool: TokenizedDataset, dropped: Counter[str], noun: str) -> TokenizedDataset:
+    def _report(self, kept: int, dropped: Counter[str], noun: str) -> None:
         reasons = "; ".join(f"{count} {reason}" for reason, count in dropped.most_common())
-        if not spool.entries:
+        if not kept:
             raise AnabranchError(f"Stage {self.stage} has no usable {noun}: {reasons or 'none is positive'}.")
         if dropped:
-            log.warning(
-                f"Stage {self.stage} keeps {len(spool.entries)} {noun}s and drops {dropped.total()}: {reasons}."
-            )
-        return spool
+            log.warning(f"Stage {self.stage} keeps {kept} {noun}s and drops {dropped.total()}: {reasons}.")

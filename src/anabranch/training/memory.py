@@ -9,7 +9,7 @@ from anabranch.errors import AnabranchError
 
 TO_HOLD_THE_MODEL = "use more devices (--nproc), sharding.offload = true or [model.lora]"
 # The CPU's and Apple's allocators raise a plain RuntimeError.
-_SIGNS = ("can't allocate memory", "not enough memory", "out of memory")
+_MESSAGES = ("can't allocate memory", "not enough memory", "out of memory")
 
 
 @contextmanager
@@ -17,6 +17,6 @@ def advising(doing: str, advice: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and not any(s in str(error) for s in _SIGNS):
-            raise
-        raise AnabranchError(f"Out of memory while {doing}. {advice} `run --dry-run` estimates the need.") from None
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in _MESSAGES):
+            raise AnabranchError(f"Out of memory while {doing}. {advice} `run --dry-run` estimates the need.") from None
+        raise

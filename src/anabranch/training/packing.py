@@ -15,25 +15,27 @@ from anabranch.model.network import Batch
 
 
 def split(examples: Sequence[Example], max_tokens: int) -> list[list[int]]:
-    """The examples' indices for each micro-batch. One that is longer than `max_tokens` goes alone.
+    """The indices of the examples in each micro-batch. An example that is longer than `max_tokens` goes alone.
 
     The examples of one prompt are parted only if they cannot fit together, since each part computes the prompt again.
     """
-    batches: list[list[int]] = []
-    tokens, previous = 0, list[int]()
+    micro_batches: list[list[int]] = []
+    previous_prefix: list[int] = []
+    tokens = 0
     order = sorted(range(len(examples)), key=lambda i: examples[i].prefix.ids)
     for prefix, members in groupby(order, key=lambda i: examples[i].prefix.ids):
         group = list(members)
-        together = len(prefix) + sum(examples[i].body_tokens for i in group) <= max_tokens
-        for unit in [group] if together else [[i] for i in group]:
-            alone = len(prefix) + sum(examples[i].body_tokens for i in unit)
-            tokens += alone - shared_length(prefix, previous)
-            if not batches or tokens > max_tokens:
-                batches.append([])
-                tokens = alone
-            batches[-1] += unit
-            previous = prefix
-    return batches
+        fits = len(prefix) + sum(examples[i].body_tokens for i in group) <= max_tokens
+        parts = [group] if fits else [[i] for i in group]
+        for part in parts:
+            tokens_alone = len(prefix) + sum(examples[i].body_tokens for i in part)
+            tokens += tokens_alone - shared_length(prefix, previous_prefix)
+            if not micro_batches or tokens > max_tokens:
+                micro_batches.append([])
+                tokens = tokens_alone
+            micro_batches[-1] += part
+            previous_prefix = prefix
+    return micro_batches
 
 
 def pack(
@@ -41,18 +43,18 @@ def pack(
     device: torch.device,
     attention: Callable[[Sequence[SegmentSlice], Keys, torch.device], Attend] = TiledAttention,
 ) -> tuple[Batch, Targets]:
-    """Each prompt borrows what it shares with the one before it, so sorted prompts share the most."""
+    """Lay the examples end to end. A prompt reuses the rows of the start that it shares with the one before it."""
     slices: list[SegmentSlice] = []
-    keys: dict[Segment, array[int]] = {}
+    keys: dict[Segment, array[int]] = {}  # For each segment, the rows of the batch that hold its tokens.
     predictors: list[int] = []
     rows = 0
 
-    def place(segment: Segment, borrowed: "array[int]") -> None:
+    def place(segment: Segment, reused: "array[int]") -> None:
         nonlocal rows
-        fresh = len(segment.ids) - len(borrowed)
-        slices.append(SegmentSlice(segment, len(borrowed), len(segment.ids)))
-        keys[segment] = borrowed + array("q", range(rows, rows + fresh))
-        rows += fresh
+        new_rows = len(segment.ids) - len(reused)
+        slices.append(SegmentSlice(segment, len(reused), len(segment.ids)))
+        keys[segment] = reused + array("q", range(rows, rows + new_rows))
+        rows += new_rows
 
     previous = Segment(())
     keys[previous] = array("q")

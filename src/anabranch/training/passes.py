@@ -1,4 +1,4 @@
-"""Forward passes over packed examples, which ranks with unequal work make in step."""
+"""Forward passes over packed examples. All ranks make the same number of passes, however much work each has."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,26 +15,28 @@ from anabranch.training.shared_prefix import SharedPrefix, worth_sharing
 
 
 def passes(model: Model, examples: Sequence[Example], max_tokens: int) -> Iterator[tuple[list[int], Tensor]]:
-    """Each micro-batch's examples, by index, and their log-probabilities [P].
+    """For each micro-batch, the indices of its examples and their log-probabilities [tokens].
 
-    A pass needs every rank's shards, so a rank that has run out of examples makes idle ones, which have no members.
-    Take each one's gradient before asking for the next, and ask to the end: that completes the gradient.
+    A pass needs the shards of every rank, so a rank that has run out of examples makes idle passes, with no indices.
+    The caller must run each backward pass before it asks for the next, and must iterate to the end.
     """
-    batches = packing.split(examples, max_tokens)
-    idle = max(model.mesh.world.together(lambda: len(batches))) - len(batches)
-    shared = [] if model.shards else worth_sharing(examples, len(batches))  # FSDP2 wants each backward in its turn.
-    stem = SharedPrefix(model.network, shared) if shared else None
+    micro_batches = packing.split(examples, max_tokens)
+    # FSDP2 needs each backward pass right after its forward pass, and that of a shared prefix would come last.
+    shared_ids = [] if model.shards else worth_sharing(examples, len(micro_batches))
+    shared_prefix = SharedPrefix(model.network, shared_ids) if shared_ids else None
+    idle_passes = max(model.mesh.data.gather(len(micro_batches))) - len(micro_batches)
     try:
-        for members in batches + [[]] * idle:
+        for indices in micro_batches + [[]] * idle_passes:
             model.mesh.world.together(interrupts.check)
-            chosen = [examples[i] for i in members] or [_idle()]
-            packed = packing.pack(chosen, model.device)
-            yield members, model.network(*stem.without(*packed) if stem else packed, model.bans)
+            batch, targets = packing.pack([examples[i] for i in indices] or [_idle_example()], model.device)
+            if shared_prefix:
+                batch, targets = shared_prefix.remove_from(batch, targets)
+            yield indices, model.network(batch, targets, model.bans)
     except interrupts.Stopped:
         model.settle()
         raise
-    if stem:
-        stem.backward()
+    if shared_prefix:
+        shared_prefix.backward()
     model.settle()
 
 
@@ -42,16 +44,17 @@ def passes(model: Model, examples: Sequence[Example], max_tokens: int) -> Iterat
 def score(model: Model, examples: Sequence[Example], max_tokens: int) -> list[Tensor]:
     """Each example's log-probabilities."""
     scores: dict[int, Tensor] = {}
-    for members, logprobs in passes(model, examples, max_tokens):
-        scores |= by_example(examples, members, logprobs)
+    for indices, logprobs in passes(model, examples, max_tokens):
+        scores |= by_example(examples, indices, logprobs)
     return [scores[i] for i in range(len(examples))]
 
 
-def by_example(examples: Sequence[Example], members: list[int], logprobs: Tensor) -> dict[int, Tensor]:
-    lengths = [len(examples[i].labels) for i in members]
-    return dict(zip(members, logprobs.split(lengths) if members else (), strict=True))
+def by_example(examples: Sequence[Example], indices: list[int], logprobs: Tensor) -> dict[int, Tensor]:
+    """Split the log-probabilities of a micro-batch among its examples."""
+    lengths = [len(examples[i].labels) for i in indices]
+    return dict(zip(indices, logprobs.split(lengths), strict=True)) if indices else {}
 
 
-def _idle() -> Example:
+def _idle_example() -> Example:
     prefix = Segment([0])
     return Example("", prefix, [Segment([0], [prefix])], [0], [0], [ALLOW_ALL], 1.0)

@@ -9,10 +9,10 @@ from anabranch.training.settings import Stage
 from anabranch.training.step import StepResult
 
 
-def packs_of(spool: TokenizedDataset, pack_tokens: int | None, seed: str) -> list[list[int]]:
-    """The rows of each unit of a batch."""
-    lengths = [entry.tokens for entry in spool.entries]
-    return fill_packs(lengths, pack_tokens, seed) if pack_tokens else [[i] for i in range(len(lengths))]
+def packs_of(dataset: TokenizedDataset, pack_tokens: int | None, seed: str) -> list[list[int]]:
+    """The rows of each pack. A batch is counted in packs, and without `pack_tokens` each row is a pack of its own."""
+    lengths = [entry.tokens for entry in dataset.entries]
+    return fill_packs(lengths, pack_tokens, seed) if pack_tokens else [[row] for row in range(len(lengths))]
 
 
 class Sft:
@@ -20,19 +20,19 @@ class Sft:
         self, model: Model, stage: Stage, demonstrations: TokenizedDataset, pack_tokens: int | None = None
     ) -> None:
         self._stage = stage
-        self._spool = demonstrations
+        self._dataset = demonstrations
+        self._ranks = model.mesh.data
         self._seed = f"{model.sampling.seed} {stage.name}"
         self._packs = packs_of(demonstrations, pack_tokens, self._seed)
         self.learner = Learner(model, stage, stage.total_steps(len(self._packs)))
 
     def step(self, step: int) -> StepResult:
-        report, spool, flat = StepResult(), self._spool, self._stage.scoring == "flat"
         packs = batch_rows(len(self._packs), self._stage.batch, step, self._seed)
-        ranks = self.learner.model.mesh.world
-        traces = spool.read_share([row for pack in packs for row in self._packs[pack]], ranks)
-        examples = [scoring.as_demonstration(trace, flat=flat) for trace in traces]
-        tokens = sum(ranks.gather(sum(len(example.labels) for example in examples)))
-        with report.timing("train"):
+        traces = self._dataset.read_share([row for pack in packs for row in self._packs[pack]], self._ranks)
+        examples = [scoring.as_demonstration(trace, flat=self._stage.scoring == "flat") for trace in traces]
+        tokens = sum(self._ranks.gather(sum(len(example.labels) for example in examples)))
+        result = StepResult()
+        with result.timing("train"):
             loss, _ = self.learner.backward(examples, lambda logprobs, _: -logprobs.sum(), tokens)
-            report.metrics |= {"loss": loss, **self.learner.update(step), "trained_tokens": tokens}
-        return report
+            result.metrics |= {"loss": loss, **self.learner.update(step), "trained_tokens": tokens}
+        return result

@@ -1,171 +1,169 @@
-"""GRPO: sample a group of responses to each problem, reward them, and follow the clipped objective.
+"""GRPO: sample a group of responses to each problem, and move toward those with a higher reward than the rest.
 
-Unlike the authors' code, it scores the graph that was sampled, and puts no loss on tokens that the runtime forced.
+Unlike the code of Parallel-R1, it scores the graph that was sampled, and puts no loss on tokens that were forced.
 """
 
-from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from anabranch.core import scoring
-from anabranch.core.scoring import Example
-from anabranch.core.trace import Trace
+from anabranch.core.progress import log
 from anabranch.distributed import interrupts
-from anabranch.engine.request import Request
+from anabranch.distributed.ranks import Ranks
+from anabranch.engine.request import Request, Sampler
 from anabranch.errors import AnabranchError
-from anabranch.evaluation import behaviour
 from anabranch.grading import Grader
 from anabranch.model.model import Model
 from anabranch.training.learner import Learner
-from anabranch.training.rl import losses
-from anabranch.training.rl.rollouts import Group, Rollouts
+from anabranch.training.rl import advantages, losses, metrics
+from anabranch.training.rl.mini_batch import MiniBatch
+from anabranch.training.rl.rollouts import RolloutGroup, Rollouts
 from anabranch.training.rl.weight_sync import REMOTE_GAP, Samplers
 from anabranch.training.settings import GrpoStage
-from anabranch.training.step import StepResult
+from anabranch.training.step import BeforeUpdate, StepResult
 
-
-@dataclass
-class _Response:
-    """One that has a gradient. Tensors are [its sampled tokens]."""
-
-    trace: Trace
-    example: Example
-    advantages: Tensor
-    drawn: Tensor
-    """The sampler's log-probabilities."""
-    exact: Tensor | None = None
-    """The trainer's on the same graph before the step's first update, where the sampler's cannot stand for them."""
-    old: Tensor | None = None
-    """The ratio's denominator. The first update's own pass gives it, where there is none."""
-    reference: Tensor | None = None
-
-
-class _MiniBatch(NamedTuple):
-    responses: list[_Response]
-    """This rank's."""
-    lengths: list[int]
-    """Of all ranks' responses, with those that are skipped for having no gradient."""
+_NO_SIGNAL_WARNING_SHARE = 0.9
 
 
 class Grpo:
-    """Build it before loading a checkpoint: the weights that it finds are the reference policy."""
+    """Build it before loading a checkpoint, since the weights that it finds become the reference policy."""
 
     def __init__(
         self, model: Model, stage: GrpoStage, prompts: list[Request], samplers: Samplers, grader: Grader
     ) -> None:
         self.learner = Learner(model, stage, stage.total_steps(len(prompts)), reference=bool(stage.kl))
         self._stage = stage
+        self._mesh = model.mesh
         self._samplers = samplers
-        self._copies = max(samplers.spare_copies, 2 + bool(stage.kl))
-        self._rollouts = Rollouts(model, stage, prompts, samplers, grader)
-        self._max_tokens = prompts[0].sampling.max_tokens
         self._remote = samplers.remote is not None
-        self._flat = stage.scoring == "flat"
-        local_gap = 1e-3 if model.network.precision == torch.float32 else 0.05
-        self._max_gap = stage.max_logprob_gap or (REMOTE_GAP if self._remote else local_gap)
+        self._rollouts = Rollouts(model, stage, prompts, grader)
+        self._advantage: advantages.Advantage = partial(advantages.group_relative, scaled=stage.scale_advantages)
+        objective = losses.OBJECTIVES[stage.objective]
+        self._objective: losses.Objective = partial(objective, low=stage.clip_low, high=stage.clip_high)
+        self._average = stage.average or ("responses" if stage.objective == "gspo" else "tokens")
+        self._max_tokens = prompts[0].sampling.max_tokens
+        self._warned = False
 
     def step(self, step: int) -> StepResult:
-        report, count = StepResult(), self._stage.mini_batches
-        self._samplers.spare_copies = self._copies - bool(self._stage.kl) - 2 * bool(self.learner.optimizer.state)
-        groups = self._rollouts.collect(step, report)
-        entropy = report.metrics["entropy"] or 0.0
-        with report.timing("train"):
-            batches = [self._weigh(groups[i::count], first=i == 0) for i in range(count)]
-            updates: list[dict[str, float | None]] = []
-            for batch in batches:
-                with interrupts.held() if updates else nullcontext():
-                    updates.append(self._update(batch, step, entropy, first=not updates))
-        for name in updates[0]:
-            report.metrics[name] = behaviour.mean(value for each in updates if (value := each[name]) is not None)
-        return report
+        result = StepResult()
+        groups = self._sample_and_reward(step, result)
+        with result.timing("train"):
+            weighted = [advantages.weigh(group.traces, self._advantage) for group in groups]
+            updates = []
+            for mini_batch in self._split(weighted):
+                # After the first update, the run cannot be saved until the step is complete.
+                with nullcontext() if mini_batch.first else interrupts.held():
+                    update = self._backward(mini_batch, entropy=result.metrics["entropy"] or 0.0)
+                    self._check_gap(update["logprob_gap"], step)
+                    updates.append(update | self.learner.update(step))
+        result.metrics |= metrics.average(updates)
+        return result
 
-    def _weigh(self, groups: Sequence[Group], first: bool) -> _MiniBatch:
-        stage, learner, responses = self._stage, self.learner, []
-        for group in groups:
-            for trace, advantage, length in zip(group.traces, group.advantages, group.lengths, strict=False):
-                if length and (advantage or stage.kl or stage.entropy_bonus):
-                    drawn = torch.tensor([p for p in trace.logprobs if p is not None], device=learner.model.device)
-                    example = scoring.as_sampled(trace, flat=self._flat)
-                    responses.append(_Response(trace, example, torch.full_like(drawn, advantage), drawn))
-        examples = [response.example for response in responses]
+    def _sample_and_reward(self, step: int, result: StepResult) -> list[RolloutGroup]:
+        """The groups to train on. Dynamic sampling replaces those whose rewards are all equal."""
+        stage, rollouts = self._stage, self._rollouts
+        groups: list[RolloutGroup] = []
+        with self._sampler(result) as sampler:
+            for requests in rollouts.requests(step):
+                with _failing_together(self._mesh.world), interrupts.allowed():
+                    traces = rollouts.sample(sampler, requests)
+                    with result.timing("reward"):
+                        rewards = rollouts.reward(traces, requests)
+                groups += rollouts.group(traces, rewards)
+                if sum(group.has_signal for group in groups) >= stage.batch:
+                    break
+        self._describe(groups[: stage.batch], result)
+        if stage.dynamic_sampling:
+            result.metrics["sampled_groups"] = len(groups)
+            groups = [group for group in groups if group.has_signal][: stage.batch]
+            result.metrics["trained_groups"] = len(groups)
+        return groups
 
-        def fill(name: str, scores: Sequence[Tensor | None]) -> None:
-            for response, own in zip(responses, scores, strict=True):
-                setattr(response, name, own)
-
-        if not self._flat and not self._remote:
-            fill("old", [response.drawn for response in responses])
-        elif not first:
-            fill("old", learner.score(examples))
-        if self._remote and self._flat:
-            fill("exact", learner.score([scoring.as_sampled(response.trace) for response in responses]))
-        elif self._remote:
-            fill("exact", [response.old for response in responses])
-        if stage.kl:
-            fill("reference", learner.score_reference(examples))
-        return _MiniBatch(responses, [length for group in groups for length in group.lengths if length])
-
-    def _update(self, batch: _MiniBatch, step: int, entropy: float, first: bool) -> dict[str, float | None]:
-        stage, responses = self._stage, batch.responses
-        average = stage.average or ("responses" if stage.objective == "gspo" else "tokens")
-        tokens, count = sum(batch.lengths), len(batch.lengths)
-        denominator = {"tokens": tokens, "responses": count, "budget": count * self._max_tokens}[average]
-        sums = torch.zeros(5, dtype=torch.float64)
-
-        def loss(logprobs: Tensor, members: list[int]) -> Tensor:
-            chosen = [responses[i] for i in members]
-            each, figures = self._token_losses(logprobs, chosen, entropy)
-            sums.add_(figures.cpu())
-            return (each / losses.response_lengths(_lengths(chosen), each) if average == "responses" else each).sum()
-
-        value, _ = self.learner.backward([response.example for response in responses], loss, denominator)
-        scored, clipped, kl, gap, capped = map(
-            sum, zip(*self.learner.model.mesh.world.gather(sums.tolist()), strict=True)
-        )
-        metrics: dict[str, float | None] = {
-            "loss": value,
-            "clip_share": clipped / max(tokens, 1),
-            "kl": kl / scored if scored and stage.kl else None,
-            "logprob_gap": None,
-        }
-        if scored and first and (self._remote or not self._flat):
-            metrics["logprob_gap"] = self._checked(gap / scored, step)
-        if self._remote:
-            metrics["capped_share"] = capped / max(tokens, 1)
-        return metrics | self.learner.update(step)
-
-    def _token_losses(self, logprobs: Tensor, responses: list[_Response], entropy: float) -> tuple[Tensor, Tensor]:
-        """A loss for each token, and the sums that the metrics are made from."""
-        stage, now = self._stage, logprobs.detach()
-
-        def column(name: str) -> Tensor:
-            return now if getattr(responses[0], name) is None else torch.cat([getattr(one, name) for one in responses])
-
-        old, exact, drawn = column("old"), column("exact"), column("drawn")
-        each, clipped = losses.policy_loss(
-            stage.objective, logprobs, old, column("advantages"), _lengths(responses), stage.clip_low, stage.clip_high
-        )
-        kl = losses.kl_estimate(logprobs, column("reference"))
-        if stage.kl:
-            each = each + stage.kl * kl
+    def _loss(self, batch: losses.LossInputs, entropy: float) -> Tensor:
+        """The summed loss of one micro-batch."""
+        stage = self._stage
+        loss = self._objective(batch)
+        if batch.reference_logprobs is not None:
+            loss = loss + stage.kl * losses.kl_estimate(batch.logprobs, batch.reference_logprobs)
         if stage.entropy_bonus:
-            each = each + stage.entropy_bonus * losses.entropy_loss(logprobs, entropy)
-        weights = losses.importance_weights(exact, drawn, stage.importance_cap)
-        figures = torch.ones_like(now), clipped, kl.detach(), (exact - drawn).abs(), weights >= stage.importance_cap
-        return each * weights if self._remote else each, torch.stack([one.float().sum() for one in figures])
+            loss = loss + stage.entropy_bonus * losses.entropy_loss(batch.logprobs, entropy)
+        if self._remote:
+            loss = loss * losses.importance_weights(batch, stage.importance_cap)
+        if self._average == "responses":
+            loss = loss / losses.response_lengths(batch)
+        return loss.sum()
 
-    def _checked(self, gap: float, step: int) -> float:
-        if not gap <= self._max_gap:
+    def _backward(self, mini_batch: MiniBatch, entropy: float) -> metrics.StepMetrics:
+        sums = metrics.TokenSums(self._stage)
+
+        def micro_batch_loss(logprobs: Tensor, indices: list[int]) -> Tensor:
+            batch = mini_batch.loss_inputs(logprobs, indices)
+            sums.add(batch)
+            return self._loss(batch, entropy)
+
+        tokens, responses = mini_batch.total_tokens, mini_batch.total_responses
+        denominators = {"tokens": tokens, "responses": responses, "budget": responses * self._max_tokens}
+        loss, _ = self.learner.backward(mini_batch.examples, micro_batch_loss, denominators[self._average])
+        return {"loss": loss} | sums.metrics(self._mesh.data, tokens, first=mini_batch.first, remote=self._remote)
+
+    def _split(self, groups: list[list[advantages.WeightedTrace]]) -> list[MiniBatch]:
+        count = self._stage.mini_batches
+        mini_batches = []
+        for index in range(count):
+            responses = list(chain.from_iterable(groups[index::count]))
+            mini_batches.append(MiniBatch(responses, self.learner, self._stage, first=index == 0, remote=self._remote))
+        return mini_batches
+
+    @contextmanager
+    def _sampler(self, result: StepResult) -> Iterator[Sampler]:
+        """No weight changes within the block, so after an error that all ranks raise the run can still be saved."""
+        opened = self._samplers.on(self.learner.model, self._stage.max_logprob_gap, self.learner.allocated_copies)
+        try:
+            with result.timing("sample"), opened as (_, sampler):
+                yield sampler
+        except AnabranchError as error:
+            if self._mesh.world.all_raise(error):
+                raise BeforeUpdate(str(error)) from error
+            raise
+        result.times["sample"] -= result.times["reward"]
+
+    def _describe(self, first_batch: list[RolloutGroup], result: StepResult) -> None:
+        """Only the first batch is described, as it was sampled, so that dynamic sampling does not bias the metrics."""
+        result.metrics |= metrics.describe_rollouts(first_batch, self._mesh.data)
+        result.rollouts = self._rollouts.gather(first_batch[: self._stage.keep_rollouts])
+        no_signal = result.metrics["no_signal"] or 0.0
+        if no_signal >= _NO_SIGNAL_WARNING_SHARE and not self._warned:
+            self._warned = True
+            log.warning(
+                f"In stage {self._stage.name}, {no_signal:.0%} of a step's groups had equal rewards and so taught "
+                "nothing. If that lasts, change the problems or the reward, or raise samples."
+            )
+
+    def _check_gap(self, gap: float | None, step: int) -> None:
+        local_limit = 1e-3 if self.learner.model.network.precision == torch.float32 else 0.05
+        limit = self._stage.max_logprob_gap or (REMOTE_GAP if self._remote else local_limit)
+        if gap is not None and not gap <= limit:
             raise AnabranchError(
                 f"At step {step} of stage {self._stage.name}, the sampler's and the trainer's log-probabilities differ "
-                f"by {gap:.2g} on average, which passes max_logprob_gap = {self._max_gap:g}. No update was applied."
+                f"by {gap:.2g} on average, which passes max_logprob_gap = {limit:g}. No update was applied."
             )
-        return gap
 
 
-def _lengths(responses: Sequence[_Response]) -> list[int]:
-    return [len(response.drawn) for response in responses]
+@contextmanager
+def _failing_together(ranks: Ranks) -> Iterator[None]:
+    """If the block fails or is interrupted on any rank, all ranks raise that error at its end."""
+    failure = None
+    try:
+        yield
+    except BaseException as error:
+        failure = error
+
+    def outcome() -> None:
+        if failure is not None:
+            raise failure
+
+    ranks.together(outcome)

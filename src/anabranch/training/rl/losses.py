@@ -1,87 +1,96 @@
-"""Advantages and losses, as pure functions. Every tensor has one entry for each scored token."""
+"""GRPO's objectives, and the terms that are added to them. Every tensor has one entry for each sampled token."""
 
-from collections.abc import Sequence
-from statistics import fmean, stdev
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-Objective = Literal["clip", "gspo", "cispo"]
 
-_EPSILON = 1e-6
+@dataclass(frozen=True, kw_only=True)
+class LossInputs:
+    """The sampled tokens of one micro-batch, response after response."""
 
-
-def group_advantages(rewards: Sequence[float], *, scaled: bool = True) -> list[float]:
-    """Equal rewards give exactly zero, which a rounded mean over a tiny deviation would not."""
-    if min(rewards) == max(rewards):
-        return [0.0] * len(rewards)
-    mean, scale = fmean(rewards), stdev(rewards) + _EPSILON if scaled else 1.0
-    return [(reward - mean) / scale for reward in rewards]
-
-
-def overlong(tokens: int, max_tokens: int, margin: int) -> float:
-    """DAPO's soft penalty: 0 until `margin` tokens before the limit, and from there rising to 1 at it."""
-    return max(tokens - (max_tokens - margin), 0) / margin
-
-
-def policy_loss(
-    objective: Objective,
-    logprobs: Tensor,
-    old: Tensor,
-    advantages: Tensor,
-    lengths: Sequence[int],
-    low: float,
-    high: float,
-) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and whether it was clipped. `lengths` says where one response ends and the next begins."""
-    if objective == "cispo":  # The ratio is only a weight, so a clipped token keeps a gradient.
-        ratio = (logprobs.detach() - old).exp()
-        weight = ratio.clamp(1 - low, 1 + high)
-        return -weight * advantages * logprobs, weight != ratio
-    if objective == "gspo":  # Every token has its response's ratio: the geometric mean of its tokens'.
-        means = [own.mean().expand_as(own) for own in (logprobs - old).split(list(lengths))]
-        logprobs, old = torch.cat(means), torch.zeros_like(old)
-    arguments = old, advantages, low, high
-    return clipped_policy_loss(logprobs, *arguments), is_clipped(logprobs.detach(), *arguments)
+    logprobs: Tensor
+    """Under the weights as they are now. Only these have a gradient."""
+    old_logprobs: Tensor
+    """Under the weights that the step began with. They are the denominator of the probability ratio."""
+    reference_logprobs: Tensor | None
+    """Under the weights that the stage began with, if it has a KL penalty."""
+    sampler_logprobs: Tensor
+    """As the sampler recorded them."""
+    trainer_logprobs: Tensor
+    """As the trainer computes them on the graph that was sampled, to check or to correct the sampler."""
+    advantages: Tensor
+    lengths: list[int]
+    """How many of the tokens each response has."""
 
 
-def clipped_policy_loss(logprobs: Tensor, old: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
-    ratio = (logprobs - old).exp()
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
+Objective = Callable[[LossInputs], Tensor]
+"""Returns a loss for each token."""
 
 
-def is_clipped(logprobs: Tensor, old: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
-    """Where clipping has removed the gradient."""
-    ratio = (logprobs - old).exp()
-    return (advantages > 0) & (ratio > 1 + high) | (advantages < 0) & (ratio < 1 - low)
+def clip(batch: LossInputs, low: float, high: float) -> Tensor:
+    """PPO's objective, which clips the probability ratio of each token."""
+    return _clipped_surrogate(_token_ratios(batch), batch.advantages, low, high)
 
 
-def response_lengths(lengths: Sequence[int], like: Tensor) -> Tensor:
-    """For each token, the length of its response."""
-    counts = torch.tensor(lengths, device=like.device)
-    return counts.repeat_interleave(counts, output_size=len(like))
+def gspo(batch: LossInputs, low: float, high: float) -> Tensor:
+    """GSPO gives each token the ratio of its whole response, which is the geometric mean of its tokens' ratios."""
+    return _clipped_surrogate(_response_ratios(batch), batch.advantages, low, high)
+
+
+def cispo(batch: LossInputs, low: float, high: float) -> Tensor:
+    """CISPO uses the clipped ratio only as a weight, so a clipped token keeps its gradient."""
+    weights = _token_ratios(batch).detach().clamp(1 - low, 1 + high)
+    return -weights * batch.advantages * batch.logprobs
+
+
+OBJECTIVES = {"clip": clip, "gspo": gspo, "cispo": cispo}
+
+
+def is_clipped(objective: str, batch: LossInputs, low: float, high: float) -> Tensor:
+    """Whether clipping changes each token's gradient under one of `OBJECTIVES`."""
+    ratios = _response_ratios(batch) if objective == "gspo" else _token_ratios(batch)
+    too_low, too_high = ratios < 1 - low, ratios > 1 + high
+    if objective == "cispo":
+        return too_low | too_high
+    return torch.where(too_high, batch.advantages > 0, too_low & (batch.advantages < 0))
+
+
+def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+    """GRPO's estimator of KL(policy, reference). It is unbiased on the policy's samples, and never negative."""
+    difference = reference_logprobs - logprobs
+    return difference.expm1() - difference
 
 
 def entropy_loss(logprobs: Tensor, baseline: float) -> Tensor:
-    """Its gradient is an unbiased estimate of minus the entropy's, from the sampled tokens alone. Its value is zero.
+    """A loss of zero whose gradient is an unbiased estimate of the gradient of minus the entropy.
 
-    The entropy's gradient is the mean of (surprise - any baseline) times the log-probability's gradient.
+    It needs only the sampled tokens. Any baseline keeps it unbiased, and the mean entropy keeps its variance low.
     """
     return (logprobs.detach() + baseline) * (logprobs - logprobs.detach())
 
 
-def importance_weights(trainer: Tensor, sampler: Tensor, cap: float) -> Tensor:
-    """Corrects for a sampler whose distribution is not quite the trainer's. The cap bounds the variance."""
-    return (trainer - sampler).exp().clamp(max=cap)
+def importance_weights(batch: LossInputs, cap: float) -> Tensor:
+    """These correct for a sampler whose distribution is not quite the trainer's. The cap bounds their variance."""
+    return (batch.trainer_logprobs - batch.sampler_logprobs).exp().clamp(max=cap)
 
 
-def geometric_mean_loss(logprobs: Tensor, reward: float) -> Tensor:
-    """PCL-Reasoner's loss for one response: minus its reward times the geometric mean of its tokens' probabilities."""
-    return -reward * logprobs.mean().exp()
+def response_lengths(batch: LossInputs) -> Tensor:
+    """For each token, the length of its response."""
+    lengths = torch.tensor(batch.lengths, device=batch.logprobs.device)
+    return lengths.repeat_interleave(lengths, output_size=len(batch.logprobs))
 
 
-def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
-    """GRPO's estimator of KL(policy, reference): unbiased on the policy's samples, and never negative."""
-    difference = reference - logprobs
-    return difference.expm1() - difference
+def _token_ratios(batch: LossInputs) -> Tensor:
+    return (batch.logprobs - batch.old_logprobs).exp()
+
+
+def _response_ratios(batch: LossInputs) -> Tensor:
+    log_ratios = (batch.logprobs - batch.old_logprobs).split(batch.lengths)
+    return torch.cat([response.mean().expand_as(response) for response in log_ratios]).exp()
+
+
+def _clipped_surrogate(ratios: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
+    return -torch.minimum(ratios * advantages, ratios.clamp(1 - low, 1 + high) * advantages)

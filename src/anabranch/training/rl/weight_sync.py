@@ -1,4 +1,4 @@
-"""Samplers for a model whose weights change: the local engine on a whole copy, or servers that are sent the weights."""
+"""Gives a sampler the weights that are being trained. The local engine gets a whole copy, and servers get files."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ from anabranch.model.model import Model
 from anabranch.storage import files
 from anabranch.training import memory, passes
 
-Choices = dict[str, Any]
+EngineChoices = dict[str, Any]
 
 REMOTE_GAP = 0.1
 _PROBE = Problem("probe", "1+2")
@@ -25,70 +25,82 @@ _PROBE_PASS_TOKENS = 2048
 
 
 class Samplers:
-    """For one stage or evaluation. Servers can read `exchange`; `remember` may know the engine's choices already."""
+    """Opens the samplers of one stage or evaluation.
+
+    `exchange` is a folder that the servers can read. `remember` returns the kernel and the size of the KV pool that a
+    run has stored, or else chooses and stores them. The pool leaves room for `spare_copies` of the trained weights,
+    which AdamW and a reference policy need.
+    """
 
     def __init__(
         self,
         settings: EngineSettings,
         exchange: Path | None = None,
-        remember: Callable[[Callable[[], Choices]], Choices] = lambda choose: choose(),
+        remember: Callable[[Callable[[], EngineChoices]], EngineChoices] = lambda choose: choose(),
         spare_copies: int = 2,
     ) -> None:
         self.remote = settings.remote
-        self.spare_copies = spare_copies
-        """How many more copies of the trained weights the KV pool must leave room for: AdamW's, and a reference."""
         self._settings = settings
         self._exchange = exchange
         self._remember = remember
-        self._chosen: EngineSettings | None = None
+        self._spare_copies = spare_copies
+        self._engine_settings: EngineSettings | None = None
         self._servers: RemoteSampler | None = None
 
     @contextmanager
-    def on(self, model: Model, max_gap: float | None = None) -> Iterator[tuple[ModelInfo, Sampler]]:
+    def on(
+        self, model: Model, max_gap: float | None = None, allocated_copies: int = 0
+    ) -> Iterator[tuple[ModelInfo, Sampler]]:
         """A sampler of the weights as they are now. All ranks enter together, and then need not wait for each other.
 
-        `max_gap` lets servers differ from the trainer by more than they usually may.
+        `max_gap` lets servers differ more from the trainer. `allocated_copies` of the spare copies exist already.
         """
         if self.remote:
-            remote = self._updated(model, self.remote, max(max_gap or 0, REMOTE_GAP))
-            yield remote.model, remote
+            servers = self._update_servers(model, self.remote, max(max_gap or 0, REMOTE_GAP))
+            yield servers.model, servers
             return
         advice = "Lower engine.pool_tokens or engine.max_pass_tokens, or sample on other servers (engine.remote)."
         with memory.advising("sampling", advice):
-            whole = model.for_sampling()
-            self._chosen = self._chosen or self._choose(model, whole)
-            engine = Engine(whole, self._chosen)
+            unsharded = model.for_sampling()
+            if self._engine_settings is None:
+                self._engine_settings = self._choose(model, unsharded, max(self._spare_copies - allocated_copies, 0))
+            engine = Engine(unsharded, self._engine_settings)
             try:
                 yield model, engine
             finally:
                 engine.release()
 
-    def _choose(self, model: Model, whole: Model) -> EngineSettings:
+    def _choose(self, model: Model, unsharded: Model, copies: int) -> EngineSettings:
         """Timing and free memory vary, so the choice is made once for a run and all its ranks."""
         ranks = model.mesh.world
-        trained = sum(local(each).nbytes for each in model.network.parameters() if each.requires_grad)
-        reserved = self.spare_copies * trained
-        if model.shards and model.shards.mesh.sharding.offload and model.device.type != "cpu":
+        on_cpu = model.device.type == "cpu"
+        reserved = copies * sum(local(each).nbytes for each in model.network.parameters() if each.requires_grad)
+        if model.mesh.sharding.offload and not on_cpu:
             reserved = 0
-        sharing = ranks.per_node if model.device.type == "cpu" else 1
-        pool = max(min(ranks.gather(pool_tokens(whole, reserved * sharing))) // sharing, 1)
-        choices = ranks.on_first(
-            partial(self._remember, lambda: {"kernel": choose_kernel(whole.network), "pool_tokens": pool})
-        )
+        ranks_on_device = ranks.per_node if on_cpu else 1
+        free_tokens = min(ranks.gather(pool_tokens(unsharded, reserved * ranks_on_device)))
+
+        def choose() -> EngineChoices:
+            return {"kernel": choose_kernel(unsharded.network), "pool_tokens": max(free_tokens // ranks_on_device, 1)}
+
+        choices = ranks.on_first(lambda: self._remember(choose))
         return self._settings.replace(**choices | self._settings.model_dump(exclude_defaults=True))
 
-    def _updated(self, model: Model, settings: Remote, max_gap: float) -> RemoteSampler:
+    def _update_servers(self, model: Model, settings: Remote, max_gap: float) -> RemoteSampler:
+        """Send them the weights, and check on a short response that they now agree with the trainer."""
+        ranks = model.mesh.world
+
         def connect() -> None:
             self._servers = self._servers or RemoteSampler(model, settings, training=True)
 
-        model.mesh.world.together(connect)
-        ranks, exchange, sampler = model.mesh.world, self._exchange, self._servers
-        assert exchange is not None and sampler is not None
+        ranks.together(connect)
+        servers, exchange = self._servers, self._exchange
+        assert servers is not None and exchange is not None
         model.save_for_servers(exchange)
-        ranks.on_first(lambda: sampler.push(exchange))
+        ranks.on_first(lambda: servers.push(exchange))
         ranks.on_first(lambda: files.remove(exchange))
         sampling = model.sampling.replace(temperature=model.sampling.temperature or 1.0)
         request = Request(_PROBE, model.tokenizer.encode_prompt(_PROBE, model.prompt), sampling)
         score = partial(passes.score, model, max_tokens=_PROBE_PASS_TOKENS)
-        ranks.together(lambda: sampler.probe(request, score, max_gap))
-        return sampler
+        ranks.together(lambda: servers.probe(request, score, max_gap))
+        return servers

@@ -1,0 +1,96 @@
+"""What a GRPO step logs about its rollouts and its updates, over all ranks."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from math import fsum
+from typing import NamedTuple
+
+import torch
+
+from anabranch.core.trace import Trace
+from anabranch.distributed.ranks import Ranks
+from anabranch.evaluation import behaviour
+from anabranch.training.rl import losses
+from anabranch.training.rl.rollouts import RolloutGroup, sampled_logprobs
+from anabranch.training.settings import GrpoStage
+
+StepMetrics = dict[str, float | None]
+
+
+class _GroupMean(NamedTuple):
+    value: float | None
+    weight: int
+
+
+def describe_rollouts(groups: Sequence[RolloutGroup], ranks: Ranks) -> StepMetrics:
+    """Each rank describes the groups that it sampled, so that no trace has to be sent."""
+    own = [_describe_group(group.traces) for group in groups if group.traces]
+    described = [group for share in ranks.gather(own) for group in share]
+    return {name: _pool([group[name] for group in described]) for name in described[0]}
+
+
+def _describe_group(traces: Sequence[Trace]) -> dict[str, _GroupMean]:
+    rewards = [trace.reward for trace in traces if trace.reward is not None]
+    values: dict[str, Sequence[float]] = {
+        "reward": rewards,
+        "accuracy": [trace.correct for trace in traces if trace.verdict is not None],
+        "no_signal": [min(rewards) == max(rewards)],
+        # Tokens are drawn from the whole distribution, so this mean is an unbiased estimate of the entropy.
+        "entropy": [-logprob for trace in traces for logprob in sampled_logprobs(trace)],
+    }
+    means = {name: _GroupMean(behaviour.mean(each), len(each)) for name, each in values.items()}
+    blocks = sum(len(trace.spans) for trace in traces)
+    for name, value in behaviour.shape(traces).items():
+        means[name] = _GroupMean(value, blocks if name in ("width", "block_position") else len(traces))
+    return means
+
+
+def _pool(means: Sequence[_GroupMean]) -> float | None:
+    total = sum(mean.weight for mean in means)
+    return fsum(value * weight for value, weight in means if value is not None) / total if total else None
+
+
+class TokenSums:
+    """Sums over the tokens of one update, taken a micro-batch at a time."""
+
+    def __init__(self, stage: GrpoStage) -> None:
+        self._stage = stage
+        self._sums: defaultdict[str, float] = defaultdict(float)
+
+    @torch.no_grad()
+    def add(self, batch: losses.LossInputs) -> None:
+        stage = self._stage
+        values = {
+            "clipped": losses.is_clipped(stage.objective, batch, stage.clip_low, stage.clip_high),
+            "capped": losses.importance_weights(batch, stage.importance_cap) >= stage.importance_cap,
+            "gap": (batch.trainer_logprobs - batch.sampler_logprobs).abs(),
+        }
+        if batch.reference_logprobs is not None:
+            values["kl"] = losses.kl_estimate(batch.logprobs, batch.reference_logprobs)
+        self._sums["scored"] += len(batch.logprobs)
+        for name, value in values.items():
+            self._sums[name] += value.float().sum().item()
+
+    def metrics(self, ranks: Ranks, total_tokens: int, *, first: bool, remote: bool) -> StepMetrics:
+        """The gap is measured only in the `first` update of a step, whose weights are still the sampler's."""
+        shares = ranks.gather(self._sums)
+
+        def total(name: str) -> float:
+            return sum(share[name] for share in shares)
+
+        scored = total("scored")
+        has_gap = first and (remote or self._stage.scoring == "exact")
+        metrics = {
+            "clip_share": total("clipped") / max(total_tokens, 1),
+            "kl": total("kl") / scored if scored and self._stage.kl else None,
+            "logprob_gap": total("gap") / scored if scored and has_gap else None,
+        }
+        if remote:
+            metrics["capped_share"] = total("capped") / max(total_tokens, 1)
+        return metrics
+
+
+def average(updates: Sequence[StepMetrics]) -> StepMetrics:
+    """The mean of each metric over those of a step's updates that have it."""
+    columns = {name: [update[name] for update in updates] for name in updates[0]}
+    return {name: behaviour.mean(each for each in column if each is not None) for name, column in columns.items()}

@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+import tiny
+from anabranch import AnabranchError
+from anabranch.core import scoring
+from anabranch.training.learner import Learner, learning_rate
+from anabranch.training.settings import LearnerSettings
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [("constant", [3, 3, 3, 3]), ("linear", [3, 2.5, 2, 1.5]), ("cosine", [3, 2.7071, 2, 1.2929])],
+)
+def test_schedules(schedule, expected):
+    settings = LearnerSettings(lr=3, min_lr=1, warmup=1 / 3, schedule=schedule)
+    assert [learning_rate(settings, step, 6) for step in range(1, 7)] == pytest.approx([1.5, 3, *expected], abs=1e-4)
+
+
+def test_a_non_finite_loss_or_gradient_is_never_applied():
+    model = tiny.model()
+    examples = [scoring.as_sampled(trace) for trace in tiny.sample(model, tiny.requests(model, 1, 1))]
+    learner, before = Learner(model, LearnerSettings(lr=1), 1), model.fingerprint()
+    with pytest.raises(AnabranchError, match="problems 0"):
+        learner.backward(examples, lambda scores, _: scores.sum() * torch.nan, 1)
+    learner.backward(examples, lambda scores, _: (scores * 0).sqrt().sum(), 1)
+    with pytest.raises(AnabranchError, match="not finite"):
+        learner.update(1)
+    assert model.fingerprint() == before
+
+
+def test_the_gradient_is_clipped_after_its_norm_is_reported():
+    model = tiny.model()
+    examples = [scoring.as_sampled(trace) for trace in tiny.sample(model, tiny.requests(model, 1, 1))]
+    learner = Learner(model, LearnerSettings(lr=1, max_grad_norm=0.5, betas=(0, 0.9)), 1)
+    learner.backward(examples, lambda scores, _: scores.sum(), 1)
+    gradients = {each: each.grad.clone() for each in model.network.parameters()}
+    norm = torch.cat([each.flatten() for each in gradients.values()]).norm().item()
+    assert 1 < learner.update(1)["grad_norm"] == pytest.approx(norm)
+    for parameter, gradient in gradients.items():  # With a first beta of 0, AdamW's first moment is what it applied.
+        torch.testing.assert_close(learner.optimizer.state[parameter]["exp_avg"], gradient * 0.5 / norm)
