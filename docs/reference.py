@@ -2,8 +2,7 @@
 
 import json
 
-from anabranch.clients.chat import EndpointSettings
-from anabranch.core.settings import Decoding, EngineSettings, Prompt, Remote
+from anabranch.core.settings import Decoding, EndpointSettings, EngineSettings, Prompt, Remote
 from anabranch.data import Data
 from anabranch.distributed.settings import Sharding
 from anabranch.evaluation.settings import EvalSettings

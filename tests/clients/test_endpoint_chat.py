@@ -8,9 +8,9 @@ import pytest
 
 from anabranch.clients import endpoint
 from anabranch.clients import http as calls
-from anabranch.clients.chat import ChatReply, ChatRequest, EndpointSettings, Failure
+from anabranch.clients.chat import ChatReply, ChatRequest, Failure
 from anabranch.core.problem import Problem
-from anabranch.core.settings import Prompt, Sampling
+from anabranch.core.settings import EndpointSettings, Prompt, Sampling
 from anabranch.errors import AnabranchError
 
 KEY = "made-up-key-123"

@@ -3,6 +3,7 @@ import string
 from dataclasses import replace
 
 import pytest
+import torch
 
 import tiny
 from anabranch import AnabranchError, Problem, Sampling, Score, evaluate, generate, read_traces
@@ -74,8 +75,33 @@ def test_a_folder_is_not_mixed_with_another_model_setting_or_problem(model, tmp_
         evaluate(model, ROWS, sampling=Sampling(temperature=0.5), out=tmp_path)
     with pytest.raises(AnabranchError, match="another model"):
         evaluate(tiny.model(seed=1), ROWS, out=tmp_path)
-    with pytest.raises(AnabranchError, match="has changed"):
-        evaluate(model, [row | {"answer": 0} for row in ROWS], out=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda: tiny.model(rope_parameters={"rope_type": "default", "rope_theta": 10.0}), "model.config"),
+        (lambda: tiny.model(precision=torch.bfloat16), "model.precision"),
+        (lambda: tiny.model(words=tiny.tokenizer(tiny.LETTERS[::-1])), "model.tokenizer"),
+    ],
+)
+def test_the_same_weights_under_other_inputs_are_another_model(model, tmp_path, change, named):
+    first = evaluate(model, ROWS, under=tmp_path)
+    with pytest.raises(AnabranchError, match=named):
+        evaluate(change(), ROWS, out=first.folder)
+    assert evaluate(change(), ROWS, under=tmp_path).folder != first.folder
+
+
+def test_edited_data_gives_what_a_fresh_evaluation_would_and_samples_only_what_is_new(model, tmp_path, monkeypatch):
+    edited = [row | {"answer": 0} for row in ROWS[2:]] + [ROWS[0] | {"problem": "9+9"}]
+    first, fresh = evaluate(model, ROWS, out=tmp_path), evaluate(model, edited)
+    asked, original = [], Engine.sample
+    monkeypatch.setattr(Engine, "sample", lambda engine, requests: asked.extend(requests) or original(engine, requests))
+    again = evaluate(model, edited, out=tmp_path)
+    assert [request.problem.text for request in asked] == ["9+9"]
+    assert [(t.id, t.answer, t.ids) for t in again.traces] == [(t.id, t.answer, t.ids) for t in fresh.traces]
+    assert list(read_traces(tmp_path / "traces.jsonl")) == again.traces
+    assert (evaluate(model, ROWS, out=tmp_path).traces, len(asked)) == (first.traces, 1)
 
 
 def test_a_reward_evaluates_tasks_that_have_no_gold(model):

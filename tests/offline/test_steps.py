@@ -91,9 +91,27 @@ def test_shards_together_are_the_whole_and_more_samples_add_to_a_file(model, tmp
         offline.sample(PROBLEMS, model, shards[0], sampling=Sampling(temperature=0.5))
 
 
+def test_samples_take_a_changed_gold_and_refuse_a_changed_prompt(model, tmp_path, caplog):
+    out = tmp_path / "samples.jsonl"
+    offline.sample(PROBLEMS, model, out, samples=2)
+    ids = column(out, "ids")
+    tally = offline.sample([each | {"answer": 9} for each in PROBLEMS[1:]], model, out, samples=2)
+    assert (tally.notes["sampled now"], column(out, "ids")) == (0, ids)
+    assert {(each.problem == "0+1", each.answer) for each in read_traces(out)} == {(True, "1"), (False, "9")}
+    assert "also holds 2 samples of problems that are not in this data" in caplog.text
+
+    def chats(system):
+        turns = [{"role": "system", "content": system}, {"role": "user", "content": "1+1"}]
+        return [{"prompt": turns, "answer": 2}]
+
+    offline.sample(chats("1"), model, tmp_path / "as-is.jsonl", prompt="as-is")
+    with pytest.raises(AnabranchError, match="with another prompt"):
+        offline.sample(chats("2"), model, tmp_path / "as-is.jsonl", prompt="as-is")
+
+
 def test_a_file_of_something_else_is_left_whole(model, tmp_path):
     (tmp_path / "mine.jsonl").write_text('{"a": 1}')
-    with pytest.raises(AnabranchError, match="did not write"):
+    with pytest.raises(AnabranchError, match="does not hold samples"):
         offline.sample(PROBLEMS, model, tmp_path / "mine.jsonl")
     assert (tmp_path / "mine.jsonl").read_text() == '{"a": 1}'
 

@@ -2,6 +2,7 @@ import runpy
 import subprocess
 import sys
 import tomllib
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -120,3 +121,7 @@ def test_every_public_name_resolves():
 def test_the_settings_page_is_current():
     docs = Path(__file__).parents[2] / "docs"
     assert (docs / "settings.md").read_text().strip() == runpy.run_path(docs / "reference.py")["page"]()
+
+
+def test_the_command_gives_its_version(cli):
+    assert cli("--version") == (0, f"anabranch {version('anabranch')}\n", "")

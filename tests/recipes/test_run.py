@@ -11,8 +11,9 @@ import anabranch
 import tiny
 from anabranch import AnabranchError
 from anabranch.cli import display
-from anabranch.recipes.folder import RunFolder
+from anabranch.recipes.run import _outcome
 from anabranch.storage import files
+from anabranch.storage.run_folder import RunFolder
 from anabranch.training.rl.grpo import Grpo
 from anabranch.training.sft import Sft
 
@@ -174,8 +175,8 @@ def test_the_trace_to_show_is_right_first_and_then_has_agreeing_paths(finished, 
     ]
     folder = RunFolder(tmp_path)
     for count, best in ((2, 1), (3, 2)):
-        files.write_lines(folder.evaluation("rl") / "traces.jsonl", [trace.to_row() for trace in traces[:count]])
-        assert folder.example("rl").sample == best
+        folder.evaluation("rl").finish([{"responses": count}], [trace.to_row() for trace in traces[:count]], [])
+        assert _outcome(folder, "rl").example.sample == best
 
 
 def test_terminal_escapes_and_markup_show_as_text(finished, capsys):

@@ -17,6 +17,7 @@ import forked
 from anabranch import AnabranchError
 from anabranch.cli.main import main
 from anabranch.storage import files
+from anabranch.storage.log import Log
 from anabranch.training import checkpoints
 from anabranch.training.learner import Learner
 from anabranch.training.sft import Sft
@@ -78,7 +79,7 @@ def test_a_killed_run_resumes_to_the_same_weights_and_rows(recipe, whole, tmp_pa
             process.kill()
         assert forked.exit_codes([process]) == [-signal.SIGKILL]
     assert not in_save or list(out.glob("checkpoints/*/.*.tmp"))
-    print("killed after", [(row["stage"], row["step"]) for row in files.recover_lines(out / "metrics.jsonl")][-1:])
+    print("killed after", [(row["stage"], row["step"]) for row in Log(out / "metrics.jsonl")][-1:])
     anabranch.run(recipe, out=out)
     forked.assert_same_run(out, whole)
     assert not list(out.rglob("*.tmp"))

@@ -2,6 +2,7 @@ import pytest
 
 from anabranch import AnabranchError
 from anabranch.storage import files
+from anabranch.storage.log import Log
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
@@ -16,8 +17,8 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
 def test_a_log_goes_on_after_a_torn_line(tmp_path):
     path = tmp_path / "log.jsonl"
     path.write_text('{"a": 1}\n{"a": 2}')
-    assert list(files.recover_lines(path)) == [{"a": 1}]
-    files.append_lines(path, [{"a": "é\ud800"}])
+    assert list(Log(path).recover()) == [{"a": 1}]
+    Log(path).append({"a": "é\ud800"})
     assert list(files.read_lines(path)) == [{"a": 1}, {"a": "é\ud800"}]
 
 

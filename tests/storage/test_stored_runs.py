@@ -1,24 +1,28 @@
 """The archives are what version 0.1 left.
 
 The run has one stage finished, and the next killed a step after a checkpoint. The study has run one of its two arms,
-with planned forks.
+with planned forks. The third archive has what `eval`, `offline sample` and `data coldstart` wrote.
 """
 
+import copy
 import tarfile
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import anabranch
 import forked
+from anabranch import coldstart, offline
+from anabranch.engine.engine import Engine
 from anabranch.storage import files
+from anabranch.training.rl.grpo import Grpo
 
 
 @pytest.fixture
 def stored(tmp_path):
-    for name in ("run-0.1.tar.xz", "study-0.1.tar.xz"):
+    for name in ("run-0.1.tar.xz", "study-0.1.tar.xz", "outputs-0.1.tar.xz"):
         with tarfile.open(Path(__file__).with_name(name)) as archive:
             archive.extractall(tmp_path, filter="data")
     return tmp_path
@@ -31,16 +35,44 @@ def test_its_model_and_traces_open(stored):
     assert any(trace.blocks for trace in traces)
 
 
-def test_it_resumes_from_its_checkpoint_to_what_that_version_reached(stored, caplog):
+def test_it_resumes_with_the_weights_and_the_optimiser_of_its_checkpoint(stored, caplog, monkeypatch):
+    """What it then samples is not compared, since another processor's rounding can change a token."""
+    dcp_to_torch_save(stored / "run" / "checkpoints" / "rl" / "2", stored / "checkpoint.pt")
+    expected = torch.load(stored / "checkpoint.pt")
+    logged = list(files.read_lines(stored / "run" / "metrics.jsonl"))
+    results = files.read_json(stored / "run" / "results.json")
+    states, original = {}, Grpo.step
+
+    def step(trainer, number):
+        states[number] = copy.deepcopy(trainer.learner.state())
+        return original(trainer, number)
+
+    monkeypatch.setattr(Grpo, "step", step)
     done = anabranch.run(stored / "run" / "recipe.toml", out=stored / "run")
     assert "Resuming stage rl after step 2" in caplog.text
+    assert list(states) == [3, 4]
+    torch.testing.assert_close(states[3]["model"], expected["model"], atol=0, rtol=0)
+    torch.testing.assert_close(states[3]["optimizer"]["state"], expected["optimizer"]["state"], atol=0, rtol=0)
+    assert list(files.read_lines(done.folder / "metrics.jsonl"))[:-2] == logged[:-1]
+    assert files.read_json(done.folder / "results.json")[: len(results)] == results
     assert list(done.results) == ["base", "cold", "rl"]
-    rows = zip(*map(files.read_lines, (done.folder / "metrics.jsonl", stored / "uninterrupted.jsonl")), strict=True)
-    for found, expected in rows:
-        keys = [key for key in expected if not key.startswith(("time_", "stage", "kind"))]
-        assert [found[key] for key in keys] == pytest.approx([expected[key] for key in keys], rel=1e-3, abs=1e-5)
-    expected = load_file(stored / "uninterrupted.safetensors")
-    torch.testing.assert_close(load_file(done.model / "model.safetensors"), expected, atol=1e-4, rtol=0)
+
+
+def test_evaluations_samples_and_replies_go_on_without_sampling_again(stored, monkeypatch):
+    def sample(engine, requests):
+        assert not list(requests)
+        return iter(())
+
+    monkeypatch.setattr(Engine, "sample", sample)
+    monkeypatch.chdir(stored)
+    (folder,) = Path("runs").iterdir()
+    assert anabranch.evaluate("model", "rows.jsonl", under="runs").folder == folder
+    assert anabranch.compare(["limited"]).scores[0].problems == 2  # Its file also has a trace past the limit.
+    assert anabranch.evaluate("model", "rows.jsonl", out="limited").average.problems == 3
+    assert offline.sample("rows.jsonl", "model", "samples.jsonl", samples=2).notes["there already"] == 6
+    assert coldstart.coldstart("rows.jsonl", "model", "demos.jsonl").report.responses == 3
+    with pytest.raises(anabranch.AnabranchError, match="another model"):
+        offline.sample("rows.jsonl", "run", "samples.jsonl", samples=2)
 
 
 def test_plans_open_in_traces_and_in_a_models_defaults(stored):

@@ -9,8 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from anabranch.cli import flags
-from anabranch.clients.chat import EndpointSettings
-from anabranch.core.settings import EngineSettings, Sampling
+from anabranch.core.settings import EndpointSettings, EngineSettings, Sampling
 
 CheckAnswer = Annotated[bool, typer.Option("--check-answer", help="Keep only responses whose answer is right.")]
 

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from anabranch.core.markup import for_grading
 from anabranch.core.problem import Problem
-from anabranch.core.settings import EndpointSettings as EndpointSettings
 from anabranch.core.settings import EngineSettings, Prompt, Sampling
 from anabranch.errors import AnabranchError
+from anabranch.storage.identity import Identity
 
 if TYPE_CHECKING:
     from anabranch.model.model import Model
@@ -48,8 +48,8 @@ class Failure(NamedTuple):
 
 
 class Chat(Protocol):
-    identity: dict[str, Any]
-    """All that decides a reply besides the question, as JSON, to tell whether stored replies came from here."""
+    identity: Identity
+    """All that decides a reply besides the question, to tell whether stored replies came from here."""
 
     def ask(self, questions: Iterable[ChatRequest]) -> Iterator[tuple[ChatRequest, ChatReply | Failure]]:
         """Yield each outcome when it is known, in any order. A fault that every question would meet is raised."""
@@ -63,11 +63,8 @@ class LocalChat:
     ) -> None:
         self._model, self._prompt, self._sampling, self._engine = model, prompt, sampling, engine
         unused = {"paths", "max_blocks", "join"} if sampling.fork == "never" else None
-        self.identity: dict[str, Any] = {
-            "model": model.fingerprint(),
-            "prompt": prompt.identity(),
-            "sampling": sampling.model_dump(exclude=unused, exclude_defaults=True),
-        }
+        decisive = sampling.model_dump(exclude=unused, exclude_defaults=True)
+        self.identity = Identity.of(model, prompt=prompt.identity(), sampling=decisive)
 
     def ask(self, questions: Iterable[ChatRequest]) -> Iterator[tuple[ChatRequest, ChatReply | Failure]]:
         from anabranch.engine.engine import Engine

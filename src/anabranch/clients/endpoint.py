@@ -13,6 +13,7 @@ from anabranch.clients.chat import ChatReply, ChatRequest, Failure
 from anabranch.clients.http import HttpClient, HttpResponse, TransientError
 from anabranch.core.settings import EndpointSettings, Prompt, Sampling
 from anabranch.errors import AnabranchError
+from anabranch.storage.identity import Identity
 from anabranch.tokenizer import prompts
 
 _ROUTE = "/chat/completions"
@@ -40,7 +41,8 @@ class EndpointChat:
         sent = sampling.model_fields_set & {"max_tokens", "min_tokens", "top_k", "top_p", "seed"}
         self._sampling = sampling.model_dump(include=sent | {"temperature"})
         # The address is left out, since a server that is started again often gets another.
-        self.identity: dict[str, Any] = {"model": model, "prompt": prompt.identity(), "sampling": self._sampling}
+        described = {"model": model, "prompt": prompt.identity(), "sampling": self._sampling}
+        self.identity = Identity(described, legacy=described)
 
     def ask(self, questions: Iterable[ChatRequest]) -> Iterator[tuple[ChatRequest, ChatReply | Failure]]:
         pending = iter(questions)

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
-from anabranch.clients.chat import Chat, ChatReply, EndpointSettings, LocalChat
+from anabranch.clients.chat import Chat, ChatReply, LocalChat
 from anabranch.coldstart.checks import CheckReport, screen
 from anabranch.coldstart.replies import collect
 from anabranch.coldstart.stitch import StitchReport, stitch
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
-from anabranch.core.settings import EngineSettings, Prompt, Sampling, read_template, suggest
+from anabranch.core.settings import EndpointSettings, EngineSettings, Prompt, Sampling, read_template, suggest
 from anabranch.data import Data, Source, load_demonstrations, load_problems
 from anabranch.data.row import counted
 from anabranch.errors import AnabranchError
 from anabranch.grading import Grader
-from anabranch.storage import files
+from anabranch.storage import files, outputs
 
 if TYPE_CHECKING:
     from anabranch.model.model import Model
@@ -68,7 +68,7 @@ def coldstart(
         sampling = sampling.replace(fork="never")
     given = {"template": read_template(prompt, Path())} if isinstance(prompt, str) else (prompt or Prompt()).given()
     prompt = Prompt.parse({"template": "baseline" if stitching else "planned" if sampling.plan else "parallel"} | given)
-    files.check_output(out, data.source)
+    outputs.check_output(out, outputs.DEMONSTRATIONS, data.source)
     problems = load_problems(data, purpose="train", need_answer=stitching or check_answer)
     if endpoint is None:
         chat = _local(model, prompt, sampling, engine, device, precision)
@@ -90,7 +90,7 @@ def check(data: Source, *, check_answer: bool = False, out: str | Path | None = 
     """Check a data set's responses, and write the usable ones to `out`. One without a block is usable, as in SFT."""
     data = Data.parse(data)
     if out is not None:
-        files.check_output(Path(out), data.source)
+        outputs.check_output(Path(out), outputs.DEMONSTRATIONS, data.source)
     candidates = [(problem, ChatReply(problem.response or "")) for problem in load_demonstrations(data)]
     if check_answer and all(problem.answer is None for problem, _ in candidates):
         raise AnabranchError(f"{data.label}: no row has a gold answer to check. Name one with --answer-column.")

@@ -29,6 +29,17 @@ if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
 
 
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Show no notes or warnings within the block."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
 class Advance(Protocol):
     def __call__(self, note: str = "") -> None:
         """Count one more unit as done, and show `note` beside the bar."""

@@ -1,16 +1,19 @@
 """`evaluate`: scoring a model on benchmarks."""
 
-import hashlib
 from pathlib import Path
 
 from anabranch.clients.opening import open_sampler
+from anabranch.core.problem import Problem
 from anabranch.core.settings import EngineSettings, Prompt, Sampling
 from anabranch.data import Source
 from anabranch.errors import AnabranchError
-from anabranch.evaluation.runner import Evaluation, run_evaluation
+from anabranch.evaluation.runner import Evaluation, Evaluator
 from anabranch.evaluation.settings import EvalSettings
 from anabranch.grading.rewards import RewardFunction
 from anabranch.model.model import Model
+from anabranch.storage import files
+from anabranch.storage.evaluation_folder import EvaluationFolder
+from anabranch.storage.identity import Identity, digest, digest_problems
 
 
 def evaluate(
@@ -38,13 +41,26 @@ def evaluate(
     benchmarks = settings.load()
     if not benchmarks:
         raise AnabranchError("Name a data set or a protocol to evaluate on.")
-    policy, sampler = open_sampler(model, engine)
-    sampling = policy.sampling.replace(**settings.sampling_changes | (sampling or Sampling()).given())
-    prompt = policy.prompt_with(prompt)
+    opened, sampler = open_sampler(model, engine)
+    sampling = opened.sampling.replace(**settings.sampling_changes | (sampling or Sampling()).given())
+    evaluator = Evaluator(opened, benchmarks, settings, opened.prompt_with(prompt), sampling)
     if out is None and under is not None:
-        identity = repr((policy.fingerprint(), prompt.identity(), sampling.identity(), benchmarks)).encode(
-            errors="replace"
-        )
-        out = Path(under) / f"eval-{hashlib.blake2b(identity, digest_size=4).hexdigest()}"
-    folder = None if out is None else Path(out)
-    return run_evaluation(policy, sampler, benchmarks, settings, prompt, sampling, folder)
+        out = _folder_under(Path(under), evaluator.identity, [each for own in benchmarks.values() for each in own])
+    if out is None:
+        return evaluator.run(sampler, None)
+    folder = EvaluationFolder(Path(out))
+    with files.locked(folder.path):
+        folder.claim(evaluator.identity)
+        return evaluator.run(sampler, folder)
+
+
+def _folder_under(parent: Path, identity: Identity, problems: list[Problem]) -> Path:
+    """A folder that is named after the identity and the problems, unless version 0.1 left one for them."""
+    own = parent / f"eval-{digest(identity.values, digest_problems(problems))[:10]}"
+    asked = {(problem.benchmark, problem.text, problem.answer) for problem in problems}
+    for folder in map(EvaluationFolder, [] if own.exists() else sorted(parent.glob("eval-????????"))):
+        if folder.exists() and not identity.differences(folder.header()):
+            stored = {(row["benchmark"], row["problem"], row["answer"]) for row in folder.traces}
+            if stored == asked or (stored < asked and not folder.results()):
+                return folder.path
+    return own

@@ -1,7 +1,7 @@
 """Sampling and grading at the same time."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
@@ -11,22 +11,29 @@ from anabranch.engine.request import Request, Sampler
 from anabranch.grading import Grade, Grader
 
 
+def grade_all(traces: Sequence[Trace], grader: Grader) -> list[Trace]:
+    """The traces with their verdicts. One whose problem has no gold gets none."""
+    futures = [_submit(trace, grader) for trace in traces]
+    return [_with_grade(trace, future) for trace, future in zip(traces, futures, strict=True)]
+
+
 def sample_graded(sampler: Sampler, grader: Grader, requests: Iterable[Request]) -> Iterator[tuple[Request, Trace]]:
-    """Yield each trace once it has its verdict. One whose problem has no gold gets none."""
-    waiting: deque[tuple[Request, Trace, Future[Grade]]] = deque()
-
-    def settle() -> tuple[Request, Trace]:
-        request, trace, future = waiting.popleft()
-        grade = future.result()
-        return request, replace(trace, verdict=grade.verdict, extracted=grade.extracted)
-
+    """Yield each trace once it has its verdict. Slow comparisons run beside the sampling."""
+    waiting: deque[tuple[Request, Trace, Future[Grade] | None]] = deque()
     for request, trace in sampler.sample(requests):
-        if trace.answer is None:
-            yield request, trace
-        else:
-            text = for_grading(trace.text, trace.prefill, trace.tag_names)
-            waiting.append((request, trace, grader.submit(text, trace.answer)))
-        while waiting and waiting[0][2].done():
-            yield settle()
-    while waiting:
-        yield settle()
+        waiting.append((request, trace, _submit(trace, grader)))
+        while waiting and (waiting[0][2] is None or waiting[0][2].done()):
+            request, trace, future = waiting.popleft()
+            yield request, _with_grade(trace, future)
+    for request, trace, future in waiting:
+        yield request, _with_grade(trace, future)
+
+
+def _submit(trace: Trace, grader: Grader) -> Future[Grade] | None:
+    if trace.answer is None:
+        return None
+    return grader.submit(for_grading(trace.text, trace.prefill, trace.tag_names), trace.answer)
+
+
+def _with_grade(trace: Trace, future: Future[Grade] | None) -> Trace:
+    return replace(trace, **future.result()._asdict()) if future else trace

@@ -1,27 +1,34 @@
-"""Runs an evaluation, keeping each trace as it is graded so that an interrupted one goes on where it stopped."""
+"""Runs an evaluation. Each trace is stored when it is finished, so an interrupted one goes on where it stopped.
+
+A stored trace is found by its prompt and its sample's number, which is all that decides it under one identity. Grading
+comes last and is always done afresh, so a changed gold, id or reward costs no sampling and is never stale.
+"""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from anabranch.core import progress
+import torch
+
 from anabranch.core.problem import Problem
-from anabranch.core.settings import Prompt, Sampling, differences
+from anabranch.core.settings import Prompt, Sampling
 from anabranch.core.trace import Trace
-from anabranch.distributed.ranks import ALONE, Ranks
-from anabranch.engine.request import ModelInfo, Request, Sampler, requests_for
-from anabranch.errors import AnabranchError, check_version
-from anabranch.evaluation.graded import sample_graded
+from anabranch.distributed.mesh import Mesh
+from anabranch.engine.request import ModelInfo, Sampler, requests_for
+from anabranch.evaluation.graded import grade_all
+from anabranch.evaluation.sampling import sample_share
 from anabranch.evaluation.scores import Score, average, score
 from anabranch.evaluation.settings import EvalSettings
 from anabranch.grading import Grader
 from anabranch.grading.rewards import Reward
-from anabranch.storage import files
+from anabranch.storage.evaluation_folder import EvaluationFolder
+from anabranch.storage.identity import Identity, digest
 
-VERSION = 1
-_TRACES = "traces.jsonl"
+_Rows = dict[str, dict[str, Any]]
+"""Stored traces by their keys."""
 
 
 @dataclass(frozen=True)
@@ -36,124 +43,91 @@ class Evaluation:
         return average(self.scores)
 
 
-class _Store:
-    """The traces so far and the time spent on them, in memory and, given a folder, on disk."""
+class Evaluator:
+    """One model on some benchmarks. On several ranks, each makes one and calls `run` with the same folder."""
 
-    def __init__(self, folder: Path | None, writer: int = 0) -> None:
-        self._folder = folder
-        self._writer = writer
-        self._traces: dict[tuple[str | None, str, int], Trace] = {}
-        self._seconds: dict[tuple[str | None, str, int], float] = {}
+    def __init__(
+        self,
+        model: ModelInfo,
+        benchmarks: Mapping[str, Sequence[Problem]],
+        settings: EvalSettings,
+        prompt: Prompt,
+        sampling: Sampling,
+    ) -> None:
+        self._settings = settings
+        self._reward = Reward(settings.reward) if settings.reward else None
+        self._requests = {
+            name: requests_for(model, problems, prompt, sampling, settings.samples_for(name))
+            for name, problems in benchmarks.items()
+        }
+        self._model, self._asked = model, {"prompt": prompt.identity(), "sampling": sampling.identity()}
 
-    def read(self) -> None:
-        if self._folder and (self._folder / _TRACES).exists():
-            for row in files.read_lines(self._folder / _TRACES):
-                self._remember(Trace.from_row(row), row["seconds"])
+    @cached_property
+    def identity(self) -> Identity:
+        return Identity.of(self._model, **self._asked)
 
-    def merge(self, requests: Sequence[Request]) -> None:
-        """Put all ranks' traces into one file, in the order of the requests, whichever finished first."""
-        places = {(each.problem.benchmark, each.problem.id, each.sample): i for i, each in enumerate(requests)}
+    def run(
+        self, sampler: Sampler, folder: EvaluationFolder | None, title: str = "eval", mesh: Mesh | None = None
+    ) -> Evaluation:
+        """All ranks get the scores, and the first gets the traces too. The caller has claimed and locked `folder`."""
+        mesh = mesh or Mesh(torch.device("cpu"))
+        wanted = {_key(each.prompt_ids, each.sample): each for own in self._requests.values() for each in own}
+        stored = mesh.world.on_first(lambda: set(_by_key(folder.recover() if folder else ())))
+        missing = [request for key, request in wanted.items() if key not in stored]
+        unstored: list[dict[str, Any]] = []
+        traces: list[Trace] = []
 
-        def place(row: dict[str, Any]) -> tuple[int, str]:
-            key = row.get("benchmark"), row["id"], row["sample"]
-            return places.get(key, len(places)), repr(key)
-
-        if self._folder:
-            files.merge_parts(self._folder / _TRACES, place)
-
-    def find(self, request: Request) -> Trace | None:
-        problem = request.problem
-        trace = self._traces.get((problem.benchmark, problem.id, request.sample))
-        if trace and (trace.prompt_ids, trace.answer) != (request.prompt_ids, problem.answer):
-            raise AnabranchError(
-                f"Problem {problem.id} has changed since {self._folder} was written. Use a new folder."
-            )
-        return trace
-
-    def add(self, trace: Trace, seconds: float) -> None:
-        """`seconds` is the wall time since the trace before, so a benchmark's sum to its wall time."""
-        self._remember(trace, seconds)
-        if self._folder:
-            files.append_lines(
-                files.part_of(self._folder / _TRACES, self._writer), [trace.to_row() | {"seconds": seconds}]
-            )
-
-    def seconds(self, traces: Sequence[Trace]) -> float:
-        return sum(self._seconds[trace.benchmark, trace.id, trace.sample] for trace in traces)
-
-    def _remember(self, trace: Trace, seconds: float) -> None:
-        key = (trace.benchmark, trace.id, trace.sample)
-        self._traces[key], self._seconds[key] = trace, seconds
-
-
-def _claim(folder: Path, identity: dict[str, Any]) -> None:
-    if (header := folder / "evaluation.json").exists():
-        stored = files.read_json(header)
-        check_version(stored.pop("version", None), VERSION, header)
-        if changed := differences(stored, identity):
-            raise AnabranchError(f"{folder} holds an evaluation with another {', '.join(changed)}. Use a new folder.")
-    elif (folder / _TRACES).exists() or (folder / "results.json").exists():
-        raise AnabranchError(f"{folder} holds results that are not an evaluation's. Use a new folder.")
-    files.write_json(header, {"version": VERSION, **identity})
-
-
-def run_evaluation(
-    model: ModelInfo,
-    sampler: Sampler,
-    benchmarks: Mapping[str, Sequence[Problem]],
-    settings: EvalSettings,
-    prompt: Prompt,
-    sampling: Sampling,
-    folder: Path | None,
-    title: str = "eval",
-    ranks: Ranks = ALONE,
-) -> Evaluation:
-    """Several ranks share the problems, and need a folder. All get the scores, and the first the traces too."""
-    reward = Reward(settings.reward) if settings.reward else None
-    requests = {
-        name: requests_for(model, problems, prompt, sampling, settings.samples_for(name))
-        for name, problems in benchmarks.items()
-    }
-    identity = {"model": model.fingerprint(), "prompt": prompt.identity(), "sampling": sampling.identity()}
-    everything = [request for each in requests.values() for request in each]
-    store, everyone = _Store(folder, ranks.rank), list[Trace]()
-
-    def draw(missing: list[Request]) -> None:
-        own = ranks.share(missing, lambda request: (request.problem.benchmark, request.problem.id))
-        done = (len(everything) - len(missing)) // ranks.size
-        with Grader() as grader, progress.bar(ranks.titled(title), done + len(own), done) as advance:
+        def sample() -> None:
             clock = time.perf_counter()
-            for _, trace in sample_graded(sampler, grader, own):
-                before, clock = clock, time.perf_counter()
-                store.add(trace, (clock - before) / ranks.size)
-                advance()
+            for _, trace in sample_share(sampler, missing, mesh.data, title, len(wanted) - len(missing)):
+                # Each row has the wall time since the row before, so those of a benchmark add up to its wall time.
+                previous, clock = clock, time.perf_counter()
+                row = trace.to_row() | {"seconds": (clock - previous) / mesh.data.size}
+                if folder:
+                    folder.traces.append(row, mesh.data.rank)
+                else:
+                    unstored.append(row)
 
-    def conclude() -> list[Score]:
-        store.merge(everything)
-        if ranks.size > 1:
-            store.read()
-        scores = []
-        for name, each in requests.items():
-            traces = [
-                replace(found, reward=reward(found, request.problem)) if reward else found
-                for request in each
-                if (found := store.find(request))
-            ]
-            seconds = store.seconds(traces)
-            scores.append(score(name, traces, k=settings.k, vote_tokens=settings.vote_tokens, seconds=seconds))
-            everyone.extend(traces)
-        if folder:
-            files.write_json(folder / "results.json", [each.to_row() for each in scores])
-        return scores
+        def conclude() -> list[Score]:
+            rows = _by_key(folder.recover() if folder else unstored)
+            scores, seconds = [], []
+            for name, requests in self._requests.items():
+                own_rows = [rows[_key(each.prompt_ids, each.sample)] for each in requests]
+                own_traces = self._judge(own_rows, [each.problem for each in requests])
+                own_seconds = [row["seconds"] for row in own_rows]
+                scores.append(self._score(name, own_traces, sum(own_seconds)))
+                traces.extend(own_traces)
+                seconds.extend(own_seconds)
+            if folder:
+                scored = (trace.to_row() | {"seconds": each} for trace, each in zip(traces, seconds, strict=True))
+                unscored = [row for key, row in rows.items() if key not in wanted]
+                folder.finish([each.to_row() for each in scores], scored, unscored)
+            return scores
 
-    def resume() -> list[int]:
-        if folder:
-            _claim(folder, identity)
-        store.merge(everything)
-        store.read()
-        return [i for i, request in enumerate(everything) if store.find(request) is None]
+        mesh.world.together(sample)
+        return Evaluation(mesh.world.on_first(conclude), traces, folder.path if folder else None)
 
-    with ranks.locked(folder):
-        missing = [everything[i] for i in ranks.on_first(resume)]
-        ranks.together(lambda: draw(missing))
-        return Evaluation(ranks.on_first(conclude), everyone, folder)
+    def _judge(self, rows: Sequence[Mapping[str, Any]], problems: Sequence[Problem]) -> list[Trace]:
+        traces = [_as_answer_to(problem, Trace.from_row(row)) for row, problem in zip(rows, problems, strict=True)]
+        with Grader() as grader:
+            traces = grade_all(traces, grader)
+        if self._reward is None:
+            return traces
+        return [replace(t, reward=self._reward(t, problem)) for t, problem in zip(traces, problems, strict=True)]
+
+    def _score(self, name: str, traces: Sequence[Trace], seconds: float) -> Score:
+        return score(name, traces, k=self._settings.k, vote_tokens=self._settings.vote_tokens, seconds=seconds)
+
+
+def _key(prompt_ids: list[int], sample: int) -> str:
+    return digest(prompt_ids, sample)
+
+
+def _by_key(rows: Iterable[dict[str, Any]]) -> _Rows:
+    return {_key(row["prompt_ids"], row["sample"]): row for row in rows}
+
+
+def _as_answer_to(problem: Problem, trace: Trace) -> Trace:
+    """A stored trace, with the problem as it is now and with no verdict."""
+    named = replace(trace, id=problem.id, problem=problem.text, answer=problem.answer, benchmark=problem.benchmark)
+    return replace(named, extracted=None, verdict=None, reward=None)

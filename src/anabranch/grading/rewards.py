@@ -16,6 +16,7 @@ from anabranch.core.problem import Problem
 from anabranch.core.settings import Settings, suggest
 from anabranch.core.trace import Trace
 from anabranch.errors import AnabranchError
+from anabranch.storage.function_identity import digest_callable, digest_file
 
 RewardFunction = Callable[[Trace, Problem], float]
 
@@ -137,6 +138,18 @@ class Reward:
         if not hasattr(value, "__float__") or not math.isfinite(value):
             raise RewardError(f"The reward function returned {value!r} {where}; it must return a finite number.")
         return float(value)
+
+
+def digest_functions(setting: Any) -> list[str]:
+    """A digest of each function in a setting. One from a file is `DIGEST:NAME`, and a built-in one is its name."""
+    if isinstance(setting, list):
+        return [each for phase in setting for each in digest_functions(phase.reward)]
+    if isinstance(setting, str) and ".py:" in setting:
+        file, _, name = setting.rpartition(":")
+        return [f"{digest_file(Path(file))}:{name}"]
+    if callable(setting):
+        return [digest_callable(setting)]
+    return [setting] if setting else []
 
 
 def _load(reference: str) -> RewardFunction:

@@ -8,7 +8,7 @@ from typing import Any
 from anabranch.data import Data, Source
 from anabranch.errors import AnabranchError
 from anabranch.offline.rows import Tally, read_candidates, token_counter
-from anabranch.storage import files
+from anabranch.storage import files, outputs
 
 
 def filter_traces(
@@ -16,7 +16,7 @@ def filter_traces(
 ) -> Tally:
     """Drop problems whose responses are all right or all wrong, and then right responses that are too long."""
     sources, out = [Data.parse(each) for each in data], Path(out)
-    files.check_output(out, *(each.source for each in sources))
+    outputs.check_output(out, outputs.FILTERED, *(each.source for each in sources))
     signs: dict[bytes, set[int]] = defaultdict(set)
     for candidate in read_candidates(sources):
         if (sign := candidate.sign) is not None:

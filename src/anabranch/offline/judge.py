@@ -10,7 +10,7 @@ import json
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anabranch.clients.chat import Chat, ChatReply, ChatRequest, Failure, LocalChat, after_thinking
 from anabranch.core import progress
@@ -21,8 +21,11 @@ from anabranch.errors import check_version
 from anabranch.grading import canonical, extract
 from anabranch.offline.settings import Verification
 from anabranch.storage import files
+from anabranch.storage.log import Log
+from anabranch.storage.outputs import FileKind
 
 VERSION = 1
+_LOG = FileKind("a judge's replies", lambda row: {"key", "text", "finish"} <= row.keys())
 _EXCERPT = 300
 _TOKEN_LIKE = re.compile(r"<(?=[|｜/]|[A-Za-z_]{2,}>)|\[(?=/?[A-Z_]{3,}\])")
 _VERDICT = re.compile(r"\W*(?:(?:verdict|reply|answer)\W*)?(?:boxed\{)?(?<![-.])([01])[^\w?]*", re.IGNORECASE)
@@ -67,36 +70,43 @@ def judge(cases: Collection[Case], settings: Verification, cache: Path) -> dict[
         return {}
     chat = _connect(settings)
     with files.locked(cache.parent, cache.name):
-        verdicts = _ask(chat, cases, cache, "judge")
+        log = Log(cache, _LOG)
+        verdicts = _ask(chat, cases, log, "judge")
         accepted = [case for case in cases if verdicts[case] is True]
-        decoys = _ask(chat, [case.decoy() for case in accepted], cache, "judge, with wrong golds")
+        decoys = _ask(chat, [case.decoy() for case in accepted], log, "judge, with wrong golds")
     for case in accepted:
         if (control := decoys[case.decoy()]) is not False:
             verdicts[case] = "the judge accepted a wrong gold too" if control is True else control
     return verdicts
 
 
-def _ask(chat: Chat, cases: Iterable[Case], cache: Path, title: str) -> dict[Case, bool | str]:
+def _ask(chat: Chat, cases: Iterable[Case], log: Log, title: str) -> dict[Case, bool | str]:
     replies: dict[str, ChatReply] = {}
-    for row in files.recover_lines(cache):
-        check_version(row.get("version"), VERSION, cache)
+    for row in log.recover():
+        check_version(row.get("version"), VERSION, log.path)
         replies[row["key"]] = ChatReply(row["text"], row["finish"])
-    who = json.dumps(chat.identity, sort_keys=True)
-    keys = {case: fingerprint(who + case.question()).hex() for case in cases}
+    keys = {}
+    for case in cases:
+        legacy_key = _key(chat.identity.legacy, case)
+        keys[case] = legacy_key if legacy_key in replies else _key(chat.identity.values, case)
     missing = [ChatRequest(Problem(key, case.question())) for case, key in keys.items() if key not in replies]
     failures: dict[str, Failure] = {}
     with progress.bar(title, len(keys), len(keys) - len(missing)) as advance:
-        for question, outcome in chat.ask(missing):
+        for request, outcome in chat.ask(missing):
             if isinstance(outcome, Failure):
-                failures[question.problem.id] = outcome
+                failures[request.problem.id] = outcome
             else:
-                files.append_lines(cache, [{"version": VERSION, "key": question.problem.id, **outcome._asdict()}])
-                replies[question.problem.id] = outcome
+                log.append({"version": VERSION, "key": request.problem.id, **outcome._asdict()})
+                replies[request.problem.id] = outcome
             advance()
     return {
         case: _read(replies[key]) if key in replies else f"the judge gave no reply ({failures[key].reason})"
         for case, key in keys.items()
     }
+
+
+def _key(judge: dict[str, Any], case: Case) -> str:
+    return fingerprint(json.dumps(judge, sort_keys=True) + case.question()).hex()
 
 
 def _read(reply: ChatReply) -> bool | str:

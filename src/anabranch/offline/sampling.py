@@ -1,23 +1,28 @@
 """Step 2: sample several responses to each problem, into a log that a killed run goes on from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from anabranch.core import progress
 from anabranch.core.problem import Problem
-from anabranch.core.settings import EngineSettings, Prompt, Sampling, differences
+from anabranch.core.settings import EngineSettings, Prompt, Sampling
 from anabranch.data import Data, Source, load_problems
 from anabranch.data.reader import fingerprint
 from anabranch.errors import AnabranchError
 from anabranch.offline.rows import Tally
-from anabranch.storage import files
+from anabranch.storage import files, outputs
+from anabranch.storage.identity import Identity
+from anabranch.storage.log import Log
 
 if TYPE_CHECKING:
-    from anabranch.distributed.ranks import Ranks
+    from anabranch.distributed.mesh import Mesh
     from anabranch.engine.request import ModelInfo, Request, Sampler
     from anabranch.model.model import Model
+
+_Key = tuple[bytes, int]
+"""A digest of a problem's text, and a sample's number."""
 
 
 def sample(
@@ -38,16 +43,17 @@ def sample(
     """
     from anabranch.clients.opening import open_sampler
 
-    data, out, (share, shares) = Data.parse(data), Path(out), shard
+    data, out = Data.parse(data), Path(out)
+    share, shares = shard
     if not 1 <= share <= shares:
         raise AnabranchError(f"There is no shard {share} of {shares}; they count from 1.")
     if samples < 1:
         raise AnabranchError(f"samples must be at least 1, not {samples}.")
-    files.check_output(out, data.source)
+    outputs.check_output(out, outputs.SAMPLES, data.source)
     problems = load_problems(data, purpose="train")[share - 1 :: shares]
-    policy, sampler = open_sampler(model, engine)
-    settings = policy.prompt_with(prompt), policy.sampling_with(sampling)
-    return sample_into(out, policy, sampler, problems, *settings, samples, step=int(pilot))
+    opened, sampler = open_sampler(model, engine)
+    prompt, sampling = opened.prompt_with(prompt), opened.sampling_with(sampling)
+    return sample_into(out, opened, sampler, problems, prompt, sampling, samples, step=int(pilot))
 
 
 def sample_into(
@@ -61,59 +67,74 @@ def sample_into(
     *,
     stage: str = "offline",
     step: int = 0,
-    ranks: "Ranks | None" = None,
+    mesh: "Mesh | None" = None,
 ) -> Tally:
-    """A run's `ranks` share the problems, and leave the log in their order. It must then hold no other problems."""
-    from anabranch.distributed.ranks import ALONE
+    """In a run, the ranks of `mesh` share the problems and leave the log in order. It must hold no other problems."""
+    from anabranch.distributed.ranks import Ranks
     from anabranch.engine.request import requests_for
+    from anabranch.evaluation.sampling import sample_share
 
     if samples > 1 and sampling.temperature == 0:
         raise AnabranchError("At temperature 0 all samples of a problem would be the same.")
-    requests = [
-        replace(each, stage=stage, step=step) for each in requests_for(model, problems, prompt, sampling, samples)
-    ]
-    origin = {
-        "model": model.fingerprint(),
-        "prompt": fingerprint(repr(prompt.identity())).hex(),
-        "stream": f"{stage} {step}",
+    wanted = {
+        _key(request.problem.text, request.sample): replace(request, stage=stage, step=step)
+        for request in requests_for(model, problems, prompt, sampling, samples)
     }
-    expected = {**origin, "sampling": sampling.identity()}
-    team = ranks or ALONE
-    wanted = {(fingerprint(request.problem.text), request.sample): request for request in requests}
-    places = {key: i for i, key in enumerate(wanted)}
+    prompt_digest = fingerprint(repr(prompt.identity())).hex()
+    identity = Identity.of(model, prompt=prompt_digest, stream=f"{stage} {step}", sampling=sampling.identity())
+    origin = {key: value for key, value in identity.values.items() if key != "sampling"}  # The trace has that.
+    log = Log(out, outputs.SAMPLES)
+    world, data = (mesh.world, mesh.data) if mesh else (Ranks(), Ranks())
 
-    def merge() -> None:
-        if ranks:
-            files.merge_parts(out, lambda row: places[fingerprint(row["problem"]), row["sample"]])
+    def sample_missing() -> None:
+        for _, trace in sample_share(sampler, missing, data, "sample", len(wanted) - len(missing)):
+            log.append(trace.to_row() | {"origin": origin}, data.rank)
 
-    def draw(missing: list["Request"]) -> None:
-        own = team.share(missing, lambda request: request.problem.text)
-        before = (len(wanted) - len(missing)) // team.size
-        with progress.bar(team.titled("sample"), before + len(own), before) as advance:
-            for _, trace in sampler.sample(own):
-                files.append_lines(files.part_of(out, team.rank), [trace.to_row() | {"origin": origin}])
-                advance()
+    def put_in_order() -> None:
+        places = {key: place for place, key in enumerate(wanted)}
+        log.recover()
+        log.sort(lambda row: places[_key(row["problem"], row["sample"])])
 
-    with team.locked(out.parent, out.name):
-        team.on_first(merge)
-        done = team.on_first(lambda: _resume(out, expected))
+    with world.locked(out.parent, out.name):
+        done = world.on_first(lambda: _resume(log, identity, wanted))
         missing = [request for key, request in wanted.items() if key not in done]
-        team.together(lambda: draw(missing))
-        team.on_first(merge)
+        world.together(sample_missing)
+        if mesh:
+            world.on_first(put_in_order)
     tally = Tally("responses", kept=len(done) + len(missing))
     tally.notes.update({"problems": len(problems), "sampled now": len(missing), "there already": len(done)})
     return tally
 
 
-def _resume(out: Path, expected: dict[str, Any]) -> set[tuple[bytes, int]]:
-    """The samples that the log has, by problem and number."""
-    done = set()
-    for row in files.read_lines(out) if out.exists() else ():
+def _key(problem: str, sample: int) -> _Key:
+    return fingerprint(problem), sample
+
+
+def _resume(log: Log, identity: Identity, wanted: Mapping[_Key, "Request"]) -> set[_Key]:
+    """The samples that the log has. They are given the golds that their problems have now."""
+    requests = {text: request for (text, _), request in wanted.items()}
+    done, outdated = set(), 0
+    for row in log.recover():
         if not isinstance(row, dict) or not isinstance(row.get("origin"), dict):
-            raise AnabranchError(f"{out} holds rows that `offline sample` did not write. Name another file.")
-        if changed := differences({**row["origin"], "sampling": Sampling.parse(row["sampling"]).identity()}, expected):
-            raise AnabranchError(f"{out} holds samples with another {', '.join(changed)}. Name another file.")
-        done.add((fingerprint(row["problem"]), row["sample"]))
-    files.recover_lines(out)
-    files.append_lines(out, [])
+            raise AnabranchError(f"{log.path} holds rows that `offline sample` did not write. Name another file.")
+        stored = row["origin"] | {"sampling": Sampling.parse(row["sampling"]).identity()}
+        identity.check(stored, f"{log.path} holds samples", "Name another file.")
+        done.add(_key(row["problem"], row["sample"]))
+        if request := requests.get(fingerprint(row["problem"])):
+            if row["prompt_ids"] != request.prompt_ids:
+                raise AnabranchError(
+                    f"{log.path} holds samples of problem {row['id']} with another prompt. Name another file."
+                )
+            outdated += row["answer"] != request.problem.answer
+
+    def with_current_gold(row: dict[str, Any]) -> dict[str, Any]:
+        request = requests.get(fingerprint(row["problem"]))
+        return row | {"answer": request.problem.answer} if request else row
+
+    if outdated:
+        files.write_lines(log.path, map(with_current_gold, log))
+        progress.log.warning(f"{outdated:,} samples in {log.path} now have the changed golds. Verify them again.")
+    if others := sum(text not in requests for text, _ in done):
+        progress.log.warning(f"{log.path} also holds {others:,} samples of problems that are not in this data.")
+    log.path.touch()
     return done

@@ -9,7 +9,7 @@ from anabranch.data import Data, Source
 from anabranch.errors import AnabranchError
 from anabranch.grading import Grader
 from anabranch.offline.rows import SIGNS, Candidate, Tally, read_candidates, token_counter
-from anabranch.storage import files
+from anabranch.storage import files, outputs
 
 
 @dataclass(slots=True)
@@ -34,7 +34,7 @@ def select(
     or a multiple of it, was always solved.
     """
     sources, out = [Data.parse(each) for each in data], Path(out)
-    files.check_output(out, *(each.source for each in sources))
+    outputs.check_output(out, outputs.PROBLEMS, *(each.source for each in sources))
     if attempts is not None and attempts < 1:
         raise AnabranchError(f"attempts must be at least 1, not {attempts}.")
     count = token_counter(tokenizer)

@@ -4,8 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from anabranch.clients.chat import EndpointSettings
-from anabranch.core.settings import Settings
+from anabranch.core.settings import EndpointSettings, Settings
 
 
 class Verification(Settings):

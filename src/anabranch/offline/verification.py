@@ -11,7 +11,7 @@ from anabranch.grading import Grade, Grader
 from anabranch.offline.judge import Case, judge
 from anabranch.offline.rows import Candidate, Tally, read_candidates
 from anabranch.offline.settings import Verification
-from anabranch.storage import files
+from anabranch.storage import files, outputs
 
 
 @dataclass(slots=True)
@@ -28,7 +28,7 @@ def verify(*data: Source, out: str | Path, settings: Verification | None = None)
     The judge's replies are kept beside `out`. A row without a gold keeps the reward that it has.
     """
     sources, out, settings = [Data.parse(each) for each in data], Path(out), settings or Verification()
-    files.check_output(out, *(each.source for each in sources))
+    outputs.check_output(out, outputs.VERIFIED, *(each.source for each in sources))
     with Grader() as grader:
         entries = [_begin(candidate, grader, settings.method != "rules") for candidate in read_candidates(sources)]
         for entry in entries:

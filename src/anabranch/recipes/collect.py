@@ -11,7 +11,8 @@ from anabranch.data.reader import fingerprint
 from anabranch.errors import AnabranchError
 from anabranch.model.model import Model
 from anabranch.offline.sampling import sample_into
-from anabranch.recipes.folder import RunFolder
+from anabranch.storage.identity import digest
+from anabranch.storage.run_folder import RunFolder
 from anabranch.training.rl.weight_sync import Samplers
 from anabranch.training.settings import OfflineStage
 
@@ -19,20 +20,8 @@ from anabranch.training.settings import OfflineStage
 def collect(
     stage: OfflineStage, problems: list[Problem], model: Model, samplers: Samplers, folder: RunFolder
 ) -> Iterable[Problem]:
-    """The files' folder is named after all that decides the samples, and nothing that decides only training."""
-    asked = [(problem.id, problem.text, problem.answer, problem.messages) for problem in problems]
-    decisive = (
-        model.fingerprint(),
-        model.prompt.identity(),
-        model.sampling.identity(),
-        asked,
-        stage.name,
-        stage.pilot,
-        stage.min_mean_tokens,
-        stage.samples,
-        *["remote"] * (samplers.remote is not None),
-    )
-    work = model.mesh.world.on_first(lambda: folder.offline(fingerprint(repr(decisive)).hex()[:12]))
+    """Sample, verify and filter, or take up the files of an earlier call. Return the responses to train on."""
+    work = _work_folder(stage, problems, model, samplers.remote is not None, folder)
     _sample(stage, problems, model, samplers, work)
     samples, verified, kept = (work / f"{name}.jsonl" for name in ("samples", "verified", "kept"))
     tally = model.mesh.world.on_first(lambda: offline.verify(samples, out=verified, settings=stage.verify))
@@ -43,13 +32,24 @@ def collect(
     return stream_demonstrations(kept)
 
 
+def _work_folder(stage: OfflineStage, problems: list[Problem], model: Model, remote: bool, folder: RunFolder) -> Path:
+    """It is named after all that decides the samples, and nothing that decides only training."""
+    asked = [(problem.id, problem.text, problem.answer, problem.messages) for problem in problems]
+    settings: list[object] = [model.prompt.identity(), model.sampling.identity(), asked]
+    settings += [stage.name, stage.pilot, stage.min_mean_tokens, stage.samples]
+    settings += ["remote"] if remote else []
+    name = digest(model.identity(), settings)
+    legacy = folder.path / "offline" / fingerprint(repr((model.fingerprint(), *settings))).hex()[:12]
+    return model.mesh.world.on_first(lambda: legacy if legacy.exists() else folder.offline(name))
+
+
 def _sample(stage: OfflineStage, problems: list[Problem], model: Model, samplers: Samplers, work: Path) -> None:
-    with samplers.on(model) as (policy, sampler):
+    with samplers.on(model) as (sampled, sampler):
 
         def sample(file: Path, samples: int, step: int) -> offline.Tally:
             settings = model.prompt, model.sampling, samples
             return sample_into(
-                file, policy, sampler, problems, *settings, stage=stage.name, step=step, ranks=model.mesh.world
+                file, sampled, sampler, problems, *settings, stage=stage.name, step=step, mesh=model.mesh
             )
 
         if stage.pilot:

@@ -15,19 +15,22 @@ from anabranch.core.trace import Trace
 from anabranch.distributed import interrupts
 from anabranch.distributed.devices import choose_precision
 from anabranch.distributed.mesh import Mesh, joined
-from anabranch.evaluation.runner import run_evaluation
+from anabranch.evaluation.behaviour import path_disagreement
+from anabranch.evaluation.runner import Evaluator
 from anabranch.evaluation.scores import Score
 from anabranch.grading import Grader
 from anabranch.model import lora
 from anabranch.model.loading import load_for_training, read_defaults
 from anabranch.model.model import Model
 from anabranch.model.scratch import scratch_model
-from anabranch.recipes import tracking
-from anabranch.recipes.folder import RunFolder
+from anabranch.recipes import resume, tracking
 from anabranch.recipes.inputs import Inputs
 from anabranch.recipes.recipe import Recipe
-from anabranch.recipes.stages import prepare
-from anabranch.recipes.toml import load_recipe
+from anabranch.recipes.resume import Resume
+from anabranch.recipes.stages import Prepared, prepare
+from anabranch.recipes.toml import load_recipe, resolved
+from anabranch.storage import files
+from anabranch.storage.run_folder import BASE, RunFolder
 from anabranch.training import memory
 from anabranch.training.loop import train
 from anabranch.training.rl.weight_sync import Samplers
@@ -61,25 +64,37 @@ def run(
     return run_in(folder, complete_recipe(recipe, changes))
 
 
-def run_in(folder: RunFolder, settings: Recipe, *, untrained: bool = False) -> Run:
-    """With `untrained`, it stops after the first evaluation."""
-    with interrupts.handled(), joined(settings.model.device, settings.sharding) as mesh:
-        ranks = mesh.world
-        if not ranks.first:
+def run_in(folder: RunFolder, recipe: Recipe, *, untrained: bool = False, cache: dict[str, Any] | None = None) -> Run:
+    """With `untrained`, it stops after the first evaluation. `cache` is that of `Inputs`."""
+    with interrupts.handled(), joined(recipe.model.device, recipe.sharding) as mesh:
+        world = mesh.world
+        if not world.first:
             log.setLevel(logging.ERROR)  # They would only repeat the first.
-        ranks.on_first(lambda: folder.check(settings))
-        inputs = Inputs(settings)
-        with ranks.locked(folder.path), closing(tracking.Trackers()) as trackers:
-            runner = _Runner(settings, inputs, folder, mesh, trackers)
+        world.on_first(lambda: bool(Resume(folder, recipe)))  # A changed setting need not wait for the data to load.
+        inputs = Inputs(recipe, cache)
+        with world.locked(folder.path), closing(tracking.Trackers()) as trackers:
+            runner = _Runner(recipe, inputs, folder, mesh, trackers)
             try:
                 runner.run(untrained)
             except interrupts.Stopped as stop:
                 runner.report()
-                if ranks.all_raise(stop):
-                    ranks.gather(None)  # The end of any rank would end the first, with its report unwritten.
+                if world.all_raise(stop):
+                    world.gather(None)  # The end of any rank would end the first, with its report unwritten.
                 log.info(f"Stopped. Running the same command again resumes {folder.path}.")
                 raise
-        return ranks.on_first(lambda: Run(folder.path, folder.results(), folder.example(settings.stage[-1].name)))
+        return world.on_first(lambda: _outcome(folder, recipe.stage[-1].name))
+
+
+def _outcome(folder: RunFolder, last: str) -> Run:
+    results = {stage: [Score.from_row(row) for row in rows] for stage, rows in folder.results().items()}
+    rows = list(folder.evaluation(last).scored_rows())
+    if not rows and folder.rollouts(last):
+        rows = list(files.read_lines(list(folder.rollouts(last).values())[-1]))
+    return Run(folder.path, results, max(map(Trace.from_row, rows), key=_worth_showing, default=None))
+
+
+def _worth_showing(trace: Trace) -> tuple[bool, ...]:
+    return bool(trace.blocks), trace.correct, trace.finish == "stop", not path_disagreement([trace])
 
 
 def complete_recipe(recipe: str | Path | Mapping[str, Any], changes: Mapping[str, Any] | None) -> Recipe:
@@ -97,106 +112,137 @@ class _Runner:
     """Every rank goes through the same motions. Only the first writes, apart from shards and samples."""
 
     def __init__(
-        self,
-        recipe: Recipe,
-        inputs: Inputs,
-        folder: RunFolder,
-        mesh: Mesh,
-        trackers: tracking.Trackers,
+        self, recipe: Recipe, inputs: Inputs, folder: RunFolder, mesh: Mesh, trackers: tracking.Trackers
     ) -> None:
         self._recipe = recipe
         self._inputs = inputs
         self._folder = folder
         self._mesh = mesh
-        self._ranks = ranks = mesh.world
-        self._device = mesh.device
+        self._on_first = mesh.world.on_first
         self._trackers = trackers
-        remember = partial(folder.remember_engine, ranks=ranks.size)
+        self._trained: list[str] = []
+        """The names of the stages whose models are stored."""
+        remember = partial(folder.remember_engine, ranks=mesh.world.size)
         copies = 2 + any(isinstance(stage, GrpoStage) and stage.kl for stage in recipe.stage)
         self._samplers = partial(Samplers, recipe.engine, folder.exchange, remember, copies)
 
     def run(self, untrained: bool) -> None:
-        recipe, folder, ranks = self._recipe, self._folder, self._ranks
-        ranks.on_first(lambda: folder.tidy(recipe))
-        finished = ranks.on_first(lambda: [s.name for s in recipe.stage if folder.stage_model(s.name).exists()])
-        waiting = [] if untrained else recipe.stage[len(finished) :]
-        for count, stage in enumerate([None, *recipe.stage][: len(finished)]):
-            if self._lacks_evaluation(stage):  # Its stages came from a run that was evaluated in another way.
-                self._evaluate(self._load(finished[:count], tags=()), stage)
-        model = self._load(finished, tags=())
+        recipe, folder = self._recipe, self._folder
+        self._trained = trained = self._on_first(self._take_over)
+        waiting = [] if untrained else recipe.stage[len(trained) :]
+        *earlier, current = [None, *recipe.stage][: len(trained) + 1]
+        model = self._load(current)
         prepared = prepare(recipe, self._inputs, waiting, model.tokenizer, model.context, folder.path)
-        ranks.on_first(lambda: folder.begin(recipe))
-        if ranks.first:
-            self._trackers.open(recipe, folder)
-        if finished:
-            log.info(f"Resuming {folder.path} after stage {finished[-1]}.")
-            ranks.on_first(lambda: folder.publish(finished))
-        if self._evaluate(model, recipe.stage[len(finished) - 1] if finished else None) or not waiting:
+        learnt = None if recipe.model.name or trained else model.identity()["tokenizer"]
+        self._on_first(lambda: self._begin(learnt))
+        if outdated := [stage for stage in earlier if self._lacks_evaluation(stage)]:
+            del model  # Only one model may fit in memory.
+            for stage in outdated:
+                self._evaluate(self._load(stage), stage)
+            model = self._load(current)
+        if self._lacks_evaluation(current):
+            self._evaluate(model, current)
+        elif not waiting:
             self.report()
         for stage in waiting:
-            if not model.tokenizer.grammar.has(tags := tags_for(recipe.sampling_of(stage))):
-                if model.shards or model.adapter:  # Neither can take new rows, so the tags go in while loading.
-                    del model
-                    gc.collect()
-                    model = self._load(finished, tags=tags)
-                else:
-                    model.add_tags(tags)
-            model.prompt, model.sampling = recipe.prompt_of(stage), recipe.sampling_of(stage)
-            advice = f"To hold the model and its optimiser, {memory.TO_HOLD_THE_MODEL}."
-            with Grader() as grader, memory.advising(f"starting stage {stage.name}", advice):
-                make_trainer = prepared.pop(stage.name).trainer
-                train(make_trainer(model, self._samplers(), grader, folder), stage, folder, self._trackers)
-            model.save(folder.stage_model(stage.name))
-            finished.append(stage.name)
-            ranks.on_first(lambda: folder.publish(finished))
-            self.report()
-            if self._evaluate(model, stage):
-                self.report()
+            tags = tags_for(recipe.sampling_of(stage))
+            if (model.shards or model.adapter) and not model.tokenizer.grammar.has(tags):
+                del model  # Neither can take new rows, so the tags go in while loading.
+                model = self._load(current, tags)
+            elif not model.tokenizer.grammar.has(tags):
+                model.add_tags(tags)
+            self._train(model, stage, prepared.pop(stage.name))
+            if self._lacks_evaluation(stage):
+                self._evaluate(model, stage)
+            current = stage
 
     def report(self) -> None:
-        if self._ranks.first and (self._folder.path / "recipe.toml").exists():
+        if self._mesh.world.first and self._folder.recipe():
             try:
                 from anabranch.report import write_report
 
                 write_report(self._folder.path)
             except Exception as error:
-                log.warning(f"The run is sound, but its report could not be written: {error!r}")
+                log.warning(f"The run is sound, but its report could not be written: {error}")
 
-    def _load(self, finished: list[str], *, tags: Sequence[str]) -> Model:
-        recipe, settings = self._recipe, self._recipe.model
-        precision = choose_precision(settings.precision, self._device)
-        where = self._mesh
+    def _take_over(self) -> list[str]:
+        """Check the folder and clear away what a killed process left. Return the stages that need no more training."""
+        folder = self._folder
+        self._resume = Resume(folder, self._recipe)
+        self._resume.check_inputs(self._inputs)
+        files.remove_temporaries(folder.path)
+        files.remove(folder.exchange)
+        return [stage.name for stage in self._recipe.stage if self._resume.is_trained(stage.name)]
+
+    def _begin(self, learnt_tokenizer: str | None) -> None:
+        """Nothing stored has changed before this, so a recipe that fails its checks leaves the run as it was."""
+        folder, trained, lengthened = self._folder, self._trained, self._resume.lengthened
+        if learnt_tokenizer:
+            self._resume.check_tokenizer(learnt_tokenizer)
+        if lengthened and folder.is_trained(lengthened.name):
+            folder.reopen(lengthened.name)
+        folder.begin(resolved(self._recipe))
+        self._resume.record_inputs(self._inputs)
+        if learnt_tokenizer:
+            folder.update_state(tokenizer=learnt_tokenizer)
+        self._trackers.open(self._recipe, folder)
+        if trained:
+            log.info(f"Resuming {folder.path} after stage {trained[-1]}.")
+            if not folder.is_published(trained[-1]):
+                folder.publish(trained)
+
+    def _load(self, after: Stage | None, tags: Sequence[str] = ()) -> Model:
+        """The model as it was after a stage, or before the first."""
+        gc.collect()
+        recipe, settings, mesh = self._recipe, self._recipe.model, self._mesh
+        source = self._folder.stage_model(after.name) if after else settings.name
         with memory.advising("loading the model", f"To hold it, {memory.TO_HOLD_THE_MODEL}."):
-            if source := self._folder.stage_model(finished[-1]) if finished else settings.name:
-                return load_for_training(source, where, precision, tags=tags, lora=settings.lora, seed=recipe.seed)
+            if source:
+                precision = choose_precision(settings.precision, mesh.device)
+                return load_for_training(source, mesh, precision, tags=tags, lora=settings.lora, seed=recipe.seed)
             assert settings.scratch is not None
             shape = settings.scratch.model_dump(exclude={"data"})
-            texts, device = self._inputs.texts(), str(self._device)
-            model = scratch_model(texts, **shape, seed=recipe.seed, device=device, precision=settings.precision)
+            texts = self._inputs.texts()
+            model = scratch_model(
+                texts, **shape, seed=recipe.seed, device=str(mesh.device), precision=settings.precision
+            )
             if tags:
                 model.add_tags(tags)
-            if where.sharded:
-                model.shard(where)
+            if mesh.sharded:
+                model.shard(mesh)
             return model
 
-    def _lacks_evaluation(self, stage: Stage | None) -> bool:
-        name = stage.name if stage else "base"
-        return bool(self._inputs.benchmarks) and self._ranks.on_first(lambda: name not in self._folder.results())
+    def _train(self, model: Model, stage: Stage, prepared: Prepared) -> None:
+        folder = self._folder
+        model.prompt, model.sampling = self._recipe.prompt_of(stage), self._recipe.sampling_of(stage)
+        self._on_first(lambda: resume.record_stage(folder, self._inputs, stage))
+        advice = f"To hold the model and its optimiser, {memory.TO_HOLD_THE_MODEL}."
+        with Grader() as grader, memory.advising(f"starting stage {stage.name}", advice):
+            trainer = prepared.trainer(model, self._samplers(), grader, folder)
+            train(trainer, stage, folder, lambda row: self._trackers.add(stage.name, row["step"], row))
+        model.save(folder.stage_model(stage.name))
+        self._trained.append(stage.name)
+        self._on_first(lambda: folder.publish(self._trained))
+        self.report()
 
-    def _evaluate(self, model: Model, stage: Stage | None) -> bool:
-        """Whether there was anything left to evaluate."""
-        recipe, folder, ranks, benchmarks = self._recipe, self._folder, self._ranks, self._inputs.benchmarks
-        name = stage.name if stage else "base"
-        if not self._lacks_evaluation(stage):
-            return False
-        settings = recipe.eval, *recipe.evaluated_as(stage, model.tokenizer.grammar)
-        with self._samplers().on(model) as (policy, sampler):
-            found = run_evaluation(
-                policy, sampler, benchmarks, *settings, folder.evaluation(name), f"eval {name}", ranks
-            )
-        ranks.on_first(lambda: folder.add_results(name, found.scores))
-        if ranks.first:
-            steps = sum(folder.steps_logged().values())  # No later stage has begun.
-            rows = {f"{score.data}/{key}": value for score in found.scores for key, value in score.to_row().items()}
-            self._trackers.add("evaluation", steps, rows)
-        return True
+    def _lacks_evaluation(self, stage: Stage | None) -> bool:
+        inputs = self._inputs
+        return bool(inputs.benchmarks) and not self._on_first(lambda: resume.is_evaluated(self._folder, inputs, stage))
+
+    def _evaluate(self, model: Model, stage: Stage | None) -> None:
+        recipe, folder = self._recipe, self._folder
+        name = stage.name if stage else BASE
+        prompt, sampling = recipe.evaluated_as(stage, model.tokenizer.grammar)
+        with self._samplers().on(model) as (sampled, sampler):
+            evaluator = Evaluator(sampled, self._inputs.benchmarks, recipe.eval, prompt, sampling)
+            self._on_first(partial(folder.evaluation(name).claim, evaluator.identity, replace=True))
+            scores = evaluator.run(sampler, folder.evaluation(name), f"eval {name}", self._mesh).scores
+
+        def record() -> None:
+            folder.set_results(name, [score.to_row() for score in scores])
+            resume.record_evaluation(folder, self._inputs, stage)
+            figures = {f"{score.data}/{key}": value for score in scores for key, value in score.to_row().items()}
+            self._trackers.add("evaluation", sum(folder.steps_logged().values()), figures)
+
+        self._on_first(record)
+        self.report()

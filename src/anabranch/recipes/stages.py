@@ -13,9 +13,9 @@ from anabranch.errors import AnabranchError
 from anabranch.grading import Grader
 from anabranch.model.model import Model
 from anabranch.recipes.collect import collect
-from anabranch.recipes.folder import RunFolder
 from anabranch.recipes.inputs import Inputs
 from anabranch.recipes.recipe import Recipe
+from anabranch.storage.run_folder import RunFolder
 from anabranch.tokenizer.tokenizer import Tokenizer
 from anabranch.training.corpus import Corpus
 from anabranch.training.dataset import TokenizedDataset

@@ -12,6 +12,7 @@ from anabranch.data import Data
 from anabranch.data.sources import split_path
 from anabranch.errors import AnabranchError
 from anabranch.recipes.recipe import Recipe
+from anabranch.storage.files import read_toml
 
 # The key that a plain string stands for, in settings that are either a string or a table.
 _SHORT_FORMS = {"data": "source", "prompt": "template"}
@@ -62,13 +63,6 @@ def with_changes(values: dict[str, Any], changes: Mapping[str, Any], folders: Se
     for key, value in changes.items():
         values = _changed(values, key.split("."), value, key)
     return _anchored(values, folders)
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text("utf-8-sig"))
-    except ValueError as error:
-        raise AnabranchError(f"{path} is not valid TOML: {error}") from None
 
 
 def resolved(recipe: Recipe, *, defaults: bool = True) -> dict[str, Any]:

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 from anabranch.core.progress import log
 from anabranch.errors import AnabranchError
-from anabranch.recipes.folder import RunFolder
 from anabranch.recipes.recipe import Recipe
 from anabranch.recipes.toml import resolved
+from anabranch.storage.run_folder import RunFolder
 
 
 class _Tracker(Protocol):

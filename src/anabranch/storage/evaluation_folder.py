@@ -42,8 +42,10 @@ class EvaluationFolder:
         """The traces that the results were computed from. Version 0.1 left those of earlier calls after them."""
         return islice(self.traces, sum(row["responses"] for row in self.results()))
 
-    def claim(self, identity: Identity) -> None:
-        """Refuse a folder whose traces something else made, and otherwise mark it as this evaluation's."""
+    def claim(self, identity: Identity, *, replace: bool = False) -> None:
+        """Mark the folder as this evaluation's. Traces that something else made are refused, or else replaced."""
+        if replace and self.exists() and identity.differences(self.header()):
+            self.remove()
         if self.exists():
             identity.check(self.header(), f"{self.path} holds an evaluation", "Use a new folder.")
         elif self.traces.path.exists() or self._results.exists() or self._unscored.path.exists():

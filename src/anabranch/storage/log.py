@@ -2,7 +2,6 @@
 
 import glob
 import json
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -31,7 +30,7 @@ class Log:
         if self._kind:
             check_kind(self.path, self._kind)
         if self.path.exists():
-            _end_on_a_whole_line(self.path)
+            _cut_torn_line(self.path)
         if parts := sorted(self.path.parent.glob(f".{glob.escape(self.path.name)}.*.part")):
             self._fold_in(parts)
         return iter(self)
@@ -56,20 +55,12 @@ class Log:
     def _fold_in(self, parts: list[Path]) -> None:
         """A kill may leave a part's rows both here and in the part, so a reader must take each key once."""
         for part in parts:
-            _end_on_a_whole_line(part)
+            _cut_torn_line(part)
             with self.path.open("ab") as file, part.open("rb") as rows:
                 file.writelines(rows)
             part.unlink()
 
 
-def _end_on_a_whole_line(path: Path) -> None:
-    """Cut off a torn last row. One that lacks only its newline is whole, and gets that."""
+def _cut_torn_line(path: Path) -> None:
     with path.open("r+b") as file:
-        last = b"".join(deque(file, maxlen=1))
-        if last and not last.endswith(b"\n"):
-            try:
-                json.loads(last)
-            except ValueError:
-                file.truncate(file.tell() - len(last))
-            else:
-                file.write(b"\n")
+        file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))

@@ -70,9 +70,7 @@ def check_output(out: Path, kind: FileKind, *sources: object) -> None:
     paths = [path for source in sources if (path := _existing_path(source))]
     for folder in filter(Path.is_dir, paths):
         if out.resolve().is_relative_to(folder.resolve()):
-            raise AnabranchError(
-                f"{out} is inside the source {folder}, and would be read with it. Name a file outside."
-            )
+            raise AnabranchError(f"{out} is inside the source {folder}, and would be read with it. Name another.")
     files.check_writable(out)
     if not out.exists():
         return
@@ -122,7 +120,7 @@ def writing_model(folder: Path, *, shared: bool = False) -> Iterator[Path]:
         return
     if any(folder.iterdir()) and not shared and not (folder / DEFAULTS_FILE).exists():
         raise AnabranchError(f"{folder} holds other files than a saved model; name an empty or new folder.")
-    with files.temporary(folder.resolve()) as temporary:
+    with files.temporary(folder / "model") as temporary:
         yield temporary
         _replace_model(temporary, folder)
 

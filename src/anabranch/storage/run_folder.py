@@ -184,6 +184,9 @@ class RunFolder:
         """Start as a copy of another run's first stages, and of its first evaluations."""
         state = other.state()
         state.pop("wandb", None)  # It names the run itself.
+        for key, names in (("stages", stages), ("evaluations", evaluations)):
+            state[key] = {name: digests for name, digests in state.get(key, {}).items() if name in names}
+        state["changes"] = [change for change in state.get("changes", []) if change["stage"] in stages]
         files.write_json(self._state, state)
         files.write_lines(self.metrics.path, (row for row in other.metrics if row["stage"] in stages))
         files.write_json(self._results, [row for row in other.result_rows() if row["stage"] in evaluations])

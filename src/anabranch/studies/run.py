@@ -12,12 +12,14 @@ from anabranch.core.progress import log
 from anabranch.data import Data, read_problems
 from anabranch.distributed.mesh import joined
 from anabranch.errors import AnabranchError
-from anabranch.recipes.folder import RunFolder
+from anabranch.recipes.inputs import Inputs
+from anabranch.recipes.resume import Resume
 from anabranch.recipes.run import complete_recipe, run_in
 from anabranch.report.comparison import Comparison, score_groups
 from anabranch.report.comparison_page import write_comparison
 from anabranch.report.groups import find_groups
 from anabranch.storage import files
+from anabranch.storage.run_folder import RunFolder
 from anabranch.studies.sharing import Trial, share
 from anabranch.studies.study import EVERY_ARM, Arm, Design, load_study
 
@@ -51,22 +53,23 @@ def run_study(
     chosen, seeds = design.chosen(arms), list(dict.fromkeys(seeds or design.study.seeds))
     wanted = [_trial(design, folder, arm, seed) for seed in seeds for arm in design.study.arm if arm.name in chosen]
     first = partial(_on_first_rank, wanted[0].recipe.model.device)
-    done = first(lambda: list(map(_is_finished, wanted)))
+    cache: dict[str, Any] = {}
+    done = first(lambda: [_is_finished(trial, cache) for trial in wanted])
     waiting = [trial for trial, over in zip(wanted, done, strict=True) if not over]
     _check_data(waiting)
 
     def begin(trial: Trial, held: ExitStack) -> None:
         seed_folder, name = trial.folder.path.parent, trial.arm.name
         held.enter_context(files.locked(seed_folder, name))
-        for draft in seed_folder.glob(f".{name}.[0-9]*.tmp"):
-            shutil.rmtree(draft)
-        share(trial, _finished(design, folder, trial.recipe.seed))
+        for unfinished in seed_folder.glob(f".{name}.[0-9]*.tmp"):
+            shutil.rmtree(unfinished)
+        share(trial, _finished(design, folder, trial.recipe.seed, cache))
 
     for number, trial in enumerate(waiting, 1):
         log.info(f"Run {number} of {len(waiting)}: {trial.arm.name} with seed {trial.recipe.seed}.")
         with ExitStack() as held:
             first(partial(begin, trial, held))
-            run_in(trial.folder, trial.recipe, untrained=trial.arm.untrained)
+            run_in(trial.folder, trial.recipe, untrained=trial.arm.untrained, cache=cache)
     whole = len(chosen) == len(design.recipes) and set(seeds) == set(design.study.seeds)
     return Findings(folder, first(lambda: _compare(design, wanted, folder if whole else folder / "partial")))
 
@@ -81,18 +84,21 @@ def _trial(design: Design, folder: Path, arm: Arm, seed: int) -> Trial:
     return Trial(arm, recipe, RunFolder(folder / f"seed-{seed}" / arm.name))
 
 
-def _is_finished(trial: Trial) -> bool:
-    return trial.folder.has_reached(trial.recipe, trial.steps[-1])
+def _is_finished(trial: Trial, cache: dict[str, Any]) -> bool:
+    resume = Resume(trial.folder, trial.recipe)
+    if not trial.folder.exists():
+        return False
+    return resume.has_reached(trial.steps[-1], Inputs(trial.recipe, cache))
 
 
-def _finished(design: Design, folder: Path, seed: int) -> Iterator[Trial]:
-    """Those that can lend their stages. A fault of one that was not chosen is no concern of this call's."""
+def _finished(design: Design, folder: Path, seed: int, cache: dict[str, Any]) -> Iterator[Trial]:
+    """The trials that can lend their stages. A fault of one that was not chosen is no concern of this call's."""
     for arm in design.study.arm:
-        with suppress(AnabranchError):
-            if (folder / f"seed-{seed}" / arm.name).exists() and _is_finished(
-                trial := _trial(design, folder, arm, seed)
-            ):
-                yield trial
+        if (folder / f"seed-{seed}" / arm.name).exists():
+            with suppress(AnabranchError):
+                trial = _trial(design, folder, arm, seed)
+                if _is_finished(trial, cache):
+                    yield trial
 
 
 def _check_data(trials: Sequence[Trial]) -> None:
@@ -108,7 +114,7 @@ def _check_data(trials: Sequence[Trial]) -> None:
 def _compare(design: Design, trials: Sequence[Trial], folder: Path) -> dict[str, Comparison]:
     places: dict[str, list[Path]] = {}
     for trial in trials:
-        places.setdefault(trial.arm.name, []).append(trial.folder.evaluation(trial.steps[-1]))
+        places.setdefault(trial.arm.name, []).append(trial.folder.evaluation(trial.steps[-1]).path)
     everyone, comparisons = find_groups(places, None), {}
     questions = [(EVERY_ARM, list(places), False), *((q.name, q.arms, q.vote) for q in design.study.question)]
     for name, arms, vote in questions:
@@ -118,5 +124,13 @@ def _compare(design: Design, trials: Sequence[Trial], folder: Path) -> dict[str,
             comparisons[name] = replace(found, page=write_comparison(found, groups, folder / f"{name}.html", name))
     for warning in dict.fromkeys(warning for each in comparisons.values() for warning in each.warnings):
         log.warning(warning)
+    _check_summary(folder / "comparisons.json")
     files.write_json(folder / "comparisons.json", {name: each.to_json() for name, each in comparisons.items()})
     return comparisons
+
+
+def _check_summary(path: Path) -> None:
+    if path.exists():
+        stored = files.read_json(path)
+        if not isinstance(stored, dict) or EVERY_ARM not in stored:
+            raise AnabranchError(f"{path} exists, and does not hold a study's comparisons. Move it, and run again.")

@@ -7,10 +7,11 @@ from anabranch.core.graph import shared_length
 from anabranch.core.progress import log
 from anabranch.core.settings import INCIDENTAL_KEYS, Settings
 from anabranch.data import Data
-from anabranch.model.sources import DEFAULTS_FILE
-from anabranch.recipes.folder import RunFolder
 from anabranch.recipes.recipe import Recipe
+from anabranch.recipes.toml import resolved
 from anabranch.storage import files
+from anabranch.storage.outputs import DEFAULTS_FILE
+from anabranch.storage.run_folder import RunFolder
 from anabranch.studies.study import Arm
 from anabranch.training.settings import Stage
 
@@ -50,10 +51,10 @@ def share(trial: Trial, finished: Iterable[Trial]) -> None:
     if trial.folder.path.exists() or not (stages or evaluated):
         return
     log.info(f"It shares {', '.join(names) or 'the first evaluation'} with {other.arm.name}.")
-    with files.atomic(trial.folder.path) as draft:
-        folder = RunFolder(draft)
+    with files.atomic(trial.folder.path) as temporary:
+        folder = RunFolder(temporary)
         folder.adopt(other.folder, names, trial.steps[:evaluated])
-        folder.begin(trial.recipe)
+        folder.begin(resolved(trial.recipe))
         for stage in stages:
             _own_defaults(folder, trial.recipe, stage)
 

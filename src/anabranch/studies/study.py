@@ -10,7 +10,8 @@ from pydantic import Field, model_validator
 from anabranch.core.settings import Settings, suggest
 from anabranch.errors import AnabranchError
 from anabranch.recipes.recipe import Recipe
-from anabranch.recipes.toml import BuiltIn, read_recipe, read_toml, with_changes
+from anabranch.recipes.toml import BuiltIn, read_recipe, with_changes
+from anabranch.storage.files import read_toml
 
 STUDIES = BuiltIn("anabranch.studies", "study")
 EVERY_ARM = "all"

@@ -1,7 +1,7 @@
 """A stage's steps, from its last checkpoint to its end."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from anabranch.core import progress
@@ -9,8 +9,9 @@ from anabranch.core.trace import Trace
 from anabranch.distributed import interrupts
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.behaviour import mean
-from anabranch.recipes.folder import RunFolder
-from anabranch.recipes.tracking import Trackers
+from anabranch.storage import files
+from anabranch.storage.checkpoints import prune
+from anabranch.storage.run_folder import RunFolder
 from anabranch.training import checkpoints, memory
 from anabranch.training.settings import Stage
 from anabranch.training.step import BeforeUpdate, Trainer
@@ -18,7 +19,7 @@ from anabranch.training.step import BeforeUpdate, Trainer
 _SHOWN = ("reward", "accuracy", "parallel_ratio", "g_positive", "g_negative")
 
 
-def train(trainer: Trainer, stage: Stage, folder: RunFolder, trackers: Trackers) -> None:
+def train(trainer: Trainer, stage: Stage, folder: RunFolder, on_row: Callable[[dict[str, Any]], None]) -> None:
     learner, saves = trainer.learner, folder.checkpoints(stage.name)
     ranks = learner.model.mesh.world
     if saved := checkpoints.restore(saves, learner):
@@ -28,15 +29,15 @@ def train(trainer: Trainer, stage: Stage, folder: RunFolder, trackers: Trackers)
     def save(step: int) -> None:
         nonlocal saved
         if step > saved:
-            ranks.on_first(folder.sync_log)
+            ranks.on_first(lambda: files.sync(folder.metrics.path))  # A checkpoint must not outlive its rows.
             checkpoints.save(saves, step, learner, _score(rows[-stage.save_every :]))
-            ranks.on_first(lambda: checkpoints.prune(saves, stage.keep_checkpoints))
+            ranks.on_first(lambda: prune(saves, stage.keep_checkpoints))
             saved = step
 
     def record(row: dict[str, Any], rollouts: Sequence[Trace]) -> None:
         rows.append(row)
-        ranks.on_first(lambda: folder.log(row, rollouts))
-        trackers.add(stage.name, row["step"], row)
+        ranks.on_first(lambda: folder.log_step(row, rollouts))
+        on_row(row)
 
     with interrupts.deferred(), progress.bar(stage.name, learner.steps, saved) as advance:
         for step in range(saved + 1, learner.steps + 1):

@@ -1,0 +1,175 @@
+"""Whether a recipe may go on in a run's folder.
+
+A finished result is never passed off as that of other settings or inputs. Settings are compared with the stored
+recipe. The content behind them (data, users' functions, the base model) is compared by the digests in `run.json`. A
+folder of version 0.1 has none, and takes those of the inputs that it is next run with.
+"""
+
+import re
+from typing import Any
+
+from anabranch.core.progress import log
+from anabranch.core.settings import INCIDENTAL_KEYS, differences
+from anabranch.errors import AnabranchError
+from anabranch.recipes.inputs import FUNCTION_KEYS, Digests, Inputs
+from anabranch.recipes.recipe import Recipe
+from anabranch.recipes.toml import resolved
+from anabranch.storage import checkpoints
+from anabranch.storage.run_folder import BASE, RunFolder
+from anabranch.training.settings import Stage
+
+_USERS_FUNCTION = re.compile(r"\.py:|<function ")
+
+
+class Resume:
+    """A folder as it is now, set against a recipe. Making one refuses settings that the folder cannot take."""
+
+    def __init__(self, folder: RunFolder, recipe: Recipe) -> None:
+        folder.check_own()
+        self._folder = folder
+        self._recipe = recipe
+        self._stored = folder.recipe()
+        self._state = folder.state() if self._stored else {}
+        self._evaluated = folder.results().keys()
+        self._begun = {each["name"]: each for each in self._stored.get("stage", []) if self._has_begun(each["name"])}
+        """The stored settings of the stages that have left a model or a checkpoint."""
+        self.lengthened = self._find_lengthened()
+        """The last stage that has begun, if the recipe gives it another length that its checkpoint can reach."""
+        self._has_work = bool(self._begun) or any(folder.path.glob("evals/*/*traces.jsonl*"))
+        self._unfinished = next((stage.name for stage in recipe.stage if not self._is_finished(stage.name)), None)
+        if self._stored and self._has_work:
+            self._refuse(self._changed_settings())
+
+    def check_inputs(self, inputs: Inputs) -> None:
+        """Refuse inputs that differ from those of finished work. An unfinished stage may go on with changed ones."""
+        stored_model = self._state.get("model")
+        if stored_model and (self._begun or (self._has_work and self._recipe.model.name)):
+            self._refuse([f"base model ({key})" for key in differences(stored_model, inputs.model_digests())])
+        stored = self._state.get("stages", {})
+        # A file may hold a finished stage's function beside the one that crashed, and mending it changes both.
+        mendable = _function_files(stored.get(self._unfinished, {}))
+        for stage in self._recipe.stage:
+            if stage.name in stored and self.is_trained(stage.name):
+                old, new = stored[stage.name], inputs.stage_digests(stage)
+                changed = [key for key in differences(old, new) if not _is_mended(key, old, mendable)]
+                self._refuse([f"stage.{stage.name}.{key} (its content has changed)" for key in changed])
+
+    def check_tokenizer(self, learnt: str) -> None:
+        """A model from scratch learns its tokenizer anew until its first stage ends, and a checkpoint must fit that."""
+        if self._begun and self._state.get("tokenizer", learnt) != learnt:
+            self._refuse(["tokenizer (the data that it learns from has changed)"])
+
+    def has_reached(self, last: str, inputs: Inputs) -> bool:
+        """Whether nothing is left to do up to the evaluation of a stage, or of `base`."""
+        if not self._stored or self.lengthened or not (last == BASE or self._folder.model.exists()):
+            return False
+        self.check_inputs(inputs)
+        stages = [] if last == BASE else self._recipe.stage
+        return all(is_evaluated(self._folder, inputs, stage) for stage in (None, *stages))
+
+    def record_inputs(self, inputs: Inputs) -> None:
+        """Store the digests of all that has begun. Call it once `check_inputs` has passed and the run has begun."""
+        folder = self._folder
+        folder.update_state(model=inputs.model_digests())
+        for stage in self._recipe.stage:
+            if stage.name in self._begun:
+                record_stage(folder, inputs, stage)
+        for name, after in {BASE: None, **{stage.name: stage for stage in self._recipe.stage}}.items():
+            if name in self._evaluated and name not in self._state.get("evaluations", {}):
+                record_evaluation(folder, inputs, after)
+
+    def _has_begun(self, stage: str) -> bool:
+        return self._folder.is_trained(stage) or bool(checkpoints.steps_in(self._folder.checkpoints(stage)))
+
+    def is_trained(self, stage: str) -> bool:
+        return self._folder.is_trained(stage) and not (self.lengthened and self.lengthened.name == stage)
+
+    def _is_finished(self, stage: str) -> bool:
+        return self.is_trained(stage) and (stage in self._evaluated or not self._recipe.evaluation.data)
+
+    def _find_lengthened(self) -> Stage | None:
+        last = next(reversed(self._begun), None)
+        stage = next((each for each in self._recipe.stage if each.name == last), None)
+        saved = checkpoints.steps_in(self._folder.checkpoints(stage.name)) if stage else []
+        if stage is None or not saved:
+            return None
+        old = self._begun[stage.name]
+        if not stage.steps:
+            return stage if "steps" not in old and (stage.epochs or 1) > old.get("epochs", 1) else None
+        fewest = saved[-1]
+        if self._folder.is_trained(stage.name):
+            fewest = self._folder.steps_logged().get(stage.name, 0) + 1
+        return stage if stage.steps != old.get("steps") and stage.steps >= fewest else None
+
+    def _changed_settings(self) -> list[str]:
+        old = self._stored | {"stage": self._begun}
+
+        def differing(defaults: bool) -> list[str]:
+            new = resolved(self._recipe, defaults=defaults)
+            stages = {stage["name"]: stage for stage in new["stage"][: len(self._begun)]}
+            return differences(old, new | {"stage": stages})
+
+        # A key that an earlier release did not have is no change while it keeps its default.
+        beyond_defaults = differing(defaults=False)
+        changed = [key for key in differing(defaults=True) if key in beyond_defaults and not self._may_change(key)]
+        in_order = list(self._begun) == [stage.name for stage in self._recipe.stage[: len(self._begun)]]
+        return changed or ([] if in_order else ["order of stages"])
+
+    def _may_change(self, key: str) -> bool:
+        match key.split("."):
+            case ["stage", _]:
+                return False
+            case ["stage", name, "steps" | "epochs"]:
+                return self.lengthened is not None and self.lengthened.name == name
+            case ["stage", name, last] if last in FUNCTION_KEYS:
+                was_users = _USERS_FUNCTION.search(str(self._begun[name].get(last)))
+                return bool(was_users) and name == self._unfinished
+            case ["eval", last] if last in FUNCTION_KEYS:
+                return "model" in self._state  # The digests then tell which evaluations to score again.
+            case parts:
+                return parts[0] in INCIDENTAL_KEYS or parts[-1] in INCIDENTAL_KEYS
+
+    def _refuse(self, changed: list[str]) -> None:
+        if changed:
+            raise AnabranchError(
+                f"{self._folder.path} holds a run with another {', '.join(changed)}. "
+                "Restore that, or choose another --out."
+            )
+
+
+def record_stage(folder: RunFolder, inputs: Inputs, stage: Stage) -> None:
+    """Store the digests of a stage's inputs. Any that differ from those it began with are noted, with the step."""
+    state, new = folder.state(), inputs.stage_digests(stage)
+    stored = state.get("stages", {})
+    old = stored.get(stage.name, new)
+    if folder.is_trained(stage.name):
+        step = folder.steps_logged().get(stage.name, 0) + 1
+    else:
+        step = max(checkpoints.steps_in(folder.checkpoints(stage.name)), default=0) + 1
+    changes = state.get("changes", [])
+    for key in differences(old, new):
+        changes.append({"stage": stage.name, "step": step, "input": key, "from": old.get(key), "to": new.get(key)})
+        earlier = f"It trained up to step {step - 1} with the earlier one, and run.json records that."
+        log.warning(f"The {key} of stage {stage.name} has changed. {earlier if step > 1 else 'It starts again.'}")
+    folder.update_state(stages=stored | {stage.name: new}, changes=changes)
+
+
+def record_evaluation(folder: RunFolder, inputs: Inputs, stage: Stage | None) -> None:
+    stored = folder.state().get("evaluations", {})
+    folder.update_state(evaluations=stored | {stage.name if stage else BASE: inputs.evaluation_digests(stage)})
+
+
+def is_evaluated(folder: RunFolder, inputs: Inputs, stage: Stage | None) -> bool:
+    """Whether the run has the results of this stage, or of `base`, for the problems and functions as they are now."""
+    name, current = stage.name if stage else BASE, inputs.evaluation_digests(stage)
+    return name in folder.results() and folder.state().get("evaluations", {}).get(name, current) == current
+
+
+def _function_files(digests: Digests) -> set[str]:
+    """The digests of a stage's functions, without the names that they have in their files."""
+    return {each.partition(":")[0] for key in FUNCTION_KEYS for each in digests.get(key, "").split()}
+
+
+def _is_mended(key: str, old: dict[str, Any], mendable: set[str]) -> bool:
+    own = _function_files({key: old.get(key, "")})
+    return bool(own) and own <= mendable
