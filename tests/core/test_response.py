@@ -5,7 +5,7 @@ import pytest
 
 from anabranch import AnabranchError, Sampling, Trace, read_traces
 from anabranch.core import scoring
-from anabranch.core.grammar import ALLOW_END, ALLOW_FORK, ALLOW_NEXT, ALLOW_PLAN_END, FREE_STATES, Grammar
+from anabranch.core.grammar import ALLOW_END, ALLOW_FORK, ALLOW_NEXT, ALLOW_PLAN_END, Grammar
 from anabranch.core.graph import Segment
 from anabranch.core.response import ResponseBuilder
 from anabranch.storage import files
@@ -89,7 +89,7 @@ def test_a_fork_needs_a_block_and_room_for_it(settings, may_fork):
     assert response.allowed(response.trunk) == ALLOW_END | ALLOW_FORK * may_fork
 
 
-def test_a_plan_opens_a_path_for_each_item_and_tells_it_its_own():
+def test_a_plan_opens_a_path_for_each_item_and_starts_it_with_a_copy():
     response = start(plan=True, paths=8, fork="always")
     for token in (1, NEXT, 2, 3, NEXT, PLAN_END):
         response.push(response.trunk, token, -1.0)
@@ -141,10 +141,9 @@ def test_any_choices_give_a_well_formed_trace_whose_bans_replay(seed, plan):
     for span in trace.spans:
         assert len(span.paths) == (len(span.plan) or response.sampling.paths) <= response.sampling.paths
         assert bool(span.plan) == response.sampling.plan
-    states = response.grammar.states(trace.ids)
-    assert all(
-        logprob is None for state, logprob in zip(states, trace.logprobs, strict=True) if state not in FREE_STATES
-    )
+    for role, logprob in zip(trace.token_roles, trace.logprobs, strict=True):
+        assert role.part or logprob is None
+    assert all(trace.logprobs[i] is None for i, token in enumerate(trace.ids) if token in (PLAN, PATH, SUMMARY))
     assert scoring.as_sampled(trace).allowed == [bits for bits in trace.logprobs if bits is not None]
 
 

@@ -10,7 +10,8 @@ import tiny
 from anabranch import Problem, Prompt, Sampling
 from anabranch.core import scoring
 from anabranch.model.scratch import learn_tokenizer
-from anabranch.tokenizer.tokenizer import Detokenizer, Tokenizer
+from anabranch.tokenizer.detokenizer import Detokenizer
+from anabranch.tokenizer.tokenizer import Tokenizer
 
 CHAT = (
     "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|stop|>\n{% endfor %}"

@@ -1,10 +1,9 @@
 """The state machine that parses responses and constrains decoding, and the rules that share out a token budget."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from typing import NamedTuple
 
 from anabranch.core.settings import Decoding
 from anabranch.errors import AnabranchError
@@ -17,11 +16,16 @@ PLAN, NEXT, PLAN_END = PLAN_TAGS
 ALL_TAGS = TAGS + PLAN_TAGS
 MIN_PATH_TOKENS = 8
 
-# Which tags and end tokens may come next, as bits. Ordinary tokens always may.
-ALLOW_END, ALLOW_FORK, ALLOW_PATH_END, ALLOW_SUMMARY_END, ALLOW_FORCED = 1, 2, 4, 8, 16
-ALLOW_NEXT, ALLOW_PLAN_END = 32, 64
+# These bits say which tags and end tokens may come next. Ordinary tokens always may.
+ALLOW_END = 1
+ALLOW_FORK = 2
+ALLOW_PATH_END = 4
+ALLOW_SUMMARY_END = 8
+ALLOW_FORCED = 16  # The tags that only the runtime writes.
+ALLOW_NEXT = 32
+ALLOW_PLAN_END = 64
 ALLOW_ALL = 127
-_SAMPLED = {
+_BIT_OF_SAMPLED_TAG = {
     PARALLEL: ALLOW_FORK,
     PATH_END: ALLOW_PATH_END,
     SUMMARY_END: ALLOW_SUMMARY_END,
@@ -31,11 +35,12 @@ _SAMPLED = {
 
 
 class State(Enum):
+    """A place in the grammar. Each value is how an error message describes it."""
+
     MAIN = "in the main chain"
     FORKED = "at the start of a block"
     PLAN = "inside a plan"
     PLANNED = "after a plan"
-    TOLD = "where a path is told its item"
     PATH = "inside a path"
     BETWEEN = "after a path"
     JOINED = "after a block, where its summary belongs"
@@ -56,7 +61,7 @@ NEXT_STATE = {
     (State.SUMMARY, SUMMARY_END): State.MAIN,
 }
 FREE_STATES = frozenset({State.MAIN, State.PLAN, State.PATH, State.SUMMARY})
-"""Where the model writes. In the other states the runtime does."""
+"""The model writes in these states, and the runtime in the others."""
 
 
 class FormatError(AnabranchError):
@@ -65,7 +70,9 @@ class FormatError(AnabranchError):
 
 def tags_for(decoding: Decoding) -> tuple[str, ...]:
     """The tags that a model needs to decode in this way."""
-    return () if decoding.fork == "never" else ALL_TAGS if decoding.plan else TAGS
+    if decoding.fork == "never":
+        return ()
+    return ALL_TAGS if decoding.plan else TAGS
 
 
 def advance(state: State, tag: str) -> State:
@@ -74,33 +81,12 @@ def advance(state: State, tag: str) -> State:
     return NEXT_STATE[state, tag]
 
 
-def walk(tags: Iterable[str | None]) -> list[State]:
-    """The state before each item (None for anything but a tag), and then the last one, which is the main chain."""
-    states = [State.MAIN]
-    for tag in tags:
-        states.append(states[-1] if tag is None else advance(states[-1], tag))
-    if states[-1] is not State.MAIN:
-        raise FormatError(f"ends {states[-1].value}")
-    return states
-
-
-class BlockSpan(NamedTuple):
-    """Where a block lies among a response's tokens."""
-
-    start: int
-    """The index of `<Parallel>`."""
-    paths: tuple[range, ...]
-    """Each with its two tags."""
-    plan: tuple[range, ...] = ()
-    """An item for each path, without tags; empty in a block that has no plan."""
-
-
 @dataclass(frozen=True)
 class Grammar:
     """The ids that carry structure for one tokenizer."""
 
     tags: tuple[int, ...]
-    """In the order of `ALL_TAGS`: none, the paper's six, or all nine."""
+    """The tags' ids, in the order of `ALL_TAGS`. A tokenizer has none, the paper's six, or all nine."""
     ends: tuple[int, ...]
     """The tokens that end a response. Training teaches the first."""
     newline: tuple[int, ...]
@@ -127,90 +113,55 @@ class Grammar:
     @cached_property
     def needs(self) -> dict[int, int]:
         """For each id that can be banned, the bit that allows it."""
-        tags = {token: _SAMPLED.get(tag, ALLOW_FORCED) for token, tag in self.tag_of.items()}
-        return tags | dict.fromkeys(self.ends, ALLOW_END)
+        bits = {token: _BIT_OF_SAMPLED_TAG.get(tag, ALLOW_FORCED) for token, tag in self.tag_of.items()}
+        return bits | dict.fromkeys(self.ends, ALLOW_END)
 
-    def told(self, item: Sequence[int]) -> list[int]:
-        """What the runtime inserts after `<Path>`, so that the path knows which item of the plan is its own."""
+    def item_copy(self, item: Sequence[int]) -> list[int]:
+        """What the runtime inserts after `<Path>`, so that the path knows which item of the plan it is to do."""
         return [*item, *self.newline]
 
-    def states(self, ids: Sequence[int]) -> list[State]:
-        """The state in which each token was written."""
-        states = walk(map(self.tag_of.get, ids))[:-1]
-        for span in self.spans(ids) if self.can_plan else ():
-            for item, path in zip(span.plan, span.paths, strict=False):
-                length = len(self.told(item))
-                states[path.start + 1 : path.start + 1 + length] = [State.TOLD] * length
-        return states
-
-    def spans(self, ids: Sequence[int]) -> list[BlockSpan]:
-        spans: list[BlockSpan] = []
-        paths: list[range] = []
-        plan: list[range] = []
-        block_start = opened = 0
-        for i, tag in enumerate(map(self.tag_of.get, ids)):
-            if tag == PARALLEL:
-                block_start, paths, plan = i, [], []
-            elif tag in (NEXT, PLAN_END):
-                plan.append(range(opened + 1, i))
-            elif tag == PATH_END:
-                paths.append(range(opened, i + 1))
-            elif tag == PARALLEL_END:
-                spans.append(BlockSpan(block_start, tuple(paths), tuple(plan)))
-            if tag:
-                opened = i
-        return spans
-
-    def path_budget(self, decoding: Decoding, used: int, width: int) -> int:
-        """Most tokens in each path, with its tags and without its item, once `used` tokens are spent."""
+    def path_budget(self, decoding: Decoding, used: int, paths: int) -> int:
+        """The most tokens in each path, with its tags and without its item, once `used` tokens are spent."""
         left = decoding.max_tokens - used
-        return (left - left // 4 - len(self.join_ids)) // width
+        reserved = left // 4
+        return (left - reserved - len(self.join_ids)) // paths
 
     def plan_budget(self, decoding: Decoding, used: int) -> int:
-        """Most tokens in a plan, its tags included, once `used` tokens up to `<Parallel>` are spent."""
+        """The most tokens in a plan, with its tags, once `used` tokens up to `<Parallel>` are spent."""
         return (decoding.max_tokens - used) // 4
 
     def summary_budget(self, decoding: Decoding, used: int) -> int:
-        """Most tokens in a summary, its closing tag included, once `used` tokens up to `<Summary>` are spent."""
+        """The most tokens in a summary, with its closing tag, once `used` tokens up to `<Summary>` are spent."""
         return (decoding.max_tokens - used) // 2
 
+    def max_plan_items(self, decoding: Decoding, used: int) -> int:
+        """The most items in a plan, once `used` tokens up to `<Parallel>` are spent."""
+        return sum(self._has_room(decoding, used, paths) for paths in range(1, decoding.paths + 1))
+
     def can_fork(self, decoding: Decoding, used: int, blocks: int) -> bool:
-        narrowest = min(decoding.paths, 2) if decoding.plan else decoding.paths
-        return (
-            bool(self.tags)
-            and decoding.fork != "never"
-            and blocks < decoding.max_blocks
-            and self._has_room(decoding, used + 1, narrowest)
-        )
+        if not self.tags or decoding.fork == "never" or blocks >= decoding.max_blocks:
+            return False
+        fewest_paths = min(decoding.paths, 2) if decoding.plan else decoding.paths
+        return self._has_room(decoding, used + 1, fewest_paths)
 
-    def widest(self, decoding: Decoding, used: int) -> int:
-        """Most items in a plan, once `used` tokens up to `<Parallel>` are spent."""
-        return sum(self._has_room(decoding, used, width) for width in range(1, decoding.paths + 1))
+    def _has_room(self, decoding: Decoding, used: int, paths: int) -> bool:
+        if decoding.plan:
+            # Leave room for the longest plan, and for the copies of its items at the start of the paths.
+            used += (decoding.max_tokens - used) // 2 + paths * len(self.newline)
+        return self.path_budget(decoding, used, paths) >= MIN_PATH_TOKENS
 
-    def _has_room(self, decoding: Decoding, used: int, width: int) -> bool:
-        if decoding.plan:  # The longest plan, and its items again at the start of the paths
-            used += (decoding.max_tokens - used) // 2 + width * len(self.newline)
-        return self.path_budget(decoding, used, width) >= MIN_PATH_TOKENS
-
-    def allowed(self, state: State, decoding: Decoding, used: int, blocks: int, spare: int = 0) -> int:
+    def allowed(self, state: State, decoding: Decoding, used: int, blocks: int, items_left: int = 0) -> int:
         """The `ALLOW_` bits for the next token, after `used` tokens and `blocks` blocks.
 
-        `spare` is how many more items the plan that is being written may open.
+        `items_left` is how many more items the plan that is being written may open.
         """
         if state is State.PATH:
             return ALLOW_PATH_END
         if state is State.SUMMARY:
             return ALLOW_SUMMARY_END
         if state is State.PLAN:
-            return ALLOW_PLAN_END | ALLOW_NEXT * (spare > 0)
-        return ALLOW_END * (used >= decoding.min_tokens) | ALLOW_FORK * self.can_fork(decoding, used, blocks)
-
-    def replay(self, ids: Sequence[int], decoding: Decoding) -> list[int]:
-        """The `ALLOW_` bits under which each sampled token of a response was drawn."""
-        bits, blocks, spare = [], 0, 0
-        for used, (token, state) in enumerate(zip(ids, self.states(ids), strict=True)):
-            bits.append(self.allowed(state, decoding, used, blocks, spare))
-            if (tag := self.tag_of.get(token)) == PARALLEL:
-                blocks, spare = blocks + 1, self.widest(decoding, used + 1) - 1
-            spare -= tag == NEXT
+            return (ALLOW_PLAN_END | ALLOW_NEXT) if items_left > 0 else ALLOW_PLAN_END
+        bits = ALLOW_END if used >= decoding.min_tokens else 0
+        if self.can_fork(decoding, used, blocks):
+            bits |= ALLOW_FORK
         return bits

@@ -9,15 +9,14 @@ from typing import Literal, NamedTuple
 
 
 class Segment:
-    """A run of tokens. It may grow until it has children, and it equals only itself."""
+    """A run of tokens, which may grow until it has children. Segments are compared and hashed by identity."""
 
     __slots__ = ("__weakref__", "ancestors", "ids", "start")
 
     def __init__(self, ids: Iterable[int], parents: Sequence["Segment"] = ()) -> None:
         self.ids = list(ids)
-        self.ancestors: tuple[Segment, ...] = tuple(
-            dict.fromkeys(seen for parent in parents for seen in (*parent.ancestors, parent))
-        )
+        lineage = [segment for parent in parents for segment in (*parent.ancestors, parent)]
+        self.ancestors: tuple[Segment, ...] = tuple(dict.fromkeys(lineage))
         self.start: int = max((parent.start + len(parent.ids) for parent in parents), default=0)
 
 
@@ -30,7 +29,10 @@ class SegmentSlice(NamedTuple):
 
 
 def join(paths: Sequence[Segment], how: Literal["merge", "reencode"]) -> Segment:
-    """The segment that follows a block's paths."""
+    """The segment that follows a block's paths.
+
+    Under `merge` it sees every path. Under `reencode` it continues the first path, and starts with copies of the rest.
+    """
     if how == "merge":
         return Segment((), paths)
     return Segment((token for path in paths[1:] for token in path.ids), paths[:1])
@@ -38,4 +40,7 @@ def join(paths: Sequence[Segment], how: Literal["merge", "reencode"]) -> Segment
 
 def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
     """How many leading items two sequences have in common."""
-    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+    for index, (left, right) in enumerate(zip(one, other, strict=False)):
+        if left != right:
+            return index
+    return min(len(one), len(other))

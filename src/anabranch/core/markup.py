@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from itertools import accumulate
 from typing import NamedTuple
 
-from anabranch.core.grammar import ALL_TAGS, FREE_STATES, NEXT, PLAN, PLAN_END, TAGS, FormatError, State, walk
+from anabranch.core.grammar import ALL_TAGS, FREE_STATES, NEXT, PLAN, PLAN_END, TAGS, FormatError, State, advance
 from anabranch.core.settings import MAX_PATHS
 
 TAG_PATTERN = re.compile(f"({'|'.join(TAGS)})")
@@ -18,11 +19,11 @@ class Block(NamedTuple):
     paths: tuple[str, ...]
     summary: str
     plan: tuple[str, ...] = ()
-    """Each path's item, where the block has a plan. `paths` leaves out the copy that a path starts with."""
+    """Each path's item, if the block has a plan. A path starts with a copy of its item, which `paths` leaves out."""
 
 
 def passes_stack_check(text: str) -> bool:
-    """Parallel-R1's Algorithm 1: every tag is closed, in order. `parse` demands more."""
+    """Whether every tag is closed in order, which is Parallel-R1's Algorithm 1. `parse` is stricter."""
     unclosed: list[str] = []
     for tag in TAG_PATTERN.findall(text):
         if not tag.startswith("</"):
@@ -38,10 +39,13 @@ def parse(text: str, *, plans: bool = False) -> list[str | Block]:
     Without `plans`, a plan's tags are ordinary text, as they are to a model with the paper's six.
     """
     pieces = (ALL_TAGS_PATTERN if plans else TAG_PATTERN).split(text)
+    states = list(accumulate(pieces[1::2], advance, initial=State.MAIN))
+    if states[-1] is not State.MAIN:
+        raise FormatError(f"ends {states[-1].value}")
     parts: list[str | Block] = []
     paths: list[str] = []
     plan: list[str] = []
-    for state, prose in zip(walk(pieces[1::2]), pieces[::2], strict=True):
+    for state, prose in zip(states, pieces[::2], strict=True):
         if state not in FREE_STATES and prose.strip():
             raise FormatError(_UNWANTED_PLAN if PLAN in prose else "prose between structural tags")
         if state is State.MAIN and prose:
@@ -57,8 +61,8 @@ def parse(text: str, *, plans: bool = False) -> list[str | Block]:
 
 
 def parse_demonstration(text: str, *, plans: bool) -> list[str | Block]:
-    """`parse`, for text from elsewhere, which may set a plan's items on lines of their own."""
-    return [part if isinstance(part, str) else _tidy(part) for part in parse(text, plans=plans)]
+    """Parse text from elsewhere, such as a teacher's, which may put whitespace around a plan's items."""
+    return [part if isinstance(part, str) else _strip_items(part) for part in parse(text, plans=plans)]
 
 
 def check_plans(parts: Iterable[str | Block], expected: bool) -> None:
@@ -67,7 +71,7 @@ def check_plans(parts: Iterable[str | Block], expected: bool) -> None:
 
 
 def render(parts: Iterable[str | Block], *, told: bool = True) -> str:
-    """The text that the runtime would have written. Without `told`, paths do not start with their items."""
+    """The text that the runtime would have written. Without `told`, paths lack the copies of their items."""
     return "".join(part if isinstance(part, str) else _render_block(part, told) for part in parts)
 
 
@@ -79,7 +83,8 @@ def rename_tags(text: str, names: Mapping[str, str]) -> str:
 
 def for_grading(text: str, prefill: str | None, tag_names: Mapping[str, str] | None) -> str:
     """A response as the grader must see it: with what its template opened, and with the usual names for its tags."""
-    return rename_tags((prefill or "") + text, {own: usual for usual, own in (tag_names or {}).items()})
+    usual_names = {renamed: usual for usual, renamed in (tag_names or {}).items()}
+    return rename_tags((prefill or "") + text, usual_names)
 
 
 def _block(paths: list[str], summary: str, plan: list[str]) -> Block:
@@ -87,17 +92,20 @@ def _block(paths: list[str], summary: str, plan: list[str]) -> Block:
         raise FormatError(f"more than {MAX_PATHS} paths in a block")
     if plan and len(plan) != len(paths):
         raise FormatError("a plan without one item for each path")
-    own = (path.removeprefix(f"{item}\n") for item, path in zip(plan, paths, strict=False))
-    return Block(tuple(own if plan else paths), summary, tuple(plan))
+    if plan:
+        paths = [path.removeprefix(f"{item}\n") for item, path in zip(plan, paths, strict=True)]
+    return Block(tuple(paths), summary, tuple(plan))
 
 
-def _tidy(block: Block) -> Block:
+def _strip_items(block: Block) -> Block:
     plan = [item.strip() for item in block.plan]
     return block if tuple(plan) == block.plan else _block(list(block.paths), block.summary, plan)
 
 
 def _render_block(block: Block, told: bool) -> str:
     plan = f"{PLAN}{NEXT.join(block.plan)}{PLAN_END}" if block.plan else ""
-    starts = [f"{item}\n" for item in block.plan] if plan and told else [""] * len(block.paths)
-    paths = "".join(f"<Path>{start}{path}</Path>" for start, path in zip(starts, block.paths, strict=True))
+    texts = list(block.paths)
+    if block.plan and told:
+        texts = [f"{item}\n{text}" for item, text in zip(block.plan, texts, strict=True)]
+    paths = "".join(f"<Path>{text}</Path>" for text in texts)
     return f"<Parallel>{plan}{paths}</Parallel>\n<Summary>{block.summary}</Summary>"

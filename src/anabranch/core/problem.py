@@ -17,8 +17,8 @@ class Problem:
     response: str | None = None
     """A demonstration to imitate."""
     messages: tuple[Mapping[str, str], ...] | None = None
-    """The row's own prompt, untouched, where it differs from `text`. The `as-is` and `raw` prompts send this."""
+    """The prompt as the row gives it, where that differs from `text`. The `as-is` and `raw` prompts send this."""
     benchmark: str | None = None
-    """The row's `data_source`. Evaluations report each apart."""
+    """The row's `data_source`. An evaluation reports each benchmark separately."""
     extra: Mapping[str, Any] = field(default_factory=dict)
     """The row's other columns."""

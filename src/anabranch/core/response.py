@@ -31,10 +31,10 @@ class Branch:
 
 
 class ResponseBuilder:
-    """Takes one sampled token at a time for any open branch, until none is open.
+    """Builds a response from one sampled token at a time, on any open branch, until no branch is open.
 
-    `prefix` is the prompt without its last token, which starts the response's own first segment. That way every
-    logit that a response needs comes from a segment that it does not share.
+    `prefix` is the prompt without its last token. That token starts the response's first segment, so that every logit
+    that a response needs comes from a segment that it shares with no other.
     """
 
     def __init__(self, prefix: Segment, last_prompt_id: int, grammar: Grammar, sampling: Sampling) -> None:
@@ -42,22 +42,25 @@ class ResponseBuilder:
         self.sampling = sampling
         self.trunk = Branch(Segment([last_prompt_id], [prefix]), State.MAIN, sampling.max_tokens)
         self.segments = [prefix, self.trunk.segment]
-        """Those that later tokens will see, parents first."""
+        """The segments that later tokens will see, parents first."""
         self.open = [self.trunk]
         self.paths: list[Branch] = []
         self.blocks = 0
         self._items: list[list[int]] = []
-        """Those of the block's plan that are complete."""
-        self._item_start = self._widest = 0
+        """The finished items of the latest block's plan."""
+        self._item_start = 0
+        self._max_items = 0
         self.finish: Literal["stop", "length"] = "stop"
         if sampling.fork == "always":
             self.push(self.trunk, grammar.id_of(PARALLEL), None)
 
     def allowed(self, branch: Branch) -> int:
-        spare = self._widest - 1 - len(self._items)
-        return self.grammar.allowed(branch.state, self.sampling, len(self.trunk.ids), self.blocks, spare)
+        """The `ALLOW_` bits for the branch's next token."""
+        items_left = self._max_items - 1 - len(self._items)
+        return self.grammar.allowed(branch.state, self.sampling, len(self.trunk.ids), self.blocks, items_left)
 
     def push(self, branch: Branch, token: int, logprob: float | None) -> None:
+        """Write a token, and then whatever the runtime forces after it. A forced token has no `logprob`."""
         branch.write(token, logprob)
         tag = self.grammar.tag_of.get(token)
         if tag in (NEXT, PLAN_END):
@@ -66,7 +69,7 @@ class ResponseBuilder:
         if tag == PARALLEL:
             self._open_block()
         elif tag == PLAN_END:
-            self._fork([self.grammar.told(item) for item in self._items])
+            self._fork([self.grammar.item_copy(item) for item in self._items])
         elif tag == PATH_END:
             self.open.remove(branch)
             if not self.open:
@@ -75,13 +78,15 @@ class ResponseBuilder:
             self.open = []
         else:
             if tag == SUMMARY_END:
-                branch.state, branch.limit = State.MAIN, self.sampling.max_tokens
+                branch.state = State.MAIN
+                branch.limit = self.sampling.max_tokens
             self._keep_to_budget(branch)
 
     def _keep_to_budget(self, branch: Branch) -> None:
         if branch.state is State.MAIN:
             if len(branch.ids) >= branch.limit:
-                self.open, self.finish = [], "length"
+                self.open = []
+                self.finish = "length"
         elif len(branch.ids) + 1 >= branch.limit:
             self.push(branch, self.grammar.id_of(_CLOSING_TAGS[branch.state]), None)
 
@@ -89,20 +94,22 @@ class ResponseBuilder:
         trunk = self.trunk
         self.blocks += 1
         if not self.sampling.plan:
-            self._fork([[]] * self.sampling.paths)
+            self._fork([[] for _ in range(self.sampling.paths)])
             return
-        self._widest = self.grammar.widest(self.sampling, len(trunk.ids))
+        self._max_items = self.grammar.max_plan_items(self.sampling, len(trunk.ids))
         trunk.state = State.PLAN
         trunk.limit = len(trunk.ids) + self.grammar.plan_budget(self.sampling, len(trunk.ids))
         trunk.write(self.grammar.id_of(PLAN))
-        self._items, self._item_start = [], len(trunk.ids)
+        self._items = []
+        self._item_start = len(trunk.ids)
 
-    def _fork(self, starts: list[list[int]]) -> None:
-        """Open a path for each entry, which holds the tokens that follow its tag."""
-        share = self.grammar.path_budget(self.sampling, len(self.trunk.ids) + sum(map(len, starts)), len(starts))
-        for number, start in enumerate(starts, 1):
-            path = Branch(Segment((), [self.trunk.segment]), State.PATH, len(start) + share, path=number)
-            for token in (self.grammar.id_of(PATH), *start):
+    def _fork(self, item_copies: list[list[int]]) -> None:
+        """Open a path for each entry, which holds the tokens to force after `<Path>`."""
+        used = len(self.trunk.ids) + sum(map(len, item_copies))
+        budget = self.grammar.path_budget(self.sampling, used, len(item_copies))
+        for number, item_copy in enumerate(item_copies, 1):
+            path = Branch(Segment((), [self.trunk.segment]), State.PATH, len(item_copy) + budget, path=number)
+            for token in (self.grammar.id_of(PATH), *item_copy):
                 path.write(token)
             self.paths.append(path)
             self.segments.append(path.segment)
@@ -119,5 +126,6 @@ class ResponseBuilder:
             trunk.write(token)
         trunk.state = State.SUMMARY
         trunk.limit = len(trunk.ids) + self.grammar.summary_budget(self.sampling, len(trunk.ids))
-        self.open, self.paths = [trunk], []
+        self.open = [trunk]
+        self.paths = []
         self._keep_to_budget(trunk)

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 
 from anabranch.core import graph
-from anabranch.core.grammar import ALLOW_ALL
+from anabranch.core.grammar import ALLOW_ALL, State
 from anabranch.core.graph import Segment
+from anabranch.core.structure import BlockSpan
 from anabranch.core.trace import Trace
+
+_STATE_IN = {"main": State.MAIN, "plan": State.PLAN, "path": State.PATH, "summary": State.SUMMARY, None: State.JOINED}
 
 
 @dataclass(frozen=True)
@@ -18,9 +21,10 @@ class Example:
     """The prompt without its last token. Examples that are packed together share it."""
     body: list[Segment]
     predictors: list[int]
-    """Which of the body's tokens, counted through its segments in order, predicts the label."""
+    """The row whose logits predict each label. The rows are the tokens of the body's segments, laid end to end."""
     labels: list[int]
     allowed: list[int]
+    """The `ALLOW_` bits under which each label is scored."""
     temperature: float
 
     @property
@@ -30,59 +34,90 @@ class Example:
 
 def as_sampled(trace: Trace, *, flat: bool = False) -> Example:
     """Score the sampled tokens under the bans and the temperature that they were drawn with."""
-    scored, allowed = _unforced(trace), trace.grammar.replay(trace.ids, trace.sampling)
-    return _example(trace, flat, scored, [allowed[i] for i in scored], trace.sampling.temperature or 1.0)
+    scored = _sampled_indices(trace)
+    return _example(trace, flat, scored, _replay_bans(trace, scored), trace.sampling.temperature or 1.0)
 
 
 def as_demonstration(trace: Trace, *, flat: bool = False) -> Example:
     """Score at temperature 1 with no bans. A `reencode` model also learns the forced tags, to run on any engine."""
-    scored = list(range(len(trace.ids))) if trace.join == "reencode" else _unforced(trace)
+    scored = list(range(len(trace.ids))) if trace.join == "reencode" else _sampled_indices(trace)
     return _example(trace, flat, scored, [ALLOW_ALL] * len(scored), 1.0)
 
 
 def as_offline(trace: Trace, *, flat: bool = False) -> Example:
     """Score only what the model wrote, at temperature 1 with no bans."""
-    scored = _unforced(trace)
+    scored = _sampled_indices(trace)
     return _example(trace, flat, scored, [ALLOW_ALL] * len(scored), 1.0)
 
 
-def _unforced(trace: Trace) -> list[int]:
+def _sampled_indices(trace: Trace) -> list[int]:
     return [i for i, logprob in enumerate(trace.logprobs) if logprob is not None]
 
 
+def _replay_bans(trace: Trace, indices: list[int]) -> list[int]:
+    """The `ALLOW_` bits under which each of these tokens was sampled."""
+    grammar, sampling, roles = trace.grammar, trace.sampling, trace.token_roles
+    max_items = [grammar.max_plan_items(sampling, span.start + 1) for span in trace.spans if span.plan]
+    allowed = []
+    for index in indices:
+        part, block, path = roles[index]
+        items_left = max_items[block - 1] - path if part == "plan" else 0
+        allowed.append(grammar.allowed(_STATE_IN[part], sampling, index, block, items_left))
+    return allowed
+
+
 def _example(trace: Trace, flat: bool, scored: list[int], allowed: list[int], temperature: float) -> Example:
-    ids = trace.ids
+    spans = [] if flat else trace.spans
     prefix = Segment(trace.prompt_ids[:-1])
+    predictors = _predictors(trace, spans)
+    return Example(
+        name=trace.id,
+        prefix=prefix,
+        body=_body(trace, spans, prefix),
+        predictors=[predictors[index] for index in scored],
+        labels=[trace.ids[index] for index in scored],
+        allowed=allowed,
+        temperature=temperature,
+    )
+
+
+def _body(trace: Trace, spans: list[BlockSpan], prefix: Segment) -> list[Segment]:
+    """The segments that the sampler wrote, from the prompt's last token on."""
     trunk = Segment(trace.prompt_ids[-1:], [prefix])
     body = [trunk]
-    predictors: list[int] = []
-    size = 1
-
-    def write(segment: Segment, stop: int) -> None:
-        """Append the response's next tokens, each predicted by the body's token before it."""
-        nonlocal size
-        tokens = ids[len(predictors) : stop]
-        segment.ids += tokens
-        predictors.extend(range(size - 1, size - 1 + len(tokens)))
-        size += len(tokens)
-
-    for span in [] if flat else trace.spans:
-        write(trunk, span.paths[0].start)
-        paths = [Segment((), [trunk]) for _ in span.paths]
-        for segment, path in zip(paths, span.paths, strict=True):
-            write(segment, path.stop)
+    written = 0
+    for span in spans:
+        trunk.ids += trace.ids[written : span.paths[0].start]
+        paths = [Segment(trace.ids[path.start : path.stop], [trunk]) for path in span.paths]
         trunk = graph.join(paths, trace.join)
         body += [*paths, trunk]
-        if trunk.ids:
-            # What the runtime puts at a later path's start follows the paths before it, which only the trunk sees.
-            copied = span.paths[1].start
-            told = [len(trace.grammar.told(item)) for item in span.plan] or [0] * len(span.paths)
-            for path, length in zip(span.paths, told, strict=True):
-                for at in range(max(path.start, copied + 1), path.start + 1 + length):
-                    predictors[at] = size + at - copied - 1
-            size += len(trunk.ids)
-    write(trunk, len(ids))
+        written = span.paths[-1].stop
+    trunk.ids += trace.ids[written:]
     trunk.ids.pop()  # The last token predicts nothing.
-    return Example(
-        trace.id, prefix, body, [predictors[i] for i in scored], [ids[i] for i in scored], allowed, temperature
-    )
+    return body
+
+
+def _predictors(trace: Trace, spans: list[BlockSpan]) -> list[int]:
+    """For each of the response's tokens, the row of the body that predicts it.
+
+    The body is the prompt's last token and then the response in reading order, so row i predicts token i. (That is
+    wrong for the forced tags around a `merge` block's paths, which are never scored.) A `reencode` join copies all
+    paths but the first onto the trunk, and so shifts the rows that follow.
+    """
+    if trace.join == "merge":
+        return list(range(len(trace.ids)))
+    predictors: list[int] = []
+    shift = 0
+    for span in spans:
+        copied = range(span.paths[0].stop, span.paths[-1].stop)
+        predictors += range(len(predictors) + shift, copied.stop + shift)
+        shift += len(copied)
+        # A demonstration teaches a later path's forced start as flat text, after the paths before it. Only the copy
+        # on the trunk sees those paths. The very first copied token follows path 1, which has no copy.
+        for number in range(1, len(span.paths)):
+            start = span.paths[number].start
+            item_copy = trace.grammar.item_copy(span.plan[number]) if span.plan else []
+            for index in range(max(start, copied.start + 1), start + 1 + len(item_copy)):
+                predictors[index] += len(copied)
+    predictors += range(len(predictors) + shift, len(trace.ids) + shift)
+    return predictors

@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from anabranch.core import markup
-from anabranch.core.grammar import BlockSpan, Grammar
+from anabranch.core.grammar import Grammar
 from anabranch.core.settings import Join, Sampling
+from anabranch.core.structure import BlockSpan, Structure, TokenRole, find_structure
 from anabranch.errors import AnabranchError, check_version
 
 VERSION = 1
@@ -17,7 +18,7 @@ LogprobKind = Literal["tempered", "raw", "narrowed"]
 
 @dataclass(frozen=True)
 class Provenance:
-    """What drew a remote trace."""
+    """The server that sampled a remote trace."""
 
     server: str
     """`vllm`, `sglang` or `llama.cpp`."""
@@ -30,7 +31,7 @@ class Trace:
     """One response to one problem."""
 
     id: str
-    """The problem's."""
+    """The problem's id."""
     sample: int
     problem: str
     answer: str | None
@@ -43,16 +44,16 @@ class Trace:
     logprobs: list[float | None]
     """One for each id, after bans and temperature and before top-k and top-p. None where the runtime forced it.
 
-    A remote trace's are its server's, and `remote.logprobs` says where in sampling they were taken.
+    For a remote trace, these come from the server, and `remote.logprobs` says where in sampling they were taken.
     """
     finish: Literal["stop", "length"]
     grammar: Grammar
     prefill: str = ""
     """A thinking tag that the chat template left open, and so belongs in front of `text`."""
     tag_names: dict[str, str] = field(default_factory=dict)
-    """What the prompt called `think` and `answer`, where it renamed them."""
+    """The names that the prompt gave to the `think` and `answer` tags, if it renamed them."""
     remote: Provenance | None = None
-    """Set where another server drew the response, which is then neither exact nor repeatable."""
+    """This is set if another server sampled the response, which is then neither exact nor repeatable."""
     benchmark: str | None = None
     extracted: str | None = None
     verdict: str | None = None
@@ -68,8 +69,18 @@ class Trace:
         return self.verdict == "correct"
 
     @cached_property
+    def _structure(self) -> Structure:
+        return find_structure(self.grammar, self.ids)
+
+    @property
     def spans(self) -> list[BlockSpan]:
-        return self.grammar.spans(self.ids)
+        """Where each block lies among `ids`."""
+        return self._structure.spans
+
+    @property
+    def token_roles(self) -> list[TokenRole]:
+        """For each of `ids`, the part, block and path that it belongs to."""
+        return self._structure.roles
 
     @property
     def parts(self) -> list[str | markup.Block]:
@@ -86,8 +97,12 @@ class Trace:
 
     @property
     def critical_tokens(self) -> int:
-        """The tokens that must come one after another: of each block's paths only the longest counts."""
-        return len(self.ids) - sum(sum(map(len, span.paths)) - max(map(len, span.paths)) for span in self.spans)
+        """How many tokens must be written one after another. Of each block's paths, only the longest counts."""
+        critical = len(self.ids)
+        for span in self.spans:
+            lengths = [len(path) for path in span.paths]
+            critical -= sum(lengths) - max(lengths)
+        return critical
 
     def to_row(self) -> dict[str, Any]:
         """The trace as a line of a traces file."""
@@ -108,7 +123,8 @@ class Trace:
             stored = {each.name: row[each.name] for each in fields(cls) if each.name in row}
             stored["sampling"] = Sampling.parse(row["sampling"], "sampling")
             stored["grammar"] = Grammar(**{name: tuple(ids) for name, ids in row["grammar"].items()})
-            if remote := row.get("remote"):
+            remote = row.get("remote")
+            if remote:
                 stored["remote"] = Provenance(remote["server"], remote["logprobs"])
             return cls(**stored)
         except (KeyError, TypeError) as error:

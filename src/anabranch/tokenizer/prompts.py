@@ -6,7 +6,7 @@ from anabranch.core.markup import rename_tags
 from anabranch.core.problem import Problem
 from anabranch.core.settings import Prompt
 
-_UNTOUCHED = ("as-is", "raw")
+_WITHOUT_INSTRUCTION = ("as-is", "raw")
 _ENDING = 'Put the result on a last line that begins with "Final Answer:".'
 
 TEMPLATES = {
@@ -37,29 +37,34 @@ TEMPLATES = {
 }
 
 
-def messages(problem: Problem, prompt: Prompt, as_text: Callable[[str], str]) -> list[dict[str, str]]:
-    """`as_text` keeps the problem's own words from being read as tags or control tokens."""
-    own = problem.messages if prompt.template in _UNTOUCHED else None
-    return conversation(own or [{"role": "user", "content": problem.text}], prompt, as_text, as_text)
+def messages(problem: Problem, prompt: Prompt, escape: Callable[[str], str]) -> list[dict[str, str]]:
+    """The chat for one problem. `escape` keeps the problem's text from being read as tags or control tokens."""
+    if prompt.template in _WITHOUT_INSTRUCTION and problem.messages:
+        return conversation(problem.messages, prompt, escape, escape)
+    return conversation([{"role": "user", "content": problem.text}], prompt, escape, escape)
 
 
 def conversation(
     turns: Iterable[Mapping[str, str]],
     prompt: Prompt,
-    as_text: Callable[[str], str],
-    as_response: Callable[[str], str],
+    escape: Callable[[str], str],
+    escape_response: Callable[[str], str],
 ) -> list[dict[str, str]]:
-    """Every user's turn gets the instruction, so an earlier exchange reads as it did when it was answered.
+    """Put the instruction around every user turn, so that an earlier exchange reads as it did when it was answered.
 
-    `as_response` is `as_text` for the assistant's turns, which keep their tags.
+    The assistant's turns go through `escape_response`, which lets them keep their tags.
     """
     chat = [dict(turn) for turn in turns]
-    if prompt.template not in _UNTOUCHED:
+    if prompt.template not in _WITHOUT_INSTRUCTION:
         built_in = TEMPLATES.get(prompt.template)
         template = rename_tags(built_in, prompt.tag_names) if built_in else prompt.template
         for turn in chat:
-            text = (as_response if turn["role"] == "assistant" else as_text)(turn["content"])
-            turn["content"] = template.replace("{problem}", text) if turn["role"] == "user" else text
+            if turn["role"] == "user":
+                turn["content"] = template.replace("{problem}", escape(turn["content"]))
+            elif turn["role"] == "assistant":
+                turn["content"] = escape_response(turn["content"])
+            else:
+                turn["content"] = escape(turn["content"])
     if prompt.system is not None and prompt.template != "raw" and chat[0]["role"] != "system":
         chat.insert(0, {"role": "system", "content": prompt.system})
     return chat
