@@ -9,7 +9,7 @@ from anabranch import EngineSettings
 from anabranch.core.grammar import FormatError, Grammar
 from anabranch.core.structure import BlockSpan, Walker, find_structure
 from anabranch.engine.engine import Engine
-from anabranch.engine.stream import ReadingOrder, Watched, pieces
+from anabranch.engine.stream import ReadingOrder, pieces
 
 PARALLEL, PARALLEL_END, PATH, PATH_END, SUMMARY, SUMMARY_END, PLAN, NEXT, PLAN_END = TAGS = tuple(range(10, 19))
 END, NEWLINE, WORD = 9, 8, 1
@@ -70,8 +70,9 @@ def test_a_tag_out_of_place_is_refused():
 def test_a_traces_roles_are_those_of_its_streamed_pieces(sampling):
     model = tiny.model(plan="plan" in sampling)
     steps = []
-    sampler = Watched(Engine(model, EngineSettings(pool_tokens=5000)), steps.append)
-    traces = dict(sampler.sample(tiny.requests(model, count=2, **sampling)))
+    engine = Engine(model, EngineSettings(pool_tokens=5000))
+    engine.watch = steps.append
+    traces = dict(engine.sample(tiny.requests(model, count=2, **sampling)))
     assert max(len(trace.spans) for trace in traces.values()) > 1
     for request, trace in traces.items():
         tokens = [token for step in steps for token in step.get(request, ())]

@@ -1,9 +1,12 @@
-"""The compiled and the lean CPU paths against their plain twins."""
+"""The CPU's kernels against their plain twins."""
 
 import copy
 import gc
+import shutil
+import sys
 import weakref
 from functools import cache
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -16,14 +19,21 @@ from anabranch.core import scoring
 from anabranch.engine.engine import Engine
 from anabranch.engine.sampler import _narrow
 from anabranch.kernels import attention, check
-from anabranch.kernels.attention import Heads, PlainAttention
 from anabranch.kernels.cpu import attention as cpu_attention
 from anabranch.kernels.cpu import build, ops, training_layers
 from anabranch.kernels.cpu.attention import CpuAttention
+from anabranch.kernels.interface import Heads
+from anabranch.kernels.plain import PlainAttention
 from anabranch.model import inference
 from anabranch.training import packing
 
-pytestmark = pytest.mark.skipif(not ops.available(), reason="there is no C compiler with OpenMP")
+# Asking `ops.available()` here would skip these tests just when a kernel is wrong or does not compile.
+pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="there is no C compiler")
+
+
+def test_the_kernels_pass_their_checks_and_so_do_not_fall_back():
+    assert ops.available()
+    assert cpu_attention.available(Heads(4, 2, 8, torch.float32, torch.device("cpu")))
 
 
 @pytest.fixture(params=[1, 3])
@@ -45,8 +55,8 @@ def test_products_of_any_shape_and_layout(shape, threads):
             added = ops.product(left, right, torch.ones(rows, columns), add=True)
             torch.testing.assert_close(added, left @ right + 1, atol=1e-3, rtol=0)
     gate, up, states = nn.Linear(inner, columns), nn.Linear(inner, columns, bias=False), torch.randn(rows, inner)
-    torch.testing.assert_close(ops.Linear(gate, up)(states), torch.cat([gate(states), up(states)], 1))
-    torch.testing.assert_close(ops.Linear(up, gate=gate)(states), F.silu(gate(states)) * up(states))
+    torch.testing.assert_close(ops.PanelLinear(gate, up)(states), torch.cat([gate(states), up(states)], 1))
+    torch.testing.assert_close(ops.PanelLinear(up, gate=gate)(states), F.silu(gate(states)) * up(states))
 
 
 @torch.no_grad()
@@ -54,7 +64,7 @@ def test_the_gate_is_right_far_from_zero():
     gate, up = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
     gate.weight.fill_(1), up.weight.fill_(1)
     states = torch.linspace(-200, 200, 4001)[:, None]
-    torch.testing.assert_close(ops.Linear(up, gate=gate)(states), F.silu(states) * states, atol=1e-25, rtol=2e-6)
+    torch.testing.assert_close(ops.PanelLinear(up, gate=gate)(states), F.silu(states) * states, atol=1e-25, rtol=2e-6)
 
 
 @pytest.mark.parametrize("decoding", [False, True])
@@ -74,24 +84,30 @@ def test_attention_in_place_equals_the_dense_mask(shape, decoding, threads):
         ("granite", {"residual_multiplier": 0.9}, [False, False]),
         ("smollm3", {"no_rope_layers": [1, 0]}, [True, False]),
         ("gemma", {}, [False, False]),
-        ("llama", {"head_dim": 6}, [False, False]),
     ],
 )
-def test_only_layers_of_llamas_form_are_fused_and_every_kernel_draws_the_same(kind, changes, fuses):
+def test_only_layers_of_llamas_form_are_fused_and_every_kernel_draws_the_same(kind, changes, fuses, monkeypatch):
+    monkeypatch.setattr(inference, "_SMALLEST_PACKED", 0)  # Or no layer of so small a model would be packed.
     model = tiny.model(kind, **changes)
     with torch.no_grad():
         for each in model.network.parameters():
             each.add_(0.3 * torch.randn_like(each) * (each.ndim == 1))
-    layers = inference.prepare_for_inference(
-        model.network, inference.usable(model.network, "compiled")
-    ).transformer.model.layers
+    layers = inference.prepare_for_inference(model.network, "compiled").transformer.model.layers
     assert ["forward" in vars(layer) for layer in layers] == fuses
+    assert inference.prepare_for_inference(model.network, "packed").output._packed is not None
     asked = tiny.requests(model, 2, 2, fork="always", paths=3, max_tokens=60)
     plain = tiny.sample(model, asked, kernel="plain")
     for kernel in ("packed", "compiled"):
+        assert inference.usable(model.network, kernel) == kernel
         for found, expected in zip(tiny.sample(model, asked, kernel=kernel), plain, strict=True):
             assert found.ids == expected.ids
             torch.testing.assert_close(tiny.sampled_logprobs(found), tiny.sampled_logprobs(expected), atol=1e-4, rtol=0)
+
+
+def test_heads_that_do_not_fill_whole_vectors_take_the_plain_kernel():
+    model = tiny.model(head_dim=6)
+    assert inference.usable(model.network, "compiled") == "plain"
+    assert not cpu_attention.available(model.network.heads)
 
 
 @pytest.fixture
@@ -125,14 +141,14 @@ def test_a_kernel_that_is_wrong_is_not_trusted(capsys):
 
 @pytest.mark.parametrize("checkpoint", [False, True])
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
-def test_lean_layers_give_the_plain_gradient_and_keep_less(kind, checkpoint, monkeypatch):
+def test_the_training_layers_give_the_plain_gradients_and_save_fewer_activations(kind, checkpoint, monkeypatch):
     plain = tiny.model(kind, intermediate_size=96)
     examples = [scoring.as_sampled(trace) for trace in tiny.sample(plain, tiny.requests(plain, fork="always"))]
-    monkeypatch.setattr(training_layers, "_NARROWEST", 0)
-    slim = copy.deepcopy(plain)
-    training_layers.install(slim.network.transformer)
-    slim = copy.deepcopy(slim)  # A copy must compute with its own weights.
-    slim.network.checkpoint_activations(checkpoint)
+    monkeypatch.setattr(training_layers, "_MIN_HIDDEN_SIZE", 0)
+    fast = copy.deepcopy(plain)
+    training_layers.install(fast.network.transformer)
+    fast = copy.deepcopy(fast)  # A copy must compute with its own weights.
+    fast.network.checkpoint_activations(checkpoint)
 
     def gradient(model):
         kept = {}
@@ -144,19 +160,22 @@ def test_lean_layers_give_the_plain_gradient_and_keep_less(kind, checkpoint, mon
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             scores = model.network(*packing.pack(examples, torch.device("cpu")), model.bans)
         scores.sum().backward()
-        return tiny.gradient(model), sum(kept.values())
+        return {name: parameter.grad for name, parameter in model.network.named_parameters()}, sum(kept.values())
 
     expected, more = gradient(plain)
-    monkeypatch.setattr(training_layers, "_FEWEST_PRODUCTS", 0)
+    monkeypatch.setattr(training_layers, "_MIN_MULTIPLICATIONS", 0)
     monkeypatch.setattr(training_layers, "_outruns_blas", lambda: True)
-    found, less = gradient(slim)
-    assert (found - expected).norm() < 1e-5 * expected.norm() and less < 0.75 * more
+    monkeypatch.setattr(ops, "product", Mock(wraps=ops.product))
+    found, less = gradient(fast)
+    assert ops.product.call_count > 20 and less < 0.75 * more
+    for name, plain_gradient in expected.items():
+        assert (found[name] - plain_gradient).norm() < 1e-5 * plain_gradient.norm(), name
 
 
 @pytest.mark.parametrize("shape", [(2, 2, 8), (6, 2, 24), (7, 1, 64)])
-@pytest.mark.parametrize("kernel", ["compiled", "tiles", "long tiles", "tiles without sums"])
+@pytest.mark.parametrize("kernel", ["compiled", "tiles", "long tiles", "tiles without logsumexp"])
 def test_training_attention_equals_the_dense_mask_on_random_graphs(kernel, shape, threads, monkeypatch):
-    monkeypatch.setattr(attention, "_has_sums", lambda query: kernel != "tiles without sums")
+    monkeypatch.setattr(attention, "_returns_logsumexp", lambda query: kernel != "tiles without logsumexp")
     monkeypatch.setattr(attention, "_SMALL_PLAN_PAIRS", 0 if kernel == "long tiles" else 10**9)
     heads = Heads(*shape, torch.float32, torch.device("cpu"))
     slices, keys = tiny.random_batch(shape[0], heads.device)
@@ -179,14 +198,15 @@ def test_the_nucleus_is_that_of_a_full_sort(top_p):
 
 @pytest.mark.parametrize("kernel", ["plain", "compiled"])
 def test_a_released_copy_of_the_weights_does_not_wait_for_the_collector(kernel, monkeypatch):
-    monkeypatch.setattr(training_layers, "_NARROWEST", 0)
+    monkeypatch.setattr(training_layers, "_MIN_HIDDEN_SIZE", 0)
     model = tiny.model("qwen3")
     model.network.checkpoint_activations(True)
     engine = Engine(model, EngineSettings(kernel=kernel, pool_tokens=1000))
+    assert engine.kernel == kernel
     gc.disable()
     try:
         list(engine.sample(tiny.requests(model, 1, 1)))
-        copies = weakref.WeakSet(set(engine._start()[1]._decoder.network.modules()) - set(model.network.modules()))
+        copies = weakref.WeakSet(set(engine._start()[1].network.modules()) - set(model.network.modules()))
         assert len(copies) > 5
         engine.release()
         assert not list(copies)

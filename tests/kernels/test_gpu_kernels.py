@@ -13,8 +13,9 @@ from anabranch.core import scoring
 from anabranch.engine import cuda_graphs
 from anabranch.engine.engine import Engine
 from anabranch.kernels import check
-from anabranch.kernels.attention import Heads, PlainAttention
 from anabranch.kernels.cuda import flex
+from anabranch.kernels.interface import Heads
+from anabranch.kernels.plain import PlainAttention
 from anabranch.model.model import Model
 from anabranch.training import packing
 
@@ -26,7 +27,7 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no CUDA device")
 @pytest.mark.parametrize("seed", range(5))
 def test_the_block_mask_is_the_graphs_rule_and_lists_exactly_the_blocks_in_use(seed):
     slices, keys = tiny.random_batch(seed, DEVICE)
-    mask, visible = flex.block_mask(slices, keys, DEVICE), PlainAttention(slices, keys, DEVICE)._visible
+    mask, visible = flex.block_mask(slices, keys, DEVICE), PlainAttention(slices, keys, DEVICE).visible
     every = torch.arange(mask.shape[-1], device=DEVICE)
     dense = mask.mask_mod(None, None, every[:, None], every[None])
     assert [row.nonzero()[:, 0].tolist() for row in dense[: len(visible)]] == [sorted(row) for row in visible]
@@ -92,14 +93,14 @@ def test_padded_passes_on_fixed_inputs_draw_the_same_and_a_stale_replay_is_caugh
     model = on_device(tiny.model(num_hidden_layers=1, num_key_value_heads=1), torch.float32)
     asked = tiny.requests(model, 1, 3, fork="never", min_tokens=5, max_tokens=5)
     engine = Engine(model, EngineSettings(kernel="plain", pool_tokens=100))
-    decoder = engine._start()[1]._decoder
-    decoder._replayer = cuda_graphs.Replayer(decoder.network, decoder._pool, record)
+    runner = engine._start()[1]
+    runner._replayer = cuda_graphs.Replayer(runner.network, runner._pool, record)
     traces = dict(engine.sample(asked))
     for request, expected in zip(asked, tiny.sample(model, asked, kernel="plain"), strict=True):
         assert traces[request].ids == expected.ids
         assert traces[request].logprobs == pytest.approx(expected.logprobs, abs=1e-4)
     assert ("without CUDA graphs" in capsys.readouterr().err) == warns
-    assert list(decoder._replayer._recorded) == ([] if warns else [4])
+    assert list(runner._replayer._recorded) == ([] if warns else [4])
 
 
 def on_device(model, precision):
@@ -131,7 +132,7 @@ def test_on_a_gpu_no_kernel_falls_back_and_sampler_and_trainer_agree(precision, 
 _COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
-from anabranch.model.kernels.triton_decode import _attend
+from anabranch.kernels.cuda.triton_decode import _attend
 
 types = ["*bf16"] * 3 + ["*i64"] * 3 + ["*fp32"] * 2 + ["fp32", "i32"] + ["constexpr"] * 6
 constants = dict(zip(_attend.arg_names[-6:], (8, 4, 128, 16, 128, 64)))

@@ -1,4 +1,4 @@
-"""Holds a kernel to its plain twin before it is trusted."""
+"""Compares a kernel with its plain twin before the kernel is used."""
 
 from array import array
 from collections.abc import Callable, Sequence
@@ -8,23 +8,23 @@ from torch import Tensor
 
 from anabranch.core.graph import Segment, SegmentSlice
 from anabranch.core.progress import log
-from anabranch.kernels.attention import Attend, Heads, PlainAttention
+from anabranch.kernels.interface import Heads, Keys, MakeAttention
 from anabranch.kernels.kv_pool import KVPool, PoolAttention, gathering
-from anabranch.kernels.tiles import Keys
+from anabranch.kernels.plain import PlainAttention
 
 Pairs = Sequence[tuple[Tensor, Tensor]]
-"""What a kernel gave, and what its twin did."""
+"""Each pair is a kernel's result and its plain twin's."""
 
 
 def random_states(heads: Heads, rows: int) -> list[Tensor]:
     """Queries, keys and values."""
     generator = torch.Generator().manual_seed(rows)
     counts = (heads.queries, heads.groups, heads.groups)
-    drawn = (torch.randn(rows, count, heads.width, generator=generator) for count in counts)
-    return [states.to(heads.device, heads.dtype) for states in drawn]
+    return [torch.randn(rows, n, heads.width, generator=generator).to(heads.device, heads.dtype) for n in counts]
 
 
 def passes(kernel: str, trial: Callable[[], Pairs], precision: torch.dtype) -> bool:
+    """Run the trial. If it fails, warn that the named kernel will not be used."""
     tolerance = 1e-4 if precision == torch.float32 else 3e-2
     try:
         pairs = [(found.float(), expected.float()) for found, expected in trial()]
@@ -34,42 +34,47 @@ def passes(kernel: str, trial: Callable[[], Pairs], precision: torch.dtype) -> b
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Compilers and drivers raise all kinds.
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        first_line = str(error).strip().partition("\n")[0]
+        reason = f"{type(error).__name__}: {first_line[:200]}"
     log.warning(f"Going on more slowly without {kernel} ({reason}).")
     return False
 
 
-def trial_graph(copies: int = 1) -> tuple[list[SegmentSlice], Keys]:
+def _trial_graph(copies: int = 1) -> tuple[list[SegmentSlice], Keys]:
     """A prompt, paths and their join, with lengths on both sides of the kernels' block sizes."""
     prompt = Segment([0] * 140)
     paths = [Segment([0] * length, [prompt]) for length in (1, 150, 33) * copies]
-    keys, rows = {}, 0
+    keys = {}
+    rows = 0
     for segment in (prompt, *paths, Segment([0] * 9, paths)):
-        keys[segment] = array("q", range(rows, rows := rows + len(segment.ids)))
+        keys[segment] = array("q", range(rows, rows + len(segment.ids)))
+        rows += len(segment.ids)
     return [SegmentSlice(segment, 0, len(segment.ids)) for segment in keys], keys
 
 
 def pool_trial(kernel: PoolAttention, heads: Heads, *, decoding: bool = False) -> Pairs:
-    """A pass over the whole graph, or a pass of a few rows after it."""
-    slices, in_order = trial_graph()
-    rows = sum(map(len, in_order.values()))
-    slots = {segment: array("q", (rows - 1 - row for row in own)) for segment, own in in_order.items()}
-    pool, (query, key, value) = KVPool(rows, heads), random_states(heads, rows)
+    """The output of a pass over the whole graph or, with `decoding`, over the last token of each later segment."""
+    slices, rows_of = _trial_graph()
+    size = sum(map(len, rows_of.values()))
+    # The slots run backwards, so that a kernel cannot pass by taking a row's number for its slot.
+    slots = {segment: array("q", (size - 1 - row for row in rows)) for segment, rows in rows_of.items()}
+    pool = KVPool(size, heads)
+    query, key, value = random_states(heads, size)
     expected = gathering(slices, slots, pool, PlainAttention)(0, query, key, value, None)
     if not decoding:
-        return [(kernel(slices, slots, KVPool(rows, heads))(0, query, key, value, None), expected)]
-    last = [in_order[segment][-1] for segment, _, _ in slices[1:]]
+        return [(kernel(slices, slots, KVPool(size, heads))(0, query, key, value, None), expected)]
     tips = [SegmentSlice(segment, stop - 1, stop) for segment, _, stop in slices[1:]]
+    last = [rows_of[tip.segment][-1] for tip in tips]
+    for states in pool[0]:
+        states[[slots[tip.segment][-1] for tip in tips]] = 0  # The kernel must write these itself.
     return [(kernel(tips, slots, pool)(0, query[last], key[last], value[last], None), expected[last])]
 
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def training_trial(
-    kernel: Callable[[Sequence[SegmentSlice], Keys, torch.device], Attend], heads: Heads, copies: int = 1
-) -> Pairs:
-    """The output, and the gradients in queries, keys and values."""
-    slices, keys = trial_graph(copies)
+def training_trial(kernel: MakeAttention, heads: Heads, copies: int = 1) -> Pairs:
+    """The output, and the gradients of the queries, keys and values."""
+    slices, keys = _trial_graph(copies)
     states = [each.requires_grad_() for each in random_states(heads, sum(map(len, keys.values())))]
     results = []
     for attention in (kernel, PlainAttention):

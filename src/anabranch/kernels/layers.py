@@ -14,13 +14,14 @@ _GATED_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
 class Override:
-    """Stands as one module's `forward`, and calls `function(module, ...)`. In a deep copy it calls with the copy.
+    """Replaces one module's `forward` with `function(module, ...)`. A deep copy calls it with the copied module.
 
-    It holds the module weakly. A cycle would keep each dropped copy of the weights until Python next collects.
+    The module is held weakly, since a cycle would keep a dropped copy of the weights until the next garbage collection.
     """
 
     def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
-        self._module, self._function = weakref.ref(module), function
+        self._module = weakref.ref(module)
+        self._function = function
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return self._function(self._module(), *arguments, **options)
@@ -31,25 +32,25 @@ class Override:
 
 def is_rms_norm(module: nn.Module) -> bool:
     kind: Any = type(module)
-    return hasattr(module, "variance_epsilon") and _normalises(kind)
+    return hasattr(module, "variance_epsilon") and _computes_rms_norm(kind)
 
 
 def is_swiglu(module: nn.Module) -> bool:
-    """`down_proj(silu(gate_proj(x)) * up_proj(x))`."""
+    """Whether the module computes `down_proj(silu(gate_proj(x)) * up_proj(x))`."""
     parts = dict(module.named_children())
     kinds: list[Any] = [type(module), type(parts.get("act_fn"))]
-    return parts.keys() == _GATED_PARTS and _gates(*kinds)
+    return parts.keys() == _GATED_PARTS and _computes_swiglu(*kinds)
 
 
 @cache
-def _normalises(kind: Any) -> bool:
+def _computes_rms_norm(kind: Any) -> bool:
     weight = torch.arange(4.0, device="cpu")
     stand_in = SimpleNamespace(weight=weight, variance_epsilon=0.5)
     return _agree(lambda states: kind.forward(stand_in, states), lambda states: F.rms_norm(states, [4], weight, 0.5))
 
 
 @cache
-def _gates(kind: Any, activation: Any) -> bool:
+def _computes_swiglu(kind: Any, activation: Any) -> bool:
     def found(states: Tensor) -> Tensor:
         parts = {"gate_proj": torch.neg, "up_proj": torch.square, "down_proj": torch.sinh, "act_fn": activation()}
         return kind.forward(SimpleNamespace(**parts), states)
@@ -61,5 +62,5 @@ def _agree(found: Callable[[Tensor], Tensor], expected: Callable[[Tensor], Tenso
     states = torch.linspace(-2, 3, 8, device="cpu").view(1, 2, 4)
     try:
         return torch.allclose(found(states), expected(states), atol=1e-6)
-    except (AttributeError, TypeError, RuntimeError):  # It needs more than the stand-in has, so it does more.
+    except (AttributeError, TypeError, RuntimeError):  # A layer that needs more than the stand-in has does more.
         return False

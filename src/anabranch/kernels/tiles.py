@@ -1,14 +1,13 @@
-"""Plans attention over a graph, so that almost no masked-out pair is computed.
+"""Cuts attention over a graph into tiles, so that almost no masked-out pair is computed.
 
 Neighbouring queries that see mostly the same keys form a tile, and tiles of about one size are padded into a stack,
-which is one call of the attention kernel. Decoding and training use the same plan: a key is a slot of the KV pool in
-one, and a row of the batch in the other.
+which is one call of the attention kernel.
 
 Shapes: N tiles, R rows and K keys in a tile, S segments that a tile's keys come from, T rows in the batch.
 """
 
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -18,19 +17,19 @@ import torch
 from torch import Tensor
 
 from anabranch.core.graph import Segment, SegmentSlice
-
-Keys = Mapping[Segment, "array[int]"]
-"""For each segment, where the keys of its tokens are."""
+from anabranch.kernels.interface import Keys as Keys
 
 _MAX_ROWS = 128
 _MAX_STACK_KEYS = 8192
-_ALL = 2**30
-# Costs, in query-key pairs: fetching one key, having one more tile, and making one more kernel call.
-_FETCH, _TILE, _CALL = 8, 600, 20_000
+_ALL = 2**30  # This is more than any segment's length.
+# Costs are counted in query-key pairs.
+_KEY_FETCH_COST = 8
+_TILE_COST = 600
+_CALL_COST = 20_000
 
 
 @dataclass
-class Stack:
+class TileStack:
     """Tiles of one shape. Padding repeats a tile's last row, and adds keys that no row sees."""
 
     rows: Tensor  # [N, R]
@@ -46,8 +45,8 @@ class Stack:
 
 
 @dataclass
-class Plan:
-    stacks: list[Stack]
+class Tiling:
+    stacks: list[TileStack]
     order: Tensor  # [T], where each row of the batch is among the stacks' flattened rows
 
     @cached_property
@@ -57,91 +56,97 @@ class Plan:
 
 
 @dataclass(slots=True)
-class _Tile:
+class _QueryTile:
     first_row: int
     rows: int = 0
     keys: int = 0
     slices: list[SegmentSlice] = field(default_factory=list)
     lengths: dict[Segment, int] = field(default_factory=dict)
+    """How many leading keys of each segment the tile needs."""
 
     @property
     def cost(self) -> int:
-        return self.keys * (self.rows + _FETCH)
+        return self.keys * (self.rows + _KEY_FETCH_COST)
 
-    def take(self, segment_slice: SegmentSlice) -> bool:
-        """Add the segment_slice, unless it is cheaper in a tile of its own."""
-        segment, start, stop = segment_slice
+    def try_add(self, piece: SegmentSlice) -> bool:
+        """Add the slice, unless it does not fit or is cheaper in a new tile."""
+        segment, start, stop = piece
         needs = {ancestor: len(ancestor.ids) for ancestor in segment.ancestors}
         needs[segment] = stop
-        alone = sum(needs.values())
-        # Parents come first, so a segment_slice never needs less of a segment than the tile already has.
-        keys = self.keys + alone - sum([self.lengths.get(needed, 0) for needed in needs])
+        keys_alone = sum(needs.values())
+        # Parents come first, so a slice never needs less of a segment than the tile already has.
+        keys = self.keys + keys_alone - sum([self.lengths.get(needed, 0) for needed in needs])
         rows = self.rows + stop - start
-        apart = self.cost + alone * (stop - start + _FETCH) + _TILE
-        if self.rows and (rows > _MAX_ROWS or keys * (rows + _FETCH) > apart):
+        cost_apart = self.cost + keys_alone * (stop - start + _KEY_FETCH_COST) + _TILE_COST
+        if self.rows and (rows > _MAX_ROWS or keys * (rows + _KEY_FETCH_COST) > cost_apart):
             return False
         self.rows, self.keys = rows, keys
-        self.slices.append(segment_slice)
+        self.slices.append(piece)
         self.lengths.update(needs)
         return True
 
 
-def plan(slices: Sequence[SegmentSlice], keys: Keys, device: torch.device) -> Plan:
+def make_tiling(slices: Sequence[SegmentSlice], keys: Keys, device: torch.device) -> Tiling:
     """The batch's rows are the slices' tokens, in order. Parents come before their children."""
-    tiles = [_Tile(0)]
+    tiles = [_QueryTile(0)]
     for segment, start, stop in slices:
         for first in range(start, stop, _MAX_ROWS):
             piece = SegmentSlice(segment, first, min(first + _MAX_ROWS, stop))
-            while not tiles[-1].take(piece):
-                tiles.append(_Tile(tiles[-1].first_row + tiles[-1].rows))
+            while not tiles[-1].try_add(piece):
+                tiles.append(_QueryTile(tiles[-1].first_row + tiles[-1].rows))
     order = np.empty(tiles[-1].first_row + tiles[-1].rows, dtype=np.int64)
-    stacks, placed = [], 0
-    for group in _alike(tiles):
+    stacks = []
+    placed = 0
+    for group in _similar_tiles(tiles):
         height = max(tile.rows for tile in group)
         for tile in group:
             order[tile.first_row : tile.first_row + tile.rows] = range(placed, placed + tile.rows)
             placed += height
         stacks.append(_stack(group, keys, device))
-    return Plan(stacks, torch.from_numpy(order).to(device))
+    return Tiling(stacks, torch.from_numpy(order).to(device))
 
 
-def _alike(tiles: list[_Tile]) -> Iterator[list[_Tile]]:
+def _similar_tiles(tiles: list[_QueryTile]) -> Iterator[list[_QueryTile]]:
     """Group tiles while padding costs less than another call would."""
-    group: list[_Tile] = []
+    group: list[_QueryTile] = []
     rows = keys = cost = 0
     for tile in sorted(tiles, key=lambda tile: (tile.rows.bit_length(), tile.keys), reverse=True):
-        rows, keys, cost = max(rows, tile.rows), max(keys, tile.keys), cost + tile.cost
+        rows = max(rows, tile.rows)
+        keys = max(keys, tile.keys)
+        cost += tile.cost
         fetched = (len(group) + 1) * keys
-        if group and (fetched * (rows + _FETCH) > 1.15 * cost + _CALL or fetched > _MAX_STACK_KEYS):
+        if group and (fetched * (rows + _KEY_FETCH_COST) > 1.15 * cost + _CALL_COST or fetched > _MAX_STACK_KEYS):
             yield group
-            group, rows, keys, cost = [], tile.rows, tile.keys, tile.cost
+            group = []
+            rows, keys, cost = tile.rows, tile.keys, tile.cost
         group.append(tile)
     yield group
 
 
-def _stack(tiles: list[_Tile], keys: Keys, device: torch.device) -> Stack:
+def _stack(tiles: list[_QueryTile], keys: Keys, device: torch.device) -> TileStack:
     """Gather everything in flat lists first, since a call of NumPy for each tile would outweigh a small model."""
     flat_keys = array("q")
     segments: list[tuple[int, int]] = []  # number in its tile, length
     slices: list[tuple[int, int, int]] = []  # its segment's number, start, length
-    seeing: list[int] = []
-    seen_whole: list[int] = []
+    # The slice descendants[i] sees the whole of the segment ancestors[i].
+    descendants: list[int] = []
+    ancestors: list[int] = []
     for tile in tiles:
         numbers = {segment: number for number, segment in enumerate(tile.lengths)}
         segments += enumerate(tile.lengths.values())
         for segment, length in tile.lengths.items():
             flat_keys += keys[segment][:length]
         for segment, start, stop in tile.slices:
-            seeing += [len(slices)] * len(segment.ancestors)
-            seen_whole += [numbers[ancestor] for ancestor in segment.ancestors]
+            descendants += [len(slices)] * len(segment.ancestors)
+            ancestors += [numbers[ancestor] for ancestor in segment.ancestors]
             slices.append((numbers[segment], start, stop - start))
 
     number, length = np.array(segments).T
-    own, first, rows = np.array(slices).T
+    slice_segment, first, rows = np.array(slices).T
     seen = np.zeros((len(slices), number.max() + 1), dtype=np.int32)
-    seen[seeing, seen_whole] = _ALL
+    seen[descendants, ancestors] = _ALL
     seen = seen.repeat(rows, axis=0)
-    seen[np.arange(len(seen)), own.repeat(rows)] = first.repeat(rows) + _counts(rows) + 1
+    seen[np.arange(len(seen)), slice_segment.repeat(rows)] = first.repeat(rows) + _offsets(rows) + 1
 
     row_index, _ = _padded(np.array([tile.rows for tile in tiles]))
     key_index, real_key = _padded(np.array([tile.keys for tile in tiles]))
@@ -149,13 +154,13 @@ def _stack(tiles: list[_Tile], keys: Keys, device: torch.device) -> Stack:
         row_index - row_index[:, :1] + np.array([tile.first_row for tile in tiles])[:, None],
         np.frombuffer(flat_keys, dtype=np.int64)[key_index],
         number.repeat(length)[key_index],
-        np.where(real_key, _counts(length)[key_index], _ALL).astype(np.int32),
+        np.where(real_key, _offsets(length)[key_index], _ALL).astype(np.int32),
         seen[row_index],
     )
-    return Stack(*(torch.from_numpy(values).to(device) for values in arrays))
+    return TileStack(*(torch.from_numpy(values).to(device) for values in arrays))
 
 
-def _counts(lengths: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+def _offsets(lengths: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
     """0, 1, 2, … up to each of the lengths in turn."""
     return np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
 

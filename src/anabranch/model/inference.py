@@ -15,15 +15,15 @@ from anabranch.model.network import Network
 
 Kernel = Literal["plain", "packed", "compiled"]
 
-_SMALLEST_PACKED = 2**16  # Below this many weights the call costs more than packing saves.
+_SMALLEST_PACKED = 2**16  # With fewer weights, the call costs more than packing saves.
 _TYPICAL_ROWS = 32
 _TRIAL_ROWS = 16
-_TRIAL_WEIGHTS = 2**24  # More than a processor's cache holds.
-_ROOM = 1.25  # The other kernels pack a copy of the weights, and the KV pool must fit beside it.
-_HANDICAP = 1.25  # The trial sees none of what the compiled kernels save by fusing.
+_TRIAL_WEIGHTS = 2**24  # This is more than a processor's cache holds.
+_MEMORY_MARGIN = 1.25  # Packing copies the weights, and the KV pool must fit beside the copy.
+_FUSION_GAIN = 1.25  # Timing single layers shows none of what the compiled kernels save by fusing them.
 
 
-class _Linear(nn.Module):
+class _InferenceLinear(nn.Module):
     """A copy of a linear layer in the compute precision, or in oneDNN's packed layout."""
 
     def __init__(self, source: nn.Linear, precision: torch.dtype, packed: bool) -> None:
@@ -41,23 +41,25 @@ class _Linear(nn.Module):
 
 
 def prepare_for_inference(network: Network, kernel: Kernel) -> Network:
-    """A view of the network as it is now. An update of the weights makes it stale."""
+    """A copy of the network for sampling, which shares the tensors that it can. It is stale once they are updated."""
     shared: dict[int, object] = {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}
     unvisited: list[nn.Module] = [network]
     while unvisited:
         module = unvisited.pop()
-        if (replacement := _frozen(module, network, kernel)) is None:
+        replacement = _inference_module(module, network, kernel)
+        if replacement is None:
             unvisited += module.children()
         else:
             shared[id(module)] = replacement
     return copy.deepcopy(network, shared).eval()
 
 
-def _frozen(module: nn.Module, network: Network, kernel: Kernel) -> nn.Module | None:
+def _inference_module(module: nn.Module, network: Network, kernel: Kernel) -> nn.Module | None:
+    """What takes the module's place in the copy, or None if the module stays."""
     compiled = kernel == "compiled" and network.device.type == "cpu"
     if type(module) is nn.Linear:
-        return ops.Linear(module) if compiled else _Linear(module, network.precision, kernel == "packed")
-    return decoder_layer.fused(module, network) if compiled else None
+        return ops.PanelLinear(module) if compiled else _InferenceLinear(module, network.precision, kernel == "packed")
+    return decoder_layer.fused(module, network.heads, network.transformer.base_model) if compiled else None
 
 
 def can_pack(network: Network) -> bool:
@@ -65,44 +67,57 @@ def can_pack(network: Network) -> bool:
 
 
 def has_room_to_pack(network: Network) -> bool:
-    return can_pack(network) and free_bytes(network.device) > _ROOM * sum(each.nbytes for each in network.parameters())
+    weight_bytes = sum(parameter.nbytes for parameter in network.parameters())
+    return can_pack(network) and free_bytes(network.device) > _MEMORY_MARGIN * weight_bytes
 
 
 def compiles(network: Network) -> bool:
     """Whether the compiled CPU kernels can run this network."""
-    return can_pack(network) and not network.heads.width % ops.LANES and ops.available()
+    return can_pack(network) and network.heads.width % ops.LANES == 0 and ops.available()
 
 
 def usable(network: Network, kernel: Kernel) -> Kernel:
     """The kernel itself, or the plain one where it cannot run, as when a run resumes on another machine."""
     if kernel == "compiled" and (network.device.type == "cuda" or compiles(network)):
         return kernel
-    return kernel if kernel == "packed" and can_pack(network) and torch.backends.mkldnn.is_available() else "plain"
+    if kernel == "packed" and can_pack(network) and torch.backends.mkldnn.is_available():
+        return kernel
+    return "plain"
 
 
 @torch.no_grad()
 def choose_kernel(network: Network) -> Kernel:
-    """On a CPU, time them on some of the network's own layers, since the winner differs between processors."""
+    """The fastest kernel. On a CPU that differs between processors, so they are timed on the network's layers."""
     if can_pack(network) and not has_room_to_pack(network):
         return "plain"
     best = usable(network, "compiled")
-    trial: list[nn.Linear] = []
-    for layer in (module for module in network.modules() if type(module) is nn.Linear):
-        if layer.weight.numel() >= _SMALLEST_PACKED and sum(one.weight.numel() for one in trial) < _TRIAL_WEIGHTS:
-            trial.append(layer)
-    if usable(network, "packed") == "plain" or sum(layer.weight.numel() for layer in trial) < _TRIAL_WEIGHTS:
+    trial = _trial_layers(network)
+    if not trial or usable(network, "packed") == "plain":
         return best
     inputs = [torch.ones(_TRIAL_ROWS, layer.in_features) for layer in trial]
     try:
-        packed = [_Linear(layer, network.precision, packed=True) for layer in trial]
+        packed = [_InferenceLinear(layer, network.precision, packed=True) for layer in trial]
         agrees = torch.allclose(packed[0](inputs[0]), trial[0](inputs[0]), rtol=1e-3, atol=1e-3)
     except (AttributeError, RuntimeError):  # These operators are private, and not in every build.
         return best
     if best == "compiled":
-        to_beat = _seconds([ops.Linear(layer) for layer in trial], inputs) / _HANDICAP
+        to_beat = _seconds([ops.PanelLinear(layer) for layer in trial], inputs) / _FUSION_GAIN
     else:
         to_beat = _seconds(trial, inputs)
     return "packed" if agrees and _seconds(packed, inputs) < to_beat else best
+
+
+def _trial_layers(network: Network) -> list[nn.Linear]:
+    """Enough large linear layers to overflow the processor's cache, or none if the network is too small for that."""
+    layers = []
+    weights = 0
+    for module in network.modules():
+        if type(module) is nn.Linear and module.weight.numel() >= _SMALLEST_PACKED:
+            layers.append(module)
+            weights += module.weight.numel()
+            if weights >= _TRIAL_WEIGHTS:
+                return layers
+    return []
 
 
 def _seconds(trial: Sequence[Callable[[Tensor], Tensor]], inputs: Sequence[Tensor]) -> float:

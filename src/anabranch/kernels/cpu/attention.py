@@ -11,12 +11,11 @@ from torch import Tensor
 
 from anabranch.core.graph import SegmentSlice
 from anabranch.kernels import check
-from anabranch.kernels.attention import Heads
 from anabranch.kernels.cpu import ops
-from anabranch.kernels.tiles import Keys
+from anabranch.kernels.interface import Heads, Keys
 
-_CROWD = 3 * ops.LANES
-_MOST_PARTS = 8
+_QUERY_BLOCK = 3 * ops.LANES
+_MAX_SPLITS = 8
 
 
 @cache
@@ -30,50 +29,62 @@ class CpuAttention:
     """Keys must be rows of the batch, as `packing.pack` lays them out."""
 
     def __init__(self, slices: Sequence[SegmentSlice], keys: Keys, device: torch.device) -> None:
-        self._slots, self._tiles = array("q"), dict[int, "array[int]"]()
-        self._slices: list[tuple[int, int, int, int]] = []
+        self._slots = array("q")
         self._rows = 0
+        self._slices: list[tuple[range, int, int]] = []
+        """Each slice's rows, with the `start` and `ahead` of its tiles in `train.c`."""
+        self._tiles_by_group_size: dict[int, array[int]] = {}
         for segment, start, stop in slices:
-            first, listed = self._rows, len(self._slots)
+            first_slot = len(self._slots)
             for ancestor in segment.ancestors:
                 self._slots += keys[ancestor]
             self._slots += keys[segment][:stop]
-            self._rows += stop - start
-            self._slices.append((first, self._rows, listed, len(self._slots) - listed - self._rows + 1))
+            rows = range(self._rows, self._rows + stop - start)
+            visible_to_last_row = len(self._slots) - first_slot
+            self._slices.append((rows, first_slot, visible_to_last_row - (rows.stop - 1)))
+            self._rows = rows.stop
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        (rows, heads, width), groups = query.shape, key.shape[1]
+        rows, heads, width = query.shape
+        groups = key.shape[1]
         assert rows == self._rows and key.shape == value.shape == (rows, groups, width) and query.dtype == torch.float32
-        share = heads // groups
-        if share not in self._tiles:
-            self._tiles[share] = tiles = array("q")
-            for first, end, start, ahead in self._slices:
-                for pair in range(first * share, end * share, _CROWD):
-                    tiles.extend((pair, min(pair + _CROWD, end * share), start, ahead))
-        shape = groups, share, width, scale or width**-0.5
-        return _Function.apply(
-            *(each.contiguous() for each in (query, key, value)), self._tiles[share], self._slots, shape
-        )
+        tiles = self._tiles(heads // groups)
+        addresses = tiles.buffer_info()[0], self._slots.buffer_info()[0]
+        layout = *addresses, len(tiles) // 4, groups, heads // groups, width, scale or width**-0.5
+        return _CpuAttentionFunction.apply(query.contiguous(), key.contiguous(), value.contiguous(), layout, self)
+
+    def _tiles(self, group_size: int) -> "array[int]":
+        """An array of `train.c`'s `Tile`, which is four numbers."""
+        if group_size not in self._tiles_by_group_size:
+            tiles = self._tiles_by_group_size[group_size] = array("q")
+            for rows, first_slot, ahead in self._slices:
+                end = rows.stop * group_size
+                for first in range(rows.start * group_size, end, _QUERY_BLOCK):
+                    tiles.extend((first, min(first + _QUERY_BLOCK, end), first_slot, ahead))
+        return self._tiles_by_group_size[group_size]
 
 
-class _Function(torch.autograd.Function):
+class _CpuAttentionFunction(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: "array[int]", slots: "array[int]", shape: Any
-    ) -> Tensor:
-        output, sums = ops.empty(*query.shape), query.new_empty(query.shape[:2])
-        ctx.save_for_backward(query, key, value, output, sums)
-        ctx.lists, ctx.plan = (tiles, slots), (tiles.buffer_info()[0], slots.buffer_info()[0], len(tiles) // 4, *shape)
-        pointers = [each.data_ptr() for each in (query, key, value, output, sums)]
-        ops.library().attend_forward(*pointers, *ctx.plan, torch.get_num_threads())
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: Any, attention: CpuAttention) -> Tensor:
+        output = ops.empty(*query.shape)
+        logsumexp = query.new_empty(query.shape[:2])
+        ctx.save_for_backward(query, key, value, output, logsumexp)
+        ctx.layout = layout
+        ctx.attention = attention  # This keeps alive the arrays that `layout` points to.
+        pointers = [tensor.data_ptr() for tensor in (query, key, value, output, logsumexp)]
+        ops.library().attend_forward(*pointers, *layout, torch.get_num_threads())
         return output
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        saved, threads = ctx.saved_tensors, torch.get_num_threads()
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
         query, key = saved[:2]
-        parts = min(threads // math.gcd(threads, key.shape[1]), _MOST_PARTS)
-        to_query, to_both = ops.empty(*query.shape), ops.empty(2, parts, *key.shape).zero_()
-        tensors = *saved, upstream[0].contiguous(), to_query, *to_both
-        ops.library().attend_backward(*[each.data_ptr() for each in tensors], len(key), parts, *ctx.plan, threads)
-        return to_query, *to_both.sum(1), None, None, None
+        threads = torch.get_num_threads()
+        # Each key-value head's work is split until all threads can have an equal amount.
+        splits = min(threads // math.gcd(threads, key.shape[1]), _MAX_SPLITS)
+        grad_query = ops.empty(*query.shape)
+        grad_key_value = ops.empty(2, splits, *key.shape).zero_()
+        tensors = *saved, grad_output.contiguous(), grad_query, *grad_key_value
+        ops.library().attend_backward(*[each.data_ptr() for each in tensors], len(key), splits, *ctx.layout, threads)
+        return grad_query, *grad_key_value.sum(1), None, None

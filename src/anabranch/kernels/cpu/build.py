@@ -12,8 +12,10 @@ from pathlib import Path
 
 from anabranch.storage.files import atomic
 
-_FILES = [Path(__file__).with_name(name) for name in ("vectors.h", "crowd.h", "products.c", "decode.c", "train.c")]
+_SOURCES = [Path(__file__).with_name(name) for name in ("products.c", "decode.c", "train.c")]
+_HEADERS = [Path(__file__).with_name(name) for name in ("vectors.h", "query_block.h")]
 _ARGUMENTS = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
+# Each function's arguments, by their letters above. Spaces only group them.
 _SIGNATURES = {
     "linear": "pppp iiiii",
     "product": "pii pii pp iiiii",
@@ -39,11 +41,13 @@ def load() -> ctypes.CDLL:
 
 
 def name() -> str:
-    """The predefined macros name the compiler and the processor's instructions, which differ between the machines
-    that share a home folder on a cluster."""
+    """The library's file name, which depends on the sources, the compiler and the processor's instructions.
+
+    The machines of a cluster may share a home folder and differ in the last two, which the predefined macros reveal.
+    """
     macros = sorted(_run([*_compiler(), "-dM", "-E", "-x", "c", os.devnull]).splitlines())
-    decisive = repr((macros, _compiler(), [path.read_bytes() for path in _FILES]))
-    return f"cpu-{hashlib.blake2b(decisive.encode(), digest_size=8).hexdigest()}.so"
+    inputs = repr((macros, _compiler(), [path.read_bytes() for path in _HEADERS + _SOURCES]))
+    return f"cpu-{hashlib.blake2b(inputs.encode(), digest_size=8).hexdigest()}.so"
 
 
 def _compiler() -> list[str]:
@@ -54,18 +58,8 @@ def _compiler() -> list[str]:
 def _open(path: Path) -> ctypes.CDLL:
     with suppress(OSError):
         return ctypes.CDLL(str(path))
-    with atomic(path) as draft:
-        _run(
-            [
-                *_compiler(),
-                "-shared",
-                "-fPIC",
-                *(str(path) for path in _FILES if path.suffix == ".c"),
-                "-o",
-                str(draft),
-                "-lm",
-            ]
-        )
+    with atomic(path) as temporary:
+        _run([*_compiler(), "-shared", "-fPIC", *map(str, _SOURCES), "-o", str(temporary), "-lm"])
     return ctypes.CDLL(str(path))
 
 

@@ -1,10 +1,10 @@
 // Decoding in fp32: attention over the KV pool in place, and a whole layer around it.
 //
-// Shapes: M rows, G key-value heads, D head width.
+// Shapes: M rows, G key-value heads, S query heads for each of those, D head width.
 
-#include "crowd.h"
+#include "query_block.h"
 
-enum { TILE = 8, BLOCK = 4 * LANES };
+enum { TILE = 8, KEY_BLOCK = 4 * LANES };
 
 void linear(const float *x, const float *panels, const float *bias, float *y, i64 M, i64 K, i64 N, i64 gated,
             i64 threads);
@@ -23,10 +23,10 @@ INLINE void weigh(const int width, const float *weights, const float *values, co
     UNROLLED for (int i = 0; i < width; i++) AT(out + i * LANES) = sums[i];
 }
 
-// One query meets the first `count` of a block of keys and values, which lie at the offsets `at`.
-INLINE void meet(const i64 D, const float *query, const float *keys, const float *values, const i64 *at, i64 count,
-                 float scale, Softmax *state, float *out) {
-    vec scores[BLOCK / LANES], peak = state->peak;
+// One query attends to the first `count` of a block of keys and values, which lie at the offsets `at`.
+INLINE void attend_key_block(const i64 D, const float *query, const float *keys, const float *values, const i64 *at,
+                             i64 count, float scale, Softmax *state, float *out) {
+    vec scores[KEY_BLOCK / LANES], peak = state->peak;
     const i64 vectors = (count + LANES - 1) / LANES;
     for (i64 v = 0; v < vectors; v++) {
         vec dots[LANES] = {0};
@@ -51,86 +51,89 @@ INLINE void meet(const i64 D, const float *query, const float *keys, const float
 
 // Row r sees the runs from bounds[r] up to bounds[r + 1]; a run is `length` entries of `slots` from `start`.
 typedef struct { i64 start, length; } Run;
-typedef struct { const i64 *bounds; const Run *runs; const i64 *slots; } Reach;
+typedef struct { const i64 *bounds; const Run *runs; const i64 *slots; } Metadata;
 
 // One head of one row, and how many keys of the present run it sees.
-typedef struct { const float *query; i64 length; Softmax *state; float *out; } Asker;
+typedef struct { const float *query; i64 length; Softmax *state; float *out; } Query;
 
-static void together(const Asker *askers, i64 count, i64 D, const float *keys, const float *values, const i64 *slots,
-                     i64 stride, i64 longest, float scale) {
+static void attend_together(const Query *pending, i64 count, i64 D, const float *keys, const float *values,
+                            const i64 *slots, i64 stride, i64 longest, float scale) {
     Lanes queries[D], mixed[D], limits, peak, total;
-    for (i64 q = 0; q < CROWD; q++) {
-        const Asker asker = askers[MIN(q, count - 1)];
-        LANE(limits, q) = asker.length;
-        for (i64 d = 0; d < D; d++) LANE(queries[d], q) = asker.query[d] * scale;
+    for (i64 q = 0; q < QUERY_BLOCK; q++) {
+        const Query one = pending[MIN(q, count - 1)];
+        LANE(limits, q) = one.length;
+        for (i64 d = 0; d < D; d++) LANE(queries[d], q) = one.query[d] * scale;
     }
-    attend_crowd(queries, &limits, D, keys, values, slots, stride, longest, &peak, &total, mixed);
+    attend_query_block(queries, &limits, D, keys, values, slots, stride, longest, &peak, &total, mixed);
     for (i64 q = 0; q < count; q++) {
-        Softmax *state = askers[q].state;
-        const vec higher = larger(state->peak, splat(LANE(peak, q))), decay = exponential(state->peak - higher);
-        const float own = exponential(LANE(peak, q) - higher)[0];
-        *state = (Softmax){higher, state->total * decay + LANE(total, q) * own / LANES};
-        for (i64 d = 0; d < D; d++) askers[q].out[d] = askers[q].out[d] * decay[0] + LANE(mixed[d], q) * own;
+        Softmax *state = pending[q].state;
+        const vec new_peak = larger(state->peak, splat(LANE(peak, q))), decay = exponential(state->peak - new_peak);
+        const float weight = exponential(LANE(peak, q) - new_peak)[0];
+        *state = (Softmax){new_peak, state->total * decay + LANE(total, q) * weight / LANES};
+        for (i64 d = 0; d < D; d++) pending[q].out[d] = pending[q].out[d] * decay[0] + LANE(mixed[d], q) * weight;
     }
 }
 
-INLINE void in_turn(const i64 D, const Asker *askers, i64 count, const float *keys, const float *values,
-                    const i64 *slots, i64 stride, i64 longest, float scale) {
-    for (i64 done = 0; done < longest; done += BLOCK) {
-        i64 at[BLOCK];
-        for (i64 j = 0; j < BLOCK; j++) at[j] = slots[MIN(done + j, longest - 1)] * stride;
+INLINE void attend_one_by_one(const i64 D, const Query *pending, i64 count, const float *keys, const float *values,
+                              const i64 *slots, i64 stride, i64 longest, float scale) {
+    for (i64 done = 0; done < longest; done += KEY_BLOCK) {
+        i64 at[KEY_BLOCK];
+        for (i64 j = 0; j < KEY_BLOCK; j++) at[j] = slots[MIN(done + j, longest - 1)] * stride;
         // Slots are scattered, so the processor cannot guess the next ones.
-        for (i64 j = done ? done + BLOCK : 0; j < MIN(done + 2 * BLOCK, longest); j++)
+        for (i64 j = done ? done + KEY_BLOCK : 0; j < MIN(done + 2 * KEY_BLOCK, longest); j++)
             for (i64 d = slots[j] * stride, end = d + D; d < end; d += LINE)
                 __builtin_prefetch(keys + d, 0, 2), __builtin_prefetch(values + d, 0, 2);
-        for (const Asker *each = askers; each < askers + count; each++)
+        for (const Query *each = pending; each < pending + count; each++)
             if (done < each->length)
-                meet(D, each->query, keys, values, at, MIN(BLOCK, each->length - done), scale, each->state, each->out);
+                attend_key_block(D, each->query, keys, values, at, MIN(KEY_BLOCK, each->length - done), scale,
+                                 each->state, each->out);
     }
 }
 
 // Neighbouring rows whose run at some depth starts at the same place, as a prompt does for its samples and their
-// paths, read it once: as a crowd if they fill enough lanes, and else in turn while each block is in the cache.
+// paths, read it once: as a query block if they fill enough lanes, and else one by one while each block is cached.
 INLINE void tile(const i64 D, const float *query, i64 row_stride, i64 head_stride, const float *keys,
-                 const float *values, Reach reach, i64 rows, i64 G, i64 share, float scale, float *out) {
-    Softmax states[TILE][share];
+                 const float *values, Metadata meta, i64 rows, i64 G, i64 S, float scale, float *out) {
+    Softmax states[TILE][S];
     i64 deepest = 0;
     for (i64 r = 0; r < rows; r++) {
-        for (i64 h = 0; h < share; h++) states[r][h] = (Softmax){splat(-INFINITY), splat(0)};
-        memset(out + r * G * share * D, 0, share * D * sizeof(float));
-        if (reach.bounds[r + 1] - reach.bounds[r] > deepest) deepest = reach.bounds[r + 1] - reach.bounds[r];
+        for (i64 h = 0; h < S; h++) states[r][h] = (Softmax){splat(-INFINITY), splat(0)};
+        memset(out + r * G * S * D, 0, S * D * sizeof(float));
+        if (meta.bounds[r + 1] - meta.bounds[r] > deepest) deepest = meta.bounds[r + 1] - meta.bounds[r];
     }
     for (i64 depth = 0; depth < deepest; depth++) {
         Run runs[TILE];
         for (i64 r = 0; r < rows; r++)
-            runs[r] = reach.bounds[r] + depth < reach.bounds[r + 1] ? reach.runs[reach.bounds[r] + depth] : (Run){0, 0};
+            runs[r] = meta.bounds[r] + depth < meta.bounds[r + 1] ? meta.runs[meta.bounds[r] + depth] : (Run){0, 0};
         for (i64 first = 0, last; first < rows; first = last) {
-            Asker askers[TILE * share];
+            Query pending[TILE * S];
             i64 longest = 0, count = 0, done = 0;
             for (last = first; last < rows && runs[last].start == runs[first].start; last++) {
                 if (runs[last].length > longest) longest = runs[last].length;
-                for (i64 h = 0; h < share && runs[last].length; h++)
-                    askers[count++] = (Asker){query + last * row_stride + h * head_stride, runs[last].length,
-                                              &states[last][h], out + (last * G * share + h) * D};
+                for (i64 h = 0; h < S && runs[last].length; h++)
+                    pending[count++] = (Query){query + last * row_stride + h * head_stride, runs[last].length,
+                                              &states[last][h], out + (last * G * S + h) * D};
             }
-            const i64 *slots = reach.slots + runs[first].start;
-            for (; count - done >= CROWD / 2 && longest >= BLOCK; done += CROWD)
-                together(askers + done, MIN(CROWD, count - done), D, keys, values, slots, G * D, longest, scale);
-            if (done < count) in_turn(D, askers + done, count - done, keys, values, slots, G * D, longest, scale);
+            const i64 *slots = meta.slots + runs[first].start;
+            for (; count - done >= QUERY_BLOCK / 2 && longest >= KEY_BLOCK; done += QUERY_BLOCK)
+                attend_together(pending + done, MIN(QUERY_BLOCK, count - done), D, keys, values, slots, G * D,
+                                longest, scale);
+            if (done < count)
+                attend_one_by_one(D, pending + done, count - done, keys, values, slots, G * D, longest, scale);
         }
     }
     for (i64 r = 0; r < rows; r++)
-        for (i64 h = 0; h < share; h++) {
+        for (i64 h = 0; h < S; h++) {
             const float total = sum_of(states[r][h].total);
-            for (i64 d = 0; d < D; d += LANES) AT(out + (r * G * share + h) * D + d) /= total;
+            for (i64 d = 0; d < D; d += LANES) AT(out + (r * G * S + h) * D + d) /= total;
         }
 }
 
-// Write each row's key and value to its slot of the pool, [slots, G, D], and then attend: out is [M, G * share, D].
+// Write each row's key and value to its slot of the pool, [slots, G, D], and then attend: out is [M, G * S, D].
 void attend(const float *query, i64 query_row, i64 query_head, const float *key, i64 key_row, i64 key_head,
             const float *value, i64 value_row, i64 value_head, float *keys, float *values, const i64 *written,
-            const i64 *bounds, const Run *runs, const i64 *slots, float *out, i64 M, i64 G, i64 share, i64 D,
-            double scale, i64 threads) {
+            const i64 *bounds, const Run *runs, const i64 *slots, float *out, i64 M, i64 G, i64 S, i64 D, double scale,
+            i64 threads) {
     for (i64 r = 0; r < M; r++)
         for (i64 g = 0; g < G; g++) {
             memcpy(keys + (written[r] * G + g) * D, key + r * key_row + g * key_head, D * sizeof(float));
@@ -139,9 +142,9 @@ void attend(const float *query, i64 query_row, i64 query_head, const float *key,
 #pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
     for (i64 r = 0; r < M; r += TILE)
         for (i64 g = 0; g < G; g++) {
-#define TILE_OF(width) tile(width, query + r * query_row + g * share * query_head, query_row, query_head, \
-                            keys + g * D, values + g * D, (Reach){bounds + r, runs, slots}, MIN(TILE, M - r), \
-                            G, share, scale, out + (r * G + g) * share * D)
+#define TILE_OF(width) tile(width, query + r * query_row + g * S * query_head, query_row, query_head, \
+                            keys + g * D, values + g * D, (Metadata){bounds + r, runs, slots}, MIN(TILE, M - r), \
+                            G, S, scale, out + (r * G + g) * S * D)
             if (D == 64) TILE_OF(64);
             else if (D == 128) TILE_OF(128);
             else TILE_OF(D);
@@ -171,28 +174,28 @@ static void add(float *y, const float *x, i64 count) {
 
 typedef struct { const float *panels, *bias; } Matrix;
 typedef struct {
-    Matrix mixed, output, gated, down;
+    Matrix qkv, output, gated, down;
     const float *first_norm, *second_norm, *query_norm, *key_norm;  // The last two may be missing.
     i64 width, inner, heads, groups, head_width;
 } Layer;
 
-// A layer of Llama's form: y = h + mlp(norm(h)), where h = x + attention(norm(x)). `mixed` gives queries, keys and
+// A layer of Llama's form: y = h + mlp(norm(h)), where h = x + attention(norm(x)). `qkv` gives queries, keys and
 // values at once. `scratch` holds M * (2 * width + inner + 2 * (heads + groups) * head_width) floats.
 void layer(const Layer *l, double epsilon, double scale, const float *x, const float *cos, const float *sin,
            float *keys, float *values, const i64 *written, const i64 *bounds, const Run *runs, const i64 *slots,
            float *scratch, float *y, i64 M, i64 threads) {
     const i64 W = l->width, H = l->heads, G = l->groups, D = l->head_width, row = (H + 2 * G) * D;
-    float *normed = scratch, *middle = normed + M * W, *inner = middle + M * W, *mixed = inner + M * l->inner;
-    float *attended = mixed + M * row;
+    float *normed = scratch, *middle = normed + M * W, *inner = middle + M * W, *qkv = inner + M * l->inner;
+    float *attended = qkv + M * row;
     rms_norm(x, l->first_norm, normed, M, W, epsilon);
-    linear(normed, l->mixed.panels, l->mixed.bias, mixed, M, W, row, 0, threads);
+    linear(normed, l->qkv.panels, l->qkv.bias, qkv, M, W, row, 0, threads);
     for (i64 r = 0; r < M; r++)
         for (i64 h = 0; h < H + G; h++) {
-            float *head = mixed + r * row + h * D;
+            float *head = qkv + r * row + h * D;
             if (l->query_norm) rms_norm(head, h < H ? l->query_norm : l->key_norm, head, 1, D, epsilon);
             rotate(head, cos + r * D, sin + r * D, D / 2);
         }
-    attend(mixed, row, D, mixed + H * D, row, D, mixed + (H + G) * D, row, D, keys, values, written, bounds, runs,
+    attend(qkv, row, D, qkv + H * D, row, D, qkv + (H + G) * D, row, D, keys, values, written, bounds, runs,
            slots, attended, M, G, H / G, D, scale, threads);
     linear(attended, l->output.panels, l->output.bias, middle, M, H * D, W, 0, threads);
     add(middle, x, M * W);

@@ -1,4 +1,4 @@
-"""A whole decoder layer in one call of `decode.c`, for layers that prove to compute what Llama's or Qwen's does.
+"""A whole decoder layer in one call of `decode.c`, for layers that compute what Llama's or Qwen's does.
 
 Streaming the weights empties the processor's caches, so each of the fifty small operations in a layer starts cold.
 With one row in a pass they take nearly as long as the products do.
@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from anabranch.core.graph import Segment, SegmentSlice
 from anabranch.kernels import layers
 from anabranch.kernels.cpu import ops
+from anabranch.kernels.interface import Heads
 from anabranch.kernels.kv_pool import KVPool
-from anabranch.model.network import Network
 
 _PARTS = {"input_layernorm", "self_attn", "post_attention_layernorm", "mlp"}
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -24,35 +24,40 @@ _HEAD_NORMS = ("q_norm", "k_norm")
 _TRIAL_POSITIONS = [0, 1, 7, 300]
 
 
-def fused(layer: Any, network: Network) -> nn.Module | None:
-    """The layer with a forward function that runs in C, or None where it is of another form."""
-    if not _looks_right(layer, network):
+def fused(layer: Any, heads: Heads, backbone: Any) -> nn.Module | None:
+    """A copy of the layer that runs in C, or None if the layer is of another form.
+
+    `backbone` is the transformers model that the layer belongs to. Its rotary embedding is needed to try the copy.
+    """
+    if not _has_llama_shapes(layer, heads):
         return None
-    twin = copy.copy(layer)
-    twin.forward = _Forward(layer, network)
+    fused_layer = copy.copy(layer)
+    fused_layer.forward = _FusedForward(layer, heads)
     try:
-        found, expected = _change(twin, network), _change(layer, network)
+        found = _trial_residual(fused_layer, heads, backbone)
+        expected = _trial_residual(layer, heads, backbone)
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return None
-    return twin if (found - expected).norm() <= 1e-4 * expected.norm() else None
+    return fused_layer if (found - expected).norm() <= 1e-4 * expected.norm() else None
 
 
-def _looks_right(layer: Any, network: Network) -> bool:
-    """All that the C code relies on to stay inside its buffers. Whether it is right is then shown by trial."""
+def _has_llama_shapes(layer: Any, heads: Heads) -> bool:
+    """Check all that the C code needs to stay inside its buffers. A trial then shows whether its result is right."""
     if dict(layer.named_children()).keys() != _PARTS or not layers.is_swiglu(layer.mlp):
         return False
-    attention, mlp, (heads, groups, head_width, *_) = layer.self_attn, layer.mlp, network.heads
-    linears: list[Any] = [getattr(attention, name, None) for name in _PROJECTIONS]
-    linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
+    attention, mlp = layer.self_attn, layer.mlp
+    projections: list[Any] = [getattr(attention, name, None) for name in _PROJECTIONS]
+    linears = [*projections, mlp.gate_proj, mlp.up_proj, mlp.down_proj]
     norms = [layer.input_layernorm, layer.post_attention_layernorm, *_head_norms(attention)]
     if any(type(each) is not nn.Linear for each in linears) or not all(map(layers.is_rms_norm, norms)):
         return False
-    width, queries, keys = mlp.up_proj.weight.shape[1], heads * head_width, groups * head_width
+    width = mlp.up_proj.weight.shape[1]
+    queries, keys = heads.queries * heads.width, heads.groups * heads.width
     shapes = [(queries, width), (keys, width), (keys, width), (width, queries)]
     return (
-        not width % ops.LANES
-        and [each.weight.shape for each in linears[:4]] == shapes
-        and [len(each.weight) for each in norms] in ([width] * 2, [width] * 2 + [head_width] * 2)
+        width % ops.LANES == 0
+        and [each.weight.shape for each in projections] == shapes
+        and [len(each.weight) for each in norms] in ([width, width], [width, width, heads.width, heads.width])
         and hasattr(attention, "scaling")
     )
 
@@ -62,52 +67,53 @@ def _head_norms(attention: nn.Module) -> list[Any]:
 
 
 @torch.no_grad()
-def _change(layer: nn.Module, network: Network) -> Tensor:
-    """What the layer adds to a few states. They are small, so that rounding them hides none of it."""
-    rows, positions = len(_TRIAL_POSITIONS), torch.tensor([_TRIAL_POSITIONS])
-    width = network.transformer.config.hidden_size
-    states = 0.01 * torch.randn(1, rows, width, generator=torch.Generator().manual_seed(0))
+def _trial_residual(layer: nn.Module, heads: Heads, backbone: Any) -> Tensor:
+    """What the layer adds to a few states. The states are small, so that rounding the sum hides none of it."""
+    rows = len(_TRIAL_POSITIONS)
+    positions = torch.tensor([_TRIAL_POSITIONS])
+    states = 0.01 * torch.randn(1, rows, backbone.config.hidden_size, generator=torch.Generator().manual_seed(0))
     segment = Segment([0] * rows)
-    attend = ops.CpuPagedAttention(
-        [SegmentSlice(segment, 0, rows)], {segment: array("q", range(rows))}, KVPool(rows, network.heads)
-    )
-    angles = network.transformer.base_model.rotary_emb(states, positions)
-    return (
-        layer(states, attention_mask=None, position_embeddings=angles, position_ids=positions, attend=attend) - states
-    )
+    slots = {segment: array("q", range(rows))}
+    attend = ops.CpuPagedAttention([SegmentSlice(segment, 0, rows)], slots, KVPool(rows, heads))
+    angles = backbone.rotary_emb(states, positions)
+    output = layer(states, attention_mask=None, position_embeddings=angles, position_ids=positions, attend=attend)
+    return output - states
 
 
-class _Forward:
-    def __init__(self, layer: Any, network: Network) -> None:
-        attention, mlp, (heads, groups, head_width, *_) = layer.self_attn, layer.mlp, network.heads
+class _FusedForward:
+    def __init__(self, layer: Any, heads: Heads) -> None:
+        attention, mlp = layer.self_attn, layer.mlp
         matrices = (
-            ops.Linear(attention.q_proj, attention.k_proj, attention.v_proj),
-            ops.Linear(attention.o_proj),
-            ops.Linear(mlp.up_proj, gate=mlp.gate_proj),
-            ops.Linear(mlp.down_proj),
+            ops.PanelLinear(attention.q_proj, attention.k_proj, attention.v_proj),
+            ops.PanelLinear(attention.o_proj),
+            ops.PanelLinear(mlp.up_proj, gate=mlp.gate_proj),
+            ops.PanelLinear(mlp.down_proj),
         )
         norms = layer.input_layernorm, layer.post_attention_layernorm, *_head_norms(attention)
-        self._tensors = [tensor for each in matrices for tensor in (each.panels, each.biases)]
-        self._tensors += [each.weight.detach().contiguous() for each in norms]
+        self._tensors = [tensor for matrix in matrices for tensor in (matrix.panels, matrix.biases)]
+        self._tensors += [norm.weight.detach().contiguous() for norm in norms]
         inner, self._width = mlp.up_proj.weight.shape
-        pointers = [*(tensor.data_ptr() for tensor in self._tensors), 0, 0][:12]
-        self._layer = (ctypes.c_int64 * 17)(*pointers, self._width, inner, heads, groups, head_width)  # C's `Layer`
-        self._constants = norms[0].variance_epsilon, attention.scaling
-        self._number, self._head_width = attention.layer_idx, head_width
-        self._scratch = 2 * self._width + inner + 2 * (heads + groups) * head_width
+        self._head_width = heads.width
+
+        # This is `decode.c`'s `Layer`. Its 12 pointers end with two nulls if the heads have no norms.
+        pointers = [tensor.data_ptr() for tensor in self._tensors]
+        pointers += [0] * (12 - len(pointers))
+        self._struct = (ctypes.c_int64 * 17)(*pointers, self._width, inner, heads.queries, heads.groups, heads.width)
+        self._epsilon = layer.input_layernorm.variance_epsilon
+        self._scale = attention.scaling
+        self._index = attention.layer_idx
+        self._scratch_per_row = 2 * self._width + inner + 2 * (heads.queries + heads.groups) * heads.width
 
     def __call__(
         self, states: Tensor, *, position_embeddings: tuple[Tensor, Tensor], attend: ops.CpuPagedAttention, **_: Any
     ) -> Tensor:
-        rows, given = attend.rows, [each.contiguous() for each in (states, *position_embeddings)]
-        if [each.numel() for each in given] != [rows * self._width, *[rows * self._head_width] * 2]:
+        rows = attend.rows
+        states, cos, sin = (tensor.contiguous() for tensor in (states, *position_embeddings))
+        if states.numel() != rows * self._width or not cos.numel() == sin.numel() == rows * self._head_width:
             raise ValueError("only a rotation of the whole head can be fused")
-        scratch, output = states.new_empty(rows * self._scratch), torch.empty_like(given[0])
-        ops.library().layer(
-            self._layer,
-            *self._constants,
-            *[each.data_ptr() for each in given],
-            *attend.pointers(self._number),
-            *(scratch.data_ptr(), output.data_ptr(), rows, torch.get_num_threads()),
-        )
+        scratch = states.new_empty(rows * self._scratch_per_row)
+        output = torch.empty_like(states)
+        inputs = states.data_ptr(), cos.data_ptr(), sin.data_ptr(), *attend.pointers(self._index)
+        outputs = scratch.data_ptr(), output.data_ptr()
+        ops.library().layer(self._struct, self._epsilon, self._scale, *inputs, *outputs, rows, torch.get_num_threads())
         return output

@@ -1,23 +1,24 @@
 // Graph attention for training in fp32, forward and backward, with no mask and no copy of any key.
 //
-// Shapes: T rows, G key-value heads, D head width. Queries are [T, G * share, D], and keys and values [T, G, D].
+// Shapes: T rows, G key-value heads, S query heads for each of those, D head width.
+// Queries are [T, G * S, D], and keys and values [T, G, D].
 
-#include "crowd.h"
+#include "query_block.h"
 
-// Up to CROWD queries of one stretch: its (row, head) pairs from number `first` up to `end`, where pair n is the row
-// n / share. Row r sees the first r + `ahead` of the keys that are listed in `slots` from `start`.
+// Up to QUERY_BLOCK queries of one slice: its (row, head) pairs from number `first` up to `end`, where pair n is
+// in row n / S. Row r sees the first r + `ahead` of the keys that are listed in `slots` from `start`.
 typedef struct { i64 first, end, start, ahead; } Tile;
 
-// Where each query is among the [T, G * share] heads, and its limit. Spare lanes repeat the last.
-INLINE i64 place(Tile tile, i64 g, i64 G, i64 share, i64 heads[CROWD], Lanes *limits) {
-    for (i64 q = 0; q < CROWD; q++) {
-        const i64 pair = MIN(tile.first + q, tile.end - 1), row = pair / share;
-        heads[q] = (row * G + g) * share + pair % share, LANE(*limits, q) = row + tile.ahead;
+// Where each query is among the [T, G * S] heads, and its limit. Spare lanes repeat the last.
+INLINE i64 locate_queries(Tile tile, i64 g, i64 G, i64 S, i64 heads[QUERY_BLOCK], Lanes *limits) {
+    for (i64 q = 0; q < QUERY_BLOCK; q++) {
+        const i64 pair = MIN(tile.first + q, tile.end - 1), row = pair / S;
+        heads[q] = (row * G + g) * S + pair % S, LANE(*limits, q) = row + tile.ahead;
     }
-    return (tile.end - 1) / share + tile.ahead;
+    return (tile.end - 1) / S + tile.ahead;
 }
 
-INLINE void to_lanes(const float *states, const i64 heads[CROWD], i64 D, float scale, Lanes *lanes) {
+INLINE void to_lanes(const float *states, const i64 heads[QUERY_BLOCK], i64 D, float scale, Lanes *lanes) {
     for (i64 d = 0; d < D; d += LANES) EACH(w, WIDE) {
         vec v[LANES];
         EACH(i, LANES) v[i] = AT(states + heads[w * LANES + i] * D + d) * scale;
@@ -26,7 +27,8 @@ INLINE void to_lanes(const float *states, const i64 heads[CROWD], i64 D, float s
     }
 }
 
-INLINE void from_lanes(const Lanes *lanes, const Lanes *scale, const i64 heads[CROWD], i64 count, i64 D, float *states) {
+INLINE void from_lanes(const Lanes *lanes, const Lanes *scale, const i64 heads[QUERY_BLOCK], i64 count, i64 D,
+                       float *states) {
     for (i64 d = 0; d < D; d += LANES) EACH(w, WIDE) {
         vec v[LANES];
         EACH(i, LANES) v[i] = lanes[d + i].part[w] * scale->part[w];
@@ -35,20 +37,19 @@ INLINE void from_lanes(const Lanes *lanes, const Lanes *scale, const i64 heads[C
     }
 }
 
-// `sums` is [T, G * share], each query's log-sum-exp.
-void attend_forward(const float *query, const float *key, const float *value, float *out, float *sums,
-                    const Tile *tiles, const i64 *slots, i64 count, i64 G, i64 share, i64 D, double scale,
-                    i64 threads) {
+// `lse` is [T, G * S], each query's log-sum-exp.
+void attend_forward(const float *query, const float *key, const float *value, float *out, float *lse,
+                    const Tile *tiles, const i64 *slots, i64 count, i64 G, i64 S, i64 D, double scale, i64 threads) {
 #pragma omp parallel for collapse(2) schedule(dynamic, 4) num_threads(threads)
     for (i64 g = 0; g < G; g++)
         for (i64 t = 0; t < count; t++) {
             Lanes queries[D], mixed[D], limits, peak, total;
-            i64 heads[CROWD];
-            const i64 longest = place(tiles[t], g, G, share, heads, &limits), real = tiles[t].end - tiles[t].first;
+            i64 heads[QUERY_BLOCK];
+            const i64 longest = locate_queries(tiles[t], g, G, S, heads, &limits), real = tiles[t].end - tiles[t].first;
             to_lanes(query, heads, D, scale, queries);
-            attend_crowd(queries, &limits, D, key + g * D, value + g * D, slots + tiles[t].start, G * D, longest,
+            attend_query_block(queries, &limits, D, key + g * D, value + g * D, slots + tiles[t].start, G * D, longest,
                          &peak, &total, mixed);
-            for (i64 q = 0; q < real; q++) sums[heads[q]] = LANE(peak, q) + logf(LANE(total, q));
+            for (i64 q = 0; q < real; q++) lse[heads[q]] = LANE(peak, q) + logf(LANE(total, q));
             EACH(w, WIDE) total.part[w] = 1 / total.part[w];
             from_lanes(mixed, &total, heads, real, D, out);
         }
@@ -73,40 +74,40 @@ static void spread(const Lanes *weights, const float *states, const i64 *heads, 
     }
 }
 
-// The tiles are dealt into `parts`, each of which adds to its own zeroed to_key and to_value, [parts, T, G, D]. So no
-// two threads add to one place, and the order of the additions is fixed.
-void attend_backward(const float *query, const float *key, const float *value, const float *out, const float *sums,
-                     const float *slope, float *to_query, float *to_key, float *to_value, i64 T, i64 parts,
-                     const Tile *tiles, const i64 *slots, i64 count, i64 G, i64 share, i64 D, double scale,
-                     i64 threads) {
+// The tiles are divided into `splits`, each of which adds to its own zeroed grad_key and grad_value, [splits, T, G, D].
+// So no two threads add to one locate_queries, and the order of the additions is fixed.
+void attend_backward(const float *query, const float *key, const float *value, const float *out, const float *lse,
+                     const float *grad_out, float *grad_query, float *grad_key, float *grad_value, i64 T, i64 splits,
+                     const Tile *tiles, const i64 *slots, i64 count, i64 G, i64 S, i64 D, double scale, i64 threads) {
 #pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
     for (i64 g = 0; g < G; g++)
-        for (i64 part = 0; part < parts; part++)
-            for (i64 t = part; t < count; t += parts) {
-                Lanes queries[D], slopes[D], mixed[D], limits, sum, along = {0}, one;
-                i64 heads[CROWD], at[SPAN];
-                const i64 longest = place(tiles[t], g, G, share, heads, &limits), real = tiles[t].end - tiles[t].first;
+        for (i64 split = 0; split < splits; split++)
+            for (i64 t = split; t < count; t += splits) {
+                Lanes queries[D], grads[D], mixed[D], limits, sum, delta = {0}, one;
+                i64 heads[QUERY_BLOCK], at[SPAN];
+                const i64 longest = locate_queries(tiles[t], g, G, S, heads, &limits);
+                const i64 real = tiles[t].end - tiles[t].first;
                 to_lanes(query, heads, D, scale, queries);
-                to_lanes(slope, heads, D, 1, slopes);
+                to_lanes(grad_out, heads, D, 1, grads);
                 to_lanes(out, heads, D, 1, mixed);
-                for (i64 d = 0; d < D; d++) EACH(w, WIDE) along.part[w] += slopes[d].part[w] * mixed[d].part[w];
-                for (i64 q = 0; q < CROWD; q++) LANE(sum, q) = sums[heads[q]], LANE(one, q) = 1;
+                for (i64 d = 0; d < D; d++) EACH(w, WIDE) delta.part[w] += grads[d].part[w] * mixed[d].part[w];
+                for (i64 q = 0; q < QUERY_BLOCK; q++) LANE(sum, q) = lse[heads[q]], LANE(one, q) = 1;
                 memset(mixed, 0, sizeof mixed);
                 for (i64 done = 0; done < longest; done += SPAN) {
-                    Lanes weights[SPAN], changes[SPAN];
+                    Lanes weights[SPAN], grad_scores[SPAN];
                     const i64 seen = locate(slots + tiles[t].start, G * D, done, longest, at);
                     dots(queries, D, key + g * D, at, seen, weights);
-                    dots(slopes, D, value + g * D, at, seen, changes);
-                    hide(weights, done, seen, &limits);
+                    dots(grads, D, value + g * D, at, seen, grad_scores);
+                    mask_scores(weights, done, seen, &limits);
                     for (i64 j = 0; j < seen; j++) EACH(w, WIDE) {
                         const vec weight = weights[j].part[w] = exponential(weights[j].part[w] - sum.part[w]);
-                        changes[j].part[w] = weight * (changes[j].part[w] - along.part[w]) * (float)scale;
+                        grad_scores[j].part[w] = weight * (grad_scores[j].part[w] - delta.part[w]) * (float)scale;
                     }
-                    for (i64 j = seen; j < MIN(SPAN, seen + 5); j++) weights[j] = changes[j] = (Lanes){0};
-                    blend(changes, D, key + g * D, at, seen, mixed);
-                    spread(changes, query, heads, real, D, at, seen, to_key + (part * T * G + g) * D);
-                    spread(weights, slope, heads, real, D, at, seen, to_value + (part * T * G + g) * D);
+                    for (i64 j = seen; j < MIN(SPAN, seen + 5); j++) weights[j] = grad_scores[j] = (Lanes){0};
+                    add_weighted_rows(grad_scores, D, key + g * D, at, seen, mixed);
+                    spread(grad_scores, query, heads, real, D, at, seen, grad_key + (split * T * G + g) * D);
+                    spread(weights, grad_out, heads, real, D, at, seen, grad_value + (split * T * G + g) * D);
                 }
-                from_lanes(mixed, &one, heads, real, D, to_query);
+                from_lanes(mixed, &one, heads, real, D, grad_query);
             }
 }

@@ -15,8 +15,7 @@ from torch import Tensor
 
 from anabranch.core.graph import SegmentSlice
 from anabranch.kernels import check
-from anabranch.kernels.attention import Heads
-from anabranch.kernels.tiles import Keys
+from anabranch.kernels.interface import Heads, Keys
 
 BLOCK = 128
 
@@ -24,7 +23,7 @@ BLOCK = 128
 @cache
 def available(heads: Heads) -> bool:
     def trial() -> check.Pairs:
-        # Two graphs, so that the kernel for any size is the one that is checked.
+        # A second size makes PyTorch compile the kernel for any size, which is the one that must be checked.
         return [pair for copies in (1, 3) for pair in check.training_trial(FlexAttention, heads, copies)]
 
     return check.passes("FlexAttention", trial, heads.dtype)
@@ -51,39 +50,46 @@ def _compiled() -> Callable[..., Tensor]:
 
 
 def block_mask(slices: Sequence[SegmentSlice], keys: Keys, device: torch.device) -> Any:
-    """Built from the slices, in memory that grows with S² and B², and never with T²."""
+    """The mask is built in memory that grows with S² and B², and never with T²."""
     from torch.nn.attention.flex_attention import BlockMask
 
     lengths = [stop - start for _, start, stop in slices]
     rows = sum(lengths)
-    seen = [
-        np.concatenate([*(keys[each] for each in segment.ancestors), keys[segment][:stop]])
-        for segment, _, stop in slices
-    ]
-    lengths.append(-rows % BLOCK)  # Padding is one more stretch, which sees only itself.
-    seen.append(np.arange(rows, rows + lengths[-1]))
-    owner = np.repeat(np.arange(len(lengths)), lengths)  # [T]
-    blocks = len(owner) // BLOCK
+    visible_keys = []
+    for segment, _, stop in slices:
+        inherited = [keys[ancestor] for ancestor in segment.ancestors]
+        visible_keys.append(np.concatenate([*inherited, keys[segment][:stop]]))
+    lengths.append(-rows % BLOCK)  # Padding is one more slice, which sees only itself.
+    visible_keys.append(np.arange(rows, rows + lengths[-1]))
+    count = len(lengths)
+    slice_of = np.repeat(np.arange(count), lengths)  # [T]
+    blocks = len(slice_of) // BLOCK
 
-    # What a stretch sees of another is always its start, so one row number says where that ends.
-    ends = np.zeros((len(seen), len(seen)), dtype=np.int32)
-    for own, visible in zip(ends, seen, strict=True):
-        np.maximum.at(own, owner[visible], (visible + 1).astype(np.int32))
-    queries = np.stack([np.bincount(block, minlength=len(seen)) for block in owner.reshape(blocks, BLOCK)])  # [B, S]
-    in_block = np.stack([np.bincount(visible // BLOCK, minlength=blocks) for visible in seen])  # [S, B]
-    pairs = np.tril(queries.astype(np.float32) @ in_block.astype(np.float32))
-    whole = np.tril(pairs == BLOCK * BLOCK, -1)
+    # A slice only ever sees the start of another, so one row number says where what it sees ends.
+    ends = np.zeros((count, count), dtype=np.int32)
+    for slice_ends, visible in zip(ends, visible_keys, strict=True):
+        np.maximum.at(slice_ends, slice_of[visible], (visible + 1).astype(np.int32))
+
+    # Counting the visible pairs in each pair of blocks tells which are empty, full or partly masked.
+    row_counts = np.stack([np.bincount(block, minlength=count) for block in slice_of.reshape(blocks, BLOCK)])  # [B, S]
+    key_counts = np.stack([np.bincount(visible // BLOCK, minlength=blocks) for visible in visible_keys])  # [S, B]
+    pairs = np.tril(row_counts.astype(np.float32) @ key_counts.astype(np.float32))
+    is_full = np.tril(pairs == BLOCK * BLOCK, -1)
 
     def on_device(values: npt.NDArray[Any]) -> Tensor:
         return torch.from_numpy(values.astype(np.int32)).to(device)
 
-    def listed(chosen: npt.NDArray[np.bool_]) -> list[Tensor]:
-        return [on_device(each)[None, None] for each in (chosen.sum(1), np.argsort(~chosen, axis=1, kind="stable"))]
+    def counts_and_indices(chosen: npt.NDArray[np.bool_]) -> list[Tensor]:
+        chosen_first = np.argsort(~chosen, axis=1, kind="stable")
+        return [on_device(chosen.sum(1))[None, None], on_device(chosen_first)[None, None]]
 
-    table, line, column = on_device(ends.ravel()), on_device(owner * len(seen)), on_device(owner)
+    flat_ends = on_device(ends.ravel())
+    query_offset = on_device(slice_of * count)
+    key_offset = on_device(slice_of)
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (key < table[line[query] + column[key]])
+        return (key <= query) & (key < flat_ends[query_offset[query] + key_offset[key]])
 
-    partial, full = listed((pairs > 0) & ~whole), listed(whole)
+    partial = counts_and_indices((pairs > 0) & ~is_full)
+    full = counts_and_indices(is_full)
     return BlockMask.from_kv_blocks(partial[0], partial[1], full[0], full[1], BLOCK_SIZE=BLOCK, mask_mod=sees)

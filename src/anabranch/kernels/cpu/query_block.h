@@ -1,11 +1,11 @@
-// Attention for a crowd of queries that see the same keys, each up to its own limit. Every query has a lane, so
-// keys and values are read where they lie, and the softmax never adds across a vector.
+// Attention for a block of queries that see the same keys, each up to its own limit. Every query has a lane, so
+// keys and values are read in place, and the softmax never adds across a vector.
 //
 // Shapes: D head width. Key j is at keys + slots[j] * stride.
 
 #include "vectors.h"
 
-enum { WIDE = 3, CROWD = WIDE * LANES, DEEP = 4, SPAN = 12 * DEEP };
+enum { WIDE = 3, QUERY_BLOCK = WIDE * LANES, DEEP = 4, SPAN = 12 * DEEP };
 
 typedef struct { vec part[WIDE]; } Lanes;
 #define EACH(i, count) UNROLLED for (int i = 0; i < (count); i++)
@@ -17,20 +17,20 @@ INLINE i64 locate(const i64 *slots, i64 stride, i64 done, i64 longest, i64 at[SP
     return MIN(SPAN, longest - done);
 }
 
-// out[j] = the sum over d of rows[j][d] * crowd[d].
-static void dots(const Lanes *crowd, i64 D, const float *rows, const i64 *at, i64 count, Lanes *out) {
+// out[j] = the sum over d of rows[j][d] * queries[d].
+static void dots(const Lanes *queries, i64 D, const float *rows, const i64 *at, i64 count, Lanes *out) {
     for (i64 j = 0; j < count; j += DEEP) {
         vec sums[DEEP][WIDE] = {0};
         const float *row[DEEP] = {rows + at[j], rows + at[j + 1], rows + at[j + 2], rows + at[j + 3]};
         if (j + DEEP < count)
             EACH(i, DEEP) for (i64 d = 0; d < D; d += LINE) __builtin_prefetch(rows + at[j + DEEP + i] + d);
-        for (i64 d = 0; d < D; d++) EACH(i, DEEP) EACH(w, WIDE) sums[i][w] += splat(row[i][d]) * crowd[d].part[w];
+        for (i64 d = 0; d < D; d++) EACH(i, DEEP) EACH(w, WIDE) sums[i][w] += splat(row[i][d]) * queries[d].part[w];
         EACH(i, DEEP) EACH(w, WIDE) out[j + i].part[w] = sums[i][w];
     }
 }
 
 // out[d] += the sum over j of rows[j][d] * weights[j].
-static void blend(const Lanes *weights, i64 D, const float *rows, const i64 *at, i64 count, Lanes *out) {
+static void add_weighted_rows(const Lanes *weights, i64 D, const float *rows, const i64 *at, i64 count, Lanes *out) {
     for (i64 d = 0; d < D; d += DEEP) {
         vec sums[DEEP][WIDE];
         EACH(i, DEEP) EACH(w, WIDE) sums[i][w] = out[d + i].part[w];
@@ -43,7 +43,7 @@ static void blend(const Lanes *weights, i64 D, const float *rows, const i64 *at,
 }
 
 // Scores of keys at or past a lane's limit become -inf. Limits are floats, which count exactly up to 2^24.
-INLINE void hide(Lanes *scores, i64 done, i64 count, const Lanes *limits) {
+INLINE void mask_scores(Lanes *scores, i64 done, i64 count, const Lanes *limits) {
     EACH(w, WIDE) if (-largest_of(-limits->part[w])[0] < done + count)
         for (i64 j = 0; j < count; j++)
             scores[j].part[w] = where(splat(done + j) < limits->part[w], scores[j].part[w], splat(-INFINITY));
@@ -51,8 +51,9 @@ INLINE void hide(Lanes *scores, i64 done, i64 count, const Lanes *limits) {
 
 // `queries` and `out` are [D], and the queries are scaled already. `out` is left to be divided by `total`, the sum of
 // the weights under `peak`. Every limit is at least 1, and at most `longest`.
-static void attend_crowd(const Lanes *queries, const Lanes *limits, i64 D, const float *keys, const float *values,
-                         const i64 *slots, i64 stride, i64 longest, Lanes *peak, Lanes *total, Lanes *out) {
+static void attend_query_block(const Lanes *queries, const Lanes *limits, i64 D, const float *keys,
+                               const float *values, const i64 *slots, i64 stride, i64 longest, Lanes *peak,
+                               Lanes *total, Lanes *out) {
     memset(out, 0, D * sizeof(Lanes));
     EACH(w, WIDE) peak->part[w] = splat(-INFINITY), total->part[w] = splat(0);
     for (i64 done = 0; done < longest; done += SPAN) {
@@ -60,19 +61,19 @@ static void attend_crowd(const Lanes *queries, const Lanes *limits, i64 D, const
         i64 at[SPAN];
         const i64 count = locate(slots, stride, done, longest, at);
         dots(queries, D, keys, at, count, scores);
-        hide(scores, done, count, limits);
+        mask_scores(scores, done, count, limits);
         EACH(w, WIDE) {
-            vec higher = peak->part[w];
-            for (i64 j = 0; j < count; j++) higher = larger(higher, scores[j].part[w]);
-            const vec decay = exponential(peak->part[w] - higher);
+            vec new_peak = peak->part[w];
+            for (i64 j = 0; j < count; j++) new_peak = larger(new_peak, scores[j].part[w]);
+            const vec decay = exponential(peak->part[w] - new_peak);
             vec sum = total->part[w] * decay;
             for (i64 j = 0; j < count; j++) {
                 for (i64 d = w * LINE; d < D; d += WIDE * LINE) __builtin_prefetch(values + at[j] + d);
-                sum += scores[j].part[w] = exponential(scores[j].part[w] - higher);
+                sum += scores[j].part[w] = exponential(scores[j].part[w] - new_peak);
             }
             for (i64 d = 0; d < D; d++) out[d].part[w] *= decay;
-            peak->part[w] = higher, total->part[w] = sum;
+            peak->part[w] = new_peak, total->part[w] = sum;
         }
-        blend(scores, D, values, at, count, out);
+        add_weighted_rows(scores, D, values, at, count, out);
     }
 }
