@@ -1,6 +1,6 @@
 import random
 from itertools import combinations
-from statistics import fmean
+from statistics import fmean, stdev
 
 import pytest
 
@@ -20,6 +20,21 @@ def test_a_tied_vote_counts_by_chance():
     assert statistics.vote([("1", True), ("2", False), ("2", False)]) == 0
     assert statistics.vote([("1", True), ("2", False)]) == 0.5
     assert statistics.vote([]) == 0
+
+
+def test_a_ballot_without_an_answer_abstains_unless_all_do():
+    assert statistics.vote([(None, False), (None, False), ("1", True)]) == 1
+    assert statistics.vote([(None, True), (None, False)]) == 0.5
+
+
+def test_a_mean_without_bounds_has_students_interval():
+    rewards = [-3.0, 0.5, 2.0, 7.0, 1.0]
+    half = 2.7764 * stdev(rewards) / 5**0.5
+    assert statistics.mean_over_seeds([[rewards]])[:3] == pytest.approx((1.5, 1.5 - half, 1.5 + half), abs=1e-3)
+    assert statistics.mean_difference([[rewards]], [[[-5] * 5]])[:3] == pytest.approx(
+        (6.5, 6.5 - half, 6.5 + half), abs=1e-3
+    )
+    assert statistics.mean_over_seeds([[[1.0]]]) is None
 
 
 def test_an_interval_is_not_empty_at_the_ends():

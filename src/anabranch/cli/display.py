@@ -41,7 +41,7 @@ def show_stages(results: Mapping[str, Sequence[Score]]) -> None:
             "parallel": percent(score.parallel_ratio),
             "tokens": number(score.total_tokens),
             "critical": number(score.critical_tokens),
-            "reward": number(score.reward, 3),
+            "reward": tables.reward(score.reward_interval or score.reward),
         }
         for stage, scores in results.items()
         for score in with_average(scores)
@@ -91,7 +91,7 @@ def _figures(score: Score) -> dict[str, str]:
         "problems × samples": tables.size(score),
         "accuracy": str(estimate(score.accuracy)),
         **(of_several_samples if score.responses > score.problems else dict.fromkeys(of_several_samples, "")),
-        "reward": number(score.reward, 3),
+        "reward": str(tables.reward(score.reward_interval or score.reward)),
         "parallel ratio": percent(score.parallel_ratio),
         "paths in a block": number(score.width, 1),
         "block position": percent(score.block_position),

@@ -1,9 +1,10 @@
 """The figures of one benchmark, from its graded traces."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import accumulate
+from statistics import fmean
 from typing import Any, Self
 
 from anabranch.core.trace import Trace
@@ -48,6 +49,8 @@ class Score:
     votes: float | None = None
     """The mean number of samples that were let into a vote."""
     reward: float | None = None
+    reward_interval: Estimate | None = None
+    """The mean reward with its interval. It is None with a single problem, and in what version 0.1 stored."""
     parallel_ratio: float | None = None
     width: float | None = None
     """The mean number of paths in a block."""
@@ -68,6 +71,8 @@ class Score:
         for name, value in vars(self).items():
             if name in _ESTIMATES:
                 row |= statistics.to_columns(name, value)
+            elif name == "reward_interval":
+                row |= statistics.to_columns("reward", value) | {"reward": self.reward}
             else:
                 row[name] = value
         return row
@@ -78,15 +83,22 @@ class Score:
         values = {each.name: row[each.name] for each in fields(cls) if row.get(each.name) is not None}
         for name in _ESTIMATES:
             values[name] = statistics.from_columns(name, row)
-        return cls(**values)
+        return cls(**values, reward_interval=statistics.from_columns("reward", row))
 
 
 def score(
-    name: str, traces: Sequence[Trace], *, k: int | None = None, vote_tokens: int | None = None, seconds: float = 0.0
+    name: str,
+    traces: Sequence[Trace],
+    *,
+    k: int | None = None,
+    vote_tokens: int | None = None,
+    seconds: float = 0.0,
+    answer_key: Callable[[str], str] = canonical,
 ) -> Score:
     """Score a benchmark in which every problem has the same number of samples.
 
-    `vote_tokens` caps the tokens that a problem's vote may spend.
+    `vote_tokens` caps the tokens that a problem's vote may spend. A vote counts the answers that have the same
+    `answer_key` as one.
     """
     problems: dict[str, list[Trace]] = defaultdict(list)
     for trace in sorted(traces, key=lambda trace: trace.sample):
@@ -103,14 +115,17 @@ def score(
             "k": k,
             "accuracy": statistics.share([count / samples for count in correct], samples),
             "pass_at_k": statistics.share([statistics.pass_at(k, samples, count) for count in correct], samples),
-            "majority": statistics.share([statistics.vote(_ballots(group)) for group in voters]),
+            "majority": statistics.share([statistics.vote(_ballots(group, answer_key)) for group in voters]),
             "votes": behaviour.mean(map(len, voters)),
         }
+    rewards = [[trace.reward for trace in group if trace.reward is not None] for group in problems.values()]
+    per_problem = [fmean(own) for own in rewards if own]
+    if per_problem:
+        figures |= {"reward": fmean(per_problem), "reward_interval": statistics.mean_over_seeds([[per_problem]])}
     return Score(
         data=name,
         problems=len(problems),
         responses=len(traces),
-        reward=behaviour.mean(trace.reward for trace in traces if trace.reward is not None),
         path_disagreement=behaviour.path_disagreement(traces),
         path_similarity=behaviour.path_similarity(traces),
         no_answer=behaviour.mean(trace.verdict == "no_answer" for trace in graded),
@@ -132,6 +147,9 @@ def average(scores: Sequence[Score]) -> Score:
             figures[name] = statistics.average(known, problems, responses)
         else:
             figures[name] = behaviour.mean(known)
+    intervals = [each.reward_interval for each in scores if each.reward is not None]
+    if intervals and all(intervals):
+        figures["reward_interval"] = statistics.average_of_means(list(filter(None, intervals)))
     seconds = sum(each.seconds for each in scores)
     return Score(data="average", problems=problems, responses=responses, seconds=seconds, **figures)
 
@@ -147,9 +165,9 @@ def _within_budget(group: list[Trace], tokens: int | None) -> list[Trace]:
     return [trace for trace, total in zip(group, spent, strict=True) if tokens is None or total <= tokens]
 
 
-def _ballots(group: list[Trace]) -> list[tuple[str, bool]]:
-    """Responses without an answer abstain. The verdict plays no part in which answers count as the same."""
-    return [(canonical(trace.extracted), trace.correct) for trace in group if trace.extracted is not None]
+def _ballots(group: list[Trace], answer_key: Callable[[str], str]) -> list[tuple[str | None, bool]]:
+    """The verdict plays no part in which answers count as the same."""
+    return [(trace.extracted and answer_key(trace.extracted), trace.correct) for trace in group]
 
 
 def _by_length(traces: Sequence[Trace]) -> list[dict[str, Any]]:

@@ -64,13 +64,45 @@ def share_over_seeds(benchmarks: Sequence[ArrayLike], responses: int) -> Estimat
     problems = sum(matrix.shape[1] for matrix in matrices)
     if len(matrices[0]) == 1:
         return average([share(matrix[0].tolist()) for matrix in matrices], problems, responses)
-    error, half_width = _spread([matrix.mean(axis=0) for matrix in matrices], [matrices])
-    value = fmean(matrix.mean() for matrix in matrices)
-    return _wilson(value, half_width / _Z, problems, responses)._replace(error=error)
+    value, _, high, error = _student(matrices)
+    return _wilson(value, (high - value) / _Z, problems, responses)._replace(error=error)
+
+
+def mean_over_seeds(benchmarks: Sequence[ArrayLike]) -> Estimate | None:
+    """The mean over benchmarks and seeds of a score that has no bounds, such as a reward, with Student's interval.
+
+    It is None where a benchmark has only one problem, which shows no spread.
+    """
+    matrices = _matrices(benchmarks)
+    if any(matrix.shape[1] == 1 for matrix in matrices):
+        return None
+    if len(matrices) > 1 and len(matrices[0]) == 1:  # This is then the estimate that the evaluation gave.
+        return average_of_means([_student([matrix]) for matrix in matrices])
+    return _student(matrices)
+
+
+def average_of_means(estimates: Sequence[Estimate]) -> Estimate:
+    """The plain mean of the unbounded scores of several benchmarks."""
+    value = fmean(each.value for each in estimates)
+    error = math.hypot(*(each.error for each in estimates)) / len(estimates)
+    half_width = math.hypot(*(each.high - each.value for each in estimates)) / len(estimates)
+    return Estimate(value, value - half_width, value + half_width, error)
 
 
 def difference(benchmarks: Sequence[ArrayLike], baseline: Sequence[ArrayLike], *, same_seeds: bool = False) -> Estimate:
-    """The mean difference in a share from a baseline on the same problems, in which a problem's difficulty cancels.
+    """`mean_difference` for shares, whose bounds give the interval a width even where no problem differs."""
+    value, low, high, error = mean_difference(benchmarks, baseline, same_seeds=same_seeds)
+    if error < _NO_ERROR:  # By Wilson's bound, this share of problems may yet differ.
+        problems = sum(matrix.shape[1] for matrix in _matrices(benchmarks))
+        half_width = _Z**2 / (problems + _Z**2)
+        low, high = value - half_width, value + half_width
+    return Estimate(value, max(low, -1.0), min(high, 1.0), error)
+
+
+def mean_difference(
+    benchmarks: Sequence[ArrayLike], baseline: Sequence[ArrayLike], *, same_seeds: bool = False
+) -> Estimate:
+    """The mean difference from a baseline on the same problems, in which a problem's difficulty cancels.
 
     The interval also covers the seed of each side that has several. With `same_seeds` the seeds are paired in order,
     so that a seed's luck cancels too.
@@ -80,10 +112,8 @@ def difference(benchmarks: Sequence[ArrayLike], baseline: Sequence[ArrayLike], *
     if same_seeds:
         sides = [[ours - theirs for ours, theirs in zip(*sides, strict=True)]]
     error, half_width = _spread(per_problem, sides)
-    if error < _NO_ERROR:  # Seeing no spread is no certainty. By Wilson's bound, this share of problems may differ.
-        half_width = _Z**2 / (sum(map(len, per_problem)) + _Z**2)
     value = fmean(map(fmean, per_problem))
-    return Estimate(value, max(value - half_width, -1.0), min(value + half_width, 1.0), error)
+    return Estimate(value, value - half_width, value + half_width, error)
 
 
 def pass_at(k: int, samples: int, correct: int) -> float:
@@ -93,17 +123,27 @@ def pass_at(k: int, samples: int, correct: int) -> float:
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
-def vote(ballots: Sequence[tuple[str, bool]]) -> float:
-    """The chance that the commonest answer is correct, with ties broken at random. A ballot is (answer, correct)."""
+def vote(ballots: Sequence[tuple[str | None, float]]) -> float:
+    """The expected score of the commonest answer, with ties broken at random.
+
+    A ballot is an answer and its score, such as whether it is correct. One without an answer abstains, unless all do.
+    """
     if not ballots:
         return 0.0
+    ballots = [(answer, score) for answer, score in ballots if answer is not None] or ballots
     counts = Counter(answer for answer, _ in ballots)
     most = max(counts.values())
-    return fmean(correct for answer, correct in ballots if counts[answer] == most)
+    return fmean(score for answer, score in ballots if counts[answer] == most)
 
 
 def _matrices(benchmarks: Sequence[ArrayLike]) -> list[Matrix]:
     return [np.asarray(benchmark, dtype=np.float64) for benchmark in benchmarks]
+
+
+def _student(matrices: Sequence[Matrix]) -> Estimate:
+    error, half_width = _spread([matrix.mean(axis=0) for matrix in matrices], [matrices])
+    value = fmean(fmean(matrix.flat) for matrix in matrices)
+    return Estimate(value, value - half_width, value + half_width, error)
 
 
 def _spread(per_problem: Sequence[NDArray[np.float64]], sides: Sequence[Sequence[Matrix]]) -> tuple[float, float]:

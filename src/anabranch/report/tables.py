@@ -43,8 +43,9 @@ def results_table(results: Mapping[str, Sequence[Score]]) -> TextTable:
             "accuracy": estimate(score.accuracy),
             f"pass@{common_k or 'k'}": _pass_at_k(score, common_k),
             "majority": estimate(score.majority).text if score.responses > score.problems else "",
-            "reward": number(score.reward, 3),
+            "reward": reward(score.reward_interval or score.reward),
             "parallel": percent(score.parallel_ratio),
+            "paths": number(score.width, 1),
             "no answer": percent(score.no_answer),
             "cut short": percent(score.truncated),
             "tokens": number(score.total_tokens),
@@ -62,6 +63,13 @@ def size(score: Score) -> str:
 
 def estimate(share: Estimate | None) -> Cell:
     return Cell("") if share is None else Cell(percent(share.value), f"{100 * share.low:.1f}–{100 * share.high:.1f}")
+
+
+def reward(mean: Estimate | float | None) -> Cell:
+    """A mean reward, with its interval where it has one."""
+    if not isinstance(mean, Estimate):
+        return Cell(number(mean, 3))
+    return Cell(number(mean.value, 3), f"{number(mean.low, 3)} to {number(mean.high, 3)}")
 
 
 def percent(share: float | None) -> str:
