@@ -1,5 +1,8 @@
 """Folders like those that runs and evaluations write, with made-up responses and without a model."""
 
+import json
+import re
+
 import tomli_w
 
 from anabranch.core.grammar import TAGS, Grammar
@@ -42,8 +45,9 @@ def solving(solved, problems=10, samples=2, **changes):
     ]
 
 
-def evaluation(folder, traces, weights="abc", **sampling):
-    files.write_json(folder / "evaluation.json", {"version": 1, "model": weights, "prompt": {}, "sampling": sampling})
+def evaluation(folder, traces, weights="abc", grader=None, **sampling):
+    header = {"version": 1, "model": weights, "prompt": {}, "sampling": sampling}
+    files.write_json(folder / "evaluation.json", header | {"grader": grader} if grader else header)
     files.write_lines(folder / "traces.jsonl", (each.to_row() for each in traces))
     names = dict.fromkeys(each.benchmark for each in traces)
     rows = [score(name, [each for each in traces if each.benchmark == name]).to_row() for name in names]
@@ -78,3 +82,29 @@ def run(folder, evaluations, kinds=None, steps=12, seed=0, lr=1e-6, description=
         results += [{"stage": name, **row} for row in files.read_json(own / "results.json")]
     files.write_json(folder / "results.json", results)
     return folder
+
+
+def evaluate_along(run, stage, evaluations, kept_step=None):
+    """Add the rows that `eval_every` writes. `evaluations` maps steps to traces of one benchmark."""
+    rows = files.read_json(run / "results.json")
+    for row in rows:
+        if kept_step and row["stage"] == stage:
+            row["kept_step"] = kept_step
+    for number, traces in evaluations.items():
+        rows.append({"stage": stage, "step": number, **score(traces[0].benchmark, traces).to_row()})
+    files.write_json(run / "results.json", rows)
+    return run
+
+
+def rewarded(rewards, **changes):
+    """A trace without a verdict for each of the rewards."""
+    return [trace(problem, verdict=None, reward=reward, **changes) for problem, reward in enumerate(rewards)]
+
+
+def body(page):
+    return page.read_text().partition("<body>")[2].partition("<script>")[0]
+
+
+def charts(page):
+    found = re.findall(r"""aria-label="([^"]*)" data-figure='([^']*)'""", body(page))
+    return {title: json.loads(figure) for title, figure in found}

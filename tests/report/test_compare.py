@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import re
 from dataclasses import replace
 from statistics import fmean, stdev
 
@@ -132,17 +133,68 @@ def test_an_unfinished_run_is_pointed_out(runs, tmp_path):
     assert result.warnings == ["going has not finished, and counts as it was at cold."]
 
 
-def test_rewards_are_compared_where_there_is_no_accuracy(tmp_path):
-    folders = [
-        made_up.evaluation(tmp_path / name, [made_up.trace(0, verdict=None, reward=reward)], name)
-        for name, reward in (("a", 0.25), ("b", 0.5))
+def test_rewards_are_paired_where_there_is_no_accuracy(cli, tmp_path):
+    rewards = {"theirs": [0, 10, 20, 30, 40], "ours": [3, 12, 24, 32, 44]}
+    folders = [made_up.evaluation(tmp_path / name, made_up.rewarded(own), name) for name, own in rewards.items()]
+    code, out, error = cli("compare", *folders, "--json", "--out", tmp_path / "page.html")
+    baseline, other = json.loads(out)["scores"]
+    assert (code, "Warning" in error, other["accuracy"], baseline["reward_difference"]) == (0, False, None, None)
+    (own,) = files.read_json(folders[1] / "results.json")
+    assert all(other[key] == pytest.approx(own[key]) for key in ("reward", "reward_low", "reward_high", "reward_error"))
+    found = [other[f"reward_difference{end}"] for end in ("", "_low", "_high")]
+    assert found == pytest.approx([3, 3 - 2.7764 / 5**0.5, 3 + 2.7764 / 5**0.5], abs=1e-3)
+    assert "+3.000 (+1.758 to +4.242)" in cli("compare", *folders, "--out", tmp_path / "page.html")[1]
+    assert made_up.charts(tmp_path / "page.html").keys() == {"Mean reward", "Difference in reward from theirs"}
+
+
+def test_a_reward_that_the_traces_lack_is_shown_without_an_interval(tmp_path):
+    earlier, later = (made_up.evaluation(tmp_path / name, made_up.rewarded([0, 1, 2]), name) for name in "ab")
+    files.write_lines(earlier / "traces.jsonl", (each.to_row() for each in made_up.rewarded([None] * 3)))
+    result = compare([earlier, later])
+    assert [(score.reward, bool(score.reward_interval), score.reward_difference) for score in result.scores] == [
+        (1, False, None),
+        (1, True, None),
     ]
-    result = compare(folders, out=tmp_path / "page.html")
-    assert [(score.reward, score.accuracy, score.difference) for score in result.scores] == [
-        (0.25, None, None),
-        (0.5, None, None),
+    assert "no accuracy or reward to pair" in result.warnings[0]
+
+
+def test_the_interval_of_a_reward_covers_the_seeds(tmp_path):
+    def interval(luck):
+        evaluations = [{"rl": made_up.rewarded([seed * luck + i / 10 for i in range(9)])} for seed in range(3)]
+        runs = [made_up.run(tmp_path / f"{luck}-{seed}", own, seed=seed) for seed, own in enumerate(evaluations)]
+        return compare(runs).scores[0].reward_interval
+
+    steady, lucky = interval(0), interval(5)
+    assert (steady.value, lucky.value) == pytest.approx((0.4, 5.4))
+    assert steady.high - steady.value < 0.25
+    assert lucky.high - lucky.value > 4.3 * 5 / 3**0.5
+
+
+@pytest.mark.parametrize(("grader", "won"), [(None, 0), ("math", 0), ("exact", 1)])
+def test_a_vote_reads_answers_as_the_evaluations_grader_does(tmp_path, grader, won):
+    answers = {"1/2": "wrong", r"\frac{1}{2}": "wrong", r"\dfrac{1}{2}": "wrong", "7": "correct", " 7": "correct"}
+    traces = [
+        replace(made_up.trace(0, i, verdict=verdict, extracted=answer, reward=10.0 * (verdict == "correct")), ids=[9])
+        for i, (answer, verdict) in enumerate(answers.items())
     ]
-    assert "no accuracy" in result.warnings[0]
+    baseline = made_up.evaluation(tmp_path / "one", [replace(made_up.trace(0), ids=[9] * 5)])
+    result = compare([baseline, made_up.evaluation(tmp_path / "votes", traces, "other", grader)], vote=True)
+    assert (result.scores[1].accuracy.value, result.scores[1].reward) == (won, 10 * won)
+    assert any("differ in grader" in warning for warning in result.warnings) == (grader == "exact")
+
+
+def test_an_evaluation_differs_from_a_run_only_in_what_both_record(tmp_path):
+    def differing(*folders):
+        page = made_up.body(compare(folders, out=tmp_path / "page.html").page)
+        return re.findall(r'data-header="setting"[^>]*>([^<]*)<', page)
+
+    slow, fast = run(tmp_path / "slow", 3), run(tmp_path / "fast", 3, lr=1e-5)
+    same = made_up.evaluation(tmp_path / "same", made_up.solving([1]), f"{slow} rl")
+    colder = made_up.evaluation(tmp_path / "colder", made_up.solving([1]), f"{slow} rl", temperature=0.5)
+    assert differing(slow, same) == []
+    assert differing(colder, slow) == ["temperature"]
+    assert differing(slow, fast) == ["stage.cold.lr", "stage.rl.lr"]
+    assert differing(slow, fast, same) == ["stage.cold.lr", "stage.rl.lr", "weights"]
 
 
 def test_the_table_shows_escapes_as_text(cli, tmp_path):

@@ -1,4 +1,3 @@
-import json
 import random
 import re
 import shutil
@@ -8,24 +7,16 @@ import tracemalloc
 
 import made_up
 import pytest
+from made_up import body, charts
 
 from anabranch.core.markup import Block, render
-from anabranch.report import write_report
+from anabranch.report import compare, write_report
 from anabranch.report.folders import read_folder
 from anabranch.report.redaction import redacted
 from anabranch.report.responses import shown_problems
 from anabranch.report.typeset import typeset
 from anabranch.storage import files
 from anabranch.storage.run_folder import RunFolder
-
-
-def body(page):
-    return page.read_text().partition("<body>")[2].partition("<script>")[0]
-
-
-def charts(page):
-    found = re.findall(r"""aria-label="([^"]*)" data-figure='([^']*)'""", body(page))
-    return {title: json.loads(figure) for title, figure in found}
 
 
 def test_a_report_has_the_curves_across_stages_and_the_intervals(cli, tmp_path):
@@ -37,7 +28,8 @@ def test_a_report_has_the_curves_across_stages_and_the_intervals(cli, tmp_path):
     wanted = {"Reward", "Training accuracy", "Parallel ratio", "Block position", "Accuracy and usage", "Length"}
     assert wanted | {"Log-probability gap", "Accuracy", "Accuracy against usage", "Accuracy by length"} <= drawn.keys()
     easy, hard = drawn["Reward"]["data"]
-    assert (easy["name"], easy["x"], hard["name"], hard["x"]) == ("easy", [1, 2, 3, 4, 5], "hard", [6, 7, 8, 9, 10])
+    assert [(each["name"], each["xaxis"]) for each in (easy, hard)] == [("easy", "x"), ("hard", "x2")]
+    assert easy["x"] == hard["x"] == [1, 2, 3, 4, 5]
     assert hard["y"] == pytest.approx([n / 7 for n in range(1, 6)], abs=1e-4)
     stored, text = files.read_json(run / "results.json")[-1], body(run / "report.html")
     assert f"80.0% <small>{100 * stored['accuracy_low']:.1f}–{100 * stored['accuracy_high']:.1f}</small>" in text
@@ -68,10 +60,18 @@ def test_a_run_gets_only_the_charts_that_it_has_figures_for(tmp_path, kind, own)
     assert charts(page).keys() == {"Loss", "Gradient norm", "Time of a step"} | own
 
 
+def test_the_parts_of_a_reward_and_the_teachers_kl_are_charted(tmp_path):
+    run = made_up.run(tmp_path / "run", {"rl": made_up.solving([1])}, steps=2)
+    RunFolder(run).metrics.append(made_up.step("rl", "grpo", 3) | {"reward_format": 0.25, "teacher_kl": 1.5})
+    for page in (write_report(run), compare([run], out=tmp_path / "page.html").page):
+        drawn = charts(page)
+        assert [drawn[title]["data"][0]["y"] for title in ("Reward: format", "KL from the teacher")] == [[0.25], [1.5]]
+
+
 def test_an_evaluation_under_a_users_reward_has_no_accuracy(tmp_path):
     traces = [made_up.trace(problem, verdict=None, reward=problem / 4) for problem in range(3)]
     text = body(write_report(made_up.evaluation(tmp_path, traces)))
-    assert "<span>Reward</span><strong>0.250</strong>" in text
+    assert "<span>Reward</span><strong>0.250</strong><small>-0.371 to 0.871</small>" in text
     assert "ungraded" in text
     assert "ccuracy" not in text
 
@@ -185,7 +185,7 @@ def test_prices_and_bad_latex_stay_as_they_are(text):
 def test_latex_cannot_carry_markup(latex):
     html = typeset(f"\\({latex}\\)")
     for tag in re.findall("<[^>]*>", html):
-        assert re.fullmatch(r'</?m[a-z]+( display="inline"| width="1em")?>', tag)
+        assert re.fullmatch(r'</?m[a-z]+( alttext="[^"<>]*" display="inline"| width="1em")?>', tag)
     assert "\x1b" not in html
 
 

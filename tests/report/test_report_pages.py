@@ -1,10 +1,12 @@
 """The report and the comparison in a real browser."""
 
+import re
 from contextlib import contextmanager
 from dataclasses import replace
 
 import made_up
 import pytest
+from playwright.sync_api import expect
 
 from anabranch.core.markup import Block, render
 from anabranch.report import compare, write_report
@@ -12,7 +14,7 @@ from anabranch.storage import files
 
 SHOWN = made_up.HOSTILE.replace("\x1b", "\\x1b")
 LINK = '<a href="x">sums</a>'
-DESKTOP, PHONE = {"width": 1300, "height": 900}, {"width": 375, "height": 700}
+DESKTOP, PHONE = {"width": 1280, "height": 900}, {"width": 375, "height": 700}
 
 
 @contextmanager
@@ -26,7 +28,7 @@ def opened(browser, path):
     page.goto(path.as_uri())
     page.wait_for_selector("body.drawn")
     yield page
-    assert events == [path.as_uri()]
+    assert set(events) == {path.as_uri()}
     assert page.evaluate("window.hacked") is None
     assert page.locator("img, svg a").count() == 0
     page.close()
@@ -36,6 +38,27 @@ def fits(page):
     """Charts follow a change of width a moment later."""
     page.evaluate("Promise.all([...document.querySelectorAll('.plot')].map(plot => Plotly.Plots.resize(plot)))")
     return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def out_of_sight(page, selector):
+    """The texts of the elements that stick out of their card or of the window."""
+    return page.locator(selector).evaluate_all(
+        """elements => elements.filter(element => {
+            const edge = element.closest('.card')?.getBoundingClientRect().right ?? innerWidth;
+            return element.getBoundingClientRect().right > Math.min(edge, innerWidth) + 1;
+        }).map(element => element.textContent)"""
+    )
+
+
+def hover(page, title, series, point):
+    """The text of a point's hover label."""
+    plot = page.locator(f"[aria-label^='{title}']").first
+    plot.evaluate(
+        """(plot, [curveNumber, pointNumber]) =>
+            Plotly.Fx.hover(plot, [{curveNumber, pointNumber}], (plot.data[curveNumber].xaxis ?? 'x') + 'y')""",
+        [series, point],
+    )
+    return plot.locator(".hovertext").text_content()
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +73,10 @@ def page(browser, tmp_path_factory):
     for traces in (early, late):
         traces.append(made_up.trace(3, text="2", data="more"))
         traces[2] = replace(traces[2], problem=made_up.HOSTILE)
-    run = made_up.run(tmp_path_factory.mktemp("run"), {"cold": early, "rl": late}, description=made_up.HOSTILE)
+    run = made_up.run(
+        tmp_path_factory.mktemp("run"), {"cold": early, "rl": late}, description=made_up.HOSTILE, steps=40
+    )
+    made_up.evaluate_along(run, "rl", {6: early[:3]})
     files.write_lines(run / "rollouts" / "rl" / "000007.jsonl", [made_up.trace(9, reward=1.2).to_row()])
     with opened(browser, write_report(run)) as page:
         yield page
@@ -72,6 +98,37 @@ def test_every_chart_is_drawn_in_the_systems_colours(page):
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(15, 19, 25)"
 
 
+def test_hover_labels_can_be_read_in_the_dark(page):
+    page.emulate_media(color_scheme="dark")
+    page.wait_for_function("document.querySelector('[aria-label=Reward]').layout.hoverlabel.bgcolor === '#181d26'")
+    assert hover(page, "Reward", series=0, point=6) == "rlstep 7: 0"
+    assert hover(page, "Held-out accuracy", series=1, point=0).startswith("coldstep 40: 0.0% (0.0–")
+    fills = page.locator(".hovertext :is(path, rect, text)").evaluate_all(
+        "parts => parts.map(part => `${part.localName} ${getComputedStyle(part).fill}`)"
+    )
+    assert set(fills) == {"path rgb(24, 29, 38)", "text rgb(229, 233, 240)"}
+
+
+def test_the_axis_and_the_hover_agree_on_a_step_and_a_zoom_keeps_the_ticks(page):
+    plot = page.locator("[aria-label=Loss]")
+
+    def ticks():
+        return {tick.text_content(): tick.bounding_box() for tick in plot.locator(".x2tick text").all()}
+
+    plot.scroll_into_view_if_needed()
+    tick = ticks()["20"]
+    middle = tick["x"] + tick["width"] / 2
+    page.mouse.move(middle, tick["y"] - 16)
+    assert plot.locator(".hovertext").text_content() == "rlstep 20: 0.05"
+    page.mouse.move(middle + 6, tick["y"] - 80)
+    page.mouse.down()
+    page.mouse.move(middle + 40, tick["y"] - 80, steps=3)
+    page.mouse.up()
+    plot.locator(".x2tick text", has_text="20").wait_for(state="detached")
+    assert len(ticks()) > 1
+    assert all(20 < int(text) < 40 for text in ticks())
+
+
 def test_filters_find_problems(page):
     assert len(choose(page)) == 5
     assert choose(page, verdict="no answer") == choose(page, shape="cut short") == ["problem 1"]
@@ -91,6 +148,7 @@ def test_an_early_response_stands_beside_a_late_one(page):
     assert late.locator("math msup").bounding_box()["height"] > 0
     early.locator("select").select_option("rl")
     assert early.locator(".path .text").all_inner_texts() == ["one way", "another way"]
+    early.locator("select").select_option("cold")
 
 
 def test_markup_and_escapes_show_as_text(page):
@@ -105,10 +163,123 @@ def test_paths_are_side_by_side_and_on_a_phone_stacked(page):
     def corners(axis):
         return {path.bounding_box()[axis] for path in page.locator(".path").all()}
 
-    assert (len(corners("x")), len(corners("y")), fits(page)) == (5, 1, True)
+    assert (len(corners("x")), len(corners("y")), fits(page), out_of_sight(page, ".path")) == (2, 3, True, [])
+    assert "5 paths" in page.locator(".facts").last.inner_text()
+    assert page.locator(".path h4").last.text_content() == "path 5 of 5"
     page.set_viewport_size(PHONE)
     assert (len(corners("x")), len(corners("y")), fits(page)) == (1, 5, True)
+    assert out_of_sight(page, "td, nav a") == []
     page.set_viewport_size(DESKTOP)
+
+
+@pytest.fixture(scope="module")
+def browsed(browser, tmp_path_factory):
+    """Problem 0 improves, 1 worsens, and 2 stays wrong. Each response says where it is from, as `@rl/0/1`."""
+    verdicts = {
+        "base": ["wrong wrong", "wrong wrong", "wrong wrong"],
+        "plain": ["correct wrong wrong", "wrong correct correct", "wrong wrong wrong"],
+        "cold": ["correct correct correct", "wrong wrong wrong", "wrong wrong wrong"],
+        "rl": ["wrong correct correct", "correct wrong wrong", "wrong wrong wrong"],
+    }
+
+    def response(stage, problem, sample, verdict):
+        text = f"@{stage}/{problem}/{sample} said {verdict}"
+        if stage == "rl" and sample == 1:
+            text = render([f"{text}\nso $x^2 = 4$ holds ", Block(("one way", "a <b> way"), "Both give 2"), "\nDone"])
+        if problem == 2 and sample == 2:
+            text += " and on" * 2000
+        finish = "length" if problem == 2 and sample == 2 else "stop"
+        return made_up.trace(problem, sample, text, verdict, "more" if problem == 2 else "sums", finish=finish)
+
+    evaluations = {
+        stage: [response(stage, p, s, verdict) for p, own in enumerate(rows) for s, verdict in enumerate(own.split())]
+        for stage, rows in verdicts.items()
+    }
+    run = made_up.run(tmp_path_factory.mktemp("run"), evaluations, dict.fromkeys(("plain", "cold", "rl"), "sft"), 0)
+    with opened(browser, write_report(run)) as page:
+        yield page
+
+
+def on_show(page):
+    return [re.search(r"@\S+", pane.inner_text())[0] for pane in page.locator(".pane").all()]
+
+
+@pytest.mark.parametrize(
+    ("search", "filters", "problems", "shown"),
+    [
+        ("both GIVE", {}, "012", "/1"),
+        ("Both give", {"when": "plain"}, "", None),
+        ("@cold/1/2", {}, "", None),
+        ("@cold/1/2", {"when": "cold"}, "1", "@cold/1/2"),
+        ("@cold/1/2", {"when": "*"}, "1", "@cold/1/2"),
+        ("Both give", {"verdict": "correct"}, "0", "@rl/0/1"),
+        ("said wrong", {"verdict": "correct"}, "", None),
+        ("Both give", {"shape": "sequential"}, "", None),
+        ("@rl/1", {"shape": "parallel"}, "1", "@rl/1/1"),
+        ("said", {"shape": "cut short"}, "2", "@rl/2/2"),
+        ("Both give", {"source": "more"}, "2", "@rl/2/1"),
+        ("@rl/2", {"source": "sums"}, "", None),
+        ("/2 said", {"change": "improved"}, "0", "@rl/0/2"),
+        ("Both give", {"change": "worsened"}, "1", "@rl/1/1"),
+        ("said wrong", {"change": "improved"}, "", None),
+        ("problem 1", {"verdict": "wrong"}, "1", "@rl/1/1"),
+    ],
+)
+def test_a_search_looks_only_in_the_responses_that_pass_the_filters(browsed, search, filters, problems, shown):
+    assert choose(browsed, search, **filters) == [f"problem {number}" for number in problems]
+    if shown:
+        assert any(each.endswith(shown) for each in on_show(browsed))
+        assert search.lower() in [mark.lower() for mark in browsed.locator("mark").all_inner_texts()]
+
+
+@pytest.mark.parametrize("label", ["tokens", "critical path", "path 1", "sums", "left out", "x2", ".*", "waya"])
+def test_a_search_ignores_what_the_page_adds(browsed, label):
+    assert choose(browsed, label) == []
+
+
+@pytest.mark.parametrize(
+    ("search", "marked"),
+    [
+        ("x^2", ["$x^2 = 4$"]),
+        ("so $x^2 = 4$ ho", ["so ", "$x^2 = 4$", " ho"]),
+        ("correct so", ["correct\nso"]),
+        ("<b>", ["<b>"]),
+        ("way", ["way", "way"]),
+        ("2</Summary> Done", ["2", "</Summary>", " ", "Done"]),
+    ],
+)
+def test_a_search_reads_the_source_and_marks_the_match(browsed, search, marked):
+    assert choose(browsed, search, verdict="correct") == ["problem 0"]
+    source = "marks => marks.map(mark => mark.querySelector('math')?.getAttribute('alttext') ?? mark.textContent)"
+    assert browsed.locator("mark").evaluate_all(source) == marked
+    assert browsed.locator("mark").first.is_visible()
+
+
+def test_a_change_opens_on_a_pair_that_shows_it(browsed):
+    assert (choose(browsed, change="improved"), on_show(browsed)) == (["problem 0"], ["@plain/0/1", "@rl/0/1"])
+    assert (choose(browsed, change="worsened"), on_show(browsed)) == (["problem 1"], ["@plain/1/1", "@rl/1/1"])
+    assert choose(browsed, change="improved", when="plain") == ["problem 0"]
+    assert on_show(browsed) == ["@plain/0/1", "@rl/0/1"]
+
+
+def test_the_panes_remember_their_stages(browsed):
+    choose(browsed)
+    browsed.get_by_label("Stage to compare with").select_option("base")
+    browsed.get_by_label("Stage of the response").select_option("cold")
+    for problem in (1, 2):
+        browsed.click(f"#problems button:has-text('problem {problem}')")
+        assert on_show(browsed) == [f"@base/{problem}/0", f"@cold/{problem}/0"]
+    assert choose(browsed, change="improved") == ["problem 0", "problem 1"]
+    assert on_show(browsed)[0].startswith("@base")
+    browsed.get_by_label("Stage to compare with").select_option("plain")
+
+
+def test_after_back_the_list_follows_the_filters(browsed):
+    assert choose(browsed, "said correct", when="cold") == ["problem 0"]
+    browsed.goto("about:blank")
+    browsed.go_back()
+    assert (browsed.input_value("[name=when]"), browsed.input_value("[name=search]")) == ("cold", "said correct")
+    expect(browsed.locator("#count")).to_have_text("1 of 3 problems", timeout=60_000)
 
 
 def test_the_comparisons_page(browser, tmp_path):
@@ -123,6 +294,11 @@ def test_the_comparisons_page(browser, tmp_path):
         assert page.locator(".plot:has(.trace)").count() == page.locator(".plot").count() == 10
         assert LINK in page.locator("[aria-label=Accuracy] .ytick").all_text_contents()
         assert page.locator("[aria-label='Accuracy against critical path'] .point").count() == 2
+        assert out_of_sight(page, "td") == []
+        assert page.locator("[aria-label=Loss] .infolayer text").all_text_contents() == ["cold", "rl"]
+        difference = hover(page, "Difference from", series=0, point=0)
+        assert re.fullmatch(re.escape(SHOWN) + r"\+80\.0 \(\+\d+\.\d to \+\d+\.\d\)", difference)
         assert fits(page)
         page.set_viewport_size(PHONE)
         assert fits(page)
+        assert out_of_sight(page, "td, nav a") == []

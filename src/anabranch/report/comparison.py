@@ -1,7 +1,7 @@
 """Scores groups of evaluations on the problems that all of them have, and against a baseline."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
@@ -37,16 +37,22 @@ class GroupScore:
     difference: Estimate | None
     """The accuracy less that of the baseline. It is None for the baseline itself."""
     reward: float | None
-    """The mean over each evaluation's own problems, since its traces do not keep their rewards."""
+    """Version 0.1 stored no reward in its traces, so for its evaluations this covers all of their own problems."""
+    reward_interval: Estimate | None = None
+    reward_difference: Estimate | None = None
+    """The mean reward less that of the baseline."""
+    width: float | None = None
+    """The mean number of paths in a block."""
     parallel_ratio: float
     total_tokens: float
     critical_tokens: float
 
     def to_row(self) -> dict[str, Any]:
         row = dict(vars(self))
-        for name in ("accuracy", "difference"):
+        for name in ("accuracy", "difference", "reward_difference"):
             row |= statistics.to_columns(name, row.pop(name))
-        return row
+        row |= statistics.to_columns("reward", row.pop("reward_interval"))
+        return row | {"reward": self.reward}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,16 +94,16 @@ def score_groups(groups: Groups, baseline: str, vote: bool = False) -> Compariso
     scores = []
     for data, benchmark in benchmarks.items():
         if vote:
-            warnings += _let_vote(benchmark, baseline, data)
+            warnings += _let_vote(groups, benchmark, baseline, data)
         else:
             counts = {name: [len(seed[0]) for seed in group.samples] for name, group in benchmark.items()}
             warnings += _differing(f"the number of samples on {data}", counts)
         scores += [_score(groups, name, baseline, data, {data: benchmark}) for name in groups]
     if len(benchmarks) > 1:
         scores += [_score(groups, name, baseline, "average", benchmarks) for name in groups]
-    ungraded = dict.fromkeys(score.data for score in scores if score.accuracy is None)
+    ungraded = dict.fromkeys(score.data for score in scores if not score.accuracy and not score.reward_interval)
     if ungraded:
-        warnings.append(f"There is no accuracy, and so no paired difference, for {', '.join(ungraded)}.")
+        warnings.append(f"There is no accuracy or reward to pair by problem for {', '.join(ungraded)}.")
     covers = _covers(groups, baseline)
     if vote:
         covers += f" Every other group answers by majority vote, on the tokens that {baseline} spends on one response."
@@ -110,32 +116,46 @@ def score_groups(groups: Groups, baseline: str, vote: bool = False) -> Compariso
     )
 
 
-def comparison_table(scores: Sequence[GroupScore], baseline: str, *, name_data: bool = True) -> TextTable:
-    mark = "baseline" if any(score.difference for score in scores) else ""
+def comparison_table(scores: Sequence[GroupScore], baseline: str, *, brief: bool = False) -> TextTable:
+    """A `brief` table is for one benchmark in a terminal, and leaves out what would make it too wide."""
     rows: list[dict[str, Cell | str]] = [
         {
             "group": score.group,
-            "data": score.data if name_data else "",
+            "data": "" if brief else score.data,
             "seeds": str(score.seeds),
-            "problems": str(score.problems) if name_data else "",
+            "problems": "" if brief else str(score.problems),
             "accuracy": tables.estimate(score.accuracy),
-            "difference in points": mark if score.group == baseline else points(score.difference),
-            "reward": tables.number(score.reward, 3),
+            "difference in points": points(score.difference),
+            "reward": tables.reward(score.reward_interval or score.reward),
+            "difference in reward": reward_difference(score.reward_difference),
             "parallel": tables.percent(score.parallel_ratio),
+            "paths": "" if brief else tables.number(score.width, 1),
             "tokens": tables.number(score.total_tokens),
             "critical": tables.number(score.critical_tokens),
         }
         for score in scores
     ]
-    return tables.table(rows, labels=2 if name_data else 1)
+    for column in ("difference in points", "difference in reward"):
+        if any(str(row[column]) for row in rows):
+            rows = [row | {column: "baseline"} if row["group"] == baseline else row for row in rows]
+    return tables.table(rows, labels=1 if brief else 2)
 
 
 def points(difference: Estimate | None) -> Cell:
-    """A difference in percentage points. It is coloured only where its interval leaves out zero."""
+    """A difference of shares, in percentage points."""
+    return _signed(difference, lambda part: f"{100 * part:+.1f}")
+
+
+def reward_difference(difference: Estimate | None) -> Cell:
+    return _signed(difference, lambda part: f"{part:+,.3f}")
+
+
+def _signed(difference: Estimate | None, text: Callable[[float], str]) -> Cell:
+    """A difference is coloured only where its interval leaves out zero."""
     if difference is None:
         return Cell("")
-    value, low, high = (f"{100 * part:+.1f}" for part in difference[:3])
-    return Cell(value, f"{low} to {high}", "good" if difference.low > 0 else "bad" if difference.high < 0 else "")
+    tone = "good" if difference.low > 0 else "bad" if difference.high < 0 else ""
+    return Cell(text(difference.value), f"{text(difference.low)} to {text(difference.high)}", tone)
 
 
 def _shared_problems(groups: Groups, warnings: list[str]) -> dict[str, _Benchmark]:
@@ -165,7 +185,7 @@ def _shared_problems(groups: Groups, warnings: list[str]) -> dict[str, _Benchmar
     return benchmarks
 
 
-def _let_vote(benchmark: _Benchmark, baseline: str, data: str) -> Iterator[str]:
+def _let_vote(groups: Groups, benchmark: _Benchmark, baseline: str, data: str) -> Iterator[str]:
     """Replace the other groups' outcomes by their votes, and yield a warning for each that has too few samples.
 
     The number of voters comes from mean lengths. A sample's own length must not decide it, since that hints at
@@ -177,46 +197,56 @@ def _let_vote(benchmark: _Benchmark, baseline: str, data: str) -> Iterator[str]:
             continue
         wanted = max(budget / group.matrix("total_tokens").mean(), 1)
         available = min(len(problem) for seed in group.samples for problem in seed)
-        group.outcomes = [[vote_of(problem, min(wanted, available)) for problem in seed] for seed in group.samples]
+        group.outcomes = [
+            [vote_of(problem, min(wanted, available), member.answer_key) for problem in seed]
+            for member, seed in zip(groups[name], group.samples, strict=True)
+        ]
         if available < wanted:
             yield f"On {data}, {name} has {available} samples, and needs {ceil(wanted)} to spend as much as {baseline}."
 
 
 def _score(groups: Groups, name: str, baseline: str, title: str, benchmarks: Mapping[str, _Benchmark]) -> GroupScore:
     own = [benchmark[name] for benchmark in benchmarks.values()]
-    ours, theirs = _paired("accuracy", benchmarks, name, baseline)
     responses = sum(len(problem) for group in own for seed in group.samples for problem in seed)
-    difference = None
-    if ours and name != baseline:
-        difference = statistics.difference(ours, theirs, same_seeds=_same_seeds(groups[name], groups[baseline]))
-    rewards = [score.reward for member in groups[name] for score in member.scores if score.data in benchmarks]
+    (shares,) = _known("accuracy", benchmarks, name)
+    (rewards,) = _known("reward", benchmarks, name)
+    stored = [score for member in groups[name] for score in member.scores if score.data in benchmarks]
+    stored_rewards = [score.reward for score in stored if score.reward is not None]
+
+    def paired(figure: str, estimator: Callable[..., Estimate], fewest_problems: int = 1) -> Estimate | None:
+        ours, theirs = _known(figure, benchmarks, name, baseline)
+        if name == baseline or not ours or min(matrix.shape[1] for matrix in ours) < fewest_problems:
+            return None
+        return estimator(ours, theirs, same_seeds=_same_seeds(groups[name], groups[baseline]))
+
     return GroupScore(
         group=name,
         data=title,
         seeds=len(groups[name]),
         problems=sum(len(group.samples[0]) for group in own),
-        accuracy=statistics.share_over_seeds(ours, responses) if ours else None,
-        by_seed=[fmean(map(fmean, seed)) for seed in zip(*ours, strict=True)],
-        difference=difference,
-        reward=behaviour.mean(reward for reward in rewards if reward is not None),
+        accuracy=statistics.share_over_seeds(shares, responses) if shares else None,
+        by_seed=[fmean(map(fmean, seed)) for seed in zip(*shares, strict=True)],
+        difference=paired("accuracy", statistics.difference),
+        reward=behaviour.mean([fmean(matrix.flat) for matrix in rewards] or stored_rewards),
+        reward_interval=statistics.mean_over_seeds(rewards) if rewards else None,
+        reward_difference=paired("reward", statistics.mean_difference, fewest_problems=2),
+        width=behaviour.mean(score.width for score in stored if score.width is not None),
         parallel_ratio=fmean(group.matrix("parallel_ratio").mean() for group in own),
         total_tokens=fmean(group.matrix("total_tokens").mean() for group in own),
         critical_tokens=fmean(group.matrix("critical_tokens").mean() for group in own),
     )
 
 
-def _paired(
-    figure: str, benchmarks: Mapping[str, _Benchmark], name: str, baseline: str
-) -> tuple[list[Matrix], list[Matrix]]:
-    """A group's figure and the baseline's, without the problems and benchmarks on which either lacks it."""
-    ours, theirs = [], []
+def _known(figure: str, benchmarks: Mapping[str, _Benchmark], *names: str) -> list[list[Matrix]]:
+    """Each named group's figure by benchmark, without the problems and benchmarks on which any of them lacks it."""
+    found: list[list[Matrix]] = [[] for _ in names]
     for benchmark in benchmarks.values():
-        own, other = benchmark[name].matrix(figure), benchmark[baseline].matrix(figure)
-        known = ~np.isnan(np.vstack([own, other])).any(axis=0)
+        matrices = [benchmark[name].matrix(figure) for name in names]
+        known = ~np.isnan(np.vstack(matrices)).any(axis=0)
         if known.any():
-            ours.append(own[:, known])
-            theirs.append(other[:, known])
-    return ours, theirs
+            for own, matrix in zip(found, matrices, strict=True):
+                own.append(matrix[:, known])
+    return found
 
 
 def _same_seeds(members: Sequence[ComparedEvaluation], others: Sequence[ComparedEvaluation]) -> bool:
@@ -258,6 +288,13 @@ def _unlike_protocols(groups: Groups) -> Iterator[str]:
     protocols = {name: [redacted(member.protocol) for member in members] for name, members in groups.items()}
     for key in dict.fromkeys(key for own in protocols.values() for protocol in own for key in protocol):
         yield from _differing(key, {name: [each.get(key) for each in own] for name, own in protocols.items()})
+    rewards: dict[str, list[Any]] = defaultdict(list)
+    for name, members in groups.items():
+        for member in members:
+            setting = member.folder.reward_of(member.stage)
+            if setting and any(score.reward is not None for score in member.scores):
+                rewards[name].append(redacted(setting))
+    yield from _differing("reward", rewards)
 
 
 def _differing(what: str, values: Mapping[str, Sequence[Any]]) -> list[str]:
@@ -266,7 +303,7 @@ def _differing(what: str, values: Mapping[str, Sequence[Any]]) -> list[str]:
     for name, own in values.items():
         for value in own:
             holders[repr(value)][name] = None
-    if len(holders) == 1:
+    if len(holders) <= 1:
         return []
     sides = (f"{shortened(text, 60)} for {', '.join(names)}" for text, names in holders.items())
     return [f"The evaluations differ in {what}: {'; '.join(sides)}."]

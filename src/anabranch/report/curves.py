@@ -1,7 +1,6 @@
 """The metrics of a run's steps, thinned to as many points as a chart can show."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -13,6 +12,12 @@ POINTS = 400
 
 @dataclass
 class StageLog:
+    name: str
+    kind: str
+    position: int
+    """How many stages of the run come before it."""
+    position_in_kind: int
+    """How many of those have its kind. A comparison draws the first GRPO stage of every run together, and so on."""
     steps: int = 0
     metrics: dict[str, dict[int, float]] = field(default_factory=dict)
     """Each metric by step, at the steps where it was a finite number."""
@@ -22,44 +27,40 @@ class StageLog:
 
 
 class Curve(NamedTuple):
-    """One metric in one stage."""
+    """One figure along one stage."""
 
-    stage: str
-    before: int
-    """The steps of the earlier stages that have this metric, so that stages follow one another on a chart."""
+    stage: StageLog
     steps: list[int]
     values: list[float]
-    merged: int
+    merged: int = 1
     """How many steps each point stands for."""
-    scale: float = 1
-    """The width of a step on the chart."""
 
 
 def stage_logs(rows: Iterable[Mapping[str, Any]]) -> dict[str, StageLog]:
-    logs: dict[str, StageLog] = defaultdict(StageLog)
+    logs: dict[str, StageLog] = {}
     for row in rows:
+        if row["stage"] not in logs:
+            of_its_kind = sum(log.kind == row["kind"] for log in logs.values())
+            logs[row["stage"]] = StageLog(row["stage"], row["kind"], len(logs), of_its_kind)
         log = logs[row["stage"]]
         log.steps = row["step"]
         for metric, value in row.items():
             if isinstance(value, int | float) and math.isfinite(value):
                 log.metrics.setdefault(metric, {})[log.steps] = value
-    return dict(logs)
+    return logs
 
 
 def curves(
     logs: Mapping[str, StageLog], metric: str, merge: Callable[[Sequence[float]], float] = fmean, points: int = POINTS
 ) -> list[Curve]:
     """A curve for each stage that has the metric. `merge` makes one point of several steps."""
-    logs = {stage: log for stage, log in logs.items() if metric in log.metrics}
+    having = [log for log in logs.values() if metric in log.metrics]
     found = []
-    before = 0
-    for stage, log in logs.items():
+    for log in having:
         steps, values = list(log.metrics[metric]), log.values(metric)
-        merged = math.ceil(len(steps) * len(logs) / points)
+        merged = math.ceil(len(steps) * len(having) / points)
         bins = [slice(start, start + merged) for start in range(0, len(steps), merged)]
-        last_steps = [steps[each][-1] for each in bins]
-        found.append(Curve(stage, before, last_steps, [merge(values[each]) for each in bins], merged))
-        before += log.steps
+        found.append(Curve(log, [steps[each][-1] for each in bins], [merge(values[each]) for each in bins], merged))
     return found
 
 

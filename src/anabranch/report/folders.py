@@ -1,6 +1,7 @@
 """One view of a run and of a lone evaluation, which a report or a comparison treats as a run without stages."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,17 @@ class RunView:
         names = [stage["name"] for stage in self.stages]
         count = names.index(last) + 1 if last in names else 0
         return {stage["name"]: stage for stage in self.stages[:count]}
+
+    @cached_property
+    def kept_steps(self) -> dict[str, int]:
+        """For each stage that handed on its best model and not its last, the step of that model."""
+        kept = {stage: rows[0].get("kept_step") for stage, rows in self.run.results().items()} if self.stages else {}
+        return {stage: step for stage, step in kept.items() if step is not None}
+
+    def reward_of(self, stage: str) -> Any:
+        """The setting of the reward that a stage's evaluations report, if the recipe has one."""
+        own = self.stages_until(stage).get(stage, {})
+        return self.recipe.get("eval", {}).get("reward") or own.get("reward")
 
     def finished(self, stage: str) -> bool:
         return self.run.is_trained(stage) or stage in self.results

@@ -1,7 +1,7 @@
 """The things that a comparison puts side by side: groups of evaluations that differ only in seed."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from anabranch.core.settings import INCIDENTAL_KEYS, Prompt, Sampling, suggest
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.scores import Score
+from anabranch.grading import canonical
 from anabranch.report.folders import RunView, read_folder
 from anabranch.storage.evaluation_folder import EvaluationFolder
 from anabranch.storage.run_folder import RunFolder
@@ -38,19 +39,38 @@ class ComparedEvaluation:
 
     @property
     def protocol(self) -> dict[str, Any]:
-        """The prompt and the sampling, with the defaults that the header leaves out."""
+        """The prompt, the sampling and the grader, with the defaults that the header leaves out."""
         prompt = Prompt().model_dump() | self.header.get("prompt", {})
         sampling = Sampling().model_dump() | self.header.get("sampling", {})
         del sampling["seed"]
-        return sampling | {f"prompt.{key}": value for key, value in prompt.items()}
+        grader = self.header.get("grader") or "math"
+        return sampling | {f"prompt.{key}": value for key, value in prompt.items()} | {"grader": grader}
 
     @property
-    def settings(self) -> dict[str, Any]:
-        """What made this result, apart from the seed, under the keys that `--set` takes."""
+    def answer_key(self) -> Callable[[str], str]:
+        """What makes two answers the same in a vote. Only the maths grader reads them as maths."""
+        return canonical if self.protocol["grader"] == "math" else str.strip
+
+    @property
+    def recipe_settings(self) -> dict[str, dict[str, Any]]:
+        """The sections of the recipe that made the model, apart from the seed, under the keys that `--set` takes."""
         if not self.folder.recipe:
-            return {"weights": self.header.get("model"), **self.protocol}
+            return {}
         stages = self.folder.stages_until(self.stage)
-        return {"stages": list(stages)} | _flat(self.folder.recipe | {"stage": stages})
+        sections = {"recipe": {"stages": list(stages)} | _flat(self.folder.recipe | {"stage": {}})}
+        return sections | {f"stage.{name}": _flat(stage, f"stage.{name}.") for name, stage in stages.items()}
+
+    @property
+    def evaluation_settings(self) -> dict[str, dict[str, Any]]:
+        """What the evaluation itself records. Version 0.1 named a model in a way that cannot be compared with ours."""
+        model = self.header.get("model")
+        if isinstance(model, Mapping):
+            return {"model": {f"model.{part}": digest for part, digest in model.items()}, "protocol": self.protocol}
+        return {"model in version 0.1": {"weights": model}, "protocol": self.protocol}
+
+    @property
+    def settings(self) -> dict[str, dict[str, Any]]:
+        return self.recipe_settings or self.evaluation_settings
 
 
 Groups = Mapping[str, Sequence[ComparedEvaluation]]
@@ -148,9 +168,9 @@ def short_names(paths: Sequence[Path]) -> dict[Path, str]:
 
 
 def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The settings that affect results, under dotted keys. A stage may have any name, even that of such a key."""
+    """The settings that affect results, under dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
-        if key not in (*INCIDENTAL_KEYS, "seed") or prefix == "stage.":
+        if key not in (*INCIDENTAL_KEYS, "seed"):
             flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
     return flat

@@ -18,6 +18,8 @@ from anabranch.report.typeset import typeset, visible
 from anabranch.storage import files
 from anabranch.storage.outputs import check_page
 
+_SCRIPTS = ("charts.js", "search.js", "browser.js")
+
 
 @cache
 def templates() -> Environment:
@@ -30,7 +32,7 @@ def templates() -> Environment:
         finalize=lambda value: visible(value) if type(value) is str else value,
     )
     environment.filters["typeset"] = typeset
-    helpers = (counted, tables.estimate, tables.number, tables.percent, with_average)
+    helpers = (counted, tables.estimate, tables.number, tables.percent, tables.reward, with_average)
     environment.globals |= {helper.__name__: helper for helper in helpers}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment
@@ -39,7 +41,7 @@ def templates() -> Environment:
 def write_page(out: Path, template: str, **values: Any) -> Path:
     check_page(out)
     own = resources.files("anabranch.report") / "templates"
-    sources = [resources.files("plotly") / "package_data" / "plotly.min.js", own / "charts.js", own / "browser.js"]
+    sources = [resources.files("plotly") / "package_data" / "plotly.min.js", *(own / name for name in _SCRIPTS)]
     scripts = [Markup(source.read_text("utf-8")) for source in sources]
     # The page's policy names its scripts by digest, so that no other could run even if it got in.
     digests = [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts]

@@ -1,18 +1,20 @@
 """The charts of a run: what its evaluations found, and how its steps went."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
 from anabranch.evaluation.scores import Score, with_average
-from anabranch.report.charts import SHARE, WHOLE_SHARE, Chart, colour, label, named_axis, titled
+from anabranch.report.charts import SHARE, SHARE_FROM_ZERO, WHOLE_SHARE, Chart, StepChart, colour, named_axis, titled
 from anabranch.report.curves import StageLog, curves
 
 _FEWEST_IN_A_BUCKET = 5
+_MOST_REWARD_PARTS = 12
 CURVES = {
     "reward": ("Reward", "The mean over a step. Stages may use different rewards."),
     "accuracy": ("Training accuracy", "The share of a step's responses that are correct."),
     "parallel_ratio": ("Parallel ratio", "The share of a step's responses that have a block."),
+    "width": ("Paths in a block", "The mean over a step's blocks."),
     "block_position": ("Block position", "How far into a response its blocks open."),
     "total_tokens": ("Length", "Mean tokens in a response."),
     "logprob_gap": ("Log-probability gap", "Sampler against trainer. Only rounding should show."),
@@ -21,6 +23,7 @@ CURVES = {
     "entropy": ("Entropy", "The mean surprise of a sampled token, in nats."),
     "no_signal": ("Groups without a signal", "Their rewards are all equal, so they teach nothing."),
     "kl": ("KL divergence", "From the stage's first weights."),
+    "teacher_kl": ("KL from the teacher", "Per sampled token. Distillation lowers it."),
     "grad_norm": ("Gradient norm", "Before clipping."),
     "time_step": ("Time of a step", "In seconds."),
 }
@@ -30,9 +33,10 @@ _DOTTED = {
     "time_step": ("time_sample", "spent on sampling"),
 }
 _FROM_ZERO = {"rangemode": "tozero", "exponentformat": "e"}
-_SHARE_FROM_ZERO = SHARE | {"rangemode": "tozero"}
 _AXES = dict.fromkeys(("accuracy", "parallel_ratio", "no_signal"), SHARE) | {"block_position": WHOLE_SHARE}
-_AXES |= dict.fromkeys(("total_tokens", "logprob_gap", "kl", "grad_norm", "time_step"), _FROM_ZERO)
+_AXES |= dict.fromkeys(
+    ("total_tokens", "logprob_gap", "kl", "teacher_kl", "width", "grad_norm", "time_step"), _FROM_ZERO
+)
 
 
 def evaluation_charts(results: Mapping[str, Sequence[Score]], colours: Mapping[str, str]) -> list[Chart]:
@@ -40,58 +44,54 @@ def evaluation_charts(results: Mapping[str, Sequence[Score]], colours: Mapping[s
     return [chart for chart in charts if chart.data]
 
 
-def training_charts(logs: dict[str, StageLog], colours: Mapping[str, str]) -> list[Chart]:
+def training_charts(logs: dict[str, StageLog], colours: Mapping[str, str]) -> list[StepChart]:
     charts = [_metric(logs, metric, colours) for metric in CURVES]
-    charts.insert(4, _accuracy_and_usage(logs))
+    charts.insert(list(CURVES).index("total_tokens"), _accuracy_and_usage(logs))
+    charts[1:1] = [_metric(logs, part, colours) for part in reward_parts(logs.values())]
     return [chart for chart in charts if chart.data]
 
 
-def curve_chart(metric: str) -> Chart:
+def reward_parts(logs: Iterable[StageLog]) -> list[str]:
+    """The metrics that a reward logs when it returns several named numbers."""
+    parts = dict.fromkeys(metric for log in logs for metric in log.metrics if metric.startswith("reward_"))
+    return list(parts)[:_MOST_REWARD_PARTS]
+
+
+def curve_chart(metric: str) -> StepChart:
     """A chart with the metric's titles and axes, and no curve yet."""
-    return Chart(*CURVES[metric], titled("step"), {"hoverformat": ".4~g"} | _AXES.get(metric, {}))
+    titles = CURVES.get(metric) or (f"Reward: {metric.removeprefix('reward_')}", "One of the parts that it sums.")
+    return StepChart(*titles, y={"hoverformat": ".4~g"} | _AXES.get(metric, {}))
 
 
-def _metric(logs: dict[str, StageLog], metric: str, colours: Mapping[str, str]) -> Chart:
+def _metric(logs: dict[str, StageLog], metric: str, colours: Mapping[str, str]) -> StepChart:
     chart = curve_chart(metric)
     worst = metric == "logprob_gap"  # One bad step matters there, and a mean would hide it.
-    found = {curve.stage: curve for curve in curves(logs, metric, max if worst else fmean)}
-    lengths = [logs[stage].steps for stage in found]
-    if lengths and min(lengths) < max(lengths) / 10:  # Thousands of SFT steps would leave no room for a few of RL.
-        found = {
-            stage: curve._replace(before=place, scale=1 / logs[stage].steps)
-            for place, (stage, curve) in enumerate(found.items())
-        }
-        ends = {"tickvals": list(range(1, len(found) + 1)), "ticktext": [f"{steps:,}" for steps in lengths]}
-        chart.x = titled("step, with each stage drawn equally wide", **ends)
-    for stage, curve in found.items():
-        add = chart.add_curve if worst else chart.add_noisy
-        add(stage, colours[stage], curve)
+    add = chart.add_curve if worst else chart.add_noisy
+    for curve in curves(logs, metric, max if worst else fmean):
+        add(curve.stage.name, colours[curve.stage.name], curve)
     if metric in _DOTTED:
         other, meaning = _DOTTED[metric]
-        dotted = [curve for curve in curves(logs, other) if curve.stage in found]
+        dotted = [curve for curve in curves(logs, other) if metric in curve.stage.metrics]
         chart.caption += f" Dotted: {meaning}." if dotted else ""
         for curve in dotted:
-            beside = found[curve.stage]._replace(steps=curve.steps, values=curve.values)
-            chart.add_noisy(curve.stage, colours[curve.stage], beside, dash="dot")
-    chart.rules = {curve.before + curve.scale / 2 for curve in found.values() if curve.before}
+            chart.add_noisy(curve.stage.name, colours[curve.stage.name], curve, value=f"%{{y}} {meaning}", dash="dot")
     return chart
 
 
-def _accuracy_and_usage(logs: dict[str, StageLog]) -> Chart:
+def _accuracy_and_usage(logs: dict[str, StageLog]) -> StepChart:
     caption = "Whether accuracy follows the use of blocks, or outlasts it."
-    chart = Chart("Accuracy and usage", caption, titled("step"), WHOLE_SHARE)
+    chart = StepChart("Accuracy and usage", caption, y=WHOLE_SHARE)
     graded = {stage: log for stage, log in logs.items() if {"accuracy", "parallel_ratio"} <= log.metrics.keys()}
     for metric, name, shade in (("accuracy", "accuracy", "ink"), ("parallel_ratio", "parallel ratio", "accent")):
         for curve in curves(graded, metric):
             chart.add_noisy(name, shade, curve)
-            chart.rules |= {curve.before + 0.5} if curve.before else set()
     return chart
 
 
 def _by_stage(results: Mapping[str, Sequence[Score]], colours: Mapping[str, str]) -> Chart:
     """With one benchmark each stage has its colour. With several, the colours tell the benchmarks apart."""
     caption = "On the evaluation's problems, with 95% intervals."
-    chart = Chart("Accuracy", caption, named_axis(list(results)), _SHARE_FROM_ZERO)
+    chart = Chart("Accuracy", caption, named_axis(list(results)), SHARE_FROM_ZERO)
     names = list(dict.fromkeys(score.data for scores in results.values() for score in scores if score.accuracy))
     for number, name in enumerate(names):
         found = {
@@ -102,7 +102,7 @@ def _by_stage(results: Mapping[str, Sequence[Score]], colours: Mapping[str, str]
         }
         if len(names) > 1:
             places = [place + 0.4 * (number / (len(names) - 1) - 0.5) for place in found]
-            chart.add_estimates(name, colour(number), places, list(found.values()), hoverinfo="y+name")
+            chart.add_estimates(name, colour(number), places, list(found.values()))
             continue
         path = {"x": list(found), "y": [each.value for each in found.values()], "line": {"color": "rule", "width": 2}}
         chart.data.append(path | {"mode": "lines", "hoverinfo": "skip"})
@@ -114,7 +114,7 @@ def _by_stage(results: Mapping[str, Sequence[Score]], colours: Mapping[str, str]
 
 def _by_usage(results: Mapping[str, Sequence[Score]], colours: Mapping[str, str]) -> Chart:
     caption = "Each evaluation, by how often its responses branch."
-    chart = Chart("Accuracy against usage", caption, titled("parallel ratio", **WHOLE_SHARE), _SHARE_FROM_ZERO)
+    chart = Chart("Accuracy against usage", caption, titled("parallel ratio", **WHOLE_SHARE), SHARE_FROM_ZERO)
     scores = {stage: with_average(scores)[-1] for stage, scores in results.items()}
     if any(score.parallel_ratio for score in scores.values()):
         for stage, score in scores.items():
@@ -136,24 +136,21 @@ def _by_length(results: Mapping[str, Sequence[Score]], colours: Mapping[str, str
         "Accuracy by length",
         f"Larger points hold more responses, and at least {_FEWEST_IN_A_BUCKET}.",
         titled("tokens, from each number up to its double", **named_axis([f"{low:,}" for low in lows])),
-        _SHARE_FROM_ZERO,
+        SHARE_FROM_ZERO,
     )
     for stage in results:
         counts = {low: shown[stage, low] for low in lows if (stage, low) in shown}
         if counts:
             sizes = [round(4 + 9 * (count / sum(counts.values())) ** 0.5) for count in counts.values()]
-            chart.legend[stage] = colours[stage]
-            chart.data.append(
-                {
-                    "name": label(stage),
-                    "x": [lows.index(low) for low in counts],
-                    "y": [correct[stage, low] / count for low, count in counts.items()],
-                    "customdata": list(counts.values()),
-                    "hovertemplate": "%{y} of %{customdata}",
-                    "mode": "lines+markers",
-                    "cliponaxis": False,
-                    "line": {"color": colours[stage], "width": 1.5},
-                    "marker": {"size": sizes, "opacity": 1, "line": {"width": 0}},
-                }
+            chart.add(
+                stage,
+                colours[stage],
+                "%{y} of %{customdata} responses",
+                x=[lows.index(low) for low in counts],
+                y=[correct[stage, low] / count for low, count in counts.items()],
+                customdata=list(counts.values()),
+                mode="lines+markers",
+                line={"color": colours[stage], "width": 1.5},
+                marker={"size": sizes, "opacity": 1, "line": {"width": 0}},
             )
     return chart

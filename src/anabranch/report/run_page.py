@@ -12,6 +12,7 @@ from anabranch.report.charts import colour
 from anabranch.report.curves import StageLog, curves, stage_logs
 from anabranch.report.folders import RunView, read_folder
 from anabranch.report.groups import short_names
+from anabranch.report.held_out import held_out_charts, held_out_points
 from anabranch.report.page import write_page
 from anabranch.report.redaction import redacted
 from anabranch.report.responses import shown_problems
@@ -31,6 +32,7 @@ def write_report(run_folder: str | Path, out: str | Path | None = None) -> Path:
     colours = {name: colour(number) for number, name in enumerate(names)} | {BASE: "quiet"}
     recipe = redacted(folder.recipe)
     problems, left_out = shown_problems(folder)
+    held_out = held_out_points(folder, logs) if folder.stages and folder.run.step_results() else []
     merged = max((curve.merged for metric in CURVES for curve in curves(logs, metric, len)), default=1)
     return write_page(
         out,
@@ -47,6 +49,7 @@ def write_report(run_folder: str | Path, out: str | Path | None = None) -> Path:
         seconds=sum(sum(log.values("time_step")) for log in logs.values()),
         results=tables.results_table(folder.results),
         evaluation_charts=evaluation_charts(folder.results, colours),
+        held_out_charts=held_out_charts({"": [held_out]}, colours),
         training_charts=training_charts(logs, colours),
         merged=merged,
         problems=problems,
@@ -66,7 +69,6 @@ def _recent_means(logs: dict[str, StageLog]) -> Iterator[tuple[str, str, str]]:
         for metric in ("reward", "accuracy", "parallel_ratio", "loss"):
             recent = logs[stage].values(metric)[-10:]
             if recent:
-                value = (
-                    tables.number(fmean(recent), 3) if metric in ("reward", "loss") else tables.percent(fmean(recent))
-                )
+                mean = fmean(recent)
+                value = tables.number(mean, 3) if metric in ("reward", "loss") else tables.percent(mean)
                 yield CURVES[metric][0], value, f"last {counted(len(recent), 'step')} of {stage}"

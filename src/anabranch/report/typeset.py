@@ -52,11 +52,13 @@ def typeset(text: str) -> Markup:
         displayed = kind in _DISPLAYED
         formula = _formula(match[kind], displayed)
         if formula:
-            before = text[done : match.start()]
-            pieces += [_escaped(before.rstrip() if displayed else before), formula]
-            done = match.end()
-            if displayed and text.startswith("\n", done):  # A displayed formula ends its line already.
-                done += 1
+            start, end = match.span()
+            if displayed:  # It has a line of its own, so the line breaks around it are not shown.
+                start = done + len(text[done:start].rstrip())
+                end += text.startswith("\n", end)
+            source = html.escape(visible(text[start:end]))  # A search of the page reads this.
+            pieces += [_escaped(text[done:start]), f'<math alttext="{source}"{formula.removeprefix("<math")}']
+            done = end
     return Markup("".join([*pieces, _escaped(text[done:])]))
 
 

@@ -3,20 +3,20 @@
   const form = document.querySelector("#filters");
   if (!form) return;
   const filters = form.elements;
+  const ANY_STAGE = "*";
   const distinct = (values) => [...new Set(values)];
-  const examples = [...document.querySelectorAll("template.example")].map((template) => {
-    const responses = [...template.content.querySelectorAll("article")];
-    return {
-      ...template.dataset,
-      statement: template.content.querySelector(".problem"),
-      text: template.content.textContent.toLowerCase(),
-      responses,
-      times: distinct(responses.map((response) => response.dataset.when)),
-    };
+  const problems = [...document.querySelectorAll("template.example")].map((template) => {
+    const read = (element) => ({ ...element.dataset, element, text: search.sourceOf(element) });
+    const responses = [...template.content.querySelectorAll("article")].map(read);
+    const statement = read(template.content.querySelector(".problem"));
+    return { ...template.dataset, statement, responses, times: distinct(responses.map((response) => response.when)) };
   });
-  const at = (example, when) => example.responses.filter((response) => response.dataset.when === when);
+  const at = (problem, when) => problem.responses.filter((response) => response.when === when);
   const stageOf = (when) => when.replace(/, step \d+$/, "");
+  const isCorrect = (response) => response.verdict === "correct";
   let chosen = null;
+  let comparedStage = null; // The stage that the reader last picked in the pane beside the matching response.
+  let wanted = null; // The search, as a regular expression.
 
   function make(tag, properties, ...children) {
     const element = Object.assign(document.createElement(tag), properties);
@@ -24,88 +24,119 @@
     return element;
   }
 
-  function marked(element, response) {
-    element.dataset.verdict = response.dataset.verdict;
-    element.title = `${response.dataset.when}: ${response.dataset.verdict}`;
+  function withVerdict(element, response) {
+    element.dataset.verdict = response.verdict;
+    element.title = `${response.when}: ${response.verdict}`;
     return element;
   }
 
-  // Untrained models seldom answer at all, so the first trained stage is the more telling start.
-  function early(example) {
-    return example.times.length > 2 && example.times[0] === "base" ? example.times[1] : example.times[0];
+  function copyOf({ element }) {
+    const copy = element.cloneNode(true);
+    if (wanted) search.mark(copy, wanted);
+    return copy;
   }
 
-  function change(example) {
-    const accuracy = (when) =>
-      at(example, when).filter((response) => response.dataset.verdict === "correct").length / at(example, when).length;
-    return { 1: "improved", "-1": "worsened" }[Math.sign(accuracy(example.times.at(-1)) - accuracy(early(example)))];
+  // The stage to set beside a response from `when`.
+  function otherTime({ times }, when) {
+    if (times.includes(comparedStage) && (comparedStage !== when || !filters.change.value)) return comparedStage;
+    // Untrained models seldom answer at all, so the first trained stage is the more telling start.
+    const early = times.length > 2 && times[0] === "base" ? times[1] : times[0];
+    return when === early || when === times[0] ? times.at(-1) : early;
   }
 
-  // The first response to the problem that passes every filter, if one does.
-  function match(example) {
-    const { source, when, verdict, shape, search } = filters;
-    if (source.value && source.value !== example.source) return undefined;
-    if (filters.change.value && filters.change.value !== change(example)) return undefined;
-    if (!example.text.includes(search.value.trim().toLowerCase())) return undefined;
-    const time = when.value ? example.times.find((each) => stageOf(each) === when.value) : example.times.at(-1);
-    return at(example, time).find(
-      ({ dataset }) => (!verdict.value || verdict.value === dataset.verdict) && dataset.shape.includes(shape.value),
-    );
+  // The response to set beside this one. Under the Change filter, the two must show that change themselves.
+  function partnerOf(problem, response) {
+    const others = at(problem, otherTime(problem, response.when));
+    if (!filters.change.value) return others[0];
+    const accuracy = (responses) => responses.filter(isCorrect).length / responses.length;
+    const isLater = problem.times.indexOf(response.when) > problem.times.indexOf(others[0].when);
+    const lead = (filters.change.value === "improved") === isLater ? 1 : -1; // Its stage must be ahead, or behind.
+    if (Math.sign(accuracy(at(problem, response.when)) - accuracy(others)) !== lead) return undefined;
+    return others.find((other) => isCorrect(response) - isCorrect(other) === lead);
   }
 
-  function pane(example, first, label) {
-    const times = make("select", { ariaLabel: label }, ...example.times.map((when) => new Option(when, when)));
+  function passes(problem, response) {
+    const { when, verdict, shape } = filters;
+    const inStage = when.value ? [ANY_STAGE, stageOf(response.when)].includes(when.value) : response.when === problem.times.at(-1);
+    const hasVerdict = !verdict.value || verdict.value === response.verdict;
+    return inStage && hasVerdict && response.shape.includes(shape.value) && partnerOf(problem, response);
+  }
+
+  // The response to show, if one passes every filter. Words that only the problem has count for all of its responses.
+  function match(problem) {
+    if (filters.source.value && filters.source.value !== problem.source) return undefined;
+    const latestFirst = problem.times.toReversed().flatMap((when) => at(problem, when));
+    const passing = latestFirst.filter((response) => passes(problem, response));
+    if (!wanted) return passing[0];
+    const hasWords = ({ text }) => text.search(wanted) >= 0;
+    return passing.find(hasWords) ?? (hasWords(problem.statement) ? passing[0] : undefined);
+  }
+
+  function pane(problem, first, label, remember) {
+    const times = make("select", { ariaLabel: label }, ...problem.times.map((when) => new Option(when, when)));
     const samples = make("span", { className: "samples" });
     const body = make("div", {});
     function display(response) {
-      const buttons = at(example, response.dataset.when).map((other) => {
+      const buttons = at(problem, response.when).map((other) => {
         const properties = { ariaPressed: other === response, onclick: () => display(other) };
-        return marked(make("button", properties, other.dataset.sample), other);
+        return withVerdict(make("button", properties, other.sample), other);
       });
-      times.value = response.dataset.when;
+      times.value = response.when;
       samples.replaceChildren("sample", ...buttons);
-      body.replaceChildren(response.cloneNode(true));
+      body.replaceChildren(copyOf(response));
     }
-    times.onchange = () => display(at(example, times.value)[0]);
+    times.onchange = () => {
+      display(at(problem, times.value)[0]);
+      remember(times.value);
+      list();
+    };
     display(first);
     return make("div", { className: "card pane" }, make("div", { className: "controls" }, times, samples), body);
   }
 
-  function show(example) {
-    chosen = example;
-    for (const each of examples) each.button.ariaPressed = each === example;
+  function show(problem) {
+    chosen = problem;
+    for (const each of problems) each.button.ariaPressed = each === problem;
     const view = document.querySelector("#chosen");
-    if (!example) return view.replaceChildren();
-    const response = match(example);
-    const panes = [pane(example, response, "Stage of the response")];
-    if (filters.beside.checked && example.times.length > 1) {
-      const { when } = response.dataset;
-      const other = when === early(example) || when === example.times[0] ? example.times.at(-1) : early(example);
-      const beside = pane(example, at(example, other)[0], "Stage to compare with");
-      panes.splice(example.times.indexOf(other) < example.times.indexOf(when) ? 0 : 1, 0, beside);
+    if (!problem) return view.replaceChildren();
+    const response = match(problem);
+    const panes = [pane(problem, response, "Stage of the response", (when) => (filters.when.value = stageOf(when)))];
+    if (filters.beside.checked && problem.times.length > 1) {
+      const partner = partnerOf(problem, response);
+      panes.push(pane(problem, partner, "Stage to compare with", (when) => (comparedStage = when)));
+      if (problem.times.indexOf(partner.when) <= problem.times.indexOf(response.when)) panes.reverse();
     }
-    view.replaceChildren(example.statement.cloneNode(true), make("div", { className: "panes" }, ...panes));
+    view.replaceChildren(copyOf(problem.statement), make("div", { className: "panes" }, ...panes));
+  }
+
+  function list() {
+    const passing = problems.filter(match);
+    document.querySelector("#count").textContent = `${passing.length} of ${problems.length} problems`;
+    document.querySelector("#problems").replaceChildren(...passing.map((problem) => make("li", {}, problem.button)));
+    return passing;
   }
 
   function update() {
-    const passing = examples.filter(match);
-    document.querySelector("#count").textContent = `${passing.length} of ${examples.length} problems`;
-    document.querySelector("#problems").replaceChildren(...passing.map((example) => make("li", {}, example.button)));
-    const branching = passing.find((example) => match(example).dataset.shape === "parallel");
+    wanted = search.pattern(filters.search.value);
+    const passing = list();
+    const branching = passing.find((problem) => match(problem).shape === "parallel");
     show(passing.includes(chosen) ? chosen : (branching ?? passing[0]));
   }
 
-  for (const example of examples) {
-    const dots = example.times.map((when) => make("span", {}, ...at(example, when).map((r) => marked(make("i", {}), r))));
-    const source = example.times.length > 1 ? example.source : example.times[0];
+  for (const problem of problems) {
+    const dot = (response) => withVerdict(make("i", {}), response);
+    const dots = problem.times.map((when) => make("span", {}, ...at(problem, when).map(dot)));
+    const source = problem.times.length > 1 ? problem.source : problem.times[0];
     const note = make("small", {}, make("span", { className: "dots" }, ...dots), source);
-    example.button = make("button", { onclick: () => show(example) }, make("span", {}, example.title), note);
+    problem.button = make("button", { onclick: () => show(problem) }, make("span", {}, problem.title), note);
   }
   const offer = (select, values) => select.append(...distinct(values).map((value) => new Option(value, value)));
-  offer(filters.source, examples.map((example) => example.source));
-  offer(filters.when, examples.flatMap((example) => example.times.map(stageOf)));
-  offer(filters.verdict, examples.flatMap((example) => example.responses.map(({ dataset }) => dataset.verdict)).sort());
+  offer(filters.source, problems.map((problem) => problem.source));
+  offer(filters.when, problems.flatMap((problem) => problem.times.map(stageOf)));
+  offer(filters.verdict, problems.flatMap((problem) => problem.responses.map((response) => response.verdict)).sort());
   form.addEventListener("input", update);
   form.addEventListener("submit", (event) => event.preventDefault());
+  // After Back or a reload, the browser restores the filters' values later than this script runs, and sends no event.
+  addEventListener("pageshow", () => setTimeout(update));
   update();
 })();

@@ -3,22 +3,29 @@
   function draw(element) {
     const style = getComputedStyle(element);
     const colour = (name) => style.getPropertyValue(`--${name}`).trim();
-    const figure = JSON.parse(element.dataset.figure, (key, value) => (key === "color" ? colour(value) : value));
+    // A band is its curve's colour, mostly transparent.
+    const themed = (key, value) => (key === "color" ? colour(value) : key === "fillcolor" ? `${colour(value)}2b` : value);
+    const figure = JSON.parse(element.dataset.figure, themed);
     const axis = { gridcolor: colour("grid"), zeroline: false, automargin: true, ticklabelstandoff: 4 };
-    const rule = { type: "line", yref: "paper", y0: 0, y1: 1, line: { color: colour("quiet"), width: 1, dash: "dot" } };
+    const lines = { linecolor: colour("quiet"), zerolinecolor: colour("quiet") };
     const touch = matchMedia("(pointer: coarse)").matches;
     const layout = {
-      xaxis: { ...axis, ...figure.x, title: { ...figure.x.title, standoff: 6, font: { size: 11 } } },
       yaxis: { ...axis, nticks: 6, ...figure.y },
-      shapes: figure.rules.map((x) => ({ ...rule, x0: x, x1: x })),
       font: { family: style.fontFamily, size: 11, color: colour("quiet") },
-      hoverlabel: { namelength: 40 },
+      hoverlabel: { bgcolor: colour("card"), bordercolor: colour("quiet"), font: { color: colour("ink") } },
       margin: { l: 8, r: 12, t: 8, b: 8 },
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
       showlegend: false,
       dragmode: touch ? false : "zoom", // A finger on a chart should scroll the page.
     };
+    figure.x.forEach((own, index) => {
+      const title = { ...own.title, standoff: 6, font: { size: 11 } };
+      // Stages may have narrow panels, into which plotly would crowd more ticks than fit.
+      const [left, right] = own.domain ?? [0, 1];
+      const nticks = Math.max(3, Math.min(Math.floor((element.clientWidth * (right - left)) / 40), 8));
+      layout[`xaxis${index ? index + 1 : ""}`] = { ...axis, ...lines, nticks, ...own, title };
+    });
     return Plotly.react(element, figure.data, layout, { displayModeBar: false, responsive: true, showTips: false });
   }
 
