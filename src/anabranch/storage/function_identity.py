@@ -8,7 +8,7 @@ import ast
 import dis
 import inspect
 import re
-import sys
+import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal
@@ -23,6 +23,7 @@ from typing import Any
 from anabranch.storage.identity import digest
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, Enum, Decimal, Fraction, PurePath)
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), Path(__file__).parents[1])
 
 
 def digest_file(path: Path) -> str:
@@ -88,7 +89,8 @@ def _describe_function(function: FunctionType, seen: set[int]) -> Any:
     named = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
     reached = {name: function.__globals__[name] for name in named & function.__globals__.keys()}
     for name, value in reached.items():
-        if isinstance(value, FunctionType) and _is_installed(value):
+        # A library's functions count by name, so that upgrading it does not stop a run from going on.
+        if isinstance(value, FunctionType) and is_library_file(value.__code__.co_filename):
             reached[name] = value.__qualname__
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # The cell is still empty.
@@ -105,8 +107,8 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
-def _is_installed(function: FunctionType) -> bool:
-    """A library's functions count by name, so that upgrading it does not stop a run from going on."""
-    package = (function.__module__ or "").partition(".")[0]
-    in_library = {"site-packages", "dist-packages"} & set(Path(function.__code__.co_filename).parts)
-    return bool(in_library) or package == "anabranch" or package in sys.stdlib_module_names
+def is_library_file(name: str) -> bool:
+    """Whether code is Python's, Anabranch's or an installed package's, and so not the user's own."""
+    file = Path(name)
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+    return is_installed or name.startswith("<frozen ") or any(map(file.is_relative_to, _LIBRARY_FOLDERS))
