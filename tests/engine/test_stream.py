@@ -9,7 +9,7 @@ from anabranch.cli import live
 from anabranch.core.markup import Block
 from anabranch.engine.engine import Engine
 from anabranch.engine.request import requests_for
-from anabranch.engine.stream import ReadingOrder, TokenCounts, pieces
+from anabranch.engine.stream import ReadingOrder, TokenCounts
 
 
 @pytest.fixture(scope="module")
@@ -48,12 +48,23 @@ def test_the_tokens_of_the_steps_make_up_the_trace(sampling):
         assert (counts.total, counts.critical) == (trace.total_tokens, trace.critical_tokens)
 
         def text(*place, made=made):
-            return "".join(piece.text for piece in pieces(made) if piece[:3] == place)
+            return "".join(token.piece.text for token in made if token.piece and token.piece[:3] == place)
 
         for number, block in enumerate(trace.blocks, 1):
             paths = tuple(text(number, "path", path + 1) for path in range(len(block.paths)))
             plan = tuple(text(number, "plan", item + 1) for item in range(len(block.plan)))
             assert Block(paths, text(number, "summary", 0), plan) == block
+
+
+def test_text_that_could_have_begun_a_tag_is_in_the_last_piece():
+    model = tiny.model(words=tiny.tokenizer("<1+23456\n"))
+    requests, steps = tiny.requests(model, 1, 30, fork="never", max_tokens=4), []
+    traces = watched(model, requests, steps.append)
+    assert any(trace.text.endswith("<") for trace in traces.values())
+    for request, trace in traces.items():
+        assert (
+            "".join(token.piece.text for step in steps for token in step.get(request, ()) if token.piece) == trace.text
+        )
 
 
 def frames(model, problem, sampling=(), **screen):

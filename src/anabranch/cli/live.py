@@ -12,7 +12,7 @@ from rich.segment import SegmentLines
 from anabranch.cli.display import response_panel
 from anabranch.core.markup import Block
 from anabranch.engine.request import Request
-from anabranch.engine.stream import Part, Token, TokenCounts, Watch, pieces
+from anabranch.engine.stream import Part, Token, TokenCounts, Watch
 
 _FRAMES_A_SECOND = 15
 
@@ -33,8 +33,9 @@ class _PartialResponse:
     def add(self, tokens: Sequence[Token]) -> None:
         for token in tokens:
             self.counts.add(token)
-        for block, part, path, text, _ in pieces(tokens):
-            self.texts[block, part, path] = self.texts.get((block, part, path), "") + text
+            if token.piece:
+                block, part, path, text, _ = token.piece
+                self.texts[block, part, path] = self.texts.get((block, part, path), "") + text
 
     def parts(self) -> Iterator[str | Block]:
         texts: dict[tuple[int, Part], tuple[str, ...]] = {}

@@ -1,15 +1,15 @@
 """Streaming: the tokens of a sequence as they are written, each with its text and its place in the response.
 
 Tokens come in the order in which they are made, so those of a block's paths alternate. `ReadingOrder` puts them in the
-order of the finished text, and `pieces` drops the tags, for a view that draws the structure itself.
+order of the finished text. A token's `piece` has no tags, and is for a view that draws the structure itself.
 """
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from anabranch.core.grammar import NEXT, PARALLEL, PATH, PLAN, SUMMARY, SUMMARY_END
+from anabranch.core.grammar import NEXT, PARALLEL, PATH, PATH_END, PLAN, SUMMARY, SUMMARY_END
 from anabranch.core.response import TRUNK, Branch
 from anabranch.engine.request import Request
 from anabranch.engine.sequence import Alternatives, Sequence
@@ -17,6 +17,17 @@ from anabranch.tokenizer.tokenizer import Detokenizer, Tokenizer
 
 Part = Literal["main", "plan", "path", "summary"]
 _PART_AFTER: dict[str, Part] = {PLAN: "plan", NEXT: "plan", PATH: "path", SUMMARY: "summary", SUMMARY_END: "main"}
+
+
+class Piece(NamedTuple):
+    """More text, without tags, for one part of a response. A part's first piece may be empty."""
+
+    block: int
+    part: Part
+    path: int
+    """Each item of a plan is a part of its own, with the number of its path."""
+    text: str
+    closed: bool
 
 
 class Token(NamedTuple):
@@ -32,23 +43,8 @@ class Token(NamedTuple):
     """The number of its block, from 1. In the main chain, this is the number of blocks before it."""
     path: int
     """The number of its path, from 1 in each block, or 0 outside the paths."""
-    part: Part | None
-    """This is None for what the runtime puts between the parts, and for the plan's item at the start of a path."""
-    closes: bool
-    """Whether it is the tag that ends its part."""
-    item: int
-    """In a plan, the number of the path that it describes, and elsewhere 0."""
-
-
-class Piece(NamedTuple):
-    """More text, without tags, for one part of a response. A part's first piece may be empty."""
-
-    block: int
-    part: Part
-    path: int
-    """Each item of a plan is a part of its own, with the number of its path."""
-    text: str
-    closed: bool
+    piece: Piece | None
+    """This is None without text, between the parts, and in the copy of a plan's item at the start of a path."""
 
 
 Watch = Callable[[Mapping[Request, list[Token]]], None]
@@ -77,8 +73,6 @@ class TokenStream:
     def read(self) -> list[Token]:
         tokens = self._forced_start + self._read_branches()
         self._forced_start = []
-        if self.sequence.finished:
-            tokens[-1] = tokens[-1]._replace(text=tokens[-1].text + self._trunk.detokenizer.flush())
         return tokens
 
     def _read_branches(self) -> list[Token]:
@@ -98,25 +92,28 @@ class TokenStream:
         branch = cursor.branch
         tokens = []
         for token, logprob in zip(branch.ids[cursor.position :], branch.logprobs[cursor.position :], strict=True):
+            cursor.position += 1
             forced = logprob is None
             tag = self._tokenizer.grammar.tag_of.get(token)
-            closes = tag is not None and cursor.part is not None
-            if tag:  # A tag belongs to the part that it closes, or else to the part that it opens.
-                part = cursor.part or _PART_AFTER.get(tag)
-                cursor.part = _PART_AFTER.get(tag)
-            else:
-                part = None if forced else cursor.part
+            text = cursor.detokenizer.add(token)
+            if self.sequence.finished and cursor is self._trunk and cursor.position == len(branch.ids):
+                text += cursor.detokenizer.flush()
             if tag == PLAN:
                 self._item = 1
-            item = self._item if part == "plan" else 0
+            # A tag belongs to the part that it closes, or else to the part that it opens.
+            part = cursor.part or _PART_AFTER.get(tag or "")
+            piece = None
+            if part and text and (tag or not forced):
+                number = self._item if part == "plan" else branch.path
+                piece = Piece(self._block, part, number, text.removesuffix(tag or ""), bool(tag and cursor.part))
             alternatives = [] if forced else self.sequence.alternatives.get(branch, [])
-            text = cursor.detokenizer.add(token)
-            tokens.append(Token(token, logprob, alternatives, text, tag, self._block, branch.path, part, closes, item))
+            tokens.append(Token(token, logprob, alternatives, text, tag, self._block, branch.path, piece))
+            if tag:
+                cursor.part = _PART_AFTER.get(tag)
             if tag == PARALLEL:
                 self._block += 1
             elif tag == NEXT:
                 self._item += 1
-        cursor.position = len(branch.ids)
         return tokens
 
 
@@ -137,7 +134,7 @@ class ReadingOrder:
             self._waiting[token.path].append(token)
             while self._waiting[self._path]:
                 ready.append(self._waiting[self._path].popleft())
-                if ready[-1].closes:
+                if ready[-1].tag == PATH_END:
                     self._path += 1
         return ready
 
@@ -158,10 +155,3 @@ class TokenCounts:
                 return
             self._longest_path[token.block] += 1
         self.critical += 1
-
-
-def pieces(tokens: Iterable[Token]) -> Iterator[Piece]:
-    for token in tokens:
-        if token.part and token.text:
-            text = token.text.removesuffix(token.tag or "")
-            yield Piece(token.block, token.part, token.item or token.path, text, token.closes)

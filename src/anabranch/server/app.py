@@ -19,11 +19,6 @@ from anabranch.server.formatter import Json, ResponseFormatter
 from anabranch.server.response import CLIENT_LEFT, CompletionResponse, RequestQueue
 from anabranch.server.settings import ServerSettings
 
-_PAGE_FILES = {
-    "/": ("index.html", "text/html"),
-    "/playground.css": ("playground.css", "text/css"),
-    "/playground.js": ("playground.js", "text/javascript"),
-}
 _PAGE_HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; "
@@ -56,17 +51,15 @@ def make_app(deployment: Deployment, queue: RequestQueue) -> FastAPI:
         dependencies=[Depends(check_site)],
         exception_handlers=dict.fromkeys([ApiError, HTTPException, Exception], refuse),
     )
-    app.include_router(_open_routes(queue))
+    _add_open_routes(app, queue)
     app.include_router(_keyed_routes(deployment, queue), dependencies=[Depends(check_key)])
     if settings.api_key is not None:  # A page that knows the key is a client like any other.
         app.add_middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["GET", "POST"], allow_headers=["*"])
     return app
 
 
-def _open_routes(queue: RequestQueue) -> APIRouter:
-    router = APIRouter()
-
-    @router.api_route("/health", methods=["GET", "HEAD"])
+def _add_open_routes(app: FastAPI, queue: RequestQueue) -> None:
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Json:
         if queue.engine_loop.stopped:
             raise ApiError("The engine has stopped.", status=503)
@@ -75,13 +68,13 @@ def _open_routes(queue: RequestQueue) -> APIRouter:
     def add_file(path: str, name: str, kind: str) -> None:
         content = (files("anabranch.server") / "playground" / name).read_bytes()
 
-        @router.get(path)
+        @app.get(path)
         async def file() -> Response:
             return Response(content, media_type=kind, headers=_PAGE_HEADERS)
 
-    for path, (name, kind) in _PAGE_FILES.items():
-        add_file(path, name, kind)
-    return router
+    add_file("/", "index.html", "text/html")
+    add_file("/playground.css", "playground.css", "text/css")
+    add_file("/playground.js", "playground.js", "text/javascript")
 
 
 def _keyed_routes(deployment: Deployment, queue: RequestQueue) -> APIRouter:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
 from anabranch.core.settings import MAX_PATHS, Join, Sampling, suggest
@@ -65,8 +65,8 @@ class Body(_Strict):
     stop: Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=16)] = []
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1), AfterValidator(lambda p: max(p, _SMALLEST))] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31), AfterValidator(lambda k: max(k, 0))] | None = None
     max_tokens: Length | None = None
     min_tokens: Count | None = None
     max_blocks: Count | None = None
@@ -119,16 +119,6 @@ class Body(_Strict):
         if 0 < temperature < _SMALLEST:
             raise ValueError(f"Input should be 0, for the likeliest token, or at least {_SMALLEST}")
         return temperature
-
-    @field_validator("top_p")
-    @classmethod
-    def _keeps_a_token(cls, top_p: float) -> float:
-        return max(top_p, _SMALLEST)
-
-    @field_validator("top_k")
-    @classmethod
-    def _minus_one_is_all(cls, top_k: int) -> int:
-        return max(top_k, 0)
 
     @model_validator(mode="after")
     def _check_paths_stream(self) -> Self:

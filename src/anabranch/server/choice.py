@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from anabranch.engine.stream import Piece, ReadingOrder, Token, TokenCounts, TokenStream, pieces
+from anabranch.engine.stream import Piece, ReadingOrder, Token, TokenCounts, TokenStream
 from anabranch.tokenizer.tokenizer import settled_length
 
 
@@ -52,4 +52,4 @@ class ChoiceStream:
         tokens = []
         while self._held_tokens and self._held_tokens[0][0] < self._sent:
             tokens.append(self._held_tokens.popleft()[1])
-        return Delta(self._index, text, tokens, list(pieces(new)), finish)
+        return Delta(self._index, text, tokens, [token.piece for token in new if token.piece], finish)

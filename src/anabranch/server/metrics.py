@@ -1,5 +1,7 @@
 """The figures at `/metrics`."""
 
+from functools import partial
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from anabranch.engine.engine import EngineStats
@@ -11,18 +13,11 @@ class ServerMetrics:
     """The metrics have a registry of their own, so that one process can hold several servers."""
 
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"anabranch_{name}", meaning, labels, registry=registry)
-
-        def gauge(name: str, meaning: str) -> Gauge:
-            return Gauge(f"anabranch_{name}", meaning, registry=registry)
-
-        def seconds(name: str, meaning: str) -> Histogram:
-            return Histogram(f"anabranch_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
-
-        self.requests = counter("requests", "Requests by their outcome; 499 where the client left.", "status")
+        self.registry = CollectorRegistry()
+        counter = partial(Counter, namespace="anabranch", registry=self.registry)
+        gauge = partial(Gauge, namespace="anabranch", registry=self.registry)
+        seconds = partial(Histogram, namespace="anabranch", unit="seconds", buckets=_SECONDS, registry=self.registry)
+        self.requests = counter("requests", "Requests by their outcome; 499 where the client left.", ["status"])
         self.prompt_tokens = counter("prompt_tokens", "Tokens in the prompts of finished requests.")
         self.completion_tokens = counter("completion_tokens", "Tokens in the responses of finished requests.")
         self.critical_tokens = counter("critical_tokens", "Those of the completion tokens on a critical path.")
