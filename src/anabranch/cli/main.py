@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from anabranch.core.progress import no_repeats
 from anabranch.errors import AnabranchError
 
 _COMMANDS = {
@@ -58,7 +59,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         else:
             app.command(name, help=summary)(command)
     try:
-        app(arguments, prog_name="anabranch")
+        with no_repeats():
+            app(arguments, prog_name="anabranch")
     except (AnabranchError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

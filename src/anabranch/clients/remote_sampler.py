@@ -15,7 +15,7 @@ from anabranch.clients.backend import Backend, Completion, CompletionRequest
 from anabranch.clients.http import HttpClient, ThreadPool, TransientError
 from anabranch.clients.remote_model import ServedModel
 from anabranch.clients.router import Replica, Router
-from anabranch.core import scoring
+from anabranch.core import progress, scoring
 from anabranch.core.grammar import State
 from anabranch.core.graph import Segment
 from anabranch.core.response import Branch
@@ -86,6 +86,7 @@ class RemoteSampler:
                     ready += [(sequence, branch) for branch in sequence.response.open]
                 else:
                     (sequence, branch), (completion, provenance) = threads.take()
+                    progress.count_tokens(len(completion), self._settings.concurrency * len(self._router.replicas))
                     ready += [(sequence, each) for each in _append(sequence, branch, completion)]
                     if sequence.finished:
                         yield sequence.request, sequence.trace(self.model.tokenizer, provenance)

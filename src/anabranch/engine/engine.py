@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from anabranch.core import progress
 from anabranch.core.settings import EngineSettings
 from anabranch.core.trace import Trace
 from anabranch.distributed.devices import free_bytes
@@ -38,6 +39,7 @@ class Engine:
         kernel = self.settings.kernel
         self.kernel = choose_kernel(model.network) if kernel == "auto" else usable(model.network, kernel)
         self.computed_tokens = 0
+        self.sampled_tokens = 0
         self.watch: Watch | None = None
         """If this is set, `sample` shows it the new tokens of each step."""
         self._started: tuple[Scheduler, ModelRunner] | None = None
@@ -55,6 +57,7 @@ class Engine:
         assert batch.rows, "the oldest sequence always advances"
         sampled = runner.run(batch, scheduler.cache.slots)
         self.computed_tokens += batch.rows
+        self.sampled_tokens += len(sampled)
         advanced: dict[Sequence, None] = {}
         for (sequence, branch), (token, logprob) in zip(batch.branches, sampled, strict=True):
             scheduler.append_token(sequence, branch, token, logprob)
@@ -88,7 +91,9 @@ class Engine:
                     streams[sequence] = TokenStream(sequence, self.model.tokenizer)
             if not scheduler.running and not scheduler.waiting:
                 return
+            sampled_before = self.sampled_tokens
             advanced = self.step()
+            progress.count_tokens(self.sampled_tokens - sampled_before, at_once=len(scheduler.running))
             if self.watch:
                 self.watch({sequence.request: streams[sequence].read() for sequence in advanced})
             for sequence in advanced:

@@ -14,7 +14,7 @@ def sample_share(
     """Sample this rank's share of the requests under a progress bar. `done` counts those that were stored earlier."""
     own = ranks.share(missing, lambda request: request.problem.text)
     done //= ranks.size
-    with progress.bar(ranks.titled(title), done + len(own), done) as advance:
+    with progress.bar(ranks.titled(title), done + len(own), done, counts_tokens=True) as advance:
         for finished in sampler.sample(own):
             yield finished
             advance()

@@ -50,7 +50,8 @@ def share(trial: Trial, finished: Iterable[Trial]) -> None:
     stages, names = trial.stages[: max(trained - 1, 0)], trial.steps[1:trained]
     if trial.folder.path.exists() or not (stages or evaluated):
         return
-    log.info(f"It shares {', '.join(names) or 'the first evaluation'} with {other.arm.name}.")
+    shared = ", ".join(names) or "the first evaluation"
+    log.info(f"{trial.arm.name} with seed {trial.recipe.seed} shares {shared} with {other.arm.name}.")
     with files.atomic(trial.folder.path) as temporary:
         folder = RunFolder(temporary)
         folder.adopt(other.folder, names, trial.steps[:evaluated])
