@@ -1,4 +1,6 @@
 import json
+import re
+from contextlib import contextmanager
 
 import pytest
 import serving
@@ -36,6 +38,24 @@ def run(page, problem="1+2", fork="always", **fields):
         page.fill(f"[name={name}]", str(value))
     page.fill("#problem", problem)
     page.press("#problem", "Enter")
+
+
+@contextmanager
+def sent(page):
+    """The bodies of the requests for a response that the page makes inside the block."""
+    bodies = []
+
+    def note(request):
+        if request.method == "POST":
+            bodies.append(request.post_data_json)
+
+    page.on("request", note)
+    yield bodies
+    page.remove_listener("request", note)
+
+
+def finished(page):
+    expect(page.locator("#facts")).to_contain_text("on the critical path", **WAIT)
 
 
 def boxes(page):
@@ -77,6 +97,7 @@ def test_a_plans_items_head_their_paths(page):
     (block,) = trace.blocks
     cards = [card.locator(".text").all_text_contents() for card in page.locator(".path").all()]
     assert cards == [[item.strip(), path.strip()] for item, path in zip(block.plan, block.paths, strict=True)]
+    assert page.locator(".plan:has(.item) h3").all_inner_texts() == ["plan item"] * 3
     assert plain["choices"][0]["message"]["content"].startswith("<Parallel><Path>")
 
 
@@ -112,9 +133,71 @@ def test_the_page_asks_for_the_key_shows_refusals_and_stops(page):
         run(page, max_tokens=5000)
         expect(page.locator("#error")).to_contain_text("maximum context length", **WAIT)
         with serving.stalled(server, after=1):
-            run(page, max_tokens=500)
+            run(page, max_tokens=500, seed=7)
             expect(page.locator(".path")).to_have_count(2, **WAIT)
             page.click("#run")
-            expect(page.locator("#facts")).to_have_text("stopped", **WAIT)
+            expect(page.locator("#facts")).to_have_text("stoppedseed 7", **WAIT)
             serving.wait_until_whole(server)
         assert page.is_hidden("#error") and page.is_hidden("#unlock")
+
+
+@pytest.mark.parametrize("field", ["#problem", "[name=seed]"])
+def test_enter_during_a_response_replaces_it(page, field):
+    (trace,) = serving.expected(("3+3", {"seed": 2, "fork": "always"}))
+    with serving.start() as server:
+        page.goto(server.url)
+        with serving.stalled(server, after=1):
+            run(page, paths=3, seed=1)
+            expect(page.locator(".path")).to_have_count(3, **WAIT)
+            for name, value in {"#problem": "3+3", "[name=paths]": "2", "[name=seed]": "2"}.items():
+                page.fill(name, value)
+            page.press(field, "Enter")
+            expect(page.locator(".path")).to_have_count(0, **WAIT)
+            assert (page.inner_text("#run"), page.inner_text("#facts")) == ("Stop", "writing…")
+        finished(page)
+        serving.wait_until_whole(server)
+    assert page.locator(".path .text").all_text_contents() == [p.strip() for b in trace.blocks for p in b.paths]
+
+
+def test_a_double_click_counts_once_and_a_stopped_response_shows_its_seed(page):
+    with serving.start() as server, serving.stalled(server, after=1), sent(page) as bodies:
+        page.goto(server.url)
+        page.fill("#problem", "1+2")
+        page.select_option("[name=fork]", "always")
+        page.dblclick("#run")
+        expect(page.locator(".path")).to_have_count(2, **WAIT)
+        assert page.inner_text("#run") == "Stop"
+        page.dblclick("#run")
+        expect(page.locator("#facts")).to_have_text(re.compile(r"^stoppedseed \d+$"), **WAIT)
+        assert (page.inner_text("#run"), len(bodies)) == ("Run", 1)
+
+
+@pytest.mark.parametrize("chosen", [None, "model"])
+def test_run_with_a_typed_key_connects_and_overrides_only_what_was_chosen(page, chosen):
+    sampling = serving.model().sampling.replace(fork="always")
+    with serving.start(sampling=sampling, api_key="secret", name="tiny") as server, sent(page) as bodies:
+        page.goto(server.url)
+        page.fill("#key", "sécret€")
+        page.fill("#problem", "1+2")
+        page.click("#run")
+        expect(page.locator("#error")).to_contain_text("only ASCII", **WAIT)
+        page.fill("#key", "secret")
+        if chosen:
+            page.select_option("[name=fork]", chosen)
+        page.click("#run")
+        finished(page)
+    assert (page.inner_text("#model"), page.input_value("[name=fork]")) == ("tiny", chosen or "always")
+    assert page.is_hidden("#unlock") and page.is_hidden("#error")
+    assert [(body.get("fork"), body.get("max_tokens")) for body in bodies] == [(chosen, None)]
+
+
+def test_a_blank_question_is_not_sent_and_arrows_start_from_the_servers_values(page):
+    sampling = serving.model().sampling.replace(paths=3, temperature=0.5)
+    with serving.start(sampling=sampling) as server, sent(page) as bodies:
+        page.goto(server.url)
+        run(page, " \n\u00a0", paths="")
+        for name in ("paths", "temperature", "max_tokens"):
+            page.press(f"[name={name}]", "ArrowUp")
+        run(page)
+        finished(page)
+    assert [(body["paths"], body["temperature"], body["max_tokens"]) for body in bodies] == [(4, 1.5, 49)]

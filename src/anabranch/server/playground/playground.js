@@ -7,7 +7,8 @@ const byId = (id) => document.getElementById(id);
 const form = byId("ask");
 const response = byId("response");
 const settings = [...form.elements].filter((field) => field.name);
-let running = null;
+const defaults = {}; // The server's own value for each setting, as a field would hold it.
+let running = null; // The controller of the response that is being written.
 
 function element(tag, className = "", text = "") {
   return Object.assign(document.createElement(tag), { className, textContent: text });
@@ -27,6 +28,7 @@ function showFacts(facts) {
 
 async function call(path, options = {}) {
   const key = byId("key").value.trim();
+  if (byId("key").validity.patternMismatch) throw new Error("An API key has only ASCII characters, and no spaces.");
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
   const answer = await fetch(path, { ...options, headers });
   byId("unlock").hidden = answer.status !== 401;
@@ -45,17 +47,21 @@ function explain(error) {
   showError(error instanceof TypeError ? "The server cannot be reached." : error.message);
 }
 
-async function connect() {
-  showError("");
-  const [model] = (await (await call("v1/models")).json()).data;
+function isChosen(field) {
+  return !field.disabled && field.value !== "" && field.value !== defaults[field.name];
+}
+
+// Shows the model, and the server's defaults in the fields that the reader has not set.
+async function connect(signal) {
+  const [model] = (await (await call("v1/models", { signal })).json()).data;
   byId("model").textContent = model.id;
   for (const field of settings) {
-    if (field.name === "fork") field.value = model.sampling.fork;
-    else if (field.name in model.sampling) field.placeholder = model.sampling[field.name];
+    const own = String(model.sampling[field.name] ?? "");
+    if (!isChosen(field)) field.value = own;
+    defaults[field.name] = own;
     field.disabled = !model.has_tags && ["fork", "paths"].includes(field.name);
   }
   byId("width").textContent = model.sampling.plan ? "Most paths" : "Paths";
-  byId("problem").focus();
 }
 
 async function* chunksOf(answer) {
@@ -89,7 +95,7 @@ class Drawing {
     if (!this.parts.has(place)) {
       if (piece.part === "main" && !piece.text.trim()) return;
       const planned = piece.part === "path" && this.parts.get(`${piece.block} plan ${piece.path}`);
-      const card = planned ? planned.node.parentNode : this.open(piece);
+      const card = planned ? planned.node.closest(".card") : this.open(piece);
       this.parts.set(place, { node: card.querySelector(piece.part === "plan" ? ".item" : ":scope > :last-child"), text: "" });
     }
     const part = this.parts.get(place);
@@ -101,7 +107,9 @@ class Drawing {
   open({ block, part, path }) {
     const card = element("div", `card part ${path ? "path" : part}`);
     if (part !== "main") card.append(element("h2", "", path ? `path ${path}` : part));
-    if (part === "plan") card.append(element("div", "text item"));
+    if (part === "plan") {
+      card.appendChild(element("div", "plan")).append(element("h3", "", "plan item"), element("div", "text item"));
+    }
     card.append(element("div", "text"));
     if (!path) {
       this.blocks.get(block)?.classList.add("joined");
@@ -115,11 +123,11 @@ class Drawing {
   }
 }
 
-function requestBody() {
-  const chosen = settings.filter((field) => field.value !== "" && !field.disabled);
+function requestBody(problem) {
+  const chosen = settings.filter(isChosen);
   return JSON.stringify({
     ...Object.fromEntries(chosen.map((field) => [field.name, field.type === "number" ? +field.value : field.value])),
-    messages: [{ role: "user", content: byId("problem").value.toWellFormed() }],
+    messages: [{ role: "user", content: problem.toWellFormed() }],
     n: 1,
     stream: true,
     stream_paths: true,
@@ -127,23 +135,26 @@ function requestBody() {
   });
 }
 
-async function write(signal) {
+// Draws the response to a problem. It keeps `facts` up to date, so that they outlast a stop or an error.
+async function write(problem, facts, signal) {
+  await connect(signal); // The key may be new, and so may the server.
   const started = performance.now();
-  const answer = await call("v1/chat/completions", { method: "POST", body: requestBody(), signal });
+  const answer = await call("v1/chat/completions", { method: "POST", body: requestBody(problem), signal });
   const drawing = new Drawing();
   let finish = null;
   for await (const { error, choices, usage, seed } of chunksOf(answer)) {
+    signal.throwIfAborted();
     if (error) throw new Error(error.message);
+    if (seed !== undefined) facts.seed = `seed ${seed}`;
     choices[0]?.pieces?.forEach((piece) => drawing.add(piece));
     finish ??= choices[0]?.finish_reason;
     if (usage) {
-      showFacts([
+      facts.totals = [
         `${usage.completion_tokens} tokens`,
         `${usage.critical_tokens} on the critical path`,
         finish === "length" && "cut short",
         `${((performance.now() - started) / 1000).toFixed(2)} s`,
-        `seed ${seed}`,
-      ]);
+      ];
     }
   }
 }
@@ -154,39 +165,55 @@ function setRunning(controller) {
   byId("run").textContent = running ? "Stop" : "Run";
 }
 
-async function run() {
+// A new run takes the page over from one that is still going.
+async function run(problem) {
+  running?.abort();
+  const controller = new AbortController();
+  const facts = { totals: [], seed: "" };
+  setRunning(controller);
   byId("hint").hidden = true;
   response.replaceChildren();
   showError("");
   showFacts(["writing…"]);
-  setRunning(new AbortController());
   try {
-    await write(running.signal);
+    await write(problem, facts, controller.signal);
   } catch (error) {
-    showFacts([running.signal.aborted && "stopped"]);
-    if (!running.signal.aborted) explain(error);
-  } finally {
-    setRunning(null);
+    if (controller.signal.aborted) facts.totals = ["stopped"];
+    else explain(error);
   }
+  if (running !== controller) return;
+  showFacts([...facts.totals, facts.seed]);
+  setRunning(null);
 }
 
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  if (!running) run();
+  const problem = byId("problem");
+  if (problem.value.trim()) return run(problem.value);
+  problem.value = "";
+  problem.reportValidity();
+});
+// Enter runs from any field. Left to itself, the browser would press the button, which may read Stop.
+form.addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.isComposing || !event.target.matches("textarea, input")) return;
+  if (event.shiftKey && event.target === byId("problem")) return;
+  event.preventDefault();
+  if (!event.repeat) form.requestSubmit();
+});
+// The arrows of an empty field would count from 1.
+form.addEventListener("focusout", ({ target }) => {
+  if (target.name in defaults && !target.validity.badInput) target.value ||= defaults[target.name];
 });
 byId("run").addEventListener("click", (event) => {
-  if (!running) return;
   event.preventDefault();
-  running.abort();
-});
-byId("problem").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  form.requestSubmit();
+  if (event.detail > 1) return; // The second click of a double click would undo the first.
+  if (running) running.abort();
+  else form.requestSubmit();
 });
 byId("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
-  connect().catch(explain);
+  showError("");
+  connect().then(() => byId("problem").focus(), explain);
 });
 addEventListener("resize", () => response.querySelectorAll(".block").forEach(arrange));
 connect().catch(explain);
