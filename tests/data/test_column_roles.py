@@ -76,7 +76,7 @@ def test_other_columns_the_benchmark_and_the_rows_own_prompt_are_kept():
     prompt = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Task: Q\n"}]
     problem = one({"unique_id": "u", "problem": "Q", "prompt": prompt, "answer": 1, "data_source": "d", "level": 3})
     assert (problem.id, problem.text, problem.benchmark, problem.messages) == ("u", "Q", "d", tuple(prompt))
-    assert problem.extra == {"prompt": prompt, "level": 3}
+    assert problem.extra == {"prompt": prompt, "answer": 1, "level": 3}
 
 
 def test_a_templated_prompt_keeps_its_last_newline():
@@ -121,6 +121,7 @@ WRAPPERS = [
     "{}\nPlease think step by step and put the final answer inside \\boxed{{}}.",
     "Solve this problem step by step. End your response with Answer: $X, where $X is the result.\n\n{}\n\n"
     'Remember to write the answer on a line after "Answer:".',
+    "Reason about the problem below.\r\n\r\nPut the result in <answer></answer>.\r\n\r\nProblem: {}",
     "Solve the following problem carefully.\nBranch your reasoning where it helps.\n\nOpen with <Parallel>.\n\n"
     "End with a line that says Final Answer: and the result.\n\nProblem: {}",
 ]

@@ -115,6 +115,14 @@ def test_two_instructions_leave_the_same_problems(real_data):
     )
     assert [(p.text, p.benchmark) for p in baseline] == [(p.text, p.benchmark) for p in parallel]
     assert len({problem.benchmark for problem in baseline}) == 4
+    assert not any("<Parallel>" in problem.text or "step by step" in problem.text for problem in parallel)
+
+
+def test_svamps_problems_are_whole(real_data, caplog):
+    rows = json.loads((real_data / "benchmarks/SVAMP.json").read_bytes())
+    problems = read_problems(real_data / "benchmarks/SVAMP.json")
+    assert [problem.text for problem in problems] == [f"{row['Body']} {row['Question']}" for row in rows]
+    assert not caplog.text
 
 
 def test_the_papers_demonstrations_come_from_the_cleaned_column(real_data):

@@ -92,7 +92,7 @@ def test_relative_to_resolves_paths_and_leaves_names(tmp_path):
 def test_rows_in_memory_of_every_kind():
     given = Problem("p", "c", "3", extra={"x": 1})
     problems = load_problems(["a", {"question": "b", "answer": 2}, given], need_answer=False)
-    assert problems == [Problem("0", "a"), Problem("1", "b", "2"), given]
+    assert problems == [Problem("0", "a"), Problem("1", "b", "2", extra={"answer": 2}), given]
     with pytest.raises(AnabranchError, match="row 2: expected a dict"):
         load_problems(["a", 3], need_answer=False)
 

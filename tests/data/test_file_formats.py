@@ -7,10 +7,11 @@ import json
 import tracemalloc
 
 import pyarrow
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from anabranch.data import Data, json_rows, read_problems, read_rows
+from anabranch.data import Data, formats, json_rows, load_problems, read_problems, read_rows
 from anabranch.data.row import MAX_DEPTH, MAX_ROW_CHARACTERS
 from anabranch.errors import AnabranchError
 
@@ -55,6 +56,10 @@ LAYOUTS = {
     "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "joined.jsonl": "".join("\ufeff" + line + "\n" for line in LINES.splitlines()),
+    "by-column.json": json.dumps({key: {str(i): row[key] for i, row in enumerate(ROWS)} for key in ROWS[0]}),
+    "by-row.json": json.dumps({f"q{i}": row for i, row in enumerate(ROWS)}),
+    "split.json": json.dumps({"columns": list(ROWS[0]), "index": [0, 1, 2], "data": EXPECTED}),
+    "column-lists.json": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}),
     "no-suffix": LINES,
     "packed.jsonl.gz": gzip.compress(LINES.encode()),
     "packed.CSV.GZ": gzip.compress(table().encode("utf-16")),
@@ -149,6 +154,76 @@ def test_nesting_up_to_the_limit_is_read(read):
 def test_an_endless_row_is_refused(read, name, start):
     with pytest.raises(AnabranchError, match="16,000,000 characters at most"):
         read(name, start + "x" * (MAX_ROW_CHARACTERS + 1))
+
+
+def test_the_limit_is_on_a_whole_row_of_many_lines(read):
+    with pytest.raises(AnabranchError, match="line 2: a row may hold 16,000,000 characters"):
+        read("a.csv", "problem,answer\n" + f'"{"x" * 1000}\n",' * (MAX_ROW_CHARACTERS // 1000))
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.feather"])
+def test_a_value_that_is_stored_once_is_not_expanded_for_many_rows_at_once(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(formats, "_BATCH_BYTES", 1_000_000)
+    column = pyarrow.DictionaryArray.from_arrays([0] * 200, ["x" * 400_000])
+    write = pyarrow.parquet.write_table if name == "a.parquet" else pyarrow.feather.write_feather
+    write(pyarrow.table({"problem": column}), tmp_path / name)
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in read_rows(tmp_path / name)) == 200
+        assert tracemalloc.get_traced_memory()[1] < 20_000_000
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("header", [("problem", "answer"), ("answer", "problem"), ("problem", "result")])
+@pytest.mark.parametrize(
+    "text",
+    ["Use it.\n| Input | Output | Label |\n| 1 | 3 | a |", "See:\nid,question,answer\n1,a,2", "a, id, input, label"],
+)
+def test_a_table_inside_a_cell_is_not_the_header(read, delimiter, header, text):
+    rows = [[text if column == "problem" else "7" for column in header]] * 2
+    if header[1] == "result" and "\n" not in text:
+        rows = [[f"{text}{delimiter} b", "7"]] * 2
+    problems = [problem for problem, _ in read("a.csv", table(delimiter, header, rows))]
+    assert problems == [row[header.index("problem")] for row in rows]
+
+
+@pytest.mark.parametrize("gold", ["12,5", "0,125", "1.234,5", "-2,5 cm", "€12,50"])
+@pytest.mark.parametrize("name", ["a.tsv", "a.csv", "a.jsonl"])
+def test_a_decimal_comma_draws_a_warning_in_any_format(read, caplog, name, gold):
+    text = table("\t" if name == "a.tsv" else ",", rows=[("a", gold), ("b", "1")])
+    text = json.dumps({"problem": "a", "answer": gold}) if name == "a.jsonl" else text
+    assert read(name, text, limit=1) == [("a", gold)]
+    assert f"has {gold}" in caplog.text
+
+
+def test_thousands_and_lists_draw_no_warning(read, caplog):
+    assert len(read("a.csv", table(rows=[("a", "1,250"), ("b", "1, 2"), ("c", "(1,2)"), ("d", "1,2,3")]))) == 4
+    assert not caplog.text
+
+
+def test_no_gold_is_refused_where_none_is_needed(tmp_path):
+    (tmp_path / "a.csv").write_text("problem;answer\na;12,5\n")
+    assert load_problems(tmp_path / "a.csv", need_answer=False)[0].answer == "12,5"
+
+
+@pytest.mark.parametrize("label", ["Total", "Grand total:", "(text)", "Summe (2)"])
+def test_a_row_of_totals_or_units_is_named(read, caplog, label):
+    read("a.csv", table(rows=[*EXPECTED, (label, "13")]))
+    assert f"a.csv, line 7 has {label!r}" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["a.feather", "a.arrow"])
+def test_feather(read, name):
+    file = io.BytesIO()
+    pyarrow.feather.write_feather(pyarrow.Table.from_pylist(ROWS), file, chunksize=2)
+    assert read(name, file.getvalue()) == EXPECTED
+
+
+def test_a_files_only_row_is_not_taken_for_a_table(read):
+    row = {"messages": [{"role": "user", "content": "Q"}], "answers": ["7"]}
+    assert read("a.jsonl", json.dumps(row)) == [("Q", "7")]
 
 
 def test_commas_in_a_semicolon_table_stay_where_the_decimal_sign_is_a_point(read, caplog):

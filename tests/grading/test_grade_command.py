@@ -104,3 +104,33 @@ def test_the_loader_and_grade_read_a_gold_in_one_way(tmp_path, gold):
     file = write(tmp_path / "in.jsonl", [{"problem": "Q", "response": "A: 6", "answer": gold}])
     assert load_problems(file)[0].answer == "6"
     assert grade_file(file, tmp_path / "out.jsonl")["correct"] == 1
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"completion": "A: 46", "ground_truth": '["46"]'},
+        {"output": "A: 46", "reward_model": {"ground_truth": 46}},
+        {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A: 46"}], "target": 46},
+        {"response": "A: 46", "answer": None, "label": "46"},
+        {"response": "Final Answer: B", "choices": ["45", "46"], "answer": 1},
+    ],
+)
+def test_grade_takes_the_loaders_columns(tmp_path, row):
+    assert grade_file(write(tmp_path / "in.jsonl", [row]), tmp_path / "out.jsonl")["correct"] == 1
+
+
+def test_a_reference_solution_is_not_graded_as_the_response(cli, tmp_path):
+    file = write(tmp_path / "in.jsonl", [{"reply": "A: 1", "solution": r"So \boxed{2}.", "answer": "2"}])
+    code, _, error = cli("grade", file, "--out", tmp_path / "out.jsonl")
+    assert code == 2
+    assert "no 'response'" in error
+
+
+def test_a_users_own_verdict_is_kept_through_repeated_grading(tmp_path, caplog):
+    file = write(tmp_path / "in.jsonl", [{"response": "A: 1", "gold": "1", "Verdict": "mine"}])
+    for _ in range(2):
+        grade_file(file, file)
+        own = {"response": "A: 1", "gold": "1", "original_Verdict": "mine"}
+        assert read(file) == [own | {"extracted": "1", "verdict": "correct"}]
+    assert caplog.text.count("keeps as 'original_Verdict'") == 1

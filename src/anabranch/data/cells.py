@@ -1,10 +1,11 @@
-"""A row's values: found by name in any case and with dots, and read as text or as a chat."""
+"""A row's values: found by name in any case and with dots, and read as text."""
 
 import ast
 import json
 import math
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache, reduce
 from typing import Any
@@ -13,9 +14,9 @@ from anabranch.data.row import SPACE, Row
 from anabranch.errors import AnabranchError
 
 MISSING: Any = object()
-Messages = tuple[dict[str, str], ...]
 
-_SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant"}
+# NumPy prints an array with no commas, so one is put after each string or object that another follows.
+_LITERAL_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?""")
 
 
 @lru_cache(maxsize=4096)
@@ -58,8 +59,12 @@ class Cells:
 def scalar(value: Any) -> str | None:
     """Write a single value as a person would: 27.0 is 27, and 1e-07 is 0.0000001. Return None for anything else."""
     if isinstance(value, str):
+        # A table keeps a list as text. Without quotes inside, brackets may be an interval's or a vector's.
+        items = parsed(value) if value.startswith(("['", '["')) else None
+        if isinstance(items, list) and len(items) == 1:
+            return scalar(items)
         return value.strip(SPACE) or None
-    value = _parsed(value)
+    value = parsed(value)
     if isinstance(value, list | tuple) and len(value) == 1:
         return scalar(value[0])
     if value is None or value is MISSING or is_nested(value):
@@ -73,28 +78,16 @@ def is_nested(value: Any) -> bool:
     return isinstance(value, list | tuple | Mapping | bytes)
 
 
-def chat(value: Any, where: str) -> Messages | None:
-    """Return the messages that a value holds, in OpenAI's or ShareGPT's layout, or None if it is not a chat."""
-    turns = _parsed(value)
-    if not (isinstance(turns, list | tuple) and turns and all(isinstance(turn, Mapping) for turn in turns)):
-        return None
-    messages = []
-    for turn in turns:
-        fields = {fold(key): inner for key, inner in turn.items()}
-        role = fields.get("role", fields.get("from"))
-        content = fields.get("content", fields.get("value")) or ""
-        if not isinstance(role, str):
-            return None
-        if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("text") for part in content):
-            content = "\n".join(str(part["text"]) for part in content)
-        if not isinstance(content, str):
-            raise AnabranchError(f"{where}: a message holds something other than text.")
-        messages.append({"role": _SPEAKERS.get(role.lower(), role.lower()), "content": content})
-    return tuple(messages)
+def is_blank(value: Any) -> bool:
+    """Whether a cell is null, NaN, white space, or an empty list or object."""
+    if isinstance(value, str):
+        return not value.strip(SPACE)
+    value = parsed(value)
+    return not value if is_nested(value) else scalar(value) is None
 
 
 def _inside(value: Any, part: str) -> Any:
-    value = _parsed(value)
+    value = parsed(value)
     if isinstance(value, Mapping):
         if part in value:
             return value[part]
@@ -104,14 +97,16 @@ def _inside(value: Any, part: str) -> Any:
     return MISSING
 
 
-def _parsed(value: Any) -> Any:
-    """Return the list or object that a JSON string or a NumPy array stands for."""
+def parsed(value: Any) -> Any:
+    """Return the list or object that a JSON string, a Python literal or a NumPy array stands for."""
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else value
-    try:
-        if value.startswith(("{'", "[{'")):
-            # pandas writes nested values to CSV as Python literals.
-            return ast.literal_eval(value)
-        return json.loads(value) if value.startswith(("{", "[")) else value
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return value
+    if value.startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    # pandas writes nested values to CSV as Python literals.
+    if value.startswith(("{'", "[{'", "['", '["')):
+        literal = _LITERAL_ITEM.sub(lambda item: item[1] + (", " if item[2] else ""), value)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(literal)
+    return value

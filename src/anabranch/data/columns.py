@@ -1,38 +1,57 @@
-"""From a row to a Problem: which column holds the problem, the gold, the response and the id."""
+"""From a row to a Problem: which columns hold the problem, the gold, the response and the id."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from anabranch.core.problem import Problem
-from anabranch.data.cells import MISSING, Cells, Messages, chat, fold, is_nested, scalar
+from anabranch.data import choices
+from anabranch.data.cells import MISSING, Cells, fold, is_blank, is_nested, parsed, scalar
+from anabranch.data.chats import REASONING, Messages, from_user, read_chat, with_reasoning
 from anabranch.data.row import Row
 from anabranch.data.wrappers import unwrap
 from anabranch.errors import AnabranchError
 from anabranch.grading.gold import is_solution, read_gold
 
-_PROMPTS = ("prompt", "messages", "conversations", "conversation", "source_prompt")
-_RESPONSES = ("response", "completion", "text")
-# Each role takes the first of these that a row has.
+PROMPTS = ("prompt", "messages", "conversations", "conversation", "source_prompt")
+RESPONSES = ("response", "completion", "text")
+# Each role takes the first of these that has a value in a row.
 USUAL = {
-    "problem": ("problem", "question", "problem_text", "question_text", *_PROMPTS, "query", "instruction", "input"),
+    "problem": ("problem", "question", "problem_text", "question_text", *PROMPTS, "query", "instruction", "input"),
     "answer": (
         *("gold", "gold_answer", "ground_truth", "reward_model.ground_truth", "final_answer", "expected_answer"),
-        *("correct_answer", "reference_answer", "answer", "answers", "metadata.expected_answer"),
+        *("correct_answer", "reference_answer", "answer_number", "answer", "answers", "metadata.expected_answer"),
         *("conversations.0.info.ground_truth", "target", "gt", "solution", "label"),
+        *("answer_key", "answer_index", "answer_idx", "correct_option"),
     ),
-    "response": (*_RESPONSES, "extra_info.answer", "output", *_PROMPTS, "solution", "answer"),
+    "response": (*RESPONSES, "extra_info.answer", "output", *PROMPTS, "solution", "answer"),
     "id": ("id", "unique_id", "problem_id", "question_id", "uuid", "uid", "idx", "index", "extra_info.index"),
     "benchmark": ("data_source",),
+    "context": ("body", "context", "passage", "paragraph", "article", "story"),
+    "system": ("system", "system_prompt", "system_message"),
+    "reasoning": REASONING,
+    "options": choices.COLUMNS,
 }
 USUAL_NAMES = frozenset(name.partition(".")[0] for names in USUAL.values() for name in names)
 
+# Text in these columns is known not to belong to the problem.
+_ABOUT_THE_ANSWER = {*USUAL["answer"], *USUAL["response"], "extracted"} - {*PROMPTS}
 _LONGEST_BARE_GOLD = 60
+# Prose has five words or more. Chinese and Japanese have no spaces, so each of their characters counts as one.
+_WORD = re.compile(r"[\u3040-\u9fff]|\b[^\W\d_]+[,.?]?(?:\s|\Z)")
+_FEWEST_WORDS = 5
+
+_TEXT_LEFT_OUT = "{data} has {rows} with text in a column that the model is not shown"
+_MASKED_REPLY = "{data} has {rows} whose last reply is masked from the loss, and so is not used"
+_NO_SUCH_OPTION = "{data} has {rows} whose gold is not clearly one option's text or its index from 0; give its letter"
 
 
 class Columns:
     """Turns rows into problems, and records which columns served each role."""
 
-    def __init__(self, **named: str | None) -> None:
+    def __init__(self, warnings: defaultdict[str, list[str]], **named: str | None) -> None:
+        self.warnings = warnings
         self.named = {role: column for role, column in named.items() if column}
         self.used: dict[str, dict[str, None]] = {role: {} for role in USUAL}
         self.found: dict[str, None] = {}
@@ -51,8 +70,13 @@ class Columns:
         benchmark = scalar(roles.first("benchmark"))
         for role, column in roles.taken.items():
             self.used[role][column] = None
-        taken = [column for role, column in roles.taken.items() if role != "answer" or answer is not None]
-        extra = {key: value for key, value in row.values.items() if key not in taken}
+        self.used["options"] |= dict.fromkeys(roles.option_columns)
+        # A user's own grader or reward may need any other column as it was stored, and the gold's too.
+        consumed = {roles.taken.get(role) for role in ("problem", "response", "id", "benchmark")}
+        consumed.discard(roles.taken.get("answer"))
+        extra = {key: value for key, value in row.values.items() if key not in consumed}
+        for warning, place in roles.warnings(text, messages):
+            self.warnings[warning].append(place)
         return Problem(problem_id, text, answer, response, messages, benchmark, extra)
 
     def check_named(self, label: str) -> None:
@@ -69,13 +93,22 @@ class RowRoles:
         self.cells = cells
         self.named = named
         self.taken: dict[str, str] = {}
+        self.option_columns, self.options = choices.find_options(cells)
+        self._warnings: dict[str, str] = {}
 
-    def first(self, role: str) -> Any:
-        for column, value in self._candidates(role):
+    def first(self, role: str, names: Sequence[str] = ()) -> Any:
+        """Take the role's first column that has a value, or else its first blank one. `names` replaces the usual."""
+        blank = None
+        for column, value in self._candidates(role, names):
             if role in self.named or column not in self.taken.values():
-                self.taken[role] = column
-                return value
-        return MISSING
+                if not is_blank(value):
+                    self.taken[role] = column
+                    return value
+                blank = blank or column
+        if blank is None:
+            return MISSING
+        self.taken[role] = blank
+        return None
 
     def prompt(self) -> tuple[str, Messages | None]:
         """Return the problem alone, and the row's own prompt if that holds anything more."""
@@ -87,53 +120,119 @@ class RowRoles:
                 f"{cells.where}: no column {wanted}. Its columns: {cells.names}. "
                 "Name one with --problem-column (problem_column in a recipe)."
             )
-        column = self.taken["problem"]
-        messages = _as_prompt(value, cells.where)
+        messages = self._as_prompt(value)
         if messages is None:
+            column = self.taken["problem"]
             raise AnabranchError(f"{cells.where}: the column '{column}' holds neither text nor a list of messages.")
+        asked = messages[-1]["content"]
         # Alpaca's layout keeps half of the problem in each of two columns.
         if self._guessed("problem") == "instruction" and (rest := scalar(cells.get("input")[1])):
-            messages = _from_user(f"{messages[-1]['content']}\n\n{rest}")
-        text = unwrap(messages[-1]["content"])
-        if messages == _from_user(text):
+            asked = f"{asked}\n\n{rest}"
+        context = self._context()
+        text = self._whole(unwrap(asked), context)
+        messages = (*messages[:-1], *from_user(self._whole(asked, context)))
+        if messages == from_user(text):
             messages = self._prompt_around(text) or messages
-        return text, None if messages == _from_user(text) else messages
+        if messages[0]["role"] != "system" and (system := scalar(self.first("system"))):
+            messages = ({"role": "system", "content": system}, *messages)
+        return text, None if messages == from_user(text) else messages
 
     def answer(self) -> str | None:
-        text = scalar(self.first("answer"))
+        value = self.first("answer")
+        text = scalar(value)
         if text is None:
             return None
         # `solution` is the gold in some data sets and the working in others.
         is_prose = "\n" in text or len(text) > _LONGEST_BARE_GOLD
         if is_prose and self._guessed("answer") == "solution" and not is_solution(text):
-            return None
-        return read_gold(text) or None
+            later = USUAL["answer"][USUAL["answer"].index("solution") + 1 :]
+            value = self.first("answer", later)
+            text = scalar(value) or ""
+        gold: str | None = read_gold(text)
+        if gold and self.options:
+            gold = choices.gold_label(gold, not isinstance(value, str), self.options)
+            if gold is None:
+                self._warnings[_NO_SUCH_OPTION] = f"{self.cells.where} has {text:.40}"
+        return gold or None
 
-    def response(self, answer: str | None) -> str | None:
-        for column, value in self._candidates("response"):
-            certain = "response" in self.named or fold(column) in _RESPONSES
-            turns = chat(value, self.cells.where)
-            if turns:
-                value = turns[-1]["content"] if turns[-1]["role"] == "assistant" else None
-            elif column == self.taken["problem"] or (not certain and fold(column) in _PROMPTS):
+    def response(self, answer: str | None, names: Sequence[str] = ()) -> str | None:
+        """A column that is sure to hold a response is used even if it is blank, so that no solution stands in."""
+        is_blank_so_far = False
+        for column, value in self._candidates("response", names):
+            name = fold(column)
+            certain = "response" in self.named or name in RESPONSES
+            is_own_gold = column == self.taken.get("answer") and name not in PROMPTS and not certain
+            chat = None if is_own_gold else read_chat(value, self.cells.where)
+            if chat:
+                value = chat.reply
+                if chat.has_masked_reply:
+                    self._warnings[_MASKED_REPLY] = self.cells.where
+            elif column == self.taken.get("problem") or (not certain and (is_blank_so_far or name in PROMPTS)):
                 continue
             text = scalar(value)
-            if certain or (text and (turns or _is_worked(text, answer, fold(column)))):
+            if text and (certain or chat or _is_worked(text, answer, name)):
                 self.taken["response"] = column
-                return value if text and isinstance(value, str) else text
+                reasoning = None if "response" in self.named else scalar(self.first("reasoning"))
+                return with_reasoning(value if isinstance(value, str) else text, reasoning)
+            if certain:
+                self.taken.setdefault("response", column)
+                is_blank_so_far = True
         return None
+
+    def warnings(self, text: str, messages: Messages | None) -> Iterator[tuple[str, str]]:
+        """Yield each warning about this row, with its place."""
+        yield from self._warnings.items()
+        shown = "\n".join([text, *(message["content"] for message in messages or ())])
+        used = {*self.taken.values(), *self.option_columns}
+        unused = {column: value for column, value in self.cells.values.items() if column not in used}
+        left_out = [f"'{column}'" for column, value in unused.items() if _may_belong(fold(column), value, shown)]
+        if left_out:
+            yield _TEXT_LEFT_OUT, f"{self.cells.where}, in {' and '.join(left_out)}"
+
+    def _context(self) -> str | None:
+        """Find text that must come before the question. A problem column that the user names has none."""
+        if "problem" in self.named:
+            return None
+        for column, value in self._candidates("context", ()):
+            text = scalar(value) or ""
+            is_one_word = text.isascii() and " " not in text
+            if not is_one_word and fold(column) not in map(fold, self.named.values()):
+                self.taken["context"] = column
+                return text
+        return None
+
+    def _whole(self, question: str, context: str | None) -> str:
+        """Put a question between its context and its options."""
+        if not question.strip():
+            return question
+        if context and context not in question:
+            # A body may stop in the middle of the sentence that the question ends.
+            separator = " " if self._guessed("context") == "body" else "\n\n"
+            question = f"{context}{separator}{question}"
+        return choices.with_options(question, self.options)
 
     def _prompt_around(self, text: str) -> Messages | None:
         """Find a prompt in another column that holds the problem."""
-        for name in _PROMPTS:
+        for name in PROMPTS:
             if name in self.cells.spellings and name != fold(self.taken["problem"]):
-                messages = _as_prompt(self.cells.get(name)[1], self.cells.where)
+                messages = self._as_prompt(self.cells.get(name)[1])
                 if messages and text in messages[-1]["content"]:
                     return messages
         return None
 
-    def _candidates(self, role: str) -> Iterator[tuple[str, Any]]:
-        for name in [self.named[role]] if role in self.named else USUAL[role]:
+    def _as_prompt(self, value: Any) -> Messages | None:
+        """Return the messages up to the user's last one, or None for a value that is not a prompt."""
+        if chat := read_chat(value, self.cells.where):
+            asked = [index for index, message in enumerate(chat.messages) if message["role"] == "user"]
+            if not asked:
+                raise AnabranchError(f"{self.cells.where}: none of the messages is from the user.")
+            return chat.messages[: asked[-1] + 1]
+        if is_nested(value):
+            return None
+        return from_user(value if isinstance(value, str) else scalar(value) or "")
+
+    def _candidates(self, role: str, names: Sequence[str]) -> Iterator[tuple[str, Any]]:
+        for name in [self.named[role]] if role in self.named else names or USUAL[role]:
             column, value = self.cells.get(name, self.named.values())
             if value is not MISSING:
                 yield column, value
@@ -142,20 +241,16 @@ class RowRoles:
         return None if role in self.named else fold(self.taken[role])
 
 
-def _as_prompt(value: Any, where: str) -> Messages | None:
-    """Return the messages up to the user's last one, or None for a value that is not a prompt."""
-    if turns := chat(value, where):
-        asked = [index for index, message in enumerate(turns) if message["role"] == "user"]
-        if not asked:
-            raise AnabranchError(f"{where}: none of the messages is from the user.")
-        return turns[: asked[-1] + 1]
-    if is_nested(value):
-        return None
-    return _from_user(value if isinstance(value, str) else scalar(value) or "")
-
-
-def _from_user(text: str) -> Messages:
-    return ({"role": "user", "content": text},)
+def _may_belong(column: str, value: Any, shown: str) -> bool:
+    """Whether a cell that no role took looks like a missing part of the problem."""
+    if column in _ABOUT_THE_ANSWER or is_blank(value):
+        return False
+    if column in (*USUAL["context"], *USUAL["options"]) and is_nested(value):
+        return True
+    if not isinstance(value, str) or is_nested(parsed(value)) or value.strip() in shown:
+        return False
+    is_prose = len(_WORD.findall(value[:300])) >= _FEWEST_WORDS
+    return (is_prose or column in USUAL["options"]) and shown not in value
 
 
 def _is_worked(text: str, answer: str | None, column: str) -> bool:

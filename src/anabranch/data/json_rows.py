@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import IO, Any
 
+from anabranch.data.cells import fold
+from anabranch.data.columns import RESPONSES, USUAL, USUAL_NAMES
 from anabranch.data.row import MAX_DEPTH, Row, check_size
 from anabranch.errors import AnabranchError
 
@@ -20,7 +22,7 @@ _TOO_DEEP = f"values may be nested {MAX_DEPTH} deep at most"
 
 
 def read_json(file: IO[str], name: str) -> Iterator[Row]:
-    """Read objects that follow one another, a list of them, or one object around such a list."""
+    """Read objects that follow one another, a list of them, or one object that holds a whole table."""
     rows = _objects(file, name)
     first = list(islice(rows, 2))
     if len(first) == 1:
@@ -71,16 +73,32 @@ def _objects(file: IO[str], name: str) -> Iterator[Row]:
 
 def _unwrap(row: Row, name: str) -> list[Row]:
     """Return the rows inside a file's only object, as in `{"data": [...]}`, or else that object."""
-    keys = [key for key, value in row.values.items() if key.lower() in _WRAPPERS and _is_rows(value)]
+    keys = [key for key, value in row.values.items() if key.lower() in _WRAPPERS and _all_are(dict, value)]
     if len(keys) > 1:
         raise AnabranchError(f"{name} holds several lists of rows ({', '.join(keys)}). Save each in its own file.")
-    if not keys:
-        return [row]
-    return [Row(values, f"{name}, row {number}") for number, values in enumerate(row.values[keys[0]], 1)]
+    rows = row.values[keys[0]] if keys else _table_rows(row.values)
+    return [Row(values, f"{name}, row {number}") for number, values in enumerate(rows, 1)] or [row]
 
 
-def _is_rows(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
+def _table_rows(table: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the rows of a table in a layout of pandas' `to_json`, or with a list for each column."""
+    values = list(table.values())
+    if _all_are(str, table.get("columns")) and _all_are(list, table.get("data")):
+        return [dict(zip(table["columns"], cells, strict=False)) for cells in table["data"]]
+    if _all_are(dict, values):
+        by_column = all(map(str.isdigit, values[0])) or not USUAL_NAMES.isdisjoint(map(fold, table))
+        if not by_column:
+            return [{**inner, "index": inner.get("index", key)} for key, inner in table.items()]
+        if all(inner.keys() == values[0].keys() for inner in values):
+            return [{column: table[column][key] for column in table} for key in values[0]]
+    texts = [cells for column, cells in table.items() if fold(column) in (*USUAL["problem"], *RESPONSES)]
+    if _all_are(list, values) and len(set(map(len, values))) == 1 and any(_all_are(str, cells) for cells in texts):
+        return [dict(zip(table, cells, strict=True)) for cells in zip(*values, strict=True)]
+    return []
+
+
+def _all_are(kind: type, items: Any) -> bool:
+    return isinstance(items, list) and bool(items) and all(isinstance(item, kind) for item in items)
 
 
 def _is_too_deep(value: Any, depth: int = 1) -> bool:

@@ -42,7 +42,7 @@ def load_problems(
 
     `avoid` holds the evaluation problems. Near-duplicates of them draw a warning, or go under `decontaminate`.
     """
-    reader = Reader(data, purpose)
+    reader = Reader(data, purpose, strict_golds=need_answer)
     return _distinct(reader, need_answer, avoid)
 
 
@@ -70,14 +70,15 @@ def stream_demonstrations(data: Data | Source, *, avoid: Sequence[Problem] = ())
         if kept == reader.data.limit:
             break
     if reader.warnings[_NO_RESPONSE] and not kept and not reader.warnings[_OVERLAP_REMOVED]:
+        del reader.warnings[_NO_RESPONSE]
         raise reader.lacks("response", "a response")
     _finish(reader, kept)
 
 
 def convert(data: Data | Source, out: str | os.PathLike[str], *, distinct: bool = False) -> int:
-    """Write JSON Lines of `id`, `problem`, `answer`, and any `response` and `data_source`. Return how many rows.
+    """Write JSON Lines of `id`, `problem`, `answer`, and any `response`, `data_source` and `messages`.
 
-    With `distinct`, each problem is written once and those with conflicting golds are left out.
+    Return the number of rows. With `distinct`, each problem is written once and conflicting ones are left out.
     """
     reader = Reader(data)
     outputs.check_output(Path(out), outputs.PROBLEMS, reader.data.source)
@@ -88,7 +89,10 @@ def convert(data: Data | Source, out: str | os.PathLike[str], *, distinct: bool 
         for problem in _distinct(reader, need_answer=False) if distinct else _every_problem(reader):
             written += 1
             row = {"id": problem.id, "problem": problem.text, "answer": problem.answer}
-            optional = {"response": problem.response, "data_source": problem.benchmark}
+            optional: dict[str, Any] = {"response": problem.response, "data_source": problem.benchmark}
+            # An instruction around the problem is dropped, but other turns are a part of what is asked.
+            if len(problem.messages or ()) > 1:
+                optional["messages"] = problem.messages
             yield row | {key: value for key, value in optional.items() if value is not None}
 
     write_lines(Path(out), rows())
@@ -130,6 +134,7 @@ def _distinct(reader: Reader, need_answer: bool, avoid: Sequence[Problem] = ()) 
         if reader.on_demand and len(kept) == data.limit:
             break
     if warnings[_NO_GOLD] and not seen and not warnings[_UNREADABLE_GOLD]:
+        del warnings[_NO_GOLD]
         raise reader.lacks("answer", "a gold answer that is a single value")
     if any_repeat:
         log.info(

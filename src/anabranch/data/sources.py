@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -15,7 +15,7 @@ from anabranch.core.settings import suggest
 from anabranch.data import names
 from anabranch.data.formats import SUFFIXES, read_file, suffix_of
 from anabranch.data.hub import read_hub
-from anabranch.data.row import Row, counted
+from anabranch.data.row import ReadOptions, Row, counted
 from anabranch.data.tasks import arithmetic, parts
 from anabranch.errors import AnabranchError
 
@@ -28,19 +28,19 @@ _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 
 def read_rows(source: str | os.PathLike[str] | Iterable[Any]) -> Iterator[Row]:
     """Stream the rows of a file, a folder, a Hub data set, a built-in name or a list, as they are stored."""
-    return open_source(source)[0]
+    return open_source(source, ReadOptions())[0]
 
 
 def open_source(
     source: str | os.PathLike[str] | Iterable[Any],
+    options: ReadOptions,
     purpose: Purpose | None = None,
     *,
     limited: bool = False,
-    columns: Sequence[str] = (),
 ) -> tuple[Iterator[Row], bool]:
     """Return the rows, and whether each is fetched or made on demand, so that reading should stop at a limit.
 
-    `purpose` picks the split where the source names none. `columns` helps to find a table's header.
+    `purpose` picks the split where the source names none.
     """
     if not isinstance(source, str | os.PathLike):
         return _in_memory(source), False
@@ -49,9 +49,9 @@ def open_source(
     if name in names.TASKS:
         return _generated(name, config, split or _SPLITS[purpose or "train"][0]), True
     if name in names.NAMES:
-        return _built_in(name, config, split, purpose or "train", columns), names.NAMES[name].large
+        return _built_in(name, config, split, purpose or "train", options), names.NAMES[name].large
     if found := split_path(source, Path()):
-        return _read_path(*found, purpose, columns), False
+        return _read_path(*found, purpose, options), False
     if not name or is_file_name(name) or Path(name).parent.is_dir():
         raise AnabranchError(_not_found(source))
     stream = limited or any(hub.large and hub.id == name for hub in names.NAMES.values())
@@ -100,7 +100,7 @@ def _generated(name: str, config: str | None, split: str) -> Iterator[Row]:
 
 
 def _built_in(
-    name: str, config: str | None, split: str | None, purpose: Purpose, columns: Sequence[str]
+    name: str, config: str | None, split: str | None, purpose: Purpose, options: ReadOptions
 ) -> Iterator[Row]:
     hub = names.NAMES[name]
     split = split or next((usual for usual in _SPLITS[purpose] if usual in hub.splits), hub.splits[0])
@@ -113,12 +113,12 @@ def _built_in(
     for variable, pick in ((for_split, None), (for_all, split if several else None)):
         if os.environ.get(variable):
             log.info(f"Reading {name}@{split} from {os.environ[variable]}.")
-            return _local_copy(variable, pick, columns)
+            return _local_copy(variable, pick, options)
     advice = f"To use a local copy, set {for_split if several else for_all} to its path."
     return read_hub(replace(hub, config=config or hub.config), [split], strict=True, stream=hub.large, advice=advice)
 
 
-def _local_copy(variable: str, split: str | None, columns: Sequence[str]) -> Iterator[Row]:
+def _local_copy(variable: str, split: str | None, options: ReadOptions) -> Iterator[Row]:
     for part in filter(None, os.environ[variable].split(os.pathsep)):
         path = Path(part).expanduser()
         if not path.exists():
@@ -128,15 +128,15 @@ def _local_copy(variable: str, split: str | None, columns: Sequence[str]) -> Ite
                 f"{variable} names a file, which would serve for every split. "
                 f"Set {variable}_{split.upper()}, or point {variable} at a folder with a file for each split."
             )
-        yield from _read_path(path, split, None, columns)
+        yield from _read_path(path, split, None, options)
 
 
-def _read_path(path: Path, split: str | None, purpose: Purpose | None, columns: Sequence[str]) -> Iterator[Row]:
+def _read_path(path: Path, split: str | None, purpose: Purpose | None, options: ReadOptions) -> Iterator[Row]:
     if not path.is_dir():
-        return read_file(path, columns)
+        return read_file(path, options)
     files = _files_in(path, split, purpose)
     log.info(f"Reading {counted(len(files), 'file')} in {path}.")
-    return chain.from_iterable(read_file(file, columns) for file in files)
+    return chain.from_iterable(read_file(file, options) for file in files)
 
 
 def _files_in(folder: Path, split: str | None, purpose: Purpose | None) -> list[Path]:
@@ -167,7 +167,7 @@ def _files_in(folder: Path, split: str | None, purpose: Purpose | None) -> list[
 
 def is_file_name(source: str) -> bool:
     """Whether the suffix is a data file's, or a near miss. Hub ids have dots too, as in `owner/set-1.4M`."""
-    return bool(re.search(r"\.(js|par|pq|[ct]sv|txt|gz|xls|arrow|ndjs)[a-z]{0,5}$", source, re.IGNORECASE))
+    return bool(re.search(r"\.(js|par|pq|[ct]sv|txt|gz|xls|arrow|feather|ndjs)[a-z]{0,5}$", source, re.IGNORECASE))
 
 
 def _not_found(source: str) -> str:

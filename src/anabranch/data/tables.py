@@ -9,49 +9,68 @@ from typing import IO
 
 from anabranch.core.progress import log
 from anabranch.data.cells import fold
-from anabranch.data.columns import USUAL, USUAL_NAMES
-from anabranch.data.row import MAX_ROW_CHARACTERS, Row, check_size, counted, first_few
+from anabranch.data.columns import USUAL_NAMES
+from anabranch.data.decimal_commas import watch_golds
+from anabranch.data.row import MAX_ROW_CHARACTERS, ReadOptions, Row, check_size, counted
 from anabranch.errors import AnabranchError
 
 _DELIMITERS = ",\t;|"
 _HEADER_LINES = 30
 _LONGEST_NAME = 40
 _BLANK = re.compile(rf'[\s"{_DELIMITERS}]*')
-_GROUPED = re.compile(r"[-−]?[1-9]\d{0,2}(?:(?:,\d{3})+|\.\d{3})")
-_DECIMAL_POINT = re.compile(r"[-−]?\d*\.\d+")
-_DECIMAL_COMMA = re.compile(r"[-−]?\d+(?:[.\s]\d{3})*,\d+|[-−]?\d{1,3}(?:\.\d{3}){2,}")
+_QUOTED_CELL = re.compile(rf'(?<![^\n{_DELIMITERS}]) *+"(?:[^"]++|"")*+(?:"|\Z)')
 
 
-def read_table(file: IO[str], name: str, columns: Sequence[str] = ()) -> Iterator[Row]:
-    """Read the rows under the header. The header is found by the usual column names, and by `columns`."""
+def read_table(file: IO[str], name: str, options: ReadOptions) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    lines = _lines(file, name)
+    lines = iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), "")
     head: list[str] = []
-    filled: list[int] = []
-    for index, line in enumerate(lines):
+    size = filled = 0
+    for line in lines:
         head.append(line)
-        if not _BLANK.fullmatch(line):
-            filled.append(index)
-        if len(filled) == _HEADER_LINES:
+        size += len(line)
+        filled += not _BLANK.fullmatch(line)
+        if filled == _HEADER_LINES or size > MAX_ROW_CHARACTERS:
             break
-    if not filled:
-        return
+    if filled:
+        start, delimiter = _find_header(head, name, options.columns)
+        records = _records(chain(head[start:], lines), delimiter, name, start)
+        yield from watch_golds(_rows(records, delimiter), options, delimiter)
+
+
+def _find_header(head: list[str], name: str, columns: Sequence[str]) -> tuple[int, str]:
+    """Return the index of the line that is most like a header, and the delimiter that makes it so."""
     known = USUAL_NAMES | {fold(column.partition(".")[0]) for column in columns}
-    guesses = product(filled, _DELIMITERS)
-    start, delimiter = max(guesses, key=lambda guess: _header_score(head[guess[0]], guess[1], known))
+    lines = _QUOTED_CELL.sub(_hide_table, "".join(head)).split("\n")
+    filled = [index for index, line in enumerate(head) if not _BLANK.fullmatch(line)]
+    scores = {guess: _header_score(lines[guess[0]], guess[1], known) for guess in product(filled, _DELIMITERS)}
+    # The first line with two known names settles the delimiter, whatever the cells below it hold.
+    delimiter = max(scores, key=lambda guess: min(scores[guess], (2, False)))[1]
+    start = max(filled, key=lambda index: scores[index, delimiter])
     if start != filled[0]:
         log.info(f"{name}: skipped {counted(filled.index(start), 'line')} above the header on line {start + 1}.")
-    records = _records(chain(head[start:], lines), delimiter, name, start)
-    cells, where = next(records)
+    return start, delimiter
+
+
+def _hide_table(cell: re.Match[str]) -> str:
+    """Blank a quoted cell that has delimiters or line ends inside, since it might pass for a header."""
+    is_plain = not any(character in cell[0] for character in f"\n{_DELIMITERS}")
+    return cell[0] if is_plain else "\n" * cell[0].count("\n")
+
+
+def _header_score(line: str, delimiter: str, known: frozenset[str]) -> tuple[int, bool]:
+    """Score a line as the header: first by the known names in it, and then by having several short cells."""
+    names = {fold(cell.strip(' "')) for cell in line[:100_000].split(delimiter)} - {""}
+    return len(names & known), len(names) > 1 and all(len(name) <= _LONGEST_NAME for name in names)
+
+
+def _rows(records: Iterator[tuple[list[str], str]], delimiter: str) -> Iterator[Row]:
+    cells, where = next(records, ([], ""))
     header = [cell.strip() for cell in cells]
     for column, count in Counter(header).items():
         if column and count > 1:
             raise AnabranchError(f"{where}: two columns are called '{column}'. Rename one.")
-    width = max(index for index, column in enumerate(header, 1) if column)
-    golds = {*USUAL["answer"], *map(fold, columns)}
-    # Spreadsheets separate by semicolons where the comma is the decimal sign.
-    local = [index for index, column in enumerate(header) if delimiter == ";" and fold(column) in golds]
-    commas = _DecimalSign()
+    width = max((index for index, column in enumerate(header, 1) if column), default=0)
     for cells, where in records:
         if any(cell.strip() for cell in cells[width:]):
             raise AnabranchError(
@@ -62,55 +81,24 @@ def read_table(file: IO[str], name: str, columns: Sequence[str] = ()) -> Iterato
             log.info(f"{where}: skipped a repeat of the header.")
             continue
         cells += [""] * (width - len(cells))
-        for index in local:
-            commas.note(cells[index].strip(), where)
         yield Row({column: cell for column, cell in zip(header, cells, strict=False) if column}, where)
-    commas.settle()
-
-
-class _DecimalSign:
-    """Watches for golds whose meaning depends on the decimal sign, until one shows that the sign is a point."""
-
-    def __init__(self) -> None:
-        self.point = False
-        self.grouped: list[str] = []
-        self.decimal: list[str] = []
-
-    def note(self, gold: str, where: str) -> None:
-        if _GROUPED.fullmatch(gold):
-            self.grouped.append(f"{where} has {gold}")
-        elif _DECIMAL_COMMA.fullmatch(gold):
-            self.decimal.append(f"{where} has {gold}")
-        elif _DECIMAL_POINT.fullmatch(gold):
-            self.point = True
-
-    def settle(self) -> None:
-        if self.decimal and not self.point:
-            raise AnabranchError(
-                f"{first_few(self.decimal)}. In a file separated by semicolons, that may be a decimal comma or a list. "
-                "Write a number as 1234.5, and a list with a space after each comma."
-            )
-        doubtful = self.decimal if self.point else self.grouped
-        if doubtful:
-            log.warning(f"Taking the point, and not the comma, as the decimal sign: {first_few(doubtful)}")
-
-
-def _lines(file: IO[str], name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-        check_size(len(line), f"{name}, line {number}")
-        yield line
-
-
-def _header_score(line: str, delimiter: str, known: frozenset[str]) -> tuple[int, bool]:
-    """Score a line as the header: first by the known names in it, and then by having several short cells."""
-    names = {fold(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))} - {""}
-    return len(names & known), len(names) > 1 and all(len(name) <= _LONGEST_NAME for name in names)
 
 
 def _records(lines: Iterator[str], delimiter: str, name: str, skipped: int) -> Iterator[tuple[list[str], str]]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    size = 0
+
+    def counted_lines() -> Iterator[str]:
+        """The limit is on a whole record, which may have many lines."""
+        nonlocal size
+        for line in lines:
+            size += len(line)
+            check_size(size, where)
+            yield line
+
+    reader = csv.reader(counted_lines(), delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         where = f"{name}, line {skipped + reader.line_num + 1}"
+        size = 0
         try:
             cells = next(reader)
         except StopIteration:

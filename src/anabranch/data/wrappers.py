@@ -12,11 +12,13 @@ _DIRECTIVE = re.compile(rf"step[ -]by[ -]step|{_MARKER}", re.IGNORECASE)
 _OF_RESPONDING = re.compile(r"\b(?:answer|respon[sd]|reason|think|step[ -]by|solution|parallel\b)|</?[a-z]+>", re.I)
 _FORMULA = re.compile(r"[\d=]|\\(?!boxed)[a-zA-Z]")
 _OPENING = re.compile(
-    r"(?:please )?(?:solve|answer|work (?:out|through)) (?:the|this) (?:following |given )?(?:\w+ ){0,2}?"
+    r"(?:please )?(?:solve|answer|work (?:out|through)|(?:reason|think) (?:about|through))"
+    r" (?:the|this) (?:following |given )?(?:\w+ ){0,2}?"
     r"(?:problem|question)(?: below)?(?: step[ -]by[ -]step| (?:one )?step at a time| carefully)?[.:]",
     re.IGNORECASE,
 )
-_LABEL = re.compile(r"\n\n(?:Problem|Question):[ \n]*")
+_LABEL = re.compile(r"\n\r?\n(?:Problem|Question):[ \r\n]*")
+_PARAGRAPH = re.compile(r"\n\r?\n")
 _CLOSING_START = re.compile(r"(?<=[\s.?$])(?:Let|Please|Remember|Think|Reason|Put|Output|End|Write|Give)\b")
 # Any other word, as in "give the answer in \boxed{} as a percentage", says something about the problem.
 _CLOSING_WORD = (
@@ -39,11 +41,11 @@ def _without_opening(text: str) -> str:
     if not opening:
         return text
     label = _LABEL.search(text)
-    if label and _is_instruction(text[: label.start()], text[opening.end() : label.start()].split("\n\n")):
+    if label and _is_instruction(text[: label.start()], _PARAGRAPH.split(text[opening.end() : label.start()])):
         return text[label.end() :]
-    head, _, rest = text.partition("\n\n")
+    head, *rest = _PARAGRAPH.split(text, maxsplit=1)
     if rest and _is_instruction(head, re.split(r"\.\s|\n", head[opening.end() :])):
-        return rest.lstrip(SPACE)
+        return rest[0].lstrip(SPACE)
     return text
 
 

@@ -1,0 +1,153 @@
+"""Rows whose problem, gold or demonstration is spread over several columns lose nothing in silence."""
+
+import pytest
+
+from anabranch.data import Data, convert, load_demonstrations, load_problems, read_problems
+from anabranch.errors import AnabranchError
+
+USER = {"role": "user", "content": "Q"}
+REPLY = {"role": "assistant", "content": "R"}
+STORY = "A shelf holds 14 mugs, and 5 are taken away."
+LETTERED = "Which is prime?\n\nA. 21\nB. 27\nC. 29"
+
+
+def one(row, **settings):
+    [problem] = read_problems(Data(source=[row], **settings))
+    return problem
+
+
+@pytest.mark.parametrize(
+    ("row", "text"),
+    [
+        ({"Body": STORY, "Question": "How many?"}, f"{STORY} How many?"),
+        ({"body": STORY, "question": "How many?", "question_concat": f"{STORY} How many?"}, f"{STORY} How many?"),
+        ({"passage": STORY, "question": "How many?"}, f"{STORY}\n\nHow many?"),
+        ({"context": STORY, "question": f"{STORY} How many?"}, f"{STORY} How many?"),
+        ({"context": None, "story": 17, "question": "How many?"}, "How many?"),
+        ({"problem": None, "question": "How many?", "solution": STORY, "url": "https://a.b/cc/dd/ee/ff"}, "How many?"),
+        ({"problem": "Add 1 and 2.", "A": 1, "B": 2}, "Add 1 and 2."),
+    ],
+)
+def test_a_problem_is_whole(row, text, caplog):
+    problem = one(row)
+    assert (problem.text, problem.messages, caplog.text) == (text, None, "")
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "settings"),
+    [
+        ("setup", STORY, {}),
+        ("背景", "架子上有十四个杯子。", {}),
+        ("context", ["One.", "Two."], {}),
+        ("options", "a ) 21 , b ) 27", {}),
+        ("body", STORY, {"problem_column": "question"}),
+    ],
+)
+def test_text_that_is_left_out_is_named(column, value, settings, caplog):
+    assert one({column: value, "question": "How many?"}, **settings).text == "How many?"
+    assert f"row 1, in '{column}'" in caplog.text
+
+
+def test_a_named_response_is_never_context():
+    assert one({"prompt": "Write one.", "story": STORY}, response_column="story").text == "Write one."
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"choices": ["21", "27", "29"], "answer": 2},
+        {"choices": [21, 27, 29], "answer": 29},
+        {"choices": "['21' '27' '29']", "answer": "2"},
+        {"options": '["A)21", "B)27", "C)29"]', "label": "C"},
+        {"options": {"A": "21", "B": "27", "C": "29"}, "answer": "29"},
+        {"choices": {"text": ["21", "27", "29"], "label": ["A", "B", "C"]}, "answerKey": "C"},
+        {"choices": [{"label": a, "text": b} for a, b in zip("ABC", ["21", "27", "29"], strict=True)], "gt": "C"},
+        {"A": "21", "B": "27", "C": "29", "D": "", "answer": "C"},
+        {"Option 1": "21", "Option 2": "27", "Option 3": "29", "answer_index": 2},
+        {"question": LETTERED, "choices": ["21", "27", "29"], "answer": 2},
+    ],
+)
+def test_options_are_lettered_and_the_gold_is_a_letter(columns, caplog):
+    problem = one({"question": "Which is prime?"} | columns)
+    assert (problem.text, problem.answer, caplog.text) == (LETTERED, "C", "")
+
+
+@pytest.mark.parametrize(("gold", "letter"), [(1, "B"), ("1", None), (7, None), (-1, None)])
+def test_a_gold_that_is_not_clearly_one_option_is_named(gold, letter, caplog):
+    assert one({"question": "Which?", "choices": ["1", "2", "3"], "answer": gold}).answer == letter
+    assert (f"row 1 has {gold}" in caplog.text) == (letter is None)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"answer": None, "label": "13"},
+        {"answer": float("nan"), "target": 13},
+        {"gold": " ", "answers": [], "gt": "13"},
+        {"answer": "Six and seven make 13.", "answer_number": 13},
+        {"solution": "First this.\nThen that.", "label": 13},
+        {"answer": '["13"]'},
+        {"answer": "['13']"},
+    ],
+)
+def test_the_gold_is_the_first_that_has_a_value(columns):
+    assert one({"problem": "Q"} | columns).answer == "13"
+
+
+@pytest.mark.parametrize("gold", ["[0,1]", "[5]", "['a', 'b']"])
+def test_other_brackets_stay(gold):
+    assert one({"problem": "Q", "answer": gold}).answer == gold
+
+
+def test_a_blank_response_gives_way_to_another_but_not_to_the_solution():
+    assert one({"problem": "Q", "response": None, "completion": "R"}).response == "R"
+    assert one({"problem": "Q", "response": "", "solution": r"So \boxed{1}."}).response is None
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [USER, REPLY | {"reasoning_content": "T"}]},
+        {"messages": [USER, REPLY | {"thinking": "T", "reasoning": "T"}]},
+        {"messages": [USER, REPLY | {"content": [{"type": "thinking", "thinking": "T"}, {"text": "R"}]}]},
+        {"messages": [USER, REPLY | {"content": [{"type": "reasoning", "text": "T"}, {"text": "R"}]}]},
+        {"messages": f"[{USER}\n {REPLY | {'reasoning': 'T'}}]"},
+        {"problem": "Q", "reasoning_content": "T", "response": "R"},
+        {"problem": "Q", "reasoning": "T", "response": "<think>\nT\n</think>\n\nR"},
+    ],
+)
+def test_reasoning_is_part_of_the_demonstration(row):
+    problem = one(row)
+    assert (problem.text, problem.response) == ("Q", "<think>\nT\n</think>\n\nR")
+
+
+@pytest.mark.parametrize("mask", [{"loss_mask": 0}, {"weight": 0}, {"train": False}])
+def test_a_masked_reply_is_not_trained_on(mask, caplog):
+    later = [{"role": "user", "content": "Say no."}, {"role": "assistant", "content": "No."} | mask]
+    [problem] = load_demonstrations([{"messages": [USER, REPLY, *later]}])
+    assert (problem.text, problem.response) == ("Q", "R")
+    caplog.clear()
+    with pytest.raises(AnabranchError, match="no row has a response"):
+        load_demonstrations([{"messages": later}])
+    assert "1 row whose last reply is masked" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [{"role": "system", "content": "In cents."}, USER]},
+        {"messages": [{"role": "developer", "content": "In cents."}, USER]},
+        {"system_prompt": "In cents.", "problem": "Q"},
+    ],
+)
+def test_a_system_message_is_named_and_survives_conversion(row, tmp_path, caplog):
+    convert([row], tmp_path / "out.jsonl")
+    assert "1 row with a system message" in caplog.text
+    [problem] = read_problems(tmp_path / "out.jsonl")
+    assert (problem.text, problem.messages) == ("Q", ({"role": "system", "content": "In cents."}, USER))
+
+
+def test_a_users_grader_gets_every_gold_as_it_was_stored():
+    golds = ["{", "N/A", "x" * 5000, {"target": 24}, [1, 2], [{"from": "a", "value": 3}], "2*3\n#### 6", 7]
+    rows = [{"problem": f"Q{i}?", "answer": gold} for i, gold in enumerate(golds)]
+    assert [problem.extra["answer"] for problem in load_problems(rows, need_answer=False)] == golds
