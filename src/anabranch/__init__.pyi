@@ -27,3 +27,4 @@ from .server.settings import ServerSettings as ServerSettings
 from .storage.traces import read_traces as read_traces
 from .studies.run import Findings as Findings
 from .studies.run import run_study as run_study
+from .training.score import score as score

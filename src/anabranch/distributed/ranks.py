@@ -57,6 +57,21 @@ class Ranks:
                 raise failure from (own_error.__cause__ if own_error else None)  # Pickling has dropped the cause.
         return [result for result, _ in outcomes]
 
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the block fails or is interrupted on any rank, all ranks raise that error at its end."""
+        failure = None
+        try:
+            yield
+        except BaseException as error:
+            failure = error
+
+        def outcome() -> None:
+            if failure is not None:
+                raise failure
+
+        self.together(outcome)
+
     def all_raise(self, error: BaseException) -> bool:
         """Whether the other ranks are known to be raising this error too, so that they can still act together."""
         return self.size == 1 or hasattr(error, "on_all_ranks")

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from anabranch.distributed.devices import choose_device, choose_precision
-from anabranch.model import head, lora
+from anabranch.model import head, lora, sources
 from anabranch.model.network import Network
 from anabranch.recipes.recipe import Recipe
 from anabranch.recipes.stages import Size
@@ -31,12 +31,15 @@ class MemoryEstimate(NamedTuple):
     """The sampler's copy of the weights, and the KV pool."""
     host: float | None
     """Under offload, what is not on the device."""
+    teacher: float | None = None
+    """Under `distill`, the teacher's whole weights and one of its forward passes."""
 
     @property
     def device(self) -> float:
+        always = _PROCESS + (self.teacher or 0)
         if self.host is not None:
-            return _PROCESS + max(self.activations, self.sampling)
-        return _PROCESS + self.weights + self.optimiser + max(self.gradients + self.activations, self.sampling)
+            return always + max(self.activations, self.sampling)
+        return always + self.weights + self.optimiser + max(self.gradients + self.activations, self.sampling)
 
     def to_row(self) -> dict[str, Any]:
         parts = {name: round(size / 1e9, 2) for name, size in self._asdict().items() if size is not None}
@@ -51,7 +54,8 @@ class Estimator:
         self._shards = per_node if recipe.sharding.across == "node" else self._ranks
         self._sharded = self._ranks > 1 or recipe.sharding.offload
         device, precision = _target(recipe)
-        self._cpu_kernels = device.type == "cpu" and precision == torch.float32
+        self._on_cpu = device.type == "cpu"
+        self._cpu_kernels = self._on_cpu and precision == torch.float32
         self._itemsize = precision.itemsize
         with torch.device("meta"):
             network = Network(AutoModelForCausalLM.from_config(config), precision)
@@ -71,7 +75,7 @@ class Estimator:
     def stage(self, stage: Stage, size: Size) -> MemoryEstimate:
         offload = self._recipe.sharding.offload
         gradients = _FP32 * self._trained / self._shards
-        optimiser = gradients * (3 if isinstance(stage, GrpoStage) and stage.kl else 2)
+        optimiser = gradients * self._optimiser_copies(stage)
         tokens = max(size.longest, min(stage.micro_batch_tokens, size.trained_tokens // self._ranks))
         one_layer = tokens * self.layer_bytes()
         if stage.checkpoint_activations:
@@ -84,7 +88,8 @@ class Estimator:
         activations = _FRAGMENTATION * (kept + in_flight + self._pass_overhead(tokens, stage))
         host = self._weights() + optimiser + gradients + layer_inputs if offload else None
         sampling = self._sampling(size.longest_sampled) if size.longest_sampled else 0
-        return MemoryEstimate(self._weights(), optimiser, gradients, activations, sampling, host)
+        teacher = self._teacher(stage.teacher, tokens) if isinstance(stage, GrpoStage) and stage.teacher else None
+        return MemoryEstimate(self._weights(), optimiser, gradients, activations, sampling, host, teacher)
 
     def evaluation(self, longest: int) -> MemoryEstimate:
         host = self._weights() if self._recipe.sharding.offload else None
@@ -106,6 +111,24 @@ class Estimator:
         casts = sum(layer.in_features for layer in linears if not self._adapted or layer in self._adapted)
         return self._itemsize * (attention + casts + 3 * mlp_width) + _FP32 * normalised * (1 if self._adapted else 2)
 
+    def _optimiser_copies(self, stage: Stage) -> int:
+        """AdamW's two moments, the reference, and a backup of the weights and the moments, which is on the host."""
+        if not isinstance(stage, GrpoStage):
+            return 2
+        counts_host = self._on_cpu or self._recipe.sharding.offload
+        return 2 + stage.has_reference + (3 if stage.needs_backup and counts_host else 0)
+
+    def _teacher(self, name: str, tokens: int) -> float:
+        without_lora = self._recipe.replace(model=self._recipe.model.replace(lora=None))
+        teacher = Estimator(without_lora, sources.read_config(name))
+        forward_pass = tokens * teacher.layer_bytes() + teacher._logit_bytes(tokens)
+        return self._itemsize * teacher._parameters + _FRAGMENTATION * forward_pass
+
+    def _logit_bytes(self, tokens: int) -> float:
+        vocabulary = len(self._network.output.weight)
+        rows = min(tokens, head.chunks(1, vocabulary)[0].stop)
+        return rows * vocabulary * (_FP32 + (2 * self._itemsize if self._itemsize < _FP32 else 0))
+
     def _weights(self) -> float:
         frozen = self._itemsize * self._parameters if self._adapted else 0
         return (frozen + _FP32 * self._trained) / self._shards
@@ -114,8 +137,7 @@ class Estimator:
         """What a pass holds besides the activations of its layers."""
         embedding = self._network.output.weight
         cast_size = self._itemsize if self._itemsize < _FP32 else 0
-        logit_rows = min(tokens, head.chunks(1, len(embedding))[0].stop)
-        total = logit_rows * len(embedding) * (_FP32 + 2 * cast_size)
+        total = self._logit_bytes(tokens)
         if self._adapted:  # The embeddings are copied to put their trained rows in, and the copies have gradients.
             total += 3 * self._itemsize * embedding.numel()
         else:  # The head's gradient and the embedding's exist beside their sum.

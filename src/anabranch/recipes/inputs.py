@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 from anabranch.core import progress
 from anabranch.core.problem import Problem
 from anabranch.data import Data, load_problems, read_problems, stream_demonstrations
+from anabranch.grading.functions import UserFunction, digest_function, names_file
 from anabranch.grading.rewards import Reward, digest_functions
 from anabranch.model.identity import stored_identity
 from anabranch.recipes.recipe import Recipe
 from anabranch.storage.identity import digest, digest_problems
-from anabranch.training.settings import GrpoStage, OfflineStage, Stage
+from anabranch.training.settings import FUNCTION_PARAMETERS, GrpoStage, OfflineStage, Stage
 
-FUNCTION_KEYS = ("reward",)
+FUNCTION_KEYS = ("reward", *FUNCTION_PARAMETERS)
 """The settings that may name a user's function."""
 
 Digests = dict[str, str]
@@ -32,7 +33,7 @@ class Inputs:
         if recipe.eval.reward:
             Reward(recipe.eval.reward)
         # These are taken now, since a file may be edited, and a function's globals may change, while the run goes on.
-        self._functions = {stage.name: _function_digests(stage) for stage in recipe.stage}
+        self._functions = {stage.name: _function_digests(stage) | _algorithm_digests(stage) for stage in recipe.stage}
         self._eval_functions = _function_digests(recipe.eval)
         evaluation = recipe.evaluation
         self._eval_key = digest(evaluation.model_dump(exclude=set(FUNCTION_KEYS)))
@@ -44,6 +45,7 @@ class Inputs:
             if not _has_responses(stage):
                 data = recipe.training_data(stage)
                 need_answer = stage.name not in rewards or rewards[stage.name].needs_answer
+                need_answer &= not (isinstance(stage, GrpoStage) and stage.teacher)
                 load = partial(load_problems, data, purpose="train", need_answer=need_answer, avoid=self._avoid)
                 self.problems[stage.name] = self._once(load, "problems", data.model_dump(), need_answer)
 
@@ -73,7 +75,10 @@ class Inputs:
             data = digest_problems(self.problems[stage.name])
         else:
             data = self._digest_responses(self._recipe.training_data(stage))
-        return {"data": data, **self._functions[stage.name]}
+        digests = {"data": data, **self._functions[stage.name]}
+        if isinstance(stage, GrpoStage) and stage.teacher:
+            digests["teacher"] = digest(self._once(partial(stored_identity, stage.teacher), "model", stage.teacher))
+        return digests
 
     def evaluation_digests(self, stage: Stage | None) -> Digests:
         data = self._once(partial(digest_problems, self._avoid), "benchmarks' digest")
@@ -94,8 +99,21 @@ class Inputs:
 
 
 def _function_digests(settings: Any) -> Digests:
-    found = {key: digest_functions(getattr(settings, key, None)) for key in FUNCTION_KEYS}
+    found = {
+        key: digest_functions(getattr(settings, key, None)) for key in FUNCTION_KEYS if key not in FUNCTION_PARAMETERS
+    }
     return {key: " ".join(digests) for key, digests in found.items() if digests}
+
+
+def _algorithm_digests(stage: Stage) -> Digests:
+    """Check a user's advantage and objective, and digest them. A built-in one is known by its setting alone."""
+    digests = {}
+    for key, parameters in FUNCTION_PARAMETERS.items():
+        setting = getattr(stage, key, "")
+        if callable(setting) or names_file(setting):
+            UserFunction(setting, key, parameters)
+            digests[key] = digest_function(setting)
+    return digests
 
 
 def _has_responses(stage: Stage) -> bool:

@@ -20,6 +20,7 @@ from anabranch.tokenizer.tokenizer import Tokenizer
 from anabranch.training.corpus import Corpus
 from anabranch.training.dataset import TokenizedDataset
 from anabranch.training.offline import Offline
+from anabranch.training.rl.distill import check_teacher
 from anabranch.training.rl.grpo import Grpo
 from anabranch.training.rl.rollouts import usable_prompts
 from anabranch.training.rl.weight_sync import Samplers
@@ -87,6 +88,8 @@ def _prepare(
         longest_prompt = max(len(request.prompt_ids) for request in prompts)
         tokens = stage.batch * (longest_prompt + stage.samples * sampling.max_tokens)
         longest, steps = longest_prompt + sampling.max_tokens, stage.total_steps(len(prompts))
+        if stage.teacher:
+            check_teacher(stage.teacher, tokenizer, sampling, longest)
         size = Size(len(prompts), steps, longest, tokens // stage.mini_batches, longest)
         return Prepared(size, lambda model, samplers, grader, _: Grpo(model, stage, prompts, samplers, grader))
 

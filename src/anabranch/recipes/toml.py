@@ -131,9 +131,9 @@ def _anchored(value: Any, folders: Sequence[Path], key: str = "") -> Any:
         return Data.parse(value).relative_to(folder).source
     if name in ("prompt", "template"):
         return read_template(value, *folders)
-    if key in (".model.name", ".stage.verify.judge"):
+    if key in (".model.name", ".stage.verify.judge", ".stage.teacher"):
         return _existing(value, folders)
-    if name == "reward" and ".py:" in value:
+    if name in ("reward", "advantage", "objective") and ".py:" in value:
         file, _, function = value.rpartition(":")
         return f"{_existing(file, folders)}:{function}"
     return value

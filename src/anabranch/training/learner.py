@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -39,6 +38,8 @@ class Learner:
     def __init__(self, model: Model, settings: LearnerSettings, steps: int, *, reference: bool = False) -> None:
         self.model = model
         self.steps = steps
+        self.updates = 0
+        """How many updates this object has made."""
         self._settings = settings
         network = model.network
         self._parameters = {name: each for name, each in network.named_parameters() if each.requires_grad}
@@ -83,9 +84,10 @@ class Learner:
         losses = []
         with self._offloading_activations():
             for indices, logprobs in passes.passes(model, examples, self._settings.micro_batch_tokens):
-                part = loss(logprobs, indices) / denominator if indices else 0 * logprobs.sum()
-                losses.append(part.item())
-                mesh.world.together(partial(_check_finite, losses[-1], [examples[i] for i in indices]))
+                with mesh.world.failing_together():
+                    part = loss(logprobs, indices) / denominator if indices else 0 * logprobs.sum()
+                    losses.append(part.item())
+                    _check_finite(losses[-1], [examples[i] for i in indices])
                 self.scaler.scale(part * mesh.data.size).backward()  # FSDP2 takes the mean over the ranks.
                 scores |= passes.by_example(examples, indices, logprobs.detach())
         total = 0.0
@@ -103,7 +105,8 @@ class Learner:
         finite = math.isfinite(norm)
         # Under loss scaling an overflow is routine: the update is skipped, and the scaler halves its scale.
         if not finite and self.scaler.get_scale() <= 1:
-            raise AnabranchError(f"The gradient of step {step} is not finite, and was not applied. Try a lower lr.")
+            with self.model.mesh.world.failing_together():
+                raise AnabranchError(f"The gradient of step {step} is not finite, and was not applied. Try a lower lr.")
         if 0 < self._settings.max_grad_norm < norm:
             torch._foreach_mul_(gradients, self._settings.max_grad_norm / (norm + 1e-6))
         rate = learning_rate(self._settings, step, self.steps)
@@ -111,6 +114,7 @@ class Learner:
             group["lr"] = rate
         if finite:
             self.optimizer.step()
+        self.updates += 1
         self.scaler.update()
         self.optimizer.zero_grad()
         metrics = {"grad_norm": norm if finite else None, "lr": rate}
@@ -131,6 +135,20 @@ class Learner:
             "reference": dict(self._reference),
             "scaler": self.scaler.state_dict(),
         }
+
+    def backup(self) -> Callable[[], None]:
+        """Copy this rank's trained weights and optimiser to the host. Return a function that puts them back."""
+        state = self.state()
+        moments = [each for by_name in state["optimizer"]["state"].values() for each in by_name.values()]
+        tensors = [local(each) for each in (*state["model"].values(), *moments)]
+        copies = [each.to("cpu", copy=True) for each in tensors]
+
+        def restore() -> None:
+            for tensor, copy in zip(tensors, copies, strict=True):
+                tensor.copy_(copy)
+            self.scaler.load_state_dict(state["scaler"])
+
+        return restore
 
     def release(self) -> None:
         """Free the memory of the optimiser and the reference, without waiting for the garbage collector."""

@@ -9,10 +9,16 @@ from pydantic import Field, model_validator
 from anabranch.core.settings import Decoding, Prompt, Settings
 from anabranch.data import Data
 from anabranch.evaluation.settings import with_defaults
+from anabranch.grading.functions import Function, built_in_or_function
 from anabranch.grading.rewards import RewardSetting
 from anabranch.offline.settings import Verification
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
+_ADVANTAGES = ("group", "pass-at-k", "distill")
+_OBJECTIVES = ("clip", "gspo", "cispo")
+
+FUNCTION_PARAMETERS = {"advantage": ("traces",), "objective": ("batch",)}
+"""The parts of GRPO that a user's function can replace, and what each function takes."""
 
 
 class LearnerSettings(Settings):
@@ -98,26 +104,34 @@ class GrpoStage(Stage):
     """A built-in name, a schedule, or `file.py:function`."""
     reward_timeout: float = Field(default=60.0, gt=0)
     """Seconds that your reward function has for one trace."""
-    samples: int = Field(default=8, ge=2)
-    """Responses in a group."""
+    samples: int = Field(default=8, ge=1)
+    """Responses in a group. The `group` and `pass-at-k` advantages need at least two."""
+    advantage: Annotated[Function, built_in_or_function(_ADVANTAGES)] = "group"
+    """`group` compares each reward with the group's. The others are `pass-at-k`, `distill` and `file.py:function`."""
+    k: int | None = Field(default=None, ge=1)
+    """The k of `pass-at-k`, which must be less than `samples`; by default half of them."""
+    teacher: str | None = None
+    """The model that `distill` moves toward: a Hub id or a folder, with the same vocabulary."""
     mini_batches: int = Field(default=1, ge=1)
     """Updates in a step, each on its share of the groups."""
-    objective: Literal["clip", "gspo", "cispo"] = "clip"
-    """`clip` clips each token's probability ratio, `gspo` each response's, and `cispo` only a token's weight."""
+    objective: Annotated[Function, built_in_or_function(_OBJECTIVES)] = "clip"
+    """`clip` clips a token's probability ratio, `gspo` a response's, and `cispo` a weight; or `file.py:function`."""
     clip_low: float = Field(default=0.2, ge=0, le=1)
     """The probability ratio is clipped below at 1 minus this."""
     clip_high: float = Field(default=0.2, ge=0)
     """The probability ratio is clipped above at 1 plus this."""
     kl: float = Field(default=0.0, ge=0)
     """The weight of the KL penalty against the model that the stage started from."""
+    reference: bool = False
+    """Keep that model even where `kl` is 0, so that your objective gets `reference_logprobs` with no penalty added."""
     entropy_bonus: float = Field(default=0.0, ge=0)
     """The weight of a bonus for the entropy of each token's distribution."""
     scale_advantages: bool = True
-    """Divide a group's advantages by its rewards' standard deviation. Off by default under the `latency` reward."""
+    """Divide the `group` advantages by the rewards' standard deviation. Off by default under the `latency` reward."""
     average: Literal["tokens", "responses", "budget"] | None = None
     """The loss is a mean over `tokens` (default), over `responses` (GSPO's default), or over their whole `budget`."""
     dynamic_sampling: int = Field(default=0, ge=0)
-    """Drop groups with equal rewards, and sample up to this many more batches in a step to replace them."""
+    """Drop groups that have no advantage, and sample up to this many more batches in a step to replace them."""
     overlong_tokens: int = Field(default=0, ge=0)
     """A response loses reward for each token that it has among the last this many of `max_tokens`."""
     overlong_penalty: float = Field(default=1.0, ge=0)
@@ -147,6 +161,29 @@ class GrpoStage(Stage):
         if self.mini_batches > self.batch:
             raise ValueError(f"{self.batch} problems cannot be split into {self.mini_batches} mini_batches")
         return self
+
+    @model_validator(mode="after")
+    def _check_advantage(self) -> Self:
+        if (self.advantage == "distill") != bool(self.teacher):
+            raise ValueError("advantage = 'distill' needs a teacher, and no other advantage takes one")
+        if self.advantage in ("group", "pass-at-k") and self.samples < 2:
+            raise ValueError(f"advantage = '{self.advantage}' compares responses, so samples must be at least 2")
+        if self.k and (self.advantage != "pass-at-k" or self.k >= self.samples):
+            raise ValueError("k is for advantage = 'pass-at-k', and must be less than samples")
+        return self
+
+    @property
+    def built_in_objective(self) -> str | None:
+        return next((name for name in _OBJECTIVES if name == self.objective), None)
+
+    @property
+    def has_reference(self) -> bool:
+        return self.reference or bool(self.kl)
+
+    @property
+    def needs_backup(self) -> bool:
+        """A user's objective may fail after the step's first update, which must be undone before the run is saved."""
+        return self.mini_batches > 1 and not self.built_in_objective
 
 
 class OfflineStage(Stage):

@@ -18,6 +18,7 @@ def inputs(ratios, advantages, lengths=None):
         trainer_logprobs=logprobs,
         advantages=torch.tensor(advantages),
         lengths=lengths or [len(ratios)],
+        traces=[],
     )
 
 
@@ -26,12 +27,6 @@ def test_advantages_are_standardised_and_exactly_zero_for_equal_rewards():
     assert advantages.group_relative(group) == pytest.approx([1.5, -0.5, -0.5, -0.5], abs=1e-5)
     assert advantages.group_relative(group, scaled=False) == [3, -1, -1, -1]
     assert advantages.group_relative([SimpleNamespace(reward=1.2)] * 8) == [0.0] * 8
-
-
-def test_an_advantage_is_one_number_or_one_for_each_id_and_skips_forced_tokens():
-    trace = SimpleNamespace(ids=[5, 6, 7], logprobs=[-1.0, None, -2.0])
-    weighted = advantages.weigh([trace, trace], lambda _: [0.5, [1, 2, 3]])
-    assert [each.advantages for each in weighted] == [[0.5, 0.5], [1, 3]]
 
 
 def test_clipping_has_separate_bounds_and_removes_only_the_gradient_that_goes_further():

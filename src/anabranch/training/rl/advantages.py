@@ -1,13 +1,24 @@
-"""Advantages: how much better each response to a problem is than the others in its group."""
+"""Advantages: how much more likely each sampled token should become.
 
-from collections.abc import Callable, Sequence
+An advantage function takes one problem's rewarded traces, and returns for each a number, or a list with a number for
+each of its ids. The built-in ones are called and checked just as a user's is.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import isfinite
+from numbers import Real
 from statistics import fmean, stdev
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anabranch.core.trace import Trace
-
-Advantage = Callable[[Sequence[Trace]], Sequence[float | Sequence[float]]]
-"""Takes one problem's rewarded traces, and returns for each a number, or a list with a number for each of its ids."""
+from anabranch.grading.functions import UserFunction
+from anabranch.model.model import Model
+from anabranch.training.rl.distill import distill, load_teacher
+from anabranch.training.rl.pass_at_k import pass_at_k
+from anabranch.training.rl.rollouts import RolloutGroup
+from anabranch.training.settings import FUNCTION_PARAMETERS, GrpoStage
 
 _EPSILON = 1e-6
 
@@ -16,6 +27,13 @@ class WeightedTrace(NamedTuple):
     trace: Trace
     advantages: list[float]
     """One for each sampled token. Tokens that the runtime forced have none."""
+
+
+@dataclass(frozen=True)
+class WeightedGroup(RolloutGroup):
+    """A group with its advantages. Here `has_signal` says whether dynamic sampling keeps it."""
+
+    weighted: list[WeightedTrace]
 
 
 def group_relative(traces: Sequence[Trace], *, scaled: bool = True) -> list[float]:
@@ -28,11 +46,63 @@ def group_relative(traces: Sequence[Trace], *, scaled: bool = True) -> list[floa
     return [(reward - mean) / scale for reward in rewards]
 
 
-def weigh(traces: Sequence[Trace], advantage: Advantage) -> list[WeightedTrace]:
+def advantage_of(stage: GrpoStage, model: Model) -> UserFunction:
+    function = stage.advantage
+    if function == "group":
+        function = partial(group_relative, scaled=stage.scale_advantages)
+    elif function == "pass-at-k":
+        function = partial(pass_at_k, k=stage.k or stage.samples // 2)
+    elif function == "distill":
+        assert stage.teacher is not None
+        teacher = load_teacher(stage.teacher, model)
+        function = partial(distill, teacher=teacher, micro_batch_tokens=stage.micro_batch_tokens)
+    return UserFunction(function, "advantage", FUNCTION_PARAMETERS["advantage"])
+
+
+def weigh(traces: Sequence[Trace], advantage: UserFunction) -> list[WeightedTrace]:
     """Give every sampled token of a group its advantage. A group that another rank sampled has no traces here."""
-    weighted = []
-    for trace, value in zip(traces, advantage(traces) if traces else [], strict=True):
-        by_id = value if isinstance(value, Sequence) else [value] * len(trace.ids)
-        sampled = [each for each, logprob in zip(by_id, trace.logprobs, strict=True) if logprob is not None]
-        weighted.append(WeightedTrace(trace, sampled))
-    return weighted
+    if not traces:
+        return []
+    where = f"on problem {traces[0].id}"
+    given = list(traces)  # If the function sorts them, its results are in that order too.
+    values = _plain(advantage(given, where=where))
+    if not isinstance(values, list | tuple) or not len(values) == len(given) == len(traces):
+        found = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
+        raise advantage.error(f"returned {found} {where}; it must return a list of {len(traces)}, one for each trace.")
+    return [
+        WeightedTrace(trace, _by_token(trace, value, advantage)) for trace, value in zip(given, values, strict=True)
+    ]
+
+
+def teaches(weighted: Sequence[WeightedTrace]) -> bool:
+    return any(any(each.advantages) for each in weighted)
+
+
+def _by_token(trace: Trace, result: Any, advantage: UserFunction) -> list[float]:
+    where = f"on problem {trace.id} (sample {trace.sample})"
+    value = _plain(result)
+    if not isinstance(value, list | tuple):
+        if not _is_finite(value):
+            raise advantage.bad_result(result, where, "a finite number, or a list with one for each id")
+        return [float(value)] * (len(trace.ids) - trace.logprobs.count(None))
+    if len(value) != len(trace.ids):
+        raise advantage.error(
+            f"returned an array of length {len(value)} {where}; it must return one number, or one for each of the "
+            f"trace's {len(trace.ids)} ids, forced ones included."
+        )
+    sampled = []
+    for index, (each, logprob) in enumerate(zip(map(_plain, value), trace.logprobs, strict=True)):
+        if not _is_finite(each) and not (each is None and logprob is None):
+            raise advantage.bad_result(each, f"for id {index} {where}", "a finite number")
+        if logprob is not None:
+            sampled.append(float(each))
+    return sampled
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's and PyTorch's arrays and scalars become Python's lists and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, float | Real) and isfinite(value)

@@ -5,22 +5,21 @@ Unlike the code of Parallel-R1, it scores the graph that was sampled, and puts n
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
-from itertools import chain
 
 import torch
 from torch import Tensor
 
 from anabranch.core.progress import log
 from anabranch.distributed import interrupts
-from anabranch.distributed.ranks import Ranks
 from anabranch.engine.request import Request, Sampler
 from anabranch.errors import AnabranchError
 from anabranch.grading import Grader
 from anabranch.model.model import Model
 from anabranch.training.learner import Learner
 from anabranch.training.rl import advantages, losses, metrics
+from anabranch.training.rl.advantages import WeightedGroup
 from anabranch.training.rl.mini_batch import MiniBatch
+from anabranch.training.rl.objectives import objective_of
 from anabranch.training.rl.rollouts import RolloutGroup, Rollouts
 from anabranch.training.rl.weight_sync import REMOTE_GAP, Samplers
 from anabranch.training.settings import GrpoStage
@@ -35,45 +34,45 @@ class Grpo:
     def __init__(
         self, model: Model, stage: GrpoStage, prompts: list[Request], samplers: Samplers, grader: Grader
     ) -> None:
-        self.learner = Learner(model, stage, stage.total_steps(len(prompts)), reference=bool(stage.kl))
+        self.learner = Learner(model, stage, stage.total_steps(len(prompts)), reference=stage.has_reference)
         self._stage = stage
         self._mesh = model.mesh
         self._samplers = samplers
         self._remote = samplers.remote is not None
         self._rollouts = Rollouts(model, stage, prompts, grader)
-        self._advantage: advantages.Advantage = partial(advantages.group_relative, scaled=stage.scale_advantages)
-        objective = losses.OBJECTIVES[stage.objective]
-        self._objective: losses.Objective = partial(objective, low=stage.clip_low, high=stage.clip_high)
+        self._advantage = advantages.advantage_of(stage, model)
+        self._objective = objective_of(stage)
         self._average = stage.average or ("responses" if stage.objective == "gspo" else "tokens")
         self._max_tokens = prompts[0].sampling.max_tokens
         self._warned = False
 
     def step(self, step: int) -> StepResult:
         result = StepResult()
-        groups = self._sample_and_reward(step, result)
-        with result.timing("train"):
-            weighted = [advantages.weigh(group.traces, self._advantage) for group in groups]
-            updates = []
-            for mini_batch in self._split(weighted):
-                # After the first update, the run cannot be saved until the step is complete.
-                with nullcontext() if mini_batch.first else interrupts.held():
-                    update = self._backward(mini_batch, entropy=result.metrics["entropy"] or 0.0)
-                    self._check_gap(update["logprob_gap"], step)
-                    updates.append(update | self.learner.update(step))
+        updates = []
+        with self._all_or_nothing():
+            groups = self._collect(step, result)
+            with result.timing("train"):
+                for mini_batch in self._split(groups):
+                    # After the first update, the run cannot be saved until the step is complete.
+                    with nullcontext() if mini_batch.first else interrupts.held():
+                        update = self._backward(mini_batch, entropy=result.metrics["entropy"] or 0.0)
+                        self._check_gap(update["logprob_gap"], step)
+                        updates.append(update | self.learner.update(step))
         result.metrics |= metrics.average(updates)
         return result
 
-    def _sample_and_reward(self, step: int, result: StepResult) -> list[RolloutGroup]:
-        """The groups to train on. Dynamic sampling replaces those whose rewards are all equal."""
+    def _collect(self, step: int, result: StepResult) -> list[WeightedGroup]:
+        """Sample, reward and weigh the groups to train on. Dynamic sampling replaces those that have no signal."""
         stage, rollouts = self._stage, self._rollouts
-        groups: list[RolloutGroup] = []
+        groups: list[WeightedGroup] = []
         with self._sampler(result) as sampler:
             for requests in rollouts.requests(step):
-                with _failing_together(self._mesh.world), interrupts.allowed():
+                with self._mesh.world.failing_together(), interrupts.allowed():
                     traces = rollouts.sample(sampler, requests)
                     with result.timing("reward"):
                         rewards = rollouts.reward(traces, requests)
-                groups += rollouts.group(traces, rewards)
+                with result.timing("reward"):
+                    groups += self._weigh(rollouts.group(traces, rewards))
                 if sum(group.has_signal for group in groups) >= stage.batch:
                     break
         self._describe(groups[: stage.batch], result)
@@ -83,11 +82,21 @@ class Grpo:
             result.metrics["trained_groups"] = len(groups)
         return groups
 
+    def _weigh(self, groups: list[RolloutGroup]) -> list[WeightedGroup]:
+        with self._mesh.world.failing_together(), interrupts.allowed():
+            weighted = [advantages.weigh(group.traces, self._advantage) for group in groups]
+        if self._stage.advantage == "group":  # As in DAPO, the penalty for length is no reason to keep a group.
+            has_signal = [group.has_signal for group in groups]
+        else:
+            by_rank = self._mesh.data.gather([advantages.teaches(each) for each in weighted])
+            has_signal = [any(ranks) for ranks in zip(*by_rank, strict=True)]
+        return list(map(WeightedGroup, [group.traces for group in groups], has_signal, weighted))
+
     def _loss(self, batch: losses.LossInputs, entropy: float) -> Tensor:
         """The summed loss of one micro-batch."""
         stage = self._stage
         loss = self._objective(batch)
-        if batch.reference_logprobs is not None:
+        if stage.kl and batch.reference_logprobs is not None:
             loss = loss + stage.kl * losses.kl_estimate(batch.logprobs, batch.reference_logprobs)
         if stage.entropy_bonus:
             loss = loss + stage.entropy_bonus * losses.entropy_loss(batch.logprobs, entropy)
@@ -110,30 +119,38 @@ class Grpo:
         loss, _ = self.learner.backward(mini_batch.examples, micro_batch_loss, denominators[self._average])
         return {"loss": loss} | sums.metrics(self._mesh.data, tokens, first=mini_batch.first, remote=self._remote)
 
-    def _split(self, groups: list[list[advantages.WeightedTrace]]) -> list[MiniBatch]:
+    def _split(self, groups: list[WeightedGroup]) -> list[MiniBatch]:
         count = self._stage.mini_batches
         mini_batches = []
         for index in range(count):
-            responses = list(chain.from_iterable(groups[index::count]))
+            responses = [each for group in groups[index::count] for each in group.weighted]
             mini_batches.append(MiniBatch(responses, self.learner, self._stage, first=index == 0, remote=self._remote))
         return mini_batches
 
     @contextmanager
-    def _sampler(self, result: StepResult) -> Iterator[Sampler]:
-        """No weight changes within the block, so after an error that all ranks raise the run can still be saved."""
-        opened = self._samplers.on(self.learner.model, self._stage.max_logprob_gap, self.learner.allocated_copies)
+    def _all_or_nothing(self) -> Iterator[None]:
+        """An error that all ranks raise becomes `BeforeUpdate`, if the step has made no update or can undo them."""
+        restore = self.learner.backup() if self._stage.needs_backup else None
+        updates_before = self.learner.updates
         try:
-            with result.timing("sample"), opened as (_, sampler):
-                yield sampler
+            yield
         except AnabranchError as error:
-            if self._mesh.world.all_raise(error):
+            if restore:
+                restore()
+            if self._mesh.world.all_raise(error) and (restore or self.learner.updates == updates_before):
                 raise BeforeUpdate(str(error)) from error
             raise
+
+    @contextmanager
+    def _sampler(self, result: StepResult) -> Iterator[Sampler]:
+        opened = self._samplers.on(self.learner.model, self._stage.max_logprob_gap, self.learner.allocated_copies)
+        with result.timing("sample"), opened as (_, sampler):
+            yield sampler
         result.times["sample"] -= result.times["reward"]
 
-    def _describe(self, first_batch: list[RolloutGroup], result: StepResult) -> None:
+    def _describe(self, first_batch: list[WeightedGroup], result: StepResult) -> None:
         """Only the first batch is described, as it was sampled, so that dynamic sampling does not bias the metrics."""
-        result.metrics |= metrics.describe_rollouts(first_batch, self._mesh.data)
+        result.metrics |= metrics.describe_rollouts(first_batch, self._stage, self._mesh.data)
         result.rollouts = self._rollouts.gather(first_batch[: self._stage.keep_rollouts])
         no_signal = result.metrics["no_signal"] or 0.0
         if no_signal >= _NO_SIGNAL_WARNING_SHARE and not self._warned:
@@ -146,24 +163,9 @@ class Grpo:
     def _check_gap(self, gap: float | None, step: int) -> None:
         local_limit = 1e-3 if self.learner.model.network.precision == torch.float32 else 0.05
         limit = self._stage.max_logprob_gap or (REMOTE_GAP if self._remote else local_limit)
-        if gap is not None and not gap <= limit:
-            raise AnabranchError(
-                f"At step {step} of stage {self._stage.name}, the sampler's and the trainer's log-probabilities differ "
-                f"by {gap:.2g} on average, which passes max_logprob_gap = {limit:g}. No update was applied."
-            )
-
-
-@contextmanager
-def _failing_together(ranks: Ranks) -> Iterator[None]:
-    """If the block fails or is interrupted on any rank, all ranks raise that error at its end."""
-    failure = None
-    try:
-        yield
-    except BaseException as error:
-        failure = error
-
-    def outcome() -> None:
-        if failure is not None:
-            raise failure
-
-    ranks.together(outcome)
+        with self._mesh.world.failing_together():
+            if gap is not None and not gap <= limit:
+                raise AnabranchError(
+                    f"At step {step} of stage {self._stage.name}, the sampler's and the trainer's log-probabilities "
+                    f"differ by {gap:.2g} on average, which passes max_logprob_gap = {limit:g}. No update was applied."
+                )

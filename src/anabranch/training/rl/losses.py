@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from anabranch.core.trace import Trace
+
 
 @dataclass(frozen=True, kw_only=True)
 class LossInputs:
@@ -16,7 +18,7 @@ class LossInputs:
     old_logprobs: Tensor
     """Under the weights that the step began with. They are the denominator of the probability ratio."""
     reference_logprobs: Tensor | None
-    """Under the weights that the stage began with, if it has a KL penalty."""
+    """Under the weights that the stage began with, if it keeps them."""
     sampler_logprobs: Tensor
     """As the sampler recorded them."""
     trainer_logprobs: Tensor
@@ -24,6 +26,8 @@ class LossInputs:
     advantages: Tensor
     lengths: list[int]
     """How many of the tokens each response has."""
+    traces: list[Trace]
+    """The responses themselves."""
 
 
 Objective = Callable[[LossInputs], Tensor]

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from anabranch.core.trace import Trace
 from anabranch.distributed.ranks import Ranks
 from anabranch.evaluation import behaviour
 from anabranch.training.rl import losses
-from anabranch.training.rl.rollouts import RolloutGroup, sampled_logprobs
+from anabranch.training.rl.advantages import WeightedGroup, teaches
+from anabranch.training.rl.rollouts import sampled_logprobs
 from anabranch.training.settings import GrpoStage
 
 StepMetrics = dict[str, float | None]
@@ -22,22 +22,25 @@ class _GroupMean(NamedTuple):
     weight: int
 
 
-def describe_rollouts(groups: Sequence[RolloutGroup], ranks: Ranks) -> StepMetrics:
+def describe_rollouts(groups: Sequence[WeightedGroup], stage: GrpoStage, ranks: Ranks) -> StepMetrics:
     """Each rank describes the groups that it sampled, so that no trace has to be sent."""
-    own = [_describe_group(group.traces) for group in groups if group.traces]
+    own = [_describe_group(group, stage) for group in groups if group.traces]
     described = [group for share in ranks.gather(own) for group in share]
     return {name: _pool([group[name] for group in described]) for name in described[0]}
 
 
-def _describe_group(traces: Sequence[Trace]) -> dict[str, _GroupMean]:
+def _describe_group(group: WeightedGroup, stage: GrpoStage) -> dict[str, _GroupMean]:
+    traces = group.traces
     rewards = [trace.reward for trace in traces if trace.reward is not None]
     values: dict[str, Sequence[float]] = {
         "reward": rewards,
         "accuracy": [trace.correct for trace in traces if trace.verdict is not None],
-        "no_signal": [min(rewards) == max(rewards)],
+        "no_signal": [not teaches(group.weighted)],
         # Tokens are drawn from the whole distribution, so this mean is an unbiased estimate of the entropy.
         "entropy": [-logprob for trace in traces for logprob in sampled_logprobs(trace)],
     }
+    if stage.advantage == "distill":  # Likewise, this mean estimates KL(student, teacher).
+        values["teacher_kl"] = [-advantage for each in group.weighted for advantage in each.advantages]
     means = {name: _GroupMean(behaviour.mean(each), len(each)) for name, each in values.items()}
     blocks = sum(len(trace.spans) for trace in traces)
     for name, value in behaviour.shape(traces).items():
@@ -61,10 +64,11 @@ class TokenSums:
     def add(self, batch: losses.LossInputs) -> None:
         stage = self._stage
         values = {
-            "clipped": losses.is_clipped(stage.objective, batch, stage.clip_low, stage.clip_high),
             "capped": losses.importance_weights(batch, stage.importance_cap) >= stage.importance_cap,
             "gap": (batch.trainer_logprobs - batch.sampler_logprobs).abs(),
         }
+        if stage.built_in_objective:
+            values["clipped"] = losses.is_clipped(stage.built_in_objective, batch, stage.clip_low, stage.clip_high)
         if batch.reference_logprobs is not None:
             values["kl"] = losses.kl_estimate(batch.logprobs, batch.reference_logprobs)
         self._sums["scored"] += len(batch.logprobs)
@@ -81,8 +85,8 @@ class TokenSums:
         scored = total("scored")
         has_gap = first and (remote or self._stage.scoring == "exact")
         metrics = {
-            "clip_share": total("clipped") / max(total_tokens, 1),
-            "kl": total("kl") / scored if scored and self._stage.kl else None,
+            "clip_share": total("clipped") / max(total_tokens, 1) if self._stage.built_in_objective else None,
+            "kl": total("kl") / scored if scored and self._stage.has_reference else None,
             "logprob_gap": total("gap") / scored if scored and has_gap else None,
         }
         if remote:

@@ -30,11 +30,13 @@ class MiniBatch:
         ranks = learner.model.mesh.data
         self.total_responses = sum(ranks.gather(len(responses)))
         self.total_tokens = sum(ranks.gather(sum(len(each.advantages) for each in responses)))
-        if not stage.kl and not stage.entropy_bonus:  # The others count in the mean, but their gradient is zero.
+        if stage.built_in_objective and not stage.kl and not stage.entropy_bonus:
+            # The others count in the mean, but their gradient is zero.
             responses = [each for each in responses if any(each.advantages)]
 
         flat = stage.scoring == "flat"
         device = learner.model.device
+        self._traces = [each.trace for each in responses]
         self.examples = [scoring.as_sampled(each.trace, flat=flat) for each in responses]
         self._advantages = [torch.tensor(each.advantages, dtype=torch.float32, device=device) for each in responses]
         self._sampler_logprobs = [torch.tensor(sampled_logprobs(each.trace), device=device) for each in responses]
@@ -45,7 +47,7 @@ class MiniBatch:
         self._trainer_logprobs = self._old_logprobs if remote else None
         if flat and remote:
             self._trainer_logprobs = learner.score([scoring.as_sampled(each.trace) for each in responses])
-        self._reference_logprobs = learner.score_reference(self.examples) if stage.kl else None
+        self._reference_logprobs = learner.score_reference(self.examples) if stage.has_reference else None
 
     def loss_inputs(self, logprobs: Tensor, indices: list[int]) -> LossInputs:
         """The inputs of the loss for one micro-batch, which holds the examples at `indices`."""
@@ -61,4 +63,5 @@ class MiniBatch:
             trainer_logprobs=select(self._trainer_logprobs) if self._trainer_logprobs else logprobs.detach(),
             advantages=select(self._advantages),
             lengths=[len(self._advantages[i]) for i in indices],
+            traces=[self._traces[i] for i in indices],
         )
