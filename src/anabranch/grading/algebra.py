@@ -1,7 +1,9 @@
 """Compare two expressions or relations with SymPy and math-verify. Only worker processes import this."""
 
+import importlib
 import random
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import sympy
@@ -12,13 +14,18 @@ from sympy.core.evalf import PrecisionExhausted, mp
 from sympy.core.parameters import global_parameters
 from sympy.parsing import sympy_parser
 
+from anabranch.grading.rules import Undecided
+
 _NUMERAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _POINTS = 6
 _DIGITS = 1000
+_MAX_TRIES = 200
 
 
 def prepare() -> None:
     """Take `eval` out of SymPy, and pay for the parser's slow first use before any deadline runs."""
+    # `sympy.simplify` imports this module on first use, and the module needs the real parser to load.
+    importlib.import_module("sympy.physics.units")
     sympy_parser.parse_expr = _numeral
     sympy_parser.eval_expr = _numeral
     if not equal(r"\frac{\sqrt{12}}{2}+(x+1)^{2}", r"\sqrt{3}+x^{2}+2x+1"):
@@ -33,21 +40,22 @@ def reset() -> None:
 
 
 def equal(answer: str, gold: str) -> bool:
+    """Text that is not LaTeX equals nothing. Raises `Undecided` where SymPy fails on what it has read."""
     try:
         ours, theirs = _read(answer), _read(gold)
         if isinstance(ours, sympy.Expr) and isinstance(theirs, sympy.Expr):
-            return not ours.has(sympy.zoo, sympy.nan) and (ours == theirs or _vanishes(ours - theirs))
+            return not ours.has(sympy.zoo, sympy.nan) and (ours == theirs or _same_expression(ours, theirs))
         if isinstance(ours, sympy.Rel) and isinstance(theirs, sympy.Rel):
             return _same_relation(ours, theirs)
         # Otherwise math-verify would take one side of a relation for the whole.
-        if isinstance(ours, sympy.Expr) or isinstance(theirs, sympy.Expr):
+        if any(value is None or isinstance(value, sympy.Expr) for value in (ours, theirs)):
             return False
-        return bool(verify(theirs, ours, float_rounding=_DIGITS, numeric_precision=_DIGITS, timeout_seconds=None))
-    except MemoryError:
+        precision = {"float_rounding": _DIGITS, "numeric_precision": _DIGITS}
+        return bool(verify(theirs, ours, timeout_seconds=None, raise_on_error=True, **precision))
+    except (MemoryError, ImportError):
         raise
-    except Exception:
-        # The parser raises plain `Exception` for what it cannot read.
-        return False
+    except Exception as error:
+        raise Undecided(repr(error)) from error
 
 
 def _numeral(text: str, *_: Any, **__: Any) -> Any:
@@ -60,35 +68,28 @@ def _numeral(text: str, *_: Any, **__: Any) -> Any:
 def _read(latex: str) -> Any:
     latex = latex.replace("°", r"^\circ").replace("<=", r"\le ").replace(">=", r"\ge ")
     settings = ConversionConfig(lowercase_symbols=False, interpret_as_mixed_fractions=False)
-    value = latex2sympy(latex, convert_degrees=True, normalization_config=None, conversion_config=settings)
+    try:
+        value = latex2sympy(latex, convert_degrees=True, normalization_config=None, conversion_config=settings)
+    except Exception as error:
+        # The parser raises a plain `Exception` for bad syntax. Any other type is a fault in the parser.
+        if type(error) is not Exception:
+            raise
+        return None
     return value.xreplace({symbol: sympy.I for symbol in value.free_symbols if symbol.name == "i"})
 
 
-def _vanishes(difference: Any) -> bool:
-    """Whether an expression is zero, exactly or to `_DIGITS` digits at each of several points."""
-    difference = difference.doit()
-    symbols = sorted(difference.free_symbols, key=str)
-    draw = random.Random(0)
-    for point in range(_POINTS if symbols else 1):
-        value = difference.xreplace({symbol: _sample(point, draw) for symbol in symbols})
-        if value == 0:
-            continue
-        if not value.is_number or value.has(sympy.nan, sympy.zoo):
-            return bool(sympy.simplify(difference) == 0)
-        try:
-            if value.evalf(15, maxn=_DIGITS, strict=True) != 0:
-                return False
-        except PrecisionExhausted:
-            # The cancellation may be in one term only, so the whole must be tiny too.
-            if abs(value.evalf(15, maxn=_DIGITS)) > sympy.Rational(1, 10 ** (_DIGITS // 4)):
-                return False
-    return True
-
-
-def _sample(point: int, draw: random.Random) -> Any:
-    """Values are positive at the first point, negative at the second and mixed after that, so that |x| is not x."""
-    sign = (1, -1)[point] if point < 2 else draw.choice((1, -1))
-    return sympy.Rational(sign * draw.randrange(1009, 1009 * 3 ** (point + 1)), 2003)
+def _same_expression(ours: Any, theirs: Any) -> bool:
+    """Whether two expressions are equal at several points, or else simplify to the same."""
+    ours, theirs = ours.doit(), theirs.doit()
+    has_symbols = bool(ours.free_symbols or theirs.free_symbols)
+    for tried, (one, other) in enumerate(_values_at_points(ours, theirs), 1):
+        if not (one.is_number and other.is_number):
+            break
+        if not _vanishes(one - other):
+            return False
+        if tried == _POINTS or not has_symbols:
+            return True
+    return bool(ours == theirs or sympy.simplify(ours - theirs) == 0)
 
 
 def _same_relation(ours: Any, theirs: Any) -> bool:
@@ -96,7 +97,41 @@ def _same_relation(ours: Any, theirs: Any) -> bool:
     ours, theirs = (each.reversed if ">" in each.rel_op else each for each in (ours, theirs))
     if ours.rel_op != theirs.rel_op:
         return False
-    ratio = sympy.simplify(((ours.lhs - ours.rhs) / (theirs.lhs - theirs.rhs)).doit())
-    if not (ratio.is_number and ratio.is_finite and ratio != 0):
+    one, other = ((each.lhs - each.rhs).doit() for each in (ours, theirs))
+    # The values at any one point give the only multiple that is possible.
+    first, second = next(_values_at_points(one, other), (one, other))
+    ratio = first / second if first.is_number and second.is_number else sympy.simplify(one / other)
+    if not (ratio.is_number and ratio.is_finite) or _vanishes(ratio) or not _same_expression(one, ratio * other):
         return False
     return ours.rel_op in ("==", "!=") or bool(ratio.is_positive)
+
+
+def _values_at_points(ours: Any, theirs: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield both values at fixed points, but not where either is undefined or both are zero, which shows nothing."""
+    symbols = sorted(ours.free_symbols | theirs.free_symbols, key=str)
+    counting = ours.atoms(sympy.factorial, sympy.binomial) | theirs.atoms(sympy.factorial, sympy.binomial)
+    counts = {symbol for term in counting for symbol in term.free_symbols}
+    draw = random.Random(0)
+    for index in range(_MAX_TRIES if counts else 2 * _POINTS if symbols else 1):
+        # Factorials are exact and quick at whole numbers, and very slow elsewhere.
+        point = {
+            each: sympy.Integer(draw.randrange(1, 25)) if each in counts else _sample(index, draw) for each in symbols
+        }
+        one, other = ours.xreplace(point), theirs.xreplace(point)
+        if not (one - other).has(sympy.nan, sympy.zoo) and (one, other) != (0, 0):
+            yield one, other
+
+
+def _sample(index: int, draw: random.Random) -> Any:
+    """Values are positive at the first point, negative at the second and mixed after that, so that |x| is not x."""
+    sign = (1, -1)[index] if index < 2 else draw.choice((1, -1))
+    return sympy.Rational(sign * draw.randrange(1009, 1009 * 3 ** (index % _POINTS + 1)), 2003)
+
+
+def _vanishes(number: Any) -> bool:
+    """Whether a number is zero, exactly or to `_DIGITS` digits."""
+    try:
+        return bool(number.evalf(15, maxn=_DIGITS, strict=True) == 0)
+    except PrecisionExhausted:
+        # The cancellation may be in one term only, so the whole must be tiny too.
+        return bool(abs(number.evalf(15, maxn=_DIGITS)) <= sympy.Rational(1, 10 ** (_DIGITS // 4)))

@@ -1,10 +1,17 @@
-"""Choose the final answer of a response, in time linear in its length.
-
-A hedge offers a second answer beside the first. Both are extracted, as in "12 or 15", so that neither earns a reward.
-"""
+"""Choose the final answer of a response, in time linear in its length."""
 
 import re
+from itertools import islice
 
+from anabranch.grading.hedges import (
+    CORRECTION,
+    conjunction,
+    conjunction_in_solution,
+    contradicts,
+    hedge_after,
+    hedge_before,
+    is_doubtful,
+)
 from anabranch.grading.markers import (
     BARE_NUMBER,
     NEAR,
@@ -12,46 +19,46 @@ from anabranch.grading.markers import (
     answer_after,
     find_boxes,
     find_markers,
+    has_several_markers,
     line_end,
     trim,
     value_follows,
 )
 from anabranch.grading.visible import visible_text
 
-_CORRECTION = re.compile(r"\b(?:wait|actually|mistake|correction|corrected|oops|wrong|instead|sorry)\b", re.IGNORECASE)
 _START_OF_WORKING = re.compile(r"(?:Let|First|To|We|Step)\b")
 _DIGIT_OR_SIGN = re.compile(r"\d|-\$*$")
 _PROSE_OR_WORKING = re.compile(r"[=\n]|(?<![\\a-z])[a-z]{3}|box|approx")
-
-# The next three patterns read the gap between two marked answers. Formatting includes a name such as "x =".
-_FORMATTING = re.compile(r"\\(?:text|mathrm|q?quad)|\\[][(),; ]|[$*{}]|\b[a-zA-Z](?:_\{?\w\}?)? ?=")
-_OR = re.compile(r"(?i)\b(?:or|maybe|perhaps|possibly|alternatively|if|otherwise|(?:could|might|may) (?:also )?be)\b")
-_AND = re.compile(r"[\s,;/&-]*|(?: ?[a-z]+){0,2} ?(?:,|,? ?and)(?: the [a-z ]{1,24} is)?")
-_MAX_PARTS = 64
-
-# "54 or" and "is not", just before a box.
-_QUALIFIER = re.compile(r"(?:\d[$)\\ ,]{1,5}or(?: [a-z]+){0,2}|(?:\bnot|n't|\bcannot)(?: be| equal(?: to)?)?) ?$")
-_SECOND_THOUGHT = re.compile(
-    r"""[$\\\])]*+(?:(?:[ ][a-z]++){1,2}(?=,?[ ]or\b))?[\s$*.,;(\\\])]*+        # the answer's unit and punctuation
-    (?P<doubt>(?:(?:but|(?:al)?though|however|no),?[ ])?
-        (?:or|alternatively|maybe|perhaps|possibly|(?:wait|actually)(?=,?[ ]it)
-            |(?:it|the[ ]answer)[ ](?:could|might|may))
-        (?:,?[ ](?:it|it's|is|could|might|should|also|be|maybe|perhaps|possibly|rather|even|the|answer)\b){0,6}
-        [ ,:$*\\(]{1,6}(?:-?\d|frac|sqrt)[^\n]*)                                # the other value""",
+# A heading such as "Question 2:", "### Instruction" or "Human:", and the rest of its line.
+_NEW_QUESTION = re.compile(
+    r"""(?:\n|\.[ ]?(?=(?-i:[A-Z])))[ #*\[]{0,9}+(?:(?:next|new|another|practice|follow-up)[ ])?
+    (?:question|problem|exercise|example|instruction|task|input|human|user|(?-i:Q)|问题|题目)
+    (?:[ ]?\#?\d+[*\]]*[:.)\n]|[*\]]*[:：\n])(?=(?P<line>.{0,200}))""",
     re.IGNORECASE | re.VERBOSE,
 )
-# "If the ends count, then 15", just after an answer.
-_OTHER_CASE = re.compile(r"[$*.,; ]{1,6}(?P<doubt>(?:If|if|unless|Unless) [^\n.]{1,60}(?:then|it is|it's) \$?-?\d+)")
-_LEADING_OR = re.compile(r"^\W*(?:or\b)?", re.IGNORECASE)
+_MAX_HEADINGS = 8
+_MAX_PARTS = 64
+_CONTEXT = 1000
 
 
 def extract(response: str) -> str | None:
     """Return the last answer that is marked as one, outside blocks and thinking, with its hedges and all its parts."""
     text = visible_text(response)
-    answer = final_answer(text)
+    answer = _answer_before_run_on(text) or final_answer(text)
     if not answer and BARE_NUMBER.fullmatch(text.strip()):
         return text.strip()
     return answer
+
+
+def _answer_before_run_on(text: str) -> str | None:
+    """A model that is not stopped may go on to invent another question. Its own answer is the one before that."""
+    if not has_several_markers(text):
+        return None
+    for heading in islice(_NEW_QUESTION.finditer(text), _MAX_HEADINGS):
+        answer = final_answer(text[: heading.start() + 1])
+        if answer and not _is_working(answer) and not CORRECTION.search(heading["line"]):
+            return answer
+    return None
 
 
 def final_answer(text: str, *, hedges: bool = True) -> str | None:
@@ -66,10 +73,21 @@ def final_answer(text: str, *, hedges: bool = True) -> str | None:
     answer, end = _content(text, markers[-1], len(text))
     if not answer:
         return None
-    answer, first = _with_earlier_parts(text, markers, answer)
+    after = text[end : end + _CONTEXT]
+    answer, first = _with_earlier_answers(text, markers, answer, after, hedges)
     if not hedges:
         return answer
-    return _qualifier_before(text, first) + answer + _doubt_after(text, end)
+    rival = ""
+    if "box" in first.kind:
+        rival = hedge_before(text[max(0, first.start - 2 * NEAR) : first.start], answer, after)
+    every_marker = [*explicit, *boxes, phrase] if phrase else [*explicit, *boxes]
+    if not rival and len(every_marker) > 1:
+        rival = _rival(text, every_marker, first, after)
+    second_thought = hedge_after(answer, after)
+    if phrase and phrase.start >= end and not second_thought:
+        later, _ = _content(text, phrase, len(text))
+        second_thought = f" or {later}" if contradicts(later, answer) else ""
+    return rival + answer + second_thought
 
 
 def _explicit_wins(text: str, explicit: list[Marker], boxes: list[Marker]) -> bool:
@@ -92,43 +110,49 @@ def _phrase_wins(text: str, phrase: Marker, markers: list[Marker]) -> bool:
     marker = markers[-1]
     if marker.kind == "tag" or phrase.start <= marker.answer_start or not value_follows(text, phrase):
         return False
-    answer, _ = _with_earlier_parts(text, markers, _content(text, marker, len(text))[0])
-    if marker.kind == "label" and _START_OF_WORKING.match(answer):
+    if marker.kind == "label" and _is_working(_content(text, marker, len(text))[0]):
         return True
-    return bool(_CORRECTION.search(text, marker.answer_start, phrase.start))
+    return bool(CORRECTION.search(text, marker.answer_start, phrase.start))
 
 
-def _with_earlier_parts(text: str, markers: list[Marker], answer: str) -> tuple[str, Marker]:
-    """Join the last marker's answer to those offered alongside it, and return the first of their markers too."""
+def _is_working(answer: str) -> bool:
+    """Whether a marker only heads the working, as in "Answer: First, we add the parts"."""
+    return bool(_START_OF_WORKING.match(answer)) or answer.endswith(":")
+
+
+def _with_earlier_answers(
+    text: str, markers: list[Marker], answer: str, after: str, hedges: bool
+) -> tuple[str, Marker]:
+    """Join the last marker's answer to those that it does not replace, and return the first of their markers too."""
     parts = [answer]
     first = markers[-1]
     for marker in reversed(markers[-_MAX_PARTS:-1]):
         earlier, earlier_end = _content(text, marker, first.start)
-        if marker.kind != first.kind or first.start - earlier_end > NEAR or not earlier:
+        if not earlier or marker.kind != first.kind or _is_working(earlier):
             break
-        gap = " ".join(_FORMATTING.sub(" ", text[earlier_end : first.start]).split())
-        if _CORRECTION.search(gap) or not (_OR.search(gap) or _AND.fullmatch(gap)):
+        gap = text[earlier_end : first.start]
+        if hedges:
+            joint = conjunction(gap, after, concludes="box" not in first.kind)
+        else:
+            joint = conjunction_in_solution(earlier, gap, parts[0])
+        if not joint:
             break
         if earlier not in parts:
-            parts = [earlier, " or " if _OR.search(gap) else ", ", *parts]
+            parts = [earlier, joint, *parts]
         first = marker
+        after = ""
     return "".join(parts), first
 
 
-def _qualifier_before(text: str, marker: Marker) -> str:
-    if "box" not in marker.kind:
+def _rival(text: str, markers: list[Marker], first: Marker, after: str) -> str:
+    """Return "4 or " where a marker of another kind gave 4 just before, and the response doubts which is right."""
+    earlier = [marker for marker in markers if marker.start < first.start]
+    marker = max(earlier, key=lambda marker: marker.start, default=first)
+    if marker.kind == first.kind or not ("box" in marker.kind or value_follows(text, marker)):
         return ""
-    before = text[max(0, marker.start - NEAR) : marker.start].rstrip("$\\([* ").rpartition("\n")[2]
-    qualifier = _QUALIFIER.search(before)
-    if not qualifier:
-        return ""
-    word_start = before.rfind(" ", 0, qualifier.start() + 1) + 1
-    return before[word_start:].replace(r"\)", "").replace("$", "") + " "
-
-
-def _doubt_after(text: str, end: int) -> str:
-    match = _SECOND_THOUGHT.match(text, end) or _OTHER_CASE.match(text, end)
-    return " or " + _LEADING_OR.sub("", match["doubt"]).strip(" .)") if match else ""
+    answer, end = _content(text, marker, first.start)
+    is_rival = answer and end < first.start and answer != _content(text, first, len(text))[0]
+    return f"{answer} or " if is_rival and is_doubtful(text[end : first.start], after) else ""
 
 
 def _content(text: str, marker: Marker, limit: int) -> tuple[str, int]:

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import json
+import logging
 import os
 import queue
 import subprocess
@@ -20,9 +21,11 @@ from anabranch.grading.rules import Undecided, matches
 Verdict = Literal["correct", "wrong", "no_answer", "timeout"]
 
 TIMEOUT = 2.0
-_START_SECONDS = 120
-# A worker that interrupts itself need not be started again, so it gets the first chance.
-_GRACE_SECONDS = 1
+# A worker limits its own CPU time. The clock only catches one that hangs, so it allows for a very busy machine.
+_HANG_SECONDS = 120
+_MAX_SLOWDOWN = 20
+
+_log = logging.getLogger(__name__)
 
 
 class Grade(NamedTuple):
@@ -33,7 +36,7 @@ class Grade(NamedTuple):
 class Grader:
     """Grades in the background, for any number of threads. Workers start when an answer first needs algebra.
 
-    `timeout` is the seconds that one comparison may take, without the wait for a worker or its start.
+    `timeout` is the CPU time, in seconds, that one comparison may take.
     """
 
     def __init__(self, workers: int | None = None, timeout: float = TIMEOUT) -> None:
@@ -113,10 +116,20 @@ class _WorkerProcess:
     def ask(self, answer: str, gold: str) -> Verdict:
         if self._process is None or self._process.poll() is not None:
             self._start()
-        match self._exchange([answer, gold], self._timeout + _GRACE_SECONDS):
-            case "correct" | "wrong" | "timeout" as verdict:
-                return verdict
-        self.reap()
+        reply = self._exchange([answer, gold], _HANG_SECONDS + _MAX_SLOWDOWN * self._timeout)
+        outcome, _, error = reply.partition(" ")
+        match outcome:
+            case "correct" | "wrong" | "timeout":
+                return outcome
+            case "failed":
+                raise AnabranchError(f"The grader failed to compare {answer!r:.80} with {gold!r:.80}: {error}")
+            case "undecided":
+                # Any model may write something that SymPy cannot handle, and that must not end a run.
+                _log.warning(
+                    "SymPy could not compare %.80r with %.80r, which counts as a timeout: %s", answer, gold, error
+                )
+            case _:
+                self.reap()
         return "timeout"
 
     def kill(self) -> None:
@@ -145,7 +158,7 @@ class _WorkerProcess:
             env=os.environ | {"PYTHONPATH": path, "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"},
             start_new_session=True,
         )
-        reply = "the grader was closed" if self._killed else self._exchange(None, _START_SECONDS)
+        reply = "the grader was closed" if self._killed else self._exchange(None, _HANG_SECONDS)
         if reply != "ready":
             self.reap()
             raise AnabranchError(f"A grading worker did not start under {sys.executable}: {reply or 'no reply'}")

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from anabranch.grading.prose import is_lead_in
+
 NEAR = 80
 """How many characters around a marker are searched for words that qualify it."""
 BARE_NUMBER = re.compile(r"[-−*• $]{0,4}\d[\d,./]*+[$*%]{0,3}")
@@ -18,23 +20,32 @@ _MARKER = re.compile(
     | (?P<letter>^[ \t]{0,8}(?-i:A):)""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
-_MARKER_HINT = re.compile("nswer|NSWER|####|A:|答案")
+_MARKER_HINT = re.compile("wer(?<=nswer)|WER|####|A:|答案")  # It starts on rare letters, for speed.
 _END_TAG = re.compile(r"</answer>", re.IGNORECASE)
-# The start of a box, or else an escaped character or a brace, so that braces can be counted.
+_BOX_HINT = re.compile(r"\\(?:boxed|fbox|framebox)")
 _BOX_TOKEN = re.compile(
-    r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s{0,9}(?:(?P<brace>\{)|(?P<bare>-?[\w.]*\w))|\\.|[{}]", re.DOTALL
+    r"""\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s{0,9}
+        # Without braces, a box holds a number, or a symbol that ends the formula. Before a word, it is only a word.
+        (?:(?P<brace>\{)|(?P<bare>-?\.?\d(?:[\w.]*\w)?|(?:[a-zA-Z]|\\[a-z]+)(?=[ ]?(?:\$|\\[)\]]|\.?$))))
+    | \\. | [{}]        # Escaped characters and braces are found so that braces can be counted.""",
+    re.DOTALL | re.VERBOSE,
 )
+# What a box holds where the response only quotes its instruction.
+_PLACEHOLDER = re.compile(r"(?i)(?:\\text|\\[lc]?dots|\\q?quad|your|final|answer|here|[\s.…<>{}\\_])*+")
 _VALUE_START = re.compile(r"[\s*_`]*+(?:[-−+$€£(\[]|\.?\d|\\)")
 _NUMBERED_HEADING = re.compile(r"\s*\d+[.):][ *]+[A-Za-z]")
 # "If the answer is" and "I don't think the answer is" assert nothing.
 _UNASSERTED = re.compile(r"(?:\b(?:if|whether|suppose|assume|doubt)|(?:not|n't) \w+)(?: that)? the $", re.IGNORECASE)
 
-# White space, stray emphasis and a code fence may stand between a marker and its answer.
-_PADDING = re.compile(r"(?:\s|[*_]{2,}(?=\s)|[*_](?=\n)|\}|```\w*(?=\n))*+")
+# White space, stray emphasis, a bullet and a code fence may stand between a marker and its answer.
+_PADDING = re.compile(r"(?:\s|[*_]{2,}(?=\s)|[*_](?=\n)|- (?=\*\*)|\}|```\w*(?=\n))*+")
 _DISPLAY_MATH = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*?\\begin\{.*\\end\{\w+\*?\}[^\n]*", re.DOTALL)
 _MAX_DISPLAY_LENGTH = 2000
 # A full stop before a capital letter, unless it ends an abbreviation such as "p.m." or "Mr.".
-_SENTENCE_END = re.compile(r"(?<!\b[a-z]\.[a-z])(?<!\bsq)(?<!\bMrs)(?<!\b[MD]r)(?<!\bMs)[.!。][*_$]{0,2} +(?=[A-Z])")
+SENTENCE_END = re.compile(
+    r"[.!。](?<!\b[a-z]\.[a-z].)(?<!\bsq.)(?<!\bMrs.)(?<!\b[MD]r.)(?<!\bMs.)[*_$]{0,2} +(?=[A-Z])"
+)
+_DIGIT = re.compile(r"\d")
 _CHOICE_LABELS = ("A.", "B.", "C.", "D.", "E.")
 
 
@@ -48,13 +59,13 @@ class Marker(NamedTuple):
 
 
 def find_boxes(text: str) -> list[Marker]:
-    """Return the outermost boxes that are closed and not empty."""
-    first = text.find("box")
-    if first < 0:
+    """Return the outermost boxes that are closed and hold something."""
+    first = _BOX_HINT.search(text)
+    if not first:
         return []
     boxes: list[Marker] = []
     depth = start = answer_start = 0
-    for token in _BOX_TOKEN.finditer(text, max(0, first - len(r"\frame"))):
+    for token in _BOX_TOKEN.finditer(text, first.start()):
         if token["brace"] and not depth:
             start, answer_start = token.span()
             depth = 1
@@ -64,7 +75,7 @@ def find_boxes(text: str) -> list[Marker]:
             depth += 1
         elif depth and token[0] == "}":
             depth -= 1
-            if not depth and text[answer_start : token.start()].strip():
+            if not depth and not _PLACEHOLDER.fullmatch(text, answer_start, token.start()):
                 boxes.append(Marker("box", start, answer_start, token.end()))
     # A box that is cut short is the final answer, and it cannot be read.
     return [] if depth else boxes
@@ -76,7 +87,7 @@ def find_markers(text: str) -> tuple[list[Marker], Marker | None]:
     phrase = None
     text = text.rstrip("*_ \t\n")
     last_line = text.rfind("\n")
-    end_tag = _END_TAG.search(text)
+    end_tag = _END_TAG.search(text) if "</" in text else None
     for match in _marker_matches(text):
         marker = Marker(match.lastgroup or "", match.start(), match.end())
         if marker.answer_start == len(text):
@@ -107,6 +118,11 @@ def find_markers(text: str) -> tuple[list[Marker], Marker | None]:
     return explicit, phrase
 
 
+def has_several_markers(text: str) -> bool:
+    """Whether the text may hold more than one marker. This is much faster than finding them."""
+    return sum(map(text.count, ("nswer", "NSWER", "\\boxed", "fbox", "####", "A:", "答案"))) > 1
+
+
 def value_follows(text: str, marker: Marker) -> bool:
     """Whether the marker's answer starts like a number or a formula, and not with a word."""
     return bool(_VALUE_START.match(text, marker.answer_start, marker.answer_start + NEAR))
@@ -114,19 +130,33 @@ def value_follows(text: str, marker: Marker) -> bool:
 
 def answer_after(text: str, marker: Marker, limit: int) -> tuple[str, int]:
     """Return the answer that follows a label or a phrase, and where it ends, which is no later than `limit`."""
-    padding = _PADDING.match(text, marker.answer_start, limit)
-    start = padding.end() if padding else marker.answer_start
+    answer, end = _answer_at(text, marker.answer_start, limit)
+    if end < limit and text[end] == "\n" and is_lead_in(answer):
+        value, value_end = _with_column(text, *_answer_at(text, end, limit), limit)
+        # If more numbers follow, the lead-in opened the working and not the answer.
+        if value and not _DIGIT.search(text, value_end, min(limit, value_end + _MAX_DISPLAY_LENGTH)):
+            return value, value_end
+    return _with_column(text, answer, end, limit)
+
+
+def _answer_at(text: str, start: int, limit: int) -> tuple[str, int]:
+    if padding := _PADDING.match(text, start, limit):
+        start = padding.end()
     end = line_end(text, start, limit)
     line = text[start:end]
     opens_display = line.count("\\begin") > line.count("\\end") or line.count("$$") == 1 or line.startswith("\\[")
     display = _DISPLAY_MATH.match(text, start, min(limit, start + _MAX_DISPLAY_LENGTH)) if opens_display else None
     if display:
         end = max(end, display.end())
-    elif stop := _SENTENCE_END.search(text, start + 2 if line.startswith(_CHOICE_LABELS) else start, end):
+    elif stop := SENTENCE_END.search(text, start + 2 if line.startswith(_CHOICE_LABELS) else start, end):
         return trim(text[start : stop.start()]), stop.start()
-    parts = [trim(text[start:end])]
-    # A column of bare numbers is one answer with several parts.
-    while end < limit:
+    return trim(text[start:end]), end
+
+
+def _with_column(text: str, answer: str, end: int, limit: int) -> tuple[str, int]:
+    """A column of bare numbers is one answer with several parts."""
+    parts = [answer]
+    while end < limit and text[end] == "\n":
         next_end = line_end(text, end + 1, limit)
         line = text[end:next_end].strip()
         if not BARE_NUMBER.fullmatch(line):
@@ -144,8 +174,8 @@ def line_end(text: str, start: int, limit: int) -> int:
 
 
 def trim(answer: str) -> str:
-    """Remove the Markdown, the end token and the full stop around an answer."""
-    answer = answer.partition("<|")[0].removesuffix("</s>").strip("*_` \t\n")
+    """Remove the Markdown and the full stop around an answer."""
+    answer = answer.strip("*_` \t\n")
     if answer.endswith("}") and answer.count("}") > answer.count("{"):
         answer = answer[:-1]
     return answer if answer.endswith("...") else answer.rstrip("*_`.。 \t\n")

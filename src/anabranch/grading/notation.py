@@ -14,6 +14,7 @@ _SYMBOLS = str.maketrans({
     "∓": r"\mp ", "≤": "<=", "≥": ">=", "≠": r"\neq ", "≈": r"\approx ", "∪": r"\cup ", "∩": r"\cap ", "∈": r"\in ",
     "∅": r"\emptyset ", "ℝ": r"\mathbb{R}", "º": "°", "˚": "°", "⟨": r"\langle ", "⟩": r"\rangle ", "α": r"\alpha ",
     "β": r"\beta ", "θ": r"\theta ", "λ": r"\lambda ", "’": "'", "“": "", "”": "", "、": ",", "。": ".", "`": "",
+    "⌊": r"\lfloor ", "⌋": r"\rfloor ", "⌈": r"\lceil ", "⌉": r"\rceil ",
     "\u200b": "", "\ufeff": "", "\ufe0f": "", "∎": "",
 })
 _COMMANDS = {
@@ -26,7 +27,21 @@ _COMMANDS = {
     "bigl": "", "bigr": "", "Bigl": "", "Bigr": "", "bigg": "", "bf": "", "rm": "", "checkmark": "",
     "$": "¤", "%": "%", "!": "", ",": " ", ";": " ", ":": " ", " ": " ", "(": "", ")": "", "[": "", "]": "",
 }
+# Functions as a program spells them, with #1 and #2 for their arguments.
+_CALLS = {
+    "abs": "|#1|", "cbrt": r"\sqrt[3]{#1}", "root": r"\sqrt[#2]{#1}", "pow": "(#1)^{#2}", "log": r"\log_{#2}(#1)",
+    "floor": r"\lfloor #1\rfloor ", "ceil": r"\lceil #1\rceil ", "ceiling": r"\lceil #1\rceil ", "factorial": "(#1)!",
+    "binomial": r"\binom{#1}{#2}", "binom": r"\binom{#1}{#2}", "comb": r"\binom{#1}{#2}", "gcd": r"\gcd(#1,#2)",
+    "asin": r"\arcsin(#1)", "acos": r"\arccos(#1)", "atan": r"\arctan(#1)", "max": r"\max(#1,#2)",
+    "min": r"\min(#1,#2)",
+}
+_BASES = {
+    "binary": 2, "two": 2, "three": 3, "four": 4, "five": 5, "six": 6, "seven": 7, "eight": 8, "octal": 8, "nine": 9,
+    "ten": 10, "decimal": 10, "eleven": 11, "twelve": 12, "sixteen": 16, "hex": 16, "hexadecimal": 16,
+}
 # fmt: on
+_MODULE = re.compile(r"\b(?:math|np|sympy)\.(?=[a-z])")
+_CALL = re.compile(rf"(?<![a-z\\])({'|'.join(_CALLS)})\(", re.IGNORECASE | re.ASCII)
 _COMMAND = re.compile(r"\\([a-zA-Z]+|.)")
 # Commands that only change how their argument looks. Those in the group set text, which needs spaces around it.
 _WRAPPER = re.compile(
@@ -41,12 +56,10 @@ _EMOJI = re.compile("[\u2600-\u27bf\U0001f300-\U0001faff]")
 _ARGUMENT = r"(?:\\[a-zA-Z]+|[^\s{}\\])"
 _BARE_ARGUMENT = re.compile(rf"(\\sqrt(?:\[\w+\])?+|\^|_) ?(-?\d+(?:\.\d+)?|-?(?!\\sqrt|\\frac){_ARGUMENT})")
 _SPACE_AT_BRACE = re.compile(r"(?<=\\frac) |(?<=\\sqrt) |(?<=\{) | (?=[{}])")
-_ROUND_ARGUMENT = re.compile(r"(\\sqrt(?:\[\w+\])?|\^) ?\(")
+_ROUND_ARGUMENT = re.compile(r"(\\sqrt(?:\[\w+\])?|\^|_) ?\(")
 _FRACTION = re.compile(r"\\(?:frac|binom) ?")
 _ONE_ARGUMENT = re.compile(rf" ?({_ARGUMENT}) ?")
 _DEPTH_CHANGE = {"(": 1, "[": 1, "{": 1, ")": -1, "]": -1, "}": -1}
-_BASES = {"binary": 2, "two": 2, "three": 3, "four": 4, "five": 5, "six": 6, "seven": 7, "eight": 8, "octal": 8}
-_BASES |= {"nine": 9, "hexadecimal": 16}
 
 
 def normalize(answer: str) -> str:
@@ -61,7 +74,7 @@ def normalize(answer: str) -> str:
         end = closing(text, wrapper.end() - 1)
         space = " " if wrapper[1] else ""
         text = f"{text[: wrapper.start()]}{space}{text[wrapper.end() : end]}{space}{text[end + 1 :]}"
-    text = " ".join(text.split())
+    text = _calls_as_latex(" ".join(text.split()))
     for pattern, replacement in _SPELLINGS:
         text = pattern.sub(replacement, text)
     text = _brace_arguments(text)
@@ -89,11 +102,25 @@ def _plain_characters(text: str) -> str:
     if not text.isascii():
         # Compatibility forms would turn 2³ into 23 and 1½ into 11/2.
         text = re.sub(r"[⁰¹²³⁴-⁹⁺⁻ⁿ]+", r"^{\g<0>}", text)
-        text = re.sub(r"[₀-₉]+", r"_{\g<0>}", text)
+        text = re.sub(r"[₀-₉₍₎]+", r"_{\g<0>}", text)
         text = re.sub(r"[¼-¾⅐-⅞]", _vulgar_fraction, text)
         text = unicodedata.normalize("NFKC", text.translate(_SYMBOLS)).translate(_SYMBOLS)
         text = _EMOJI.sub("", text)
     return " ".join(text.replace("`", "").split())
+
+
+def _calls_as_latex(text: str) -> str:
+    text = _MODULE.sub("", text)
+    # From the right, inner calls come first and no earlier position moves.
+    for call in reversed(list(_CALL.finditer(text))):
+        end = closing(text, call.end() - 1)
+        latex = _CALLS[call[1].lower()]
+        arguments = text[call.end() : end].split(",")
+        if len(arguments) == latex.count("#") and "#" not in text:
+            for number, argument in enumerate(arguments, 1):
+                latex = latex.replace(f"#{number}", argument.strip())
+            text = text[: call.start()] + latex + text[end + 1 :]
+    return text
 
 
 def _vulgar_fraction(match: re.Match[str]) -> str:
@@ -133,7 +160,14 @@ def _repeating_decimal(match: re.Match[str]) -> str:
 
 
 def _base_subscript(match: re.Match[str]) -> str:
-    return f"{match[1]}_{{{_BASES.get(match[2], match[2])}}}"
+    digits = match["digits"].replace(" ", "")
+    base = str(_BASES.get(match["base"], match["base"]))
+    if base == "10" and digits.replace(".", "").isdigit():
+        return digits
+    # Letters are digits only above base ten, and a lone letter with a subscript is a variable.
+    if base.isdigit() and int(base) > 10 and len(digits) > 1:
+        digits = digits.upper()
+    return f"{digits}_{{{base}}}"
 
 
 _Replacement = str | Callable[[re.Match[str]], str]
@@ -159,6 +193,7 @@ _SPELLINGS = _compiled(
     (r"\^\{ ?(st|nd|rd|th) ?\}", r"\1"),  # 4^{th}
     (r"\+/-", r"\\pm "),
     (r"(?<=[)\]]) ?U ?(?=[(\[])", r"\\cup "),  # (0,1) U (2,3)
+    (r"(?<![a-zA-Z\\])log(\d+)(?=\()", r"\\log_{\1}"),  # log10(3)
     # Function names get their backslash, except where "sec" means seconds.
     (rf"(?<![a-zA-Z\\])(sqrt|pi|theta|{FUNCTIONS})(?![a-zA-Z])(?<!\d sec)(?<!\dsec)(?<!/sec)", r"\\\1"),
     (r"(?<=\d) ?sec(?= ?\(| [a-z]$)", r"\\sec"),
@@ -181,6 +216,12 @@ _NUMERALS = _compiled(
     (r"(?<![\w./])(\d+)(?: ?\\frac\{(\d+)\}\{(\d+)\}|(?: | and )(\d+)/(\d+)(?![\d.^]))", _mixed_number),  # 2 3/4
     (r"(?<![\d.])(\d*)\.(\d*)\\(?:overline|bar) ?\{(\d+)\}", _repeating_decimal),
     (r"(?<![\w.])(\d+\.?\d*)[eE](?!\+\d(?!\d))\+?(-?\d+)(?![\w.])", r"\1\\cdot 10^{\2}"),  # 2.5e3
-    (r"^\(?([\dA-F.]+)\)?_\{(\w+)\}$", _base_subscript),  # (61)_7
-    (rf"\b([\dA-F]+) \(?(?:in |(?=base))(?:base[ -])?((?<=base.)\d+|{'|'.join(_BASES)})\b\)?", _base_subscript),
+    # (61)_7, 61_{(7)} and 61_{base seven}.
+    (r"(?:^|(?<=[=,])|(?<=^-))\(?(?P<digits>[\dA-Fa-f. ]+)\)?_\{\(?(?:base[ -]?)?(?P<base>\w+)\)?\}$", _base_subscript),
+    # 61 in base 7, 61 (base seven) and 11 in binary.
+    (
+        r"\b(?P<digits>[\dA-F]+|[a-f]*\d[\da-f]*) \(?(?:(?:in )?base[ -]|in (?=bin|oct|dec|hex))"
+        rf"(?P<base>\d+|{'|'.join(_BASES)})\b\)?",
+        _base_subscript,
+    ),
 )

@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import lru_cache
-from typing import NamedTuple
 
 from anabranch.grading.arithmetic import evaluate, far_apart
+from anabranch.grading.choices import read_choice
 from anabranch.grading.notation import normalize, squeeze
-from anabranch.grading.prose import CHANGES_VALUE, WORD, without_commentary
+from anabranch.grading.prose import CHANGES_VALUE, WORD, without_commentary, without_context
 from anabranch.grading.units import compatible
-from anabranch.grading.values import Compound, Equation, Quantity, Value, expand_signs, is_list, read
+from anabranch.grading.values import Compound, Equation, Quantity, Value, expand_signs, is_list, read, unknowns
 
 Algebra = Callable[[str, str], bool]
 
@@ -25,22 +25,15 @@ _STORED_FLOAT = re.compile(r"-?\d+\.\d{14,}")
 _NUMBER_AND_LETTER = re.compile(r"([\d.]+)([a-zA-Z](?:\^\{\d\})?)")
 # Articles, hyphens and an exclamation mark, which do not tell two answers in words apart.
 _WORD_TRIMMINGS = re.compile(r"^(?:the|an?) |!$|(?<=[a-z])-(?=[a-z])")
-# A letter of a multiple choice, as in "C", "(c)" or "option C.", and any text after it.
-_CHOICE = re.compile(r"(?:(?i:option|choice|answer) )?(?:\( ?([A-Ja-j]) ?\)|([A-J])(?:[).:]|$))(?: ?(.+))?")
-_OTHER_CHOICE = re.compile(r"\([A-J]\)|\b[A-J][).:]|(?:^|,|and|or|/) ?[A-J]\b(?! [a-z])")
-_CONTINUES_LETTER = re.compile(r"(?:or|and|is)\b|[(^+*/=\\]\D")
+# A sum on either side of an equation that is not in the form "... = 0".
+_UNSOLVED = re.compile(r"[\w)}] ?[-+](?!.*= ?0$)")
 # Bases, times, ratios, money, ellipses, numbers side by side and unfinished sums.
 _NOT_ALGEBRA = re.compile(r"[\dA-F)]_\{\d|[:?¤%\"]|\.\.|\d \d|\\[lc]?dots|[^ -~°]|^[a-z]{2,} \d|\d [a-z]{2} \d|[-+]$")
 _UNORDERED = ("list", "union")
 
 
-class _MultipleChoice(NamedTuple):
-    letter: str
-    text: str
-
-
 class Undecided(Exception):
-    """Rules cannot tell, and algebra must."""
+    """The comparison could not be made: by rules, so that algebra must try, or by algebra either."""
 
 
 def _undecided(answer: str, gold: str) -> bool:
@@ -55,12 +48,14 @@ def matches(answer: str, gold: str, algebra: Algebra = _undecided) -> bool:
     if len(answer) > _MAX_LENGTH or gold_fault(gold):
         return False
     answer, gold = _clean(answer), _clean(gold)
+    # Where the gold has such context too, as in "12, a right triangle", it is a part of the answer.
+    if without_context(gold) == gold:
+        answer = without_context(answer)
     if squeeze(answer) == squeeze(gold):
         return True
-    choice = _choice(answer)
-    if expected := _choice(gold):
-        # Since the gold is a choice, "d" and "The shape is D" are choices too.
-        choice = choice or _choice(answer.upper() if len(answer) == 1 else answer.rpartition(" is ")[2])
+    expected = read_choice(gold)
+    choice = read_choice(answer, expected=bool(expected))
+    if expected:
         if choice or not expected.text:
             return choice is not None and choice.letter == expected.letter
         gold = expected.text
@@ -79,8 +74,8 @@ def canonical(answer: str) -> str:
         return integer
     if len(answer) > _MAX_LENGTH:
         return " ".join(answer.split())
-    text = _clean(answer)
-    choice = _choice(text)
+    text = without_context(_clean(answer))
+    choice = read_choice(text)
     return choice.letter.lower() if choice else _key(_read(text))
 
 
@@ -100,7 +95,7 @@ def gold_fault(gold: str) -> str | None:
     text = _clean(gold)
     if not _ANY_VALUE.search(text):
         return "it holds no value" if text else "it is empty"
-    if sum(map(text.count, "([")) != sum(map(text.count, ")]")) and not _choice(text):
+    if sum(map(text.count, "([")) != sum(map(text.count, ")]")) and not read_choice(text):
         return "its brackets do not balance"
     return None
 
@@ -124,16 +119,6 @@ def _read(text: str) -> Value:
     return expand_signs(read(text))
 
 
-def _choice(text: str) -> _MultipleChoice | None:
-    match = _CHOICE.fullmatch(text)
-    if not match:
-        return None
-    rest = match[3] or ""
-    if rest and (_OTHER_CHOICE.search(rest) or _CONTINUES_LETTER.match(rest) or match[1] == "i"):
-        return None
-    return _MultipleChoice((match[1] or match[2]).upper(), rest)
-
-
 def _same(answer: Value, gold: Value, algebra: Algebra) -> bool:
     if is_list(answer) and not is_list(gold):
         if isinstance(gold, Equation) and gold.name and isinstance(gold.sides[-1], Compound):
@@ -146,6 +131,9 @@ def _same(answer: Value, gold: Value, algebra: Algebra) -> bool:
     if isinstance(answer, Equation) and isinstance(gold, Equation):
         if answer.name is not None and answer.name.lower() == (gold.name or "").lower():
             return all(_same(side, gold.sides[-1], algebra) for side in answer.sides)
+        # Otherwise, copying a problem's equation 3x + 5 = 20 would count as solving it.
+        if gold.name and _is_number(gold.sides[-1]) and _UNSOLVED.search(answer.text):
+            return False
         texts = (answer.text, gold.text)
         return all(text.count("=") == 1 and _is_algebra(text) for text in texts) and algebra(*texts)
     if isinstance(answer, Equation):
@@ -157,9 +145,13 @@ def _same(answer: Value, gold: Value, algebra: Algebra) -> bool:
     return isinstance(answer, Quantity) and isinstance(gold, Quantity) and _same_quantity(answer, gold, algebra)
 
 
+def _is_number(value: Value) -> bool:
+    return isinstance(value, Quantity) and evaluate(value.text) is not None
+
+
 def _same_compound(answer: Compound, gold: Compound, algebra: Algebra) -> bool:
     point = _point(gold)
-    if point and not any(isinstance(item, Equation) for item in answer.items):
+    if point and not any(isinstance(item, Equation) or is_list(item) for item in answer.items):
         gold = point
         if answer.kind == "list":
             answer = Compound("()", answer.items)
@@ -189,12 +181,13 @@ def _paired(answers: Sequence[Value], golds: Sequence[Value], algebra: Algebra) 
 
 
 def _point(value: Compound) -> Compound | None:
-    """Read `y = 2, x = 1` as `(1, 2)`. Names with one initial, such as x_1 and x_2, are roots and not a point."""
-    named = {item.name: item.sides[-1] for item in value.items if isinstance(item, Equation) and item.name}
-    initials = {name[0] for name in named}
-    if value.kind != "list" or len(initials) < len(value.items):
+    """Read `y = 2, x = 1` as `(1, 2)`."""
+    names = unknowns(value.items)
+    if value.kind != "list" or value.either or len(set(names)) < len(value.items):
         return None
-    in_order = sorted(named) if all(len(name) == 1 for name in named) else named
+    coordinates = [item.sides[-1] for item in value.items if isinstance(item, Equation)]
+    named = dict(zip(names, coordinates, strict=True))
+    in_order = sorted(names) if all(len(name) == 1 for name in names) else names
     return Compound("()", tuple(named[name] for name in in_order))
 
 

@@ -69,6 +69,11 @@ def compatible(one: Unit, other: Unit) -> bool:
     return set(one) <= set(other)
 
 
+def is_measure(unit: Unit) -> bool:
+    """Whether a unit is a known one, such as hours, and not a noun that is counted."""
+    return bool(unit) and _known(unit[0])
+
+
 def _starts_unit(word: str, before: str, after: str) -> bool:
     if not _END_OF_VALUE.search(before.rstrip()):
         return False

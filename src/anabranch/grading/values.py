@@ -1,11 +1,12 @@
 """Read an answer's structure: lists, tuples, intervals, unions, matrices and equations, down to quantities."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeGuard
 
 from anabranch.grading.notation import closing, squeeze
-from anabranch.grading.prose import VARIABLE_LETTER, WORD, with_numeral, without_lead
+from anabranch.grading.prose import CHANGES_VALUE, VARIABLE_LETTER, WORD, with_numeral, without_lead
 from anabranch.grading.units import Unit, split_unit
 
 
@@ -20,6 +21,8 @@ class Compound:
     kind: str
     """The items of a "list" or a "union" have no order. Those of a "matrix", a "row" or brackets such as "(]" do."""
     items: tuple["Value", ...]
+    either: bool = False
+    """Whether only "or" joins the items of a list."""
 
 
 @dataclass(frozen=True)
@@ -46,12 +49,14 @@ _MATRIX = re.compile(
     r"(-?(?:\d+|\\frac\{\d+\}\{\d+\})?) ?\\begin\{matrix\}((?:(?!\\begin).)*?)(?:\\\\ ?)?\\end\{matrix\}"
 )
 _VARIABLE = r"(?:[a-zA-Z]|\\(?!pi|infty)[a-zA-Z]+)(?:_\{\w+\})?"
-# Names such as x, f'(x), (x,y), angle ABC and vector v.
-_NAME = re.compile(
-    rf"{_VARIABLE}(?:'|\^\{{-1\}})?(?:\([^()]*\))?|\({_VARIABLE}(?:,{_VARIABLE})+\)|(?:m?\\angle)?[A-Z]{{1,3}}"
-    r"|\\(?:vec|overline)\{\w+\}"
+# Subscripts, arguments, and the powers in an inverse, a derivative or AB^2, all of which a name may hold.
+_WITHIN_NAME = re.compile(
+    r"_\{(?:[^{}]|\{[^{}]*\})*\}|(?<=[a-zA-Z'}])\([^()]*\)|\^\{-1\}|(?:(?<=d)|(?<=d[a-z])|(?<=[A-Z]{2}))\^\{\d\}"
 )
-_CONCLUSION = re.compile(r"^(?:So|Thus|Therefore|Hence), ")
+# What makes the left side of an equation a formula. `xy = 6` is a curve, and `|x| = 3` is unsolved.
+_FORMULA = re.compile(r"[-+<>^\d,]|\\(?:pi|infty|sqrt|pm)|^[xyz]{2}|\|[xy]\|")
+_VARIABLES = re.compile(rf"\({_VARIABLE}(?:,{_VARIABLE})+\)")
+_SEGMENT = re.compile(r"\|([A-Z]{2})\||\\overline\{([A-Z]{2})\}")
 _SET_BRACES = re.compile(r"^\\\{(.*)\\\}$")
 _PLUS_MINUS = re.compile(r"\\(?:pm|mp)(?![a-z])")
 _ALIASES = {
@@ -78,18 +83,20 @@ def read(text: str, depth: int = 0) -> Value:
             rows = [[f"{factor}({cell.strip()})" for cell in row] for row in rows]
         return Compound("matrix", tuple(compound("row", row) for row in rows))
     if not depth:
-        text = without_lead(_CONCLUSION.sub("", text))
+        text = without_lead(text)
     parts = _split(_join_thousands(text), _SEPARATOR)
     if len(parts) > 1 and not _names_what_is_counted(parts, text):
-        values = compound("list", parts)
         either = " or " in text and " and " not in text
-        return _union(values) if either and all(map(_INEQUALITY.search, parts)) else values
+        values = compound("list", parts)
+        if either and all(map(_INEQUALITY.search, parts)):
+            return _union(values)
+        return _as_solutions(values) or Compound("list", values.items, either)
     first, *others = _split(text, _APPROX)
     if others:
         text = others[0] if _is_name(first) else first
     first, *others = _split(text, _EQUALS)
     if others and _is_name(first):
-        return Equation(squeeze(first), compound("list", others).items, text)
+        return Equation(_SEGMENT.sub(r"\1\2", squeeze(first)), compound("list", others).items, text)
     if others:
         return Equation(None, compound("list", [first, *others]).items, text)
     parts = _split(text, _UNION)
@@ -160,9 +167,27 @@ def _names_what_is_counted(parts: list[str], text: str) -> bool:
 
 
 def _is_name(text: str) -> bool:
-    """Whether the left side of an equation says nothing about the value, as when it is empty."""
-    only_words = WORD.search(text) and re.fullmatch(r"[A-Za-z' ,:]+", text)
-    return bool(not text or only_words or _NAME.fullmatch(squeeze(text)))
+    """Whether the left side of an equation only names a quantity, as `x`, `|PQ|`, `dy/dx` and `Area` do."""
+    if not text or _VARIABLES.fullmatch(squeeze(text)) or (WORD.search(text) and re.fullmatch(r"[A-Za-z' ,:]+", text)):
+        return True
+    core = _WITHIN_NAME.sub("", squeeze(text))
+    return bool(re.search("[a-zA-Z]", core)) and not _FORMULA.search(core) and not CHANGES_VALUE.search(text)
+
+
+def unknowns(items: Sequence[Value]) -> list[str]:
+    """Return the name of each named item without its subscript, since x_1 and x_2 are two values of one unknown."""
+    return [item.name.partition("_")[0] for item in items if isinstance(item, Equation) and item.name]
+
+
+def _as_solutions(values: Compound) -> Compound | None:
+    """Read `x = 2, y = 3 or x = 6, y = 1` as two solutions, each of which names every unknown once."""
+    size = len(set(unknowns(values.items)))
+    if not 1 < size < len(values.items):
+        return None
+    solutions = [values.items[start : start + size] for start in range(0, len(values.items), size)]
+    if any(len(set(unknowns(solution))) < size for solution in solutions):
+        return None
+    return Compound("list", tuple(Compound("list", solution) for solution in solutions))
 
 
 def _as_interval(text: str) -> tuple[str, str] | None:

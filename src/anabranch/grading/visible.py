@@ -1,16 +1,41 @@
-"""Set aside the parts of a response that cannot hold its final answer: its blocks and its thinking."""
+"""Set aside what cannot hold a response's final answer: its blocks, its thinking, and any turn after its own."""
 
 import re
 from collections import Counter
 
 # Carriage returns, null bytes, terminal colours and HTML emphasis.
 _DEBRIS = re.compile(r"\r(?=\n)|\x00|\x1b\[[\d;]{0,12}m|</?(?:strong|em|br ?/?)>|</[bipu]>|<[bipu]>(?=\w)")
-_TAG = re.compile(r"<(?P<closes>/?)(?:(?P<block>Parallel|Path|Summary)|(?i:think|thinking|thought))>")
+_TAG = re.compile(r"<(?P<closes>/?)(?:(?P<block>Parallel|Path|Summary)|think)>")
+# Models spell the tag for thinking in many ways, such as <seed:think>, [THINK], ◁think▷ and <|begin_of_thought|>.
+_THINKING_TAG = re.compile(
+    r"[<◁][|｜]?/?(?:\w{1,20}[:_▁])?(?i:think|thinking|thoughts?|reasoning|scratchpad|analysis)(?:_\w{1,9})?[|｜]?[>▷]"
+    r"|\[/?(?:think|THINK|THINKING|THOUGHT|REASONING)\]"
+)
+_CLOSES = re.compile(r"/|(?<![a-z])end(?![a-z])", re.IGNORECASE)
+# Other models write to named channels, and thinking ends where the final channel starts.
+_THINKING_CHANNEL = re.compile(r"<\|(?:channel\|?>(?:analysis|commentary|thought)|im_start\|>think)")
+_FINAL_CHANNEL = re.compile(r"<\|channel\|>final|<channel\|>|<\|im_start\|>answer|assistantfinal")
+_NEXT_CHANNEL = "<|end|><|start|>assistant"
+_END_OF_TURN = re.compile(
+    r"""<[|｜](?:im_end|end|endoftext|end.of.(?:text|turn|sentence)\w*|eot(?:_id)?|return|user)[|｜]>
+    |<\|im_start\|>user|</s>|<eos>|<end_of_turn>|<turn\|>|\[INST\]""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_CONTROL_TOKEN = re.compile(r"<[|｜][\w▁]{2,30}[|｜]>")
+# Most responses have none of this markup, and looking for these hints is several times faster than the patterns.
+_TAG_HINT = re.compile(r"<(?!/?(?:Parallel|Path|Summary)>)[|｜/a-zA-Z]")
+_OTHER_HINTS = ("\r", "\0", "\x1b", "◁", "assistantfinal")
+_BRACKET_HINT = re.compile(r"\[[/A-Zt]")
 
 
 def visible_text(response: str) -> str:
     """Return the text outside all tags. A tag that never closes hides the rest of the response."""
-    response = _DEBRIS.sub("", response)
+    if _TAG_HINT.search(response) or _BRACKET_HINT.search(response) or any(hint in response for hint in _OTHER_HINTS):
+        response = _own_turn(_DEBRIS.sub("", response))
+    return _outside_tags(response) if _TAG.search(response) else response
+
+
+def _outside_tags(response: str) -> str:
     kept: list[str] = []
     stack: list[str] = []
     # The counts repeat what the stack holds, since searching a long stack would take quadratic time.
@@ -37,3 +62,12 @@ def visible_text(response: str) -> str:
     if not stack:
         kept.append(response[position:])
     return "\n".join(kept)
+
+
+def _own_turn(response: str) -> str:
+    """Return the response up to its end token, with thinking marked by <think> tags and no other control tokens."""
+    response = _THINKING_TAG.sub(lambda tag: "</think>" if _CLOSES.search(tag[0]) else "<think>", response)
+    response = _THINKING_CHANNEL.sub("<think>", response.replace(_NEXT_CHANNEL, ""))
+    response = _FINAL_CHANNEL.sub("</think>", response)
+    response = _END_OF_TURN.split(response, maxsplit=1)[0]
+    return _CONTROL_TOKEN.sub("\n", response)

@@ -1,7 +1,7 @@
-"""A grading process, which reads `[answer, gold]` lines and writes verdicts, within limits on time and memory."""
+"""A grading process, which reads `[answer, gold]` lines and writes replies, within limits on CPU time and memory."""
 
 import contextlib
-import faulthandler
+import gc
 import json
 import math
 import os
@@ -13,10 +13,11 @@ from collections.abc import Iterator
 
 import psutil
 
-from anabranch.grading.rules import matches
+from anabranch.grading.rules import Undecided, matches
 
 _MEMORY_BYTES = 1 << 30
 _TICK_SECONDS = 0.05
+_GRACE_SECONDS = 1
 
 
 class _Expired(BaseException):
@@ -24,9 +25,12 @@ class _Expired(BaseException):
 
 
 def main(timeout: float) -> None:
+    """A reply is a verdict, or "undecided" or "failed" with the error after it."""
     parent = os.getppid()
     replies = sys.stdout
     sys.stdout = sys.stderr
+    # Importing SymPy makes many objects and no garbage, so collecting would only slow the start.
+    gc.disable()
     try:
         from anabranch.grading import algebra
 
@@ -34,42 +38,49 @@ def main(timeout: float) -> None:
     except Exception as error:
         print(repr(error), file=replies, flush=True)
         return
+    gc.freeze()
+    gc.enable()
     _limit_memory()
     print("ready", file=replies, flush=True)
     for line in sys.stdin:
         answer, gold = json.loads(line)
         try:
             with _deadline(timeout, parent):
-                verdict = "correct" if matches(answer, gold, algebra.equal) else "wrong"
+                reply = "correct" if matches(answer, gold, algebra.equal) else "wrong"
         except (_Expired, MemoryError):
-            verdict = "timeout"
-        print(verdict, file=replies, flush=True)
-        if verdict == "timeout":
+            reply = "timeout"
+        except Undecided as error:
+            reply = f"undecided {error.__cause__!a:.300}"
+        except Exception as error:
+            reply = f"failed {error!a:.300}"
+        print(reply, file=replies, flush=True)
+        if reply not in ("correct", "wrong"):
             algebra.reset()
 
 
 @contextlib.contextmanager
 def _deadline(seconds: float, parent: int) -> Iterator[None]:
-    end = time.monotonic() + seconds
+    """The limit is in CPU time, so that a busy machine gives the same verdicts as an idle one."""
+    end = time.process_time() + seconds
 
     def tick(*_: object) -> None:
         nonlocal end
         if os.getppid() != parent:
             os._exit(1)
-        if time.monotonic() > end:
+        if time.process_time() > end:
             # A second interruption must not land in the clean-up of the first.
             end = math.inf
             raise _Expired
 
-    # This watchdog needs no interpreter lock, so it ends an orphan that is stuck in C code.
-    faulthandler.dump_traceback_later(seconds + 2, exit=True)
-    signal.signal(signal.SIGALRM, tick)
-    signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS, _TICK_SECONDS)
+    signal.signal(signal.SIGPROF, tick)
+    signal.setitimer(signal.ITIMER_PROF, _TICK_SECONDS, _TICK_SECONDS)
+    # This timer's signal has no handler, so it ends a process that is stuck in C code, where no tick can run.
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds + _GRACE_SECONDS)
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        faulthandler.cancel_dump_traceback_later()
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
 def _limit_memory() -> None:
