@@ -47,13 +47,16 @@ def test_a_timeout_from_any_thread_spares_other_answers_and_leaves_no_process():
     assert children() == before
 
 
-def test_a_worker_that_hangs_or_dies_is_replaced():
+def test_a_worker_that_hangs_or_dies_is_replaced(monkeypatch):
     before = children()
     with Grader(workers=1, timeout=1) as grader:
         grader.submit(*ALGEBRA).result()
         (worker,) = children() - before
         worker.suspend()
-        assert grader.submit(*ALGEBRA).result().verdict == "timeout"
+        with monkeypatch.context() as patch:
+            patch.setattr("anabranch.grading.grader._HANG_SECONDS", 0)
+            patch.setattr("anabranch.grading.grader._MAX_SLOWDOWN", 0.2)
+            assert grader.submit(*ALGEBRA).result().verdict == "timeout"
         assert not worker.is_running()
         assert grader.submit(*ALGEBRA).result().verdict == "correct"
         (worker,) = children() - before

@@ -6,6 +6,7 @@ from anabranch.grading.extraction import final_answer
 from anabranch.grading.visible import visible_text
 
 _ANSWER_MARK = re.compile(r"####|\\boxed|\\fbox|</answer>|[Ff]inal [Aa]nswer\W{0,2}:")
+_LIST_OF_ONE = re.compile(r"""\s*\[\s*(["'])(?P<item>(?:(?!\1).)*+)\1\s*\]\s*""")
 
 
 def is_solution(text: str) -> bool:
@@ -14,10 +15,15 @@ def is_solution(text: str) -> bool:
 
 
 def read_gold(text: str) -> str:
-    """Return what follows `####` in a worked solution, or its last box. A plain gold is returned as it is.
+    """Return what follows `####` in a worked solution, or its last box, or the item of a list such as `["46"]`.
 
-    Where the marked answer cannot be read, as in a box that never closes, `gold_fault` objects to the result.
+    A plain gold is returned as it is. Where the marked answer cannot be read, as in a box that never closes,
+    `gold_fault` objects to the result.
     """
+    if listed := _LIST_OF_ONE.fullmatch(text):
+        item = listed["item"]
+        # A list that a program wrote has every backslash doubled.
+        text = item if "\\" in item.replace("\\\\", "") else item.replace("\\\\", "\\")
     if not is_solution(text):
         return text
     return final_answer(visible_text(text), hedges=False) or text.rpartition("####")[2].strip()
