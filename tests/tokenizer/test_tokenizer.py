@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerFast
 import tiny
 from anabranch import Problem, Prompt, Sampling
 from anabranch.core import scoring
+from anabranch.core.grammar import TAGS
 from anabranch.model.scratch import learn_tokenizer
 from anabranch.tokenizer.detokenizer import Detokenizer
 from anabranch.tokenizer.tokenizer import Tokenizer
@@ -161,3 +162,25 @@ def test_decoding_a_token_at_a_time_gives_the_same_text_whatever_the_bytes(build
 def test_the_bytes_of_tokens_join_to_their_text(build):
     tokenizer, text = build(), "ü€<Path>🙂"
     assert b"".join(map(tokenizer.bytes_of, tokenizer.encode(text))) == text.encode()
+
+
+@pytest.mark.parametrize("strip", ["lstrip", "rstrip", "single_word"])
+def test_an_end_token_or_a_tag_that_strips_whitespace_takes_none_from_a_response(strip):
+    words = tiny.tokenizer(string.printable.replace("?", ""), eos_token=tokenizers.AddedToken("<|e|>", **{strip: True}))
+    words.add_tokens([tokenizers.AddedToken(tag, **{strip: True}) for tag in TAGS])
+    tokenizer, text = Tokenizer(words), f"\nx\n{BLOCK}\ny\n"
+    assert tokens(tokenizer, tokenizer.grammar.newline) == ["\n"]
+    trace = tokenizer.demonstration(Problem("p", "x", response=text + "<|e|>"), tiny.BARE, Sampling())
+    assert (tokenizer.decode(trace.ids), len(trace.blocks)) == (text, 1)
+    assert max(trace.ids) < tokenizer.size
+
+
+@pytest.mark.parametrize("ends", ["", "<|stop|>", "<|stop|>\n", "<|stop|>\n<|end|>", "<|end|>\n<|stop|>\n"])
+def test_only_end_tokens_and_what_follows_them_are_taken_off_a_response(ends):
+    trace = make().demonstration(Problem("p", "x", response=f"y\n{ends}"), tiny.BARE, Sampling())
+    assert trace.text == "y\n"
+
+
+def test_a_tokenizer_need_not_know_letters():
+    core = tokenizers.Tokenizer(models.BPE({"1": 0, "\n": 1}, []))
+    assert Tokenizer(PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")).encode("1a\n") == [0, 1]

@@ -71,3 +71,12 @@ def free_bytes(device: torch.device) -> int:
     except (OSError, ValueError):
         return free
     return min(free, limit - psutil.Process().memory_info().rss)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    messages = (
+        "can't allocate memory",
+        "not enough memory",
+        "out of memory",
+    )  # The CPU's and Apple's are plain errors.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in messages)

@@ -13,7 +13,8 @@ from anabranch.core.grammar import NEXT, PARALLEL, PATH, PATH_END, PLAN, SUMMARY
 from anabranch.core.response import TRUNK, Branch
 from anabranch.engine.request import Request
 from anabranch.engine.sequence import Alternatives, Sequence
-from anabranch.tokenizer.tokenizer import Detokenizer, Tokenizer
+from anabranch.tokenizer.detokenizer import Detokenizer
+from anabranch.tokenizer.tokenizer import Tokenizer
 
 Part = Literal["main", "plan", "path", "summary"]
 _PART_AFTER: dict[str, Part] = {PLAN: "plan", NEXT: "plan", PATH: "path", SUMMARY: "summary", SUMMARY_END: "main"}

@@ -51,6 +51,8 @@ def install_attention(network: Network) -> None:
     last = slice(-len(branch.ids), None)
     with network.autocast():
         expected = transformer(torch.tensor([prefix.ids + branch.ids], device=device), use_cache=False).logits[0, last]
+    if not expected.isfinite().all():
+        raise AnabranchError("The model's logits are not finite: its weights are damaged, or overflow this precision.")
     rows = {prefix: array("q", [0, 1, 2]), sibling: array("q", [3, 4, 5, 6]), branch: array("q", [7, 8, 9])}
     slices = [SegmentSlice(segment, 0, len(segment.ids)) for segment in rows]
     batch = Batch.of(slices, TiledAttention(slices, rows, device), device)

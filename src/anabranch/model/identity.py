@@ -50,7 +50,7 @@ def identity_without_weights(name: str | Path) -> dict[str, str]:
     """The part of `stored_identity` that needs only the model's small files."""
     config = sources.read_config(name)
     adapter = sources.read_adapter(name)
-    tokenizer = Tokenizer(sources.read_tokenizer(name), sources.read_stop_ids(name, config))
+    tokenizer = Tokenizer(sources.read_tokenizer(name), sources.read_stop_ids(name))
     return {
         "config": config_digest(config, [adapter.settings.alpha / adapter.settings.rank] if adapter else []),
         "tokenizer": tokenizer_digest(tokenizer),

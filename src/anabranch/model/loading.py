@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from transformers import GenerationConfig
 
+from anabranch.core.progress import log
 from anabranch.core.settings import Prompt, Sampling
 from anabranch.distributed.devices import choose_device, choose_precision
 from anabranch.distributed.mesh import Mesh
@@ -26,10 +27,14 @@ def load_model(name: str | Path, *, device: str = "auto", precision: str = "auto
     """
     mesh = Mesh(choose_device(device))
     dtype = choose_precision(precision, mesh.device)
-    if not trainable:
-        return _load(name, mesh, dtype, dtype)
-    stored = sources.read_adapter(name)
-    return load_for_training(name, mesh, dtype, lora=stored.settings if stored else None)
+    if trainable:
+        stored = sources.read_adapter(name)
+        model = load_for_training(name, mesh, dtype, lora=stored.settings if stored else None)
+    else:
+        model = _load(name, mesh, dtype, dtype)
+    if model.needs_tags(model.tokenizer.tags):
+        log.warning(f"Some tags of {name} have the same embedding, so it cannot tell them apart. Training mends that.")
+    return model
 
 
 def load_for_training(
@@ -51,7 +56,7 @@ def load_for_training(
     for table in (model.network.transformer.get_input_embeddings(), model.network.output):
         table.to(dtype)  # The tags' rows are derived from these, and must not depend on how they were stored.
     for wanted in (stored.tags if stored else (), tags):
-        if not model.tokenizer.grammar.has(wanted):
+        if model.needs_tags(wanted):
             model.add_tags(wanted)
     if lora:
         source = Path(sources.locate(base))
@@ -79,7 +84,7 @@ def _load(name: str | Path, mesh: Mesh, precision: torch.dtype, weights_dtype: t
     else:
         transformer = sources.read_transformer(name, weights_dtype)
         # Only the end tokens are kept, so that the sampling settings which a model was published with have no effect.
-        stop_ids = sources.read_stop_ids(name, transformer.config)
+        stop_ids = sources.read_stop_ids(name)
         transformer.generation_config = GenerationConfig(eos_token_id=stop_ids or None)
         if not mesh.sharded:
             transformer.to(mesh.device)

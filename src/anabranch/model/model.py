@@ -3,6 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Iterator, Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from anabranch.core.grammar import TAGS
 from anabranch.distributed.mesh import Mesh
 from anabranch.distributed.sharding import Shards
 from anabranch.errors import AnabranchError
-from anabranch.model import architecture, identity, lora, sources
+from anabranch.model import architecture, checks, identity, lora, sources
 from anabranch.model.defaults import Defaults
 from anabranch.model.head import Bans
 from anabranch.model.network import Network
@@ -42,6 +43,8 @@ class Model(Defaults):
             architecture.install_attention(self.network)
         self.context = architecture.context_length(transformer.config)
         self._set_tokenizer(Tokenizer(hf_tokenizer, sources.as_ids(transformer.generation_config.eos_token_id)))
+        checks.check_tokenizer(self.tokenizer, rows=len(self.network.output.weight))
+        self._alike_tags = {tag for table in self._embeddings() for tag in _alike_rows(table, self.tokenizer)}
         super().__init__(has_tags=self.has_tags)
 
     @property
@@ -78,21 +81,28 @@ class Model(Defaults):
             digest.update(sample.float().cpu().numpy().tobytes())
         return digest.hexdigest()
 
+    def needs_tags(self, tags: Sequence[str]) -> bool:
+        """Whether `add_tags` has anything to do."""
+        return not self.tokenizer.grammar.has(tags) or not self._alike_tags.isdisjoint(tags)
+
     @torch.no_grad()
     def add_tags(self, tags: Sequence[str] = TAGS) -> None:
-        """Give each missing tag a token. Its embeddings start as the mean of those of the tokens that spelt it."""
-        can_grow = not (self.adapter or self.shards)
-        assert can_grow or self.tokenizer.grammar.has(tags)
-        transformer = self.network.transformer
-        known = self.tokenizer.hf.get_added_vocab()
-        pieces = {tag: self.tokenizer.encode(tag) for tag in tags if tag not in known}
-        self._set_tokenizer(self.tokenizer.with_tags(tags))
+        """Give each missing tag a token. Its embeddings start as the mean of those of the tokens that spell it.
+
+        A tag that has the same embedding as another, as when they were put on spare rows, starts anew in the same way.
+        """
+        if not self.needs_tags(tags):
+            return
+        assert not (self.adapter or self.shards), "neither can take new rows"
+        transformer, before = self.network.transformer, self.tokenizer
+        missing = [tag for tag in tags if tag not in before.hf.get_added_vocab()]
+        self._set_tokenizer(before.with_tags(tags))
         if self.tokenizer.size > len(transformer.get_input_embeddings().weight):
             transformer.resize_token_embeddings(self.tokenizer.size, mean_resizing=False)
-        output = self.network.output
-        for table in {transformer.get_input_embeddings().weight, output.weight, output.bias} - {None}:
-            for tag, ids in pieces.items():
-                table[self.tokenizer.grammar.id_of(tag)] = table[ids].mean(0)
+        for table in {*self._embeddings(), self.network.output.bias} - {None}:
+            for tag in {*missing, *_alike_rows(table, before)}:
+                table[self.tokenizer.grammar.id_of(tag)] = table[before.spell(tag)].mean(0)
+        self._alike_tags = set()
 
     def adapt(self, settings: Lora, base: str, seed: int = 0) -> lora.Adapter:
         """Freeze the weights, which were loaded from `base`, and add LoRA adapters."""
@@ -160,6 +170,9 @@ class Model(Defaults):
             lambda: write_model(folder, network, self.tokenizer, self, self.adapter, weights=False)
         )
 
+    def _embeddings(self) -> set[torch.Tensor]:
+        return {self.network.transformer.get_input_embeddings().weight, self.network.output.weight}
+
     def _whole_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Gather the weights one at a time, since all of them together may not fit."""
         for name, parameter in self.network.named_parameters():
@@ -174,3 +187,17 @@ class Model(Defaults):
     def _set_tokenizer(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.bans = Bans(tokenizer.grammar, tokenizer.size, self.device)
+
+
+@torch.no_grad()
+def _alike_rows(table: torch.Tensor, tokenizer: Tokenizer) -> set[str]:
+    """The tags whose rows are a hundred times closer to another tag's than they would be if they had just been added.
+
+    They need not be equal, since transformers adds a little noise to the rows that it makes.
+    """
+    if table.ndim == 1:
+        return set()
+    rows = {tag: table[tokenizer.grammar.id_of(tag)].float() for tag in tokenizer.tags}
+    fresh = {tag: table[tokenizer.spell(tag)].float().mean(0) for tag in tokenizer.tags}
+    pairs = combinations(tokenizer.tags, 2)
+    return {tag for a, b in pairs if 100 * rows[a].dist(rows[b]) < fresh[a].dist(fresh[b]) for tag in (a, b)}

@@ -1,5 +1,6 @@
 """Finding and reading what a model's name stands for: a Hub id, a folder, a run, an adapter or a checkpoint."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,17 +9,16 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.hub import cached_file
 
 from anabranch.core.grammar import ALL_TAGS
+from anabranch.distributed.devices import is_out_of_memory
 from anabranch.errors import AnabranchError
-from anabranch.model import architecture, lora
+from anabranch.model import architecture, checks, lora
 from anabranch.model.settings import Lora
 from anabranch.storage.files import read_json
-from anabranch.storage.outputs import CHECKPOINT_FILE as CHECKPOINT_FILE
-from anabranch.storage.outputs import DEFAULTS_FILE as DEFAULTS_FILE
+from anabranch.storage.outputs import CHECKPOINT_FILE, DEFAULTS_FILE
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In the order in which transformers tries them.
 _CHECKPOINT_PREFIX = "model.transformer."
@@ -75,23 +75,31 @@ def read_adapter(name: str | Path) -> StoredAdapter | None:
 
 def read_config(name: str | Path) -> Any:
     """For an adapter, this is the config of its base model."""
-    adapter = read_adapter(name)
-    with loading(name):
-        config = AutoConfig.from_pretrained(locate(adapter.base if adapter else name), trust_remote_code=False)
+    config = _read_any_config(name)
     architecture.check_config(config)
     return config
+
+
+def _read_any_config(name: str | Path) -> Any:
+    adapter = read_adapter(name)
+    with loading(name):
+        return AutoConfig.from_pretrained(locate(adapter.base if adapter else name), trust_remote_code=False)
 
 
 def read_tokenizer(name: str | Path) -> Any:
     options = {"config": read_config(name)} if read_adapter(name) else {}
     with loading(name):
-        return AutoTokenizer.from_pretrained(locate(name), trust_remote_code=False, **options)
+        tokenizer: Any = AutoTokenizer.from_pretrained(locate(name), trust_remote_code=False, **options)
+    if not any(token.isalnum() for token in tokenizer.get_vocab()):  # transformers makes one from the config alone.
+        raise AnabranchError(f"The tokenizer of {name} has no words. Its tokenizer.json is missing or empty.")
+    return tokenizer
 
 
-def read_stop_ids(name: str | Path, config: Any = None) -> list[int]:
-    """The end tokens that the generation config names. A model that has no such file takes those of `config`."""
-    path = find_file(name, "generation_config.json")
-    return as_ids(read_json(path).get("eos_token_id") if path else getattr(config, "eos_token_id", None))
+def read_stop_ids(name: str | Path) -> list[int]:
+    """The end tokens that the generation config names. A model that has no such file takes those of its config."""
+    if path := find_file(name, "generation_config.json"):
+        return as_ids(read_json(path).get("eos_token_id"))
+    return as_ids(getattr(_read_any_config(name), "eos_token_id", None))
 
 
 def as_ids(eos_token_id: int | list[int] | None) -> list[int]:
@@ -118,12 +126,18 @@ def read_transformer(name: str | Path, dtype: torch.dtype | None) -> Any:
     """With no `dtype` the weights stay as they are stored: mapped from their files, and not yet read."""
     source = locate(name)
     config = read_config(name)
-    with loading(name):
+    options: dict[str, Any] = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    with loading(name), _without_warnings():
         if (Path(source) / CHECKPOINT_FILE).exists():
             model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-            weights = _checkpoint_weights(source)
-            return model_class.from_pretrained(None, config=config, state_dict=weights, dtype=dtype or torch.float32)
-        return AutoModelForCausalLM.from_pretrained(source, dtype=dtype or "auto", trust_remote_code=False)
+            options |= {"config": config, "state_dict": _checkpoint_weights(source), "dtype": dtype or torch.float32}
+            loaded = model_class.from_pretrained(None, **options)
+        else:
+            options |= {"dtype": dtype or "auto", "trust_remote_code": False}
+            loaded = AutoModelForCausalLM.from_pretrained(source, **options)
+    transformer, report = loaded
+    checks.check_weights(name, transformer, report)
+    return transformer
 
 
 def _checkpoint_weights(folder: str) -> dict[str, torch.Tensor]:
@@ -156,15 +170,19 @@ def checkpoint_errors(failure: str) -> Iterator[None]:
 
 @contextmanager
 def loading(name: str | Path) -> Iterator[None]:
+    """Give a plain message for whatever a library raises on reading a model's files, which may be any exception."""
     try:
         with quiet():
             yield
-    except (OSError, ValueError, SafetensorError) as error:
+    except Exception as error:
+        if isinstance(error, AnabranchError) or is_out_of_memory(error):
+            raise
         raise AnabranchError(f"Cannot load the model '{name}' from a folder or the Hub: {_first_line(error)}") from None
 
 
 def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    """A line that ends in a colon is joined to the next, which has the cause."""
+    return re.sub(r":\n\s*", ": ", str(error).strip()).partition("\n")[0] or type(error).__name__
 
 
 @contextmanager
@@ -176,3 +194,15 @@ def quiet() -> Iterator[None]:
         yield
     finally:
         logging.set_tqdm_hook(previous)
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """Hide transformers' table of misfit tensors, which says that they were initialised anew."""
+    logging = transformers.utils.logging
+    previous = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(previous)

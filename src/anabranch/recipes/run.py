@@ -146,10 +146,10 @@ class _Runner:
             self.report()
         for stage in waiting:
             tags = tags_for(recipe.sampling_of(stage))
-            if (model.shards or model.adapter) and not model.tokenizer.grammar.has(tags):
+            if (model.shards or model.adapter) and model.needs_tags(tags):
                 del model  # Neither can take new rows, so the tags go in while loading.
                 model = self._load(current, tags)
-            elif not model.tokenizer.grammar.has(tags):
+            else:
                 model.add_tags(tags)
             self._train(model, stage, prepared.pop(stage.name))
             if self._lacks_evaluation(stage):

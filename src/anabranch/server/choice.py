@@ -4,7 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 from anabranch.engine.stream import Piece, ReadingOrder, Token, TokenCounts, TokenStream
-from anabranch.tokenizer.tokenizer import settled_length
+from anabranch.tokenizer.detokenizer import settled_length
 
 
 class Delta(NamedTuple):

@@ -17,9 +17,7 @@ from anabranch.core.structure import Walker
 from anabranch.core.trace import Trace
 from anabranch.errors import AnabranchError
 from anabranch.tokenizer import prompts
-from anabranch.tokenizer.detokenizer import BYTE_TOKEN, REPLACEMENT_CHARACTER, any_of, break_matches
-from anabranch.tokenizer.detokenizer import Detokenizer as Detokenizer
-from anabranch.tokenizer.detokenizer import settled_length as settled_length
+from anabranch.tokenizer.detokenizer import BYTE_TOKEN, REPLACEMENT_CHARACTER, Detokenizer, any_of, break_matches
 
 _CUT = "\ufdd0"  # This Unicode noncharacter marks a place that no token may span.
 _LOOKS_LIKE_CONTROL = re.compile(r"[<\[]..")
@@ -43,15 +41,14 @@ class Tokenizer:
         self._control_pattern = any_of(
             entry.content for entry in added.values() if entry.special or _LOOKS_LIKE_CONTROL.match(entry.content)
         )
-        starts_with_bos = hf_tokenizer.encode("a")[0] == hf_tokenizer.bos_token_id
+        starts_with_bos = hf_tokenizer.encode("a")[:1] == [hf_tokenizer.bos_token_id]
         self._bos = hf_tokenizer.bos_token if starts_with_bos else ""
 
         candidates = (self._end_of_turn(), hf_tokenizer.eos_token_id, *stop_ids)
         ends = tuple(dict.fromkeys(token for token in candidates if token is not None and token < self.size))
         if not ends:
             raise AnabranchError(f"The tokenizer of {hf_tokenizer.name_or_path} has no end token.")
-        # Text is encoded after this token and decoded after it, so that it is never treated as a text's start.
-        self._anchor = hf_tokenizer.convert_ids_to_tokens(ends[0])
+        self._continuing, self._anchor = _for_continuing(hf_tokenizer, ends[0], [added_ids[tag] for tag in self.tags])
         self.hidden: set[int] = {*ends, hf_tokenizer.pad_token_id}
         """The tokens that a response's text leaves out."""
         self.grammar = Grammar(tuple(added_ids[tag] for tag in self.tags), ends, tuple(self.encode("\n")))
@@ -67,8 +64,12 @@ class Tokenizer:
         """The ids of text that continues other text, and so lacks the space that SentencePiece puts at a start."""
         ids = []
         for piece in filter(None, text.split(_CUT)):
-            ids += self._ids(self._anchor + piece)[1:]
+            ids += self._continuing.encode(self._anchor + piece, add_special_tokens=False, verbose=False)[1:]
         return ids
+
+    def spell(self, tag: str) -> list[int]:
+        """The ordinary tokens that spell a tag, whether or not it has a token of its own."""
+        return self.encode(self._escape(tag))
 
     def encode_prompt(self, problem: Problem, prompt: Prompt) -> list[int]:
         return self.encode_rendered(self._render(prompts.messages(problem, prompt, self._escape), prompt))
@@ -106,7 +107,8 @@ class Tokenizer:
 
     def bytes_of(self, token: int) -> bytes:
         """What a token stands for inside a text, which may be a part of a character."""
-        text = self.decode_verbatim([self.grammar.ends[0], token]).removeprefix(self._anchor)
+        end = self.grammar.ends[0]
+        text = self.decode_verbatim([end, token]).removeprefix(self.decode_verbatim([end]))
         if REPLACEMENT_CHARACTER in text:
             name = self.hf.convert_ids_to_tokens(token)
             byte = BYTE_TOKEN.fullmatch(name)
@@ -143,10 +145,10 @@ class Tokenizer:
         )
 
     def _trim(self, response: str, prefill: str) -> str:
-        """Remove a final end token, which is added as an id, and a thinking tag that the prompt already opens."""
-        for end in self.hf.convert_ids_to_tokens(list(self.grammar.ends)):
-            if response.rstrip().endswith(end):
-                response = response.rstrip().removesuffix(end)
+        """Remove final end tokens, since one is added as an id, and a thinking tag that the prompt already opens."""
+        ends = self.hf.convert_ids_to_tokens(list(self.grammar.ends))
+        while end := next(filter(response.rstrip().endswith, ends), None):
+            response = response.rstrip().removesuffix(end)
         if prefill and response.lstrip().startswith(prefill):
             response = response.lstrip().removeprefix(prefill).lstrip()
         return response
@@ -186,6 +188,21 @@ class Tokenizer:
         text = self._apply_template([{"role": "user", "content": "?"}, {"role": "assistant", "content": _CUT}])
         after_answer = self._ids(text.rpartition(_CUT)[2])
         return next((token for token in after_answer if token in self._special_ids), None)
+
+
+def _for_continuing(hf_tokenizer: Any, end: int, tags: Sequence[int]) -> tuple[Any, str]:
+    """A tokenizer for text that continues other text, and a token to put first so that it is not taken for a start.
+
+    The end token serves, unless it or a tag swallows the whitespace beside it, as Phi-3's does.
+    """
+    added = hf_tokenizer.added_tokens_decoder
+    entries = [added.get(token) for token in (end, *tags)]
+    if all(entry and not (entry.lstrip or entry.rstrip or entry.single_word) for entry in entries):
+        return hf_tokenizer, added[end].content
+    continuing = copy.deepcopy(hf_tokenizer)
+    contents = [_CUT, *(added[token].content for token in tags)]
+    continuing.add_tokens([AddedToken(content, normalized=False) for content in contents])
+    return continuing, _CUT
 
 
 def _with_item_copies(grammar: Grammar, written: list[int]) -> tuple[list[int], list[float | None]]:
