@@ -9,11 +9,13 @@ from .data.graded import grade_file as grade_file
 from .errors import AnabranchError as AnabranchError
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.generate import generate as generate
-from .evaluation.runner import Evaluation as Evaluation
+from .evaluation.scorer import Evaluation as Evaluation
 from .evaluation.scores import Score as Score
 from .grading import grade as grade
+from .grading.functions import batched as batched
 from .model.loading import load_model as load_model
 from .model.model import Model as Model
+from .recipes.callbacks import StopStage as StopStage
 from .recipes.dry_run import dry_run as dry_run
 from .recipes.export import export_model as export_model
 from .recipes.run import Run as Run

@@ -9,7 +9,7 @@ import forked
 import tiny
 from anabranch import AnabranchError, EngineSettings
 from anabranch.core import scoring
-from anabranch.grading import Grader
+from anabranch.grading.verdicts import TraceGrader
 from anabranch.storage import files
 from anabranch.training.learner import Learner
 from anabranch.training.rl.grpo import Grpo
@@ -106,7 +106,7 @@ def test_a_servers_mismatch_is_corrected_by_truncated_importance_weights(start, 
     sampling = model.sampling.replace(fork="always")
     prompts = usable_prompts(model.tokenizer, model.context, stage, tiny.problems(2), tiny.BARE, sampling)
     samplers = Samplers(EngineSettings(remote=server.url), tmp_path / "exchange")
-    with Grader() as grader:
+    with TraceGrader() as grader:
         report = Grpo(model, stage, prompts, samplers, grader).step(1)
 
     traces, plain = report.rollouts, Learner(before, LearnerSettings(lr=1e-3, micro_batch_tokens=1), 1)

@@ -9,13 +9,16 @@ from anabranch.coldstart.stitch import stitch
 from anabranch.core import markup
 from anabranch.core.grammar import FormatError
 from anabranch.core.problem import Problem
-from anabranch.grading import Grader, extract, grade
+from anabranch.grading import extract, grade
+from anabranch.grading.verdicts import TraceGrader
 from anabranch.storage.files import read_lines
+
+EIGHTEEN = Problem("0", "A problem", "18")
 
 
 @pytest.fixture(scope="module")
 def grader():
-    with Grader() as grader:
+    with TraceGrader() as grader:
         yield grader
 
 
@@ -42,7 +45,7 @@ def blocks(demonstrations):
     ],
 )
 def test_a_path_keeps_the_working_and_states_its_result(grader, text, working, result):
-    assert read_solution(ChatReply(text), "18", grader) == (working, result, result == "18")
+    assert read_solution(ChatReply(text), EIGHTEEN, grader) == (working, result, result == "18")
 
 
 @pytest.mark.parametrize(
@@ -60,7 +63,7 @@ def test_a_path_keeps_the_working_and_states_its_result(grader, text, working, r
 )
 def test_a_solution_that_cannot_be_a_path(grader, reply, reason):
     with pytest.raises(FormatError, match=reason):
-        read_solution(reply, "18", grader)
+        read_solution(reply, EIGHTEEN, grader)
 
 
 def test_problems_that_get_no_demonstration_are_counted(grader):

@@ -15,7 +15,7 @@ from anabranch import AnabranchError
 from anabranch.distributed.mesh import joined
 from anabranch.distributed.ranks import Ranks
 from anabranch.distributed.sharding import local
-from anabranch.grading.rewards import Reward, RewardError
+from anabranch.grading.rewards import Reward
 from anabranch.model.loading import load_for_training
 from anabranch.storage import files
 
@@ -55,10 +55,10 @@ def on_two_ranks(recipe, folder):
 
     original = Reward.__call__
 
-    def failing(reward, trace, problem, step):
+    def failing(reward, traces, problems, step=1):
         if os.environ["RANK"] == "1" and step == 2:
-            raise RewardError("Only here.")
-        return original(reward, trace, problem, step)
+            raise AnabranchError("Only here.")
+        return original(reward, traces, problems, step)
 
     with mock.patch.object(Reward, "__call__", failing), pytest.raises(AnabranchError, match=r"Only here.*from step 2"):
         forked.run_all(recipe, {folder / "cut" / "run": VARIANTS["moving"] | {"eval.data": []}})

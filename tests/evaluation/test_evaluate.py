@@ -131,6 +131,17 @@ def test_protocols_give_the_papers_settings_and_yield_to_the_users():
     )
 
 
+@pytest.mark.parametrize(
+    ("names", "samples"),
+    [
+        (["math", "MATH-500", "math500_test", "APO_MATH300", "lighteval/MATH", "hendrycks_math"], 1),
+        (["minerva_math", "mathvista", "deepmath", "my-math", "math/APO_AIME25", "omnimath500"], 16),
+    ],
+)
+def test_only_math_itself_gets_one_sample(names, samples):
+    assert {EvalSettings(protocol="parallel-r1").samples_for(name) for name in names} == {samples}
+
+
 def test_the_eval_command(cli, folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     command = "eval", "--model", folder / "model", "--data", folder / "rows.jsonl", "arithmetic", "--limit", 4

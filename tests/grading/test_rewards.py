@@ -1,11 +1,11 @@
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy
 import pytest
+import torch
 
 from anabranch import AnabranchError, Problem
-from anabranch.grading.rewards import Reward, RewardError
+from anabranch.grading.rewards import Reward, main_function
 from anabranch.training.settings import GrpoStage
 
 PROBLEM = Problem("p7", "x", extra={"weight": 3})
@@ -13,6 +13,10 @@ PROBLEM = Problem("p7", "x", extra={"weight": 3})
 
 def trace(correct=True, block=True):
     return SimpleNamespace(correct=correct, spans=[0] * block, extracted="1", sample=0, text="abcd")
+
+
+def reward_of(setting, response, step=1):
+    return Reward(setting)([response], [PROBLEM], step)[0].total
 
 
 @pytest.mark.parametrize(
@@ -26,7 +30,7 @@ def trace(correct=True, block=True):
     ],
 )
 def test_rules(name, expected):
-    found = [Reward(name)(trace(correct, block), PROBLEM) for correct in (True, False) for block in (True, False)]
+    found = [reward_of(name, trace(correct, block)) for correct in (True, False) for block in (True, False)]
     assert found == pytest.approx(expected)
 
 
@@ -36,7 +40,7 @@ def test_rules(name, expected):
 )
 def test_the_latency_bonus_is_capped_and_only_for_right_answers(correct, critical, expected):
     response = SimpleNamespace(correct=correct, total_tokens=100, critical_tokens=critical)
-    assert Reward("latency")(response, PROBLEM) == pytest.approx(expected)
+    assert reward_of("latency", response) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +58,7 @@ def test_latency_leaves_advantages_unscaled_unless_asked(settings, scaled):
 
 
 def tiered_steps(setting, steps):
-    return [step for step in range(1, steps + 1) if Reward(setting)(trace(), PROBLEM, step) == 1.2]
+    return [step for step in range(1, steps + 1) if reward_of(setting, trace(), step) == 1.2]
 
 
 def test_schedules():
@@ -67,24 +71,29 @@ def test_a_function_from_a_file_needs_no_gold(tmp_path):
     (tmp_path / "mine.py").write_text(
         "def length(trace, problem):\n    return len(trace.text) * problem.extra['weight']"
     )
-    reward = Reward(f"{tmp_path}/mine.py:length")
-    assert (reward(trace(), PROBLEM), reward.needs_answer, Reward("scaffold").needs_answer) == (12, False, True)
+    mine = f"{tmp_path}/mine.py:length"
+    assert (reward_of(mine, trace()), Reward(mine).needs_verdict, Reward("scaffold").needs_verdict) == (12, False, True)
     for setting, message in [(f"{tmp_path}/mine.py:lenght", "length"), ("no.py:f", "not exist"), ("teired", "tiered")]:
         with pytest.raises(AnabranchError, match=message):
             Reward(setting)
 
 
-@pytest.mark.parametrize("in_thread", [False, True])
+def test_one_function_stands_for_a_schedule_in_an_evaluation():
+    ending = GrpoStage(
+        name="a", kind="grpo", data="-", lr=1, reward=[{"reward": "shaped", "steps": 2}, {"reward": len}]
+    )
+    assert [main_function(each) for each in ("alternating", "scaffold", ending.reward)] == ["accuracy", "accuracy", len]
+
+
+@pytest.mark.parametrize("result", [2, 2.0, numpy.float32(2), torch.tensor(2.0), {"a": True, "b": numpy.int64(1)}])
+def test_any_one_number_is_a_reward_and_a_dict_is_summed(result):
+    [value] = Reward(lambda *_: result)([trace()], [PROBLEM])
+    assert value == (2, {"a": 1, "b": 1} if isinstance(result, dict) else {})
+
+
 @pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda *_: 1 / 0, "raised ZeroDivisionError"),
-        (lambda *_: float("nan"), "returned nan"),
-        (lambda *_: None, "returned None"),
-        (lambda *_: threading.Event().wait(30), "took more than"),
-    ],
+    "result", [float("nan"), None, "1", [1.0], numpy.ones(2), torch.ones(2), 1j, 10**999, {}, {"a": float("inf")}]
 )
-def test_a_faulty_function_names_the_problem(function, message, in_thread):
-    reward = Reward(function, timeout=0.2 if "took" in message else 30)
-    with pytest.raises(RewardError, match=f"{message}.* p7"), ThreadPoolExecutor(1) as pool:
-        pool.submit(reward, trace(), PROBLEM).result() if in_thread else reward(trace(), PROBLEM)
+def test_any_other_result_names_the_problem(result):
+    with pytest.raises(AnabranchError, match=r"returned .* on problem p7 .*finite number"):
+        reward_of(lambda *_: result, trace())

@@ -16,9 +16,9 @@ import anabranch
 import forked
 from anabranch import AnabranchError
 from anabranch.cli.main import main
-from anabranch.storage import files
+from anabranch.grading.rewards import RewardValue
+from anabranch.storage import checkpoints, files
 from anabranch.storage.log import Log
-from anabranch.training import checkpoints
 from anabranch.training.learner import Learner
 from anabranch.training.sft import Sft
 
@@ -116,11 +116,11 @@ def test_a_signal_saves_the_last_whole_step_and_stops(recipe, whole, tmp_path, c
 def stuck_in_step_two(recipe_file, out):
     """The command, with a reward that never returns once a step of GRPO is logged."""
 
-    def reward(self, trace, problem, step):
+    def reward(self, traces, problems, step=1):
         if step == 2:
             Path(f"{out}.stuck-{os.environ['RANK']}").touch()
             time.sleep(10 * forked.PATIENCE)
-        return trace.sample
+        return [RewardValue(trace.sample, {}) for trace in traces]
 
     with mock.patch("anabranch.grading.rewards.Reward.__call__", reward):
         main(["run", str(recipe_file), "--out", str(out), "--set", "eval.data=[]"])

@@ -35,6 +35,7 @@ def coldstart(
         Literal["prompt", "stitch"], typer.Option(help="Ask for blocks, or build them from ordinary solutions.")
     ] = "prompt",
     check_answer: CheckAnswer = False,
+    grader: flags.GraderName = None,
     samples: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Replies to each problem: 1, or twice the paths to stitch.")
     ] = None,
@@ -56,6 +57,7 @@ def coldstart(
         endpoint=endpoint,
         method=method,
         check_answer=check_answer,
+        grader=grader,
         samples=samples,
         prompt=asking.changes(),
         sampling=sampling,
@@ -71,6 +73,7 @@ def check(
     source: flags.Source,
     *,
     check_answer: CheckAnswer = False,
+    grader: flags.GraderName = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the usable rows here.")] = None,
     reading: flags.Reading,
     as_json: flags.Json = False,
@@ -78,7 +81,8 @@ def check(
     """Count the demonstrations that are well formed, and say why the others are not."""
     from anabranch.coldstart import pipeline
 
-    _show(asdict(pipeline.check(reading.data(source), check_answer=check_answer, out=out)), as_json)
+    report = pipeline.check(reading.data(source), check_answer=check_answer, grader=grader, out=out)
+    _show(asdict(report), as_json)
 
 
 def _show(report: Mapping[str, Any], as_json: bool) -> None:

@@ -22,6 +22,10 @@ Source = Annotated[
 ]
 Out = Annotated[Path, typer.Option(metavar="FILE", help="The JSON Lines file to write.")]
 ModelName = Annotated[str, typer.Option("--model", metavar="M", help="A Hub id, a model's folder or a run's folder.")]
+GraderName = Annotated[
+    str | None,
+    typer.Option("--grader", metavar="NAME|FILE.py:FUNCTION", help="math (the default), exact, or your own."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Changes = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Such as stage.hard.lr=2e-6.")]
 Nproc = Annotated[int, typer.Option(min=1, metavar="N", help="Shard over N devices of this machine.")]

@@ -6,10 +6,13 @@ from typing import Annotated
 
 import typer
 
+from anabranch.cli import flags
+
 
 def grade(
     file: Annotated[str, typer.Argument(metavar="FILE", help="Rows with response (or text) and gold (or answer).")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The JSON Lines file to write.")],
+    grader: flags.GraderName = None,
     workers: Annotated[int | None, typer.Option(metavar="N", help="Most worker processes.  [default: up to 4]")] = None,
     timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Time allowed for one comparison.  [default: 2]")
@@ -19,7 +22,9 @@ def grade(
     from anabranch.data.graded import grade_file
     from anabranch.grading.grader import TIMEOUT
 
-    counts = grade_file(file, out, workers=workers, timeout=TIMEOUT if timeout is None else timeout)
+    counts = grade_file(
+        file, out, grader=grader or "math", workers=workers, timeout=TIMEOUT if timeout is None else timeout
+    )
     rows = sum(counts.values())
     if as_json:
         print(json.dumps({"rows": rows, **counts}, indent=2))

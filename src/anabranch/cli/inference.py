@@ -20,6 +20,7 @@ def generate(
     data: Annotated[str | None, typer.Option(metavar="SRC", help="Answer a data set instead.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the traces here, as JSON Lines.")] = None,
     samples: Annotated[int, typer.Option(min=1, metavar="N", help="Responses to each problem.")] = 1,
+    grader: flags.GraderName = None,
     sampling: Sampling,
     asking: flags.Asking,
     reading: flags.Reading,
@@ -42,6 +43,7 @@ def generate(
         problem,
         data=source,
         samples=samples,
+        grader=grader or "math",
         prompt=prompt,
         sampling=sampling,
         engine=engine,
@@ -74,7 +76,11 @@ def evaluate(
     vote_tokens: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Vote among the first samples that fit in N tokens.")
     ] = None,
+    grader: flags.GraderName = None,
     reward: Annotated[str | None, typer.Option(metavar="NAME|FILE.py:FUNCTION", help="Also report a reward.")] = None,
+    reward_timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Time allowed for one call of your reward or grader.")
+    ] = 60,
     sampling: Sampling,
     asking: flags.Asking,
     reading: flags.Reading,
@@ -97,7 +103,9 @@ def evaluate(
         k=k,
         vote_tokens=vote_tokens,
         limit=reading.limit,
+        grader=grader,
         reward=reward,
+        reward_timeout=reward_timeout,
         prompt=prompt,
         sampling=sampling,
         engine=engine,

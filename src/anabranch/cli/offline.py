@@ -33,6 +33,7 @@ def select(
         int | None, typer.Option(min=1, metavar="N", help="The source holds problems: select by N samples of --model.")
     ] = None,
     model: Annotated[str | None, typer.Option(metavar="M", help="Samples the pilot, or counts plain text.")] = None,
+    grader: flags.GraderName = None,
     sampling: Sampling,
     asking: flags.Asking,
     reading: flags.Reading,
@@ -50,10 +51,21 @@ def select(
 
         loaded, log = machine.load_unless_served(model, engine), out.with_name(f"{out.name}.pilot")
         offline.sample(
-            data[0], loaded, log, samples=pilot, prompt=asking.changes(), sampling=sampling, engine=engine, pilot=True
+            data[0],
+            loaded,
+            log,
+            samples=pilot,
+            prompt=asking.changes(),
+            sampling=sampling,
+            engine=engine,
+            pilot=True,
+            grader=grader or "math",
         )
         data = [flags.Reading().data(str(log))]
-    _show(offline.select(*data, out=out, min_mean_tokens=min_mean_tokens, attempts=attempts, tokenizer=model), as_json)
+    tally = offline.select(
+        *data, out=out, min_mean_tokens=min_mean_tokens, attempts=attempts, tokenizer=model, grader=grader
+    )
+    _show(tally, as_json)
 
 
 @app.command()
@@ -65,6 +77,7 @@ def sample(
     out: flags.Out,
     samples: Annotated[int, typer.Option(min=1, metavar="N", help="Responses to each problem.")] = 8,
     shard: Annotated[str, typer.Option(metavar="I/N", help="Take share I of N; give each its own --out.")] = "1/1",
+    grader: flags.GraderName = None,
     sampling: Sampling,
     asking: flags.Asking,
     reading: flags.Reading,
@@ -82,10 +95,18 @@ def sample(
     data = reading.data(source)
     loaded = machine.load_unless_served(model, engine)
     part = int(share[1]), int(share[2])
-    _show(
-        offline.sample(data, loaded, out, samples=samples, shard=part, prompt=prompt, sampling=sampling, engine=engine),
-        as_json,
+    tally = offline.sample(
+        data,
+        loaded,
+        out,
+        samples=samples,
+        shard=part,
+        prompt=prompt,
+        sampling=sampling,
+        engine=engine,
+        grader=grader or "math",
     )
+    _show(tally, as_json)
 
 
 @app.command()
@@ -101,6 +122,7 @@ def verify(
     judge: Annotated[str | None, typer.Option(metavar="M", help="A Hub id, a folder, or an endpoint's model.")] = None,
     endpoint: Annotated[str | None, typer.Option(metavar="URL", help="An OpenAI-compatible server.")] = None,
     judge_tokens: Annotated[int | None, typer.Option(metavar="N", help="Most tokens in the judge's reply.")] = None,
+    grader: flags.GraderName = None,
     requests: EndpointSettings,
     reading: flags.Reading,
     as_json: flags.Json = False,
@@ -111,7 +133,7 @@ def verify(
     given = {"by": by, "judge": judge, "endpoint": endpoint, "judge_tokens": judge_tokens, "requests": requests}
     settings = offline.Verification.parse({key: value for key, value in given.items() if value is not None})
     data = [reading.data(source) for source in sources]
-    _show(offline.verify(*data, out=out, settings=settings), as_json)
+    _show(offline.verify(*data, out=out, settings=settings, grader=grader or "math"), as_json)
 
 
 @app.command("filter")

@@ -49,7 +49,7 @@ def run(
 def _run_here(recipe: str, out: Path | None, changes: dict[str, Any], as_json: bool) -> None:
     from anabranch.cli import display
     from anabranch.core.progress import log
-    from anabranch.distributed.ranks import launched_rank
+    from anabranch.distributed.launch import launched_rank
     from anabranch.recipes.run import run as run_recipe
 
     with training():
@@ -70,7 +70,7 @@ def _run_here(recipe: str, out: Path | None, changes: dict[str, Any], as_json: b
 def training() -> Iterator[None]:
     """A signal that stopped a run becomes the exit code."""
     from anabranch.distributed.interrupts import Stopped
-    from anabranch.distributed.ranks import giving_way
+    from anabranch.distributed.launch import giving_way
 
     try:
         with giving_way():

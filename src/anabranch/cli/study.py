@@ -45,7 +45,7 @@ def study(
         raise typer.Exit(launch(["study", *options, *["--json"] * as_json, "--", study], nproc))
     else:
         from anabranch.core.progress import log
-        from anabranch.distributed.ranks import launched_rank
+        from anabranch.distributed.launch import launched_rank
         from anabranch.studies.run import run_study
 
         with training():

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field, replace
 
 from anabranch.clients.chat import ChatReply, after_thinking
 from anabranch.core import markup
-from anabranch.core.grammar import PARALLEL, PLAN, FormatError
+from anabranch.core.grammar import PARALLEL, PLAN, SUMMARY_END, FormatError
 from anabranch.core.problem import Problem
-from anabranch.grading import Grader, extract
+from anabranch.core.trace import Trace
+from anabranch.grading import extract
+from anabranch.grading.verdicts import TraceGrader
 
 VERDICT_FAULTS = {"wrong": "wrong answer", "no_answer": "no final answer", "timeout": "grader timed out"}
 _PLANNED = re.compile(rf"{PARALLEL}\s*{PLAN}")
@@ -42,7 +44,7 @@ def check_finished(reply: ChatReply, text: str) -> None:
 
 def screen(
     candidates: Sequence[tuple[Problem, ChatReply]],
-    grader: Grader,
+    grader: TraceGrader,
     *,
     need_block: bool,
     check_answer: bool,
@@ -60,15 +62,17 @@ def screen(
         try:
             check_finished(reply, text)
             response = _normal_form(text, need_block, bool(_PLANNED.search(text)) if plan is None else plan)
-            if check_answer and problem.answer is None:
+            if grader.needs_gold and not _ends_with_answer(response):  # A user's grader may read any other form.
+                raise FormatError("no final answer")
+            if check_answer and grader.needs_gold and problem.answer is None:
                 raise FormatError("no gold answer")
         except FormatError as fault:
             rejected[str(fault)] += 1
         else:
             kept.append(replace(problem, response=response))
     if check_answer:
-        grades = [grader.submit(each.response or "", each.answer or "") for each in kept]
-        verdicts = [grade.result().verdict for grade in grades]
+        traces = grader.grade((Trace.of_text(each.response or "", each), each) for each in kept)
+        verdicts = [trace.verdict or "" for trace in traces]
         rejected.update(VERDICT_FAULTS[verdict] for verdict in verdicts if verdict != "correct")
         kept = [each for each, verdict in zip(kept, verdicts, strict=True) if verdict == "correct"]
     return kept, CheckReport(len(candidates), passed, without_block, len(kept), dict(rejected.most_common()))
@@ -88,6 +92,8 @@ def _normal_form(text: str, need_block: bool, plan: bool) -> str:
         raise FormatError("an empty path or summary")
     if not all(item.strip() for block in blocks for item in block.plan):
         raise FormatError("an empty item in a plan")
-    if not isinstance(parts[-1], str) or extract(parts[-1]) is None:
-        raise FormatError("no final answer")
     return markup.render(parts)
+
+
+def _ends_with_answer(response: str) -> bool:
+    return extract(response.rpartition(SUMMARY_END)[2]) is not None

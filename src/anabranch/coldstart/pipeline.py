@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from anabranch.clients.chat import Chat, ChatReply, LocalChat
 from anabranch.coldstart.checks import CheckReport, screen
@@ -15,7 +15,8 @@ from anabranch.core.settings import EndpointSettings, EngineSettings, Prompt, Sa
 from anabranch.data import Data, Source, load_demonstrations, load_problems
 from anabranch.data.row import counted
 from anabranch.errors import AnabranchError
-from anabranch.grading import Grader
+from anabranch.grading.functions import Function
+from anabranch.grading.verdicts import TraceGrader
 from anabranch.storage import files, outputs
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ def coldstart(
     endpoint: str | None = None,
     method: Method = "prompt",
     check_answer: bool = False,
+    grader: Function | None = None,
     samples: int | None = None,
     prompt: Prompt | str | None = None,
     sampling: Sampling | None = None,
@@ -53,7 +55,7 @@ def coldstart(
     """Ask a teacher, and write the demonstrations to `out`. Calling again resumes from the log beside it.
 
     With `endpoint`, `model` is the server's name for the teacher. `samples` is by default 1 under `prompt`, and
-    twice `sampling.paths` under `stitch`.
+    twice `sampling.paths` under `stitch`. Naming a `grader` implies `check_answer`.
     """
     data, out, sampling = Data.parse(data), Path(out), sampling or Sampling()
     if method not in get_args(Method):
@@ -69,35 +71,43 @@ def coldstart(
     given = {"template": read_template(prompt, Path())} if isinstance(prompt, str) else (prompt or Prompt()).given()
     prompt = Prompt.parse({"template": "baseline" if stitching else "planned" if sampling.plan else "parallel"} | given)
     outputs.check_output(out, outputs.DEMONSTRATIONS, data.source)
-    problems = load_problems(data, purpose="train", need_answer=stitching or check_answer)
+    rules, check_answer = TraceGrader(grader or "math"), stitching or check_answer or grader is not None
+    problems = load_problems(data, purpose="train", need_answer=check_answer and rules.is_maths)
+    if check_answer:
+        rules.check_golds(problems)
     if endpoint is None:
         chat = _local(model, prompt, sampling, engine, device, precision)
     else:
         chat = _remote(endpoint, model, prompt, sampling, requests)
     replies, failed = collect(chat, problems, samples, out.with_name(f"{out.name}.replies"))
     report: CheckReport | StitchReport
-    with Grader() as grader:
+    with rules:
         if stitching:
-            kept, report = stitch(replies, grader, paths=sampling.paths, seed=sampling.seed)
+            kept, report = stitch(replies, rules, paths=sampling.paths, seed=sampling.seed)
         else:
             candidates = [(problem, reply) for problem, own in replies for reply in own]
-            kept, report = screen(candidates, grader, need_block=True, check_answer=check_answer, plan=sampling.plan)
-    _write(out, kept)
+            kept, report = screen(candidates, rules, need_block=True, check_answer=check_answer, plan=sampling.plan)
+    _write(out, kept, rules)
     return ColdStart(kept, report, failed)
 
 
-def check(data: Source, *, check_answer: bool = False, out: str | Path | None = None) -> CheckReport:
-    """Check a data set's responses, and write the usable ones to `out`. One without a block is usable, as in SFT."""
-    data = Data.parse(data)
+def check(
+    data: Source, *, check_answer: bool = False, grader: Function | None = None, out: str | Path | None = None
+) -> CheckReport:
+    """Check a data set's responses, and write the usable ones to `out`. One without a block is usable, as in SFT.
+
+    Naming a `grader` implies `check_answer`.
+    """
+    data, rules, check_answer = Data.parse(data), TraceGrader(grader or "math"), check_answer or grader is not None
     if out is not None:
         outputs.check_output(Path(out), outputs.DEMONSTRATIONS, data.source)
     candidates = [(problem, ChatReply(problem.response or "")) for problem in load_demonstrations(data)]
-    if check_answer and all(problem.answer is None for problem, _ in candidates):
+    if check_answer and rules.needs_gold and all(problem.answer is None for problem, _ in candidates):
         raise AnabranchError(f"{data.label}: no row has a gold answer to check. Name one with --answer-column.")
-    with Grader() as grader:
-        kept, report = screen(candidates, grader, need_block=False, check_answer=check_answer)
+    with rules:
+        kept, report = screen(candidates, rules, need_block=False, check_answer=check_answer)
     if out is not None:
-        _write(Path(out), kept)
+        _write(Path(out), kept, rules)
     return report
 
 
@@ -139,12 +149,13 @@ def _check_stitching(sampling: Sampling, samples: int) -> None:
         raise AnabranchError(f"Stitching samples ordinary solutions, so fork cannot be '{sampling.fork}'.")
 
 
-def _write(out: Path, demonstrations: Sequence[Problem]) -> None:
-    rows = (
-        {"version": VERSION, "id": each.id, "problem": each.text, "answer": each.answer, "response": each.response}
-        for each in demonstrations
-    )
-    files.write_lines(out, rows)
+def _write(out: Path, demonstrations: Sequence[Problem], grader: TraceGrader) -> None:
+    def row(each: Problem) -> dict[str, Any]:
+        for_grader = {"extra": dict(each.extra)} if each.extra and not grader.needs_gold else {}
+        own = {"id": each.id, "problem": each.text, "answer": each.answer, "response": each.response}
+        return {"version": VERSION, **own, **for_grader}
+
+    files.write_lines(out, map(row, demonstrations))
     if demonstrations:
         log.info(f"Wrote {counted(len(demonstrations), 'demonstration')} to {out}.")
     else:

@@ -6,7 +6,10 @@ from typing import NamedTuple
 from anabranch.clients.chat import ChatReply, after_thinking
 from anabranch.coldstart.checks import VERDICT_FAULTS, check_finished
 from anabranch.core.grammar import FormatError
-from anabranch.grading import Grader, canonical, extract
+from anabranch.core.problem import Problem
+from anabranch.core.trace import Trace
+from anabranch.grading import canonical, extract
+from anabranch.grading.verdicts import TraceGrader
 
 _LONGEST_RESULT = 30
 _TAG = re.compile(r"</?(?:Parallel|Path|Summary|answer)>|<\|", re.IGNORECASE)
@@ -24,11 +27,11 @@ _BOX = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
 class Solution(NamedTuple):
     working: str
     result: str
-    """Short enough for a summary to quote. The gold, where the solution is right."""
+    """Short enough for a summary to quote. Under the maths grader, a right solution has the gold here."""
     correct: bool
 
 
-def read_solution(reply: ChatReply, gold: str, grader: Grader) -> Solution:
+def read_solution(reply: ChatReply, problem: Problem, grader: TraceGrader) -> Solution:
     """Raises `FormatError` for a reply that cannot be a path, or of which a summary could not speak with certainty."""
     text = after_thinking(reply.text)
     check_finished(reply, text)
@@ -43,14 +46,16 @@ def read_solution(reply: ChatReply, gold: str, grader: Grader) -> Solution:
         raise FormatError("no working")
     if extract(working) is not None:
         raise FormatError("an answer inside the working")
-    verdict = grader.submit(text if marked else f"Final Answer: {stated}", gold).result().verdict
-    if verdict not in ("correct", "wrong"):
-        raise FormatError(VERDICT_FAULTS[verdict])
-    correct = verdict == "correct"
-    result = " ".join((gold if correct else _quotable(stated, gold)).split())
+    [trace] = grader.grade([(Trace.of_text(text if marked else f"Final Answer: {stated}", problem), problem)])
+    if trace.verdict not in ("correct", "wrong"):
+        raise FormatError(VERDICT_FAULTS[trace.verdict or "no_answer"])
+    if grader.is_maths:
+        gold = problem.answer or ""
+        stated = gold if trace.correct else _quotable(stated, gold)
+    result = " ".join(stated.split())
     if not _ends_on(working, result):
         working += f"\nThis gives {result}."
-    return Solution(working, result, correct)
+    return Solution(working, result, trace.correct)
 
 
 def _concluding_number(text: str) -> str | None:

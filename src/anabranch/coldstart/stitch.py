@@ -13,7 +13,7 @@ from anabranch.coldstart.summaries import summarise
 from anabranch.core import markup
 from anabranch.core.grammar import FormatError
 from anabranch.core.problem import Problem
-from anabranch.grading import Grader
+from anabranch.grading.verdicts import TraceGrader
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,12 @@ class StitchReport:
     """The problems that got none."""
 
 
-def stitch(replies: Replies, grader: Grader, *, paths: int, seed: int) -> tuple[list[Problem], StitchReport]:
+def stitch(replies: Replies, grader: TraceGrader, *, paths: int, seed: int) -> tuple[list[Problem], StitchReport]:
     """At most one demonstration for each problem, so that easy problems weigh no more than hard ones."""
     kept: list[Problem] = []
     rejected, skipped, verdicts, disagreeing = Counter[str](), Counter[str](), Counter[bool](), 0
     for problem, own in replies:
-        solutions = _distinct_solutions(own, problem.answer or "", grader, rejected)
+        solutions = _distinct_solutions(own, problem, grader, rejected)
         verdicts.update(solution.correct for solution in solutions)
         if not any(solution.correct for solution in solutions):
             skipped["no right solution"] += 1
@@ -67,12 +67,12 @@ def stitch(replies: Replies, grader: Grader, *, paths: int, seed: int) -> tuple[
 
 
 def _distinct_solutions(
-    replies: Sequence[ChatReply], gold: str, grader: Grader, rejected: Counter[str]
+    replies: Sequence[ChatReply], problem: Problem, grader: TraceGrader, rejected: Counter[str]
 ) -> list[Solution]:
     found: dict[str, Solution] = {}
     for reply in replies:
         try:
-            solution = read_solution(reply, gold, grader)
+            solution = read_solution(reply, problem, grader)
         except FormatError as fault:
             rejected[str(fault)] += 1
             continue

@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from anabranch.core import markup
-from anabranch.core.grammar import Grammar
+from anabranch.core.grammar import PLAN, FormatError, Grammar
+from anabranch.core.problem import Problem
 from anabranch.core.settings import Join, Sampling
 from anabranch.core.structure import BlockSpan, Structure, TokenRole, find_structure
 from anabranch.errors import AnabranchError, check_version
@@ -85,7 +86,12 @@ class Trace:
     @property
     def parts(self) -> list[str | markup.Block]:
         """Main-chain text and blocks, in reading order."""
-        return markup.parse(self.text, plans=self.grammar.can_plan) if self.spans else [self.text]
+        if self.ids:
+            return markup.parse(self.text, plans=self.grammar.can_plan) if self.spans else [self.text]
+        try:
+            return markup.parse(self.text, plans=PLAN in self.text)
+        except FormatError:
+            return [self.text]
 
     @property
     def blocks(self) -> list[markup.Block]:
@@ -104,9 +110,29 @@ class Trace:
             critical -= sum(lengths) - max(lengths)
         return critical
 
-    def to_row(self) -> dict[str, Any]:
-        """The trace as a line of a traces file."""
+    @classmethod
+    def of_text(cls, text: str, problem: Problem) -> Self:
+        """A response that was written elsewhere, such as a teacher's or a row's. It has no ids."""
+        return cls(
+            id=problem.id,
+            sample=0,
+            problem=problem.text,
+            answer=problem.answer,
+            text=text,
+            sampling=Sampling(),
+            prompt_ids=[],
+            ids=[],
+            logprobs=[],
+            finish="stop",
+            grammar=Grammar((), (), ()),
+            benchmark=problem.benchmark,
+        )
+
+    def to_row(self, problem: Problem | None = None) -> dict[str, Any]:
+        """The trace as a line of a traces file. With its `problem`, it keeps the columns that a grader may read."""
         stored = {each.name: getattr(self, each.name) for each in fields(self)}
+        if problem and problem.extra:
+            stored["extra"] = dict(problem.extra)
         return {"version": VERSION, **stored} | {
             "sampling": self.sampling.model_dump(),
             "grammar": asdict(self.grammar),

@@ -75,6 +75,8 @@ class Columns:
         consumed = {roles.taken.get(role) for role in ("problem", "response", "id", "benchmark")}
         consumed.discard(roles.taken.get("answer"))
         extra = {key: value for key, value in row.values.items() if key not in consumed}
+        if isinstance(extra.get("extra"), dict) and "prompt_ids" not in extra:  # Our own files keep them there.
+            extra = extra["extra"] | extra
         for warning, place in roles.warnings(text, messages):
             self.warnings[warning].append(place)
         return Problem(problem_id, text, answer, response, messages, benchmark, extra)

@@ -9,8 +9,6 @@ from typing import Any, TypeVar
 
 from torch import distributed
 
-from anabranch.distributed.launch import giving_way as giving_way
-from anabranch.distributed.launch import launched_rank as launched_rank
 from anabranch.errors import AnabranchError
 from anabranch.storage import files
 

@@ -7,9 +7,10 @@ from anabranch.core.problem import Problem
 from anabranch.core.settings import EngineSettings, Prompt, Sampling
 from anabranch.data import Source
 from anabranch.errors import AnabranchError
-from anabranch.evaluation.runner import Evaluation, Evaluator
+from anabranch.evaluation.runner import Evaluator
+from anabranch.evaluation.scorer import Evaluation, Scorer
 from anabranch.evaluation.settings import EvalSettings
-from anabranch.grading.rewards import RewardFunction
+from anabranch.grading.functions import TIMEOUT, Function
 from anabranch.model.model import Model
 from anabranch.storage import files
 from anabranch.storage.evaluation_folder import EvaluationFolder
@@ -24,7 +25,9 @@ def evaluate(
     k: int | None = None,
     vote_tokens: int | None = None,
     limit: int | None = None,
-    reward: str | RewardFunction | None = None,
+    grader: Function | None = None,
+    reward: Function | None = None,
+    reward_timeout: float = TIMEOUT,
     prompt: Prompt | str | None = None,
     sampling: Sampling | None = None,
     engine: EngineSettings | None = None,
@@ -37,13 +40,17 @@ def evaluate(
     the settings. Calling again with the same folder resumes.
     """
     given = {"protocol": protocol, "samples": samples, "k": k, "vote_tokens": vote_tokens, "limit": limit}
-    settings = EvalSettings.parse(given | {"data": data, "reward": reward})
-    benchmarks = settings.load()
+    functions = {"grader": grader, "reward": reward, "reward_timeout": reward_timeout}
+    settings = EvalSettings.parse({"data": data, **given, **functions})
+    scorer = Scorer(settings)
+    benchmarks = settings.load(need_answer=scorer.grader.is_maths and reward is None)
+    if reward is None:
+        scorer.grader.check_golds(problem for problems in benchmarks.values() for problem in problems)
     if not benchmarks:
         raise AnabranchError("Name a data set or a protocol to evaluate on.")
     opened, sampler = open_sampler(model, engine)
     sampling = opened.sampling.replace(**settings.sampling_changes | (sampling or Sampling()).given())
-    evaluator = Evaluator(opened, benchmarks, settings, opened.prompt_with(prompt), sampling)
+    evaluator = Evaluator(opened, benchmarks, scorer, opened.prompt_with(prompt), sampling)
     if out is None and under is not None:
         out = _folder_under(Path(under), evaluator.identity, [each for own in benchmarks.values() for each in own])
     if out is None:

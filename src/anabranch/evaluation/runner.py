@@ -6,9 +6,7 @@ comes last and is always done afresh, so a changed gold, id or reward costs no s
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,31 +14,17 @@ import torch
 from anabranch.core.problem import Problem
 from anabranch.core.settings import Prompt, Sampling
 from anabranch.core.trace import Trace
+from anabranch.distributed import interrupts
 from anabranch.distributed.mesh import Mesh
 from anabranch.engine.request import ModelInfo, Sampler, requests_for
-from anabranch.evaluation.graded import grade_all
 from anabranch.evaluation.sampling import sample_share
-from anabranch.evaluation.scores import Score, average, score
-from anabranch.evaluation.settings import EvalSettings
-from anabranch.grading import Grader
-from anabranch.grading.rewards import Reward
+from anabranch.evaluation.scorer import Evaluation, Scorer
+from anabranch.evaluation.scores import Score
 from anabranch.storage.evaluation_folder import EvaluationFolder
 from anabranch.storage.identity import Identity, digest
 
 _Rows = dict[str, dict[str, Any]]
 """Stored traces by their keys."""
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    scores: list[Score]
-    """One for each benchmark."""
-    traces: list[Trace]
-    folder: Path | None
-
-    @property
-    def average(self) -> Score:
-        return average(self.scores)
 
 
 class Evaluator:
@@ -50,14 +34,13 @@ class Evaluator:
         self,
         model: ModelInfo,
         benchmarks: Mapping[str, Sequence[Problem]],
-        settings: EvalSettings,
+        scorer: Scorer,
         prompt: Prompt,
         sampling: Sampling,
     ) -> None:
-        self._settings = settings
-        self._reward = Reward(settings.reward) if settings.reward else None
+        self._scorer = scorer
         self._requests = {
-            name: requests_for(model, problems, prompt, sampling, settings.samples_for(name))
+            name: requests_for(model, problems, prompt, sampling, scorer.settings.samples_for(name))
             for name, problems in benchmarks.items()
         }
         self._model, self._asked = model, {"prompt": prompt.identity(), "sampling": sampling.identity()}
@@ -77,6 +60,7 @@ class Evaluator:
         unstored: list[dict[str, Any]] = []
         traces: list[Trace] = []
 
+        @interrupts.allowed()
         def sample() -> None:
             clock = time.perf_counter()
             for _, trace in sample_share(sampler, missing, mesh.data, title, len(wanted) - len(missing)):
@@ -88,35 +72,19 @@ class Evaluator:
                 else:
                     unstored.append(row)
 
+        @interrupts.allowed()
         def conclude() -> list[Score]:
             rows = _by_key(folder.recover() if folder else unstored)
-            scores, seconds = [], []
-            for name, requests in self._requests.items():
-                own_rows = [rows[_key(each.prompt_ids, each.sample)] for each in requests]
-                own_traces = self._judge(own_rows, [each.problem for each in requests])
-                own_seconds = [row["seconds"] for row in own_rows]
-                scores.append(self._score(name, own_traces, sum(own_seconds)))
-                traces.extend(own_traces)
-                seconds.extend(own_seconds)
-            if folder:
-                scored = (trace.to_row() | {"seconds": each} for trace, each in zip(traces, seconds, strict=True))
-                unscored = [row for key, row in rows.items() if key not in wanted]
-                folder.finish([each.to_row() for each in scores], scored, unscored)
-            return scores
+            responses = {
+                name: [(rows[_key(each.prompt_ids, each.sample)], each.problem) for each in requests]
+                for name, requests in self._requests.items()
+            }
+            evaluation = self._scorer.score(responses, folder, [row for key, row in rows.items() if key not in wanted])
+            traces.extend(evaluation.traces)
+            return evaluation.scores
 
         mesh.world.together(sample)
         return Evaluation(mesh.world.on_first(conclude), traces, folder.path if folder else None)
-
-    def _judge(self, rows: Sequence[Mapping[str, Any]], problems: Sequence[Problem]) -> list[Trace]:
-        traces = [_as_answer_to(problem, Trace.from_row(row)) for row, problem in zip(rows, problems, strict=True)]
-        with Grader() as grader:
-            traces = grade_all(traces, grader)
-        if self._reward is None:
-            return traces
-        return [replace(t, reward=self._reward(t, problem)) for t, problem in zip(traces, problems, strict=True)]
-
-    def _score(self, name: str, traces: Sequence[Trace], seconds: float) -> Score:
-        return score(name, traces, k=self._settings.k, vote_tokens=self._settings.vote_tokens, seconds=seconds)
 
 
 def _key(prompt_ids: list[int], sample: int) -> str:
@@ -125,9 +93,3 @@ def _key(prompt_ids: list[int], sample: int) -> str:
 
 def _by_key(rows: Iterable[dict[str, Any]]) -> _Rows:
     return {_key(row["prompt_ids"], row["sample"]): row for row in rows}
-
-
-def _as_answer_to(problem: Problem, trace: Trace) -> Trace:
-    """A stored trace, with the problem as it is now and with no verdict."""
-    named = replace(trace, id=problem.id, problem=problem.text, answer=problem.answer, benchmark=problem.benchmark)
-    return replace(named, extracted=None, verdict=None, reward=None)

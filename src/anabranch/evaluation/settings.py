@@ -1,6 +1,7 @@
 """What to evaluate on and how, and the papers' own protocols."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -10,7 +11,14 @@ from anabranch.core.problem import Problem
 from anabranch.core.settings import Decoding, Prompt, Settings
 from anabranch.data import Data, load_problems
 from anabranch.errors import AnabranchError
+from anabranch.grading.functions import TIMEOUT
 from anabranch.grading.rewards import RewardSetting
+from anabranch.grading.verdicts import GraderSetting
+
+_MATH_BENCHMARK = re.compile(
+    r"(^|/)(hendrycks|competition)?[-_]?math([-_@]test)?$|(?<![a-z])math[-_ ]?[35]00(?!\d)", re.IGNORECASE
+)
+"""The names of MATH and its usual subsets, and not of others that merely contain the word."""
 
 
 class _Protocol(NamedTuple):
@@ -52,8 +60,12 @@ class EvalSettings(Settings):
     """The `limit` of each data set that has none of its own."""
     holdout: float | None = Field(default=None, ge=0, lt=1)
     """The `holdout` of each data set that has none of its own."""
+    grader: GraderSetting | None = None
+    """Decides what is correct: `math`, `exact` or `file.py:function`. In a recipe, by default the recipe's."""
     reward: RewardSetting | None = None
-    """Also report this reward. Problems then need no gold."""
+    """Also report this reward, and need no golds. In a recipe, by default the stage's."""
+    reward_timeout: float = Field(default=TIMEOUT, gt=0)
+    """Seconds that one call of your reward function or grader has."""
     prompt: Prompt | None = None
     """Replaces the model's prompt."""
     sampling: Decoding = Field(default_factory=Decoding)
@@ -77,14 +89,23 @@ class EvalSettings(Settings):
         if self.samples or not self.protocol:
             return self.samples or 1
         protocol = _PROTOCOLS[self.protocol]
-        on_math = "math" in benchmark.lower() and "aime" not in benchmark.lower() and "amc" not in benchmark.lower()
-        return (protocol.samples_on_math if on_math else None) or protocol.samples
+        if protocol.samples_on_math and _MATH_BENCHMARK.search(benchmark):
+            return protocol.samples_on_math
+        return protocol.samples
 
-    def load(self, need_answer: bool = True) -> dict[str, list[Problem]]:
-        """The problems of each benchmark. A file with several `data_source` values holds several benchmarks."""
+    def load(self, need_answer: bool, held_out: Sequence[Data] = ()) -> dict[str, list[Problem]]:
+        """The problems of each benchmark. A file with several `data_source` values holds several benchmarks.
+
+        What stages have `held_out` is added, except where another benchmark already has all of those problems.
+        """
+        named = [(data, load_problems(data, need_answer=need_answer)) for data in self.sources]
+        added = [(data, load_problems(data, need_answer=need_answer)) for data in held_out]
+        for entry in list(added):
+            texts = _texts(entry[1])
+            if any(other is not entry and texts <= _texts(other[1]) for other in named + added):
+                added = [other for other in added if other is not entry]
         benchmarks: dict[str, list[Problem]] = {}
-        for data in self.sources:
-            problems = load_problems(data, purpose="eval", need_answer=need_answer and self.reward is None)
+        for data, problems in named + added:
             parts = dict.fromkeys(problem.benchmark for problem in problems)
             for part in parts:
                 name = part if part and len(parts) > 1 else data.label
@@ -95,6 +116,10 @@ class EvalSettings(Settings):
             if (self.k or 1) > (samples := self.samples_for(name)):
                 raise AnabranchError(f"pass@{self.k} needs at least {self.k} samples, and {name} gets {samples}.")
         return benchmarks
+
+
+def _texts(problems: Sequence[Problem]) -> set[str]:
+    return {problem.text for problem in problems}
 
 
 def with_defaults(data: Data, limit: int | None, holdout: float | None) -> Data:

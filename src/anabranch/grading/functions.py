@@ -4,6 +4,7 @@ Rewards, graders, advantages and objectives are all loaded and called here, so t
 """
 
 import inspect
+import math
 import reprlib
 import traceback
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
@@ -148,6 +149,15 @@ class UserFunction:
 
     def _too_slow(self, where: str, overdue: BaseException) -> FunctionError:
         return self.error(f"took more than reward_timeout = {self._timeout:g} s {where}.{_users_lines(overdue)}")
+
+
+def is_number(value: Any) -> bool:
+    """Whether a result is one finite number. NumPy's and PyTorch's scalars count, but an array does not."""
+    is_scalar = hasattr(value, "__float__") and not isinstance(value, str | complex) and getattr(value, "ndim", 0) == 0
+    try:
+        return is_scalar and math.isfinite(value)
+    except (ArithmeticError, TypeError, ValueError):
+        return False
 
 
 def locate(trace: Trace, problem: Problem) -> str:

@@ -27,6 +27,8 @@ _siblings: dict[str, tuple[Path, str]] = {}
 def import_file(file: Path) -> ModuleType:
     file = file.resolve()
     name, digest = f"{__name__}.{os.fsencode(file).hex()}", digest_file(file)
+    if _siblings.get(file.stem) == (file, digest) and file.stem in sys.modules:
+        return sys.modules[file.stem]  # Another of the user's files has imported it.
     if _loaded.get(file) != digest:
         sys.modules.pop(name, None)
     module = importlib.import_module(name)
@@ -47,11 +49,21 @@ class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         file = Path(self.path)
         with _importing_from(file.parent):
-            own = importlib.util.find_spec(file.stem) if file.stem.isidentifier() else None
-            if own and own.origin == self.path:  # A file beside it may import it in turn, which must not run it again.
+            if _is_free_name(file):  # A file beside it may import it in turn, which must not run it again.
                 sys.modules[file.stem] = module
-            # Cached bytecode is passed over, since it misses an edit within the same second.
-            exec(self.source_to_code(file.read_bytes(), self.path), vars(module))
+            try:  # Cached bytecode is passed over, since it misses an edit within the same second.
+                exec(self.source_to_code(file.read_bytes(), self.path), vars(module))
+            except BaseException:
+                if sys.modules.get(file.stem) is module:
+                    del sys.modules[file.stem]
+                raise
+
+
+def _is_free_name(file: Path) -> bool:
+    """Whether `import NAME` would find this file, and has not yet been used."""
+    if not file.stem.isidentifier() or file.stem in sys.modules:
+        return False
+    return getattr(importlib.util.find_spec(file.stem), "origin", None) == str(file)
 
 
 @contextmanager

@@ -2,19 +2,21 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from anabranch.core.problem import Problem
+from anabranch.core.trace import Trace
 from anabranch.data import Data, Row
 from anabranch.data.cells import MISSING, Cells
-from anabranch.data.graded import as_written
+from anabranch.data.graded import problem_columns, trace_of
 from anabranch.data.reader import Reader, fingerprint
 from anabranch.errors import AnabranchError
 from anabranch.grading import gold_fault
+from anabranch.grading.verdicts import TraceGrader
 
 SIGNS = {"1": 1, "+1": 1, "true": 1, "0": -1, "-1": -1, "false": -1, "correct": 1, "wrong": -1, "no_answer": -1}
 
@@ -45,18 +47,17 @@ class Candidate(NamedTuple):
         """Ids may clash between files, so a problem is known by its text."""
         return fingerprint(self.problem.text)
 
-    @property
-    def text(self) -> str:
-        return as_written(self.problem.response or "", Cells(self.row))
-
-    @property
-    def gold(self) -> str | None:
+    def gold(self, grader: TraceGrader) -> str | None:
         answer = self.problem.answer
-        return None if answer is None or gold_fault(answer) else answer
+        return None if answer is None or (grader.is_maths and gold_fault(answer)) else answer
+
+    def to_grade(self, grader: TraceGrader) -> tuple[Trace, Problem]:
+        problem = replace(self.problem, answer=self.gold(grader), response=None)
+        return trace_of(self.row, self.problem.response or "", problem, whole=not grader.needs_gold), problem
 
     @property
     def sign(self) -> int | None:
-        return sign_of(self.problem.extra, self.row.where)
+        return sign_of(self.row.values, self.row.where)
 
 
 def sign_of(columns: Mapping[str, Any], where: str) -> int | None:
@@ -74,13 +75,19 @@ def sign_of(columns: Mapping[str, Any], where: str) -> int | None:
     return sign
 
 
-def read_candidates(sources: Iterable[Data]) -> Iterator[Candidate]:
-    """A response may be empty, but a source in which every one is has none."""
+def read_candidates(sources: Iterable[Data], problems: Iterable[Problem] = ()) -> Iterator[Candidate]:
+    """A response may be empty, but a source in which every one is has none.
+
+    A row whose problem is among `problems` gets that one's other columns, which may hold what a file cannot.
+    """
+    extras = {problem.text: problem.extra for problem in problems}
     for data in sources:
         reader, any_response = Reader(data, "train"), False
         for row, problem in islice(reader.with_rows(), data.limit):
             any_response |= problem.response is not None
-            yield Candidate(row, problem)
+            yield Candidate(
+                row, replace(problem, extra=extras.get(problem.text) or problem_columns(row, problem.extra))
+            )
         reader.finish()
         if not any_response:
             raise reader.lacks("response", "a response")

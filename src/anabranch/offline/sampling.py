@@ -11,6 +11,8 @@ from anabranch.core.settings import EngineSettings, Prompt, Sampling
 from anabranch.data import Data, Source, load_problems
 from anabranch.data.reader import fingerprint
 from anabranch.errors import AnabranchError
+from anabranch.grading.functions import Function
+from anabranch.grading.verdicts import TraceGrader
 from anabranch.offline.rows import Tally
 from anabranch.storage import files, outputs
 from anabranch.storage.identity import Identity
@@ -36,10 +38,12 @@ def sample(
     sampling: Sampling | None = None,
     engine: EngineSettings | None = None,
     pilot: bool = False,
+    grader: Function = "math",
 ) -> Tally:
     """Append traces to `out`. `shard = (2, 4)` takes the second of four shares, which together are the whole.
 
-    A `pilot` sample has random numbers of its own, so that selecting by it does not bias the main one.
+    A `pilot` sample has random numbers of its own, so that selecting by it does not bias the main one. Nothing is
+    graded here, but `grader` decides which golds the problems need.
     """
     from anabranch.clients.opening import open_sampler
 
@@ -50,7 +54,9 @@ def sample(
     if samples < 1:
         raise AnabranchError(f"samples must be at least 1, not {samples}.")
     outputs.check_output(out, outputs.SAMPLES, data.source)
-    problems = load_problems(data, purpose="train")[share - 1 :: shares]
+    rules = TraceGrader(grader)
+    problems = load_problems(data, purpose="train", need_answer=rules.is_maths)[share - 1 :: shares]
+    rules.check_golds(problems)
     opened, sampler = open_sampler(model, engine)
     prompt, sampling = opened.prompt_with(prompt), opened.sampling_with(sampling)
     return sample_into(out, opened, sampler, problems, prompt, sampling, samples, step=int(pilot))
@@ -87,8 +93,8 @@ def sample_into(
     world, data = (mesh.world, mesh.data) if mesh else (Ranks(), Ranks())
 
     def sample_missing() -> None:
-        for _, trace in sample_share(sampler, missing, data, "sample", len(wanted) - len(missing)):
-            log.append(trace.to_row() | {"origin": origin}, data.rank)
+        for request, trace in sample_share(sampler, missing, data, "sample", len(wanted) - len(missing)):
+            log.append(trace.to_row(request.problem) | {"origin": origin}, data.rank)
 
     def put_in_order() -> None:
         places = {key: place for place, key in enumerate(wanted)}
@@ -125,16 +131,23 @@ def _resume(log: Log, identity: Identity, wanted: Mapping[_Key, "Request"]) -> s
                 raise AnabranchError(
                     f"{log.path} holds samples of problem {row['id']} with another prompt. Name another file."
                 )
-            outdated += row["answer"] != request.problem.answer
+            outdated += files.encode_line(row) != files.encode_line(_with_current_problem(row, request.problem))
 
     def with_current_gold(row: dict[str, Any]) -> dict[str, Any]:
         request = requests.get(fingerprint(row["problem"]))
-        return row | {"answer": request.problem.answer} if request else row
+        return _with_current_problem(row, request.problem) if request else row
 
     if outdated:
         files.write_lines(log.path, map(with_current_gold, log))
-        progress.log.warning(f"{outdated:,} samples in {log.path} now have the changed golds. Verify them again.")
+        progress.log.warning(
+            f"{outdated:,} samples in {log.path} now have the changed golds and columns. Verify them again."
+        )
     if others := sum(text not in requests for text, _ in done):
         progress.log.warning(f"{log.path} also holds {others:,} samples of problems that are not in this data.")
     log.path.touch()
     return done
+
+
+def _with_current_problem(row: dict[str, Any], problem: Problem) -> dict[str, Any]:
+    """Version 0.1 stored no other columns, and its rows stay as they are in that."""
+    return row | {"answer": problem.answer} | ({"extra": dict(problem.extra)} if "extra" in row else {})

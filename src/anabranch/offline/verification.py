@@ -1,39 +1,46 @@
 """Step 3: give each response a reward of +1 or -1, or none where its verdict is unknown."""
 
-from collections.abc import Iterator
-from concurrent.futures import Future
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
+from anabranch.core.problem import Problem
+from anabranch.core.trace import Trace
 from anabranch.data import Data, Source
-from anabranch.grading import Grade, Grader
+from anabranch.grading import Grade, Verdict
+from anabranch.grading.functions import Function
+from anabranch.grading.verdicts import TraceGrader, as_read
 from anabranch.offline.judge import Case, judge
 from anabranch.offline.rows import Candidate, Tally, read_candidates
 from anabranch.offline.settings import Verification
 from anabranch.storage import files, outputs
 
 
-@dataclass(slots=True)
-class _Entry:
+class _Entry(NamedTuple):
     """What is held of a row between reading it and writing it, since the rows themselves may not fit in memory."""
 
-    rules: Future[Grade] | None
+    grade: Grade | None
     case: Case | None
+    """What the judge is asked about it, if anything."""
 
 
-def verify(*data: Source, out: str | Path, settings: Verification | None = None) -> Tally:
+def verify(*data: Source, out: str | Path, settings: Verification | None = None, grader: Function = "math") -> Tally:
     """Write each row back with `reward` and `verdict`, and with `rules_verdict` and `judge_verdict` beside them.
 
-    The judge's replies are kept beside `out`. A row without a gold keeps the reward that it has.
+    The rules are those of `grader`. The judge's replies are kept beside `out`. A row that neither can decide, for
+    lack of a gold, keeps the reward that it has.
     """
-    sources, out, settings = [Data.parse(each) for each in data], Path(out), settings or Verification()
+    with TraceGrader(grader) as rules:
+        return verify_with(rules, [Data.parse(each) for each in data], Path(out), settings or Verification())
+
+
+def verify_with(
+    grader: TraceGrader, sources: Sequence[Data], out: Path, settings: Verification, problems: Sequence[Problem] = ()
+) -> Tally:
+    """`problems` are those of `read_candidates`."""
     outputs.check_output(out, outputs.VERIFIED, *(each.source for each in sources))
-    with Grader() as grader:
-        entries = [_begin(candidate, grader, settings.method != "rules") for candidate in read_candidates(sources)]
-        for entry in entries:
-            if entry.rules and entry.rules.result().verdict == "correct" and settings.method == "both":
-                entry.case = None
+    graded = grader.grade_stream(read_candidates(sources, problems), lambda candidate: candidate.to_grade(grader))
+    entries = [_entry(trace, settings.method) for _, trace in graded]
     cases = dict.fromkeys(entry.case for entry in entries if entry.case)
     judged = judge(cases, settings, out.with_name(f"{out.name}.replies"))
     tally = Tally("responses")
@@ -42,21 +49,23 @@ def verify(*data: Source, out: str | Path, settings: Verification | None = None)
     def rows() -> Iterator[dict[str, Any]]:
         # Not strict: a shard that is still being sampled has grown since the first pass.
         for entry, candidate in zip(entries, read_candidates(sources), strict=False):
-            grade = entry.rules.result() if entry.rules else None
-            yield candidate.row.values | _settle(candidate, grade, judged[entry.case] if entry.case else None, tally)
+            by_judge = judged[entry.case] if entry.case else None
+            yield candidate.row.values | _settle(candidate, entry.grade, by_judge, tally)
 
     files.write_lines(out, rows())
     return tally
 
 
-def _begin(candidate: Candidate, grader: Grader, for_judge: bool) -> _Entry:
-    if (gold := candidate.gold) is None:
+def _entry(trace: Trace, method: str) -> _Entry:
+    if trace.verdict is None:
         return _Entry(None, None)
-    text = candidate.text
-    case = Case.of(text, gold) if for_judge else None
+    grade = Grade(cast(Verdict, trace.verdict), trace.extracted)
+    is_settled = method == "rules" or (method == "both" and trace.correct)
     # An unfinished response has no final answer, however promising its last lines look.
-    unfinished = candidate.row.values.get("finish") == "length" or (case and not case.excerpt)
-    return _Entry(grader.submit(text, gold), None if unfinished else case)
+    if is_settled or trace.answer is None or trace.finish == "length":
+        return _Entry(grade, None)
+    case = Case.of(as_read(trace), trace.answer)
+    return _Entry(grade, case if case.excerpt else None)
 
 
 def _settle(candidate: Candidate, grade: Grade | None, judged: bool | str | None, tally: Tally) -> dict[str, Any]:
@@ -68,12 +77,9 @@ def _settle(candidate: Candidate, grade: Grade | None, judged: bool | str | None
     else:
         outcome = judged
         if isinstance(judged, bool) and grade.verdict != "timeout":
-            by_rules = grade.verdict == "correct"
-            tally.notes[
-                "rules and judge agree"
-                if judged == by_rules
-                else f"only the {'judge accepts' if judged else 'rules accept'}"
-            ] += 1
+            agree = judged == (grade.verdict == "correct")
+            disagreement = "only the judge accepts" if judged else "only the rules accept"
+            tally.notes["rules and judge agree" if agree else disagreement] += 1
     if isinstance(outcome, str):
         tally.dropped[f"unknown: {outcome}"] += 1
     else:

@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 from anabranch.core import progress
 from anabranch.core.problem import Problem
 from anabranch.data import Data, load_problems, read_problems, stream_demonstrations
-from anabranch.grading.functions import UserFunction, digest_function, names_file
-from anabranch.grading.rewards import Reward, digest_functions
+from anabranch.evaluation.scorer import Scorer
+from anabranch.grading.functions import TIMEOUT, UserFunction, digest_function, names_file
+from anabranch.grading.rewards import Reward, functions_of
+from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.identity import stored_identity
-from anabranch.recipes.recipe import Recipe
+from anabranch.recipes.recipe import FUNCTION_KEYS, Recipe
 from anabranch.storage.identity import digest, digest_problems
+from anabranch.storage.run_folder import BASE
 from anabranch.training.settings import FUNCTION_PARAMETERS, GrpoStage, OfflineStage, Stage
-
-FUNCTION_KEYS = ("reward", *FUNCTION_PARAMETERS)
-"""The settings that may name a user's function."""
 
 Digests = dict[str, str]
 """A digest of the content behind each of some settings."""
@@ -29,35 +29,38 @@ class Inputs:
     def __init__(self, recipe: Recipe, cache: dict[str, Any] | None = None) -> None:
         self._recipe = recipe
         self._cache = {} if cache is None else cache
+        self.graders = {stage.name: TraceGrader(recipe.grader_of(stage), _timeout(stage)) for stage in recipe.stage}
         rewards = {stage.name: Reward(stage.reward) for stage in recipe.stage if isinstance(stage, GrpoStage)}
-        if recipe.eval.reward:
-            Reward(recipe.eval.reward)
+        self._scorers = {_name(stage): Scorer(*recipe.scored_as(stage)) for stage in (None, *recipe.stage)}
         # These are taken now, since a file may be edited, and a function's globals may change, while the run goes on.
-        self._functions = {stage.name: _function_digests(stage) | _algorithm_digests(stage) for stage in recipe.stage}
-        self._eval_functions = _function_digests(recipe.eval)
-        evaluation = recipe.evaluation
-        self._eval_key = digest(evaluation.model_dump(exclude=set(FUNCTION_KEYS)))
-        self.benchmarks = self._once(partial(evaluation.load, need_answer=False), "benchmarks")
-        self._avoid = [problem for problems in self.benchmarks.values() for problem in problems]
+        self._stage_functions = {stage.name: _stage_functions(recipe, stage) for stage in recipe.stage}
+        self._eval_functions = {_name(stage): _eval_functions(recipe, stage) for stage in (None, *recipe.stage)}
+
+        self._eval_key = digest(recipe.evaluation.model_dump(exclude=set(FUNCTION_KEYS)), len(recipe.held_out))
+        self.benchmarks = self._once(partial(recipe.eval.load, False, recipe.held_out), "benchmarks")
+        self.evaluation_problems = [problem for problems in self.benchmarks.values() for problem in problems]
         self.problems: dict[str, list[Problem]] = {}
         """The problems of the stages that sample. The others train on their data's own responses."""
         for stage in recipe.stage:
             if not _has_responses(stage):
-                data = recipe.training_data(stage)
-                need_answer = stage.name not in rewards or rewards[stage.name].needs_answer
-                need_answer &= not (isinstance(stage, GrpoStage) and stage.teacher)
-                load = partial(load_problems, data, purpose="train", need_answer=need_answer, avoid=self._avoid)
-                self.problems[stage.name] = self._once(load, "problems", data.model_dump(), need_answer)
+                needs_verdict = stage.name not in rewards or rewards[stage.name].needs_verdict
+                is_distilled = isinstance(stage, GrpoStage) and bool(stage.teacher)
+                self.problems[stage.name] = self._load_problems(stage, needs_verdict and not is_distilled)
+
+    def scorer(self, stage: Stage | None) -> Scorer:
+        return self._scorers[_name(stage)]
 
     def rows(self, stage: Stage) -> Iterable[Problem]:
         if stage.name in self.problems:
             return self.problems[stage.name]
-        return stream_demonstrations(self._recipe.training_data(stage), avoid=self._avoid)
+        return stream_demonstrations(self._recipe.training_data(stage), avoid=self.evaluation_problems)
 
     def texts(self) -> Iterator[str]:
         """What a new tokenizer learns from."""
         scratch = self._recipe.model.scratch
-        named = [stream_demonstrations(data, avoid=self._avoid) for data in scratch.data] if scratch else []
+        named = (
+            [stream_demonstrations(data, avoid=self.evaluation_problems) for data in scratch.data] if scratch else []
+        )
         for rows in named or map(self.rows, self._recipe.stage):
             for row in rows:
                 yield from (row.text, row.response or "")
@@ -75,19 +78,37 @@ class Inputs:
             data = digest_problems(self.problems[stage.name])
         else:
             data = self._digest_responses(self._recipe.training_data(stage))
-        digests = {"data": data, **self._functions[stage.name]}
+        digests = {"data": data, **self._stage_functions[stage.name]}
+        if stage.name not in self.problems:
+            digests.pop("grader", None)
         if isinstance(stage, GrpoStage) and stage.teacher:
             digests["teacher"] = digest(self._once(partial(stored_identity, stage.teacher), "model", stage.teacher))
+        if stage.keep == "best":
+            digests["evaluation"] = digest(self.evaluation_digests(stage))
         return digests
 
     def evaluation_digests(self, stage: Stage | None) -> Digests:
-        data = self._once(partial(digest_problems, self._avoid), "benchmarks' digest")
-        return {"data": data, **self._eval_functions}
+        """`prompts` is the part of `data` that decides what is sampled."""
+        problems = self.evaluation_problems
+        data = self._once(partial(digest_problems, problems), "benchmarks' digest")
+        prompts = self._once(lambda: digest([(each.benchmark, each.text, each.messages) for each in problems]), "asked")
+        return {"data": data, "prompts": prompts, **self._eval_functions[_name(stage)]}
+
+    def _load_problems(self, stage: Stage, needs_verdict: bool) -> list[Problem]:
+        data, grader = self._recipe.training_data(stage), self.graders[stage.name]
+        need_answer = needs_verdict and grader.is_maths
+        load = partial(load_problems, data, purpose="train", need_answer=need_answer, avoid=self.evaluation_problems)
+        problems = self._once(load, "problems", data.model_dump(), need_answer)
+        if needs_verdict:
+            grader.check_golds(problems)
+        return problems
 
     def _digest_responses(self, data: Data) -> str:
         def read() -> str:
             with progress.quiet():  # Training reads the rows again, and then says what it leaves out.
-                return digest_problems(stream_demonstrations(data, avoid=self._avoid if data.decontaminate else ()))
+                return digest_problems(
+                    stream_demonstrations(data, avoid=self.evaluation_problems if data.decontaminate else ())
+                )
 
         return self._once(read, "responses' digest", data.model_dump())
 
@@ -98,22 +119,34 @@ class Inputs:
         return self._cache[key]
 
 
-def _function_digests(settings: Any) -> Digests:
-    found = {
-        key: digest_functions(getattr(settings, key, None)) for key in FUNCTION_KEYS if key not in FUNCTION_PARAMETERS
-    }
-    return {key: " ".join(digests) for key, digests in found.items() if digests}
+def _name(stage: Stage | None) -> str:
+    return stage.name if stage else BASE
 
 
-def _algorithm_digests(stage: Stage) -> Digests:
-    """Check a user's advantage and objective, and digest them. A built-in one is known by its setting alone."""
-    digests = {}
+def _timeout(stage: Stage) -> float:
+    return stage.reward_timeout if isinstance(stage, GrpoStage) else TIMEOUT
+
+
+def _stage_functions(recipe: Recipe, stage: Stage) -> Digests:
+    """It also checks a user's advantage and objective. A built-in one is known by its setting alone."""
+    settings = {"reward": getattr(stage, "reward", None), "grader": recipe.grader_of(stage)}
     for key, parameters in FUNCTION_PARAMETERS.items():
         setting = getattr(stage, key, "")
         if callable(setting) or names_file(setting):
             UserFunction(setting, key, parameters)
-            digests[key] = digest_function(setting)
-    return digests
+            settings[key] = setting
+    return _digest_functions(settings)
+
+
+def _eval_functions(recipe: Recipe, stage: Stage | None) -> Digests:
+    settings, inherited = recipe.scored_as(stage)
+    return _digest_functions({"grader": settings.grader, "reward": settings.reward or inherited})
+
+
+def _digest_functions(settings: dict[str, Any]) -> Digests:
+    """For each setting, the digests of its functions, with spaces between them."""
+    named = {key: functions_of(setting) for key, setting in settings.items() if setting and setting != "math"}
+    return {key: " ".join(map(digest_function, functions)) for key, functions in named.items()}
 
 
 def _has_responses(stage: Stage) -> bool:

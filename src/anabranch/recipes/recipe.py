@@ -1,6 +1,6 @@
 """A recipe: a model, how it samples, the stages that train it, and how it is evaluated."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -11,8 +11,22 @@ from anabranch.data import Data
 from anabranch.distributed.settings import Sharding
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.settings import EvalSettings
+from anabranch.grading.functions import Function
+from anabranch.grading.rewards import main_function
+from anabranch.grading.verdicts import GraderSetting
 from anabranch.model.settings import Lora
-from anabranch.training.settings import STAGE_KINDS, AnyStage, GrpoStage, OfflineStage, Stage
+from anabranch.training.settings import (
+    FUNCTION_PARAMETERS,
+    STAGE_KINDS,
+    AnyStage,
+    GrpoStage,
+    OfflineStage,
+    SftStage,
+    Stage,
+)
+
+FUNCTION_KEYS = ("reward", "grader", *FUNCTION_PARAMETERS)
+"""The settings that may name a user's function."""
 
 
 class Scratch(Settings):
@@ -71,6 +85,8 @@ class Recipe(Settings):
     """Seeds sampling, the order of the data, and a model from scratch."""
     track: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
     """Also send the metrics to `tensorboard` or `wandb`. Each needs the extra of its name."""
+    grader: GraderSetting | None = None
+    """Decides what is correct: `math` (the default), `exact`, or `file.py:function`."""
     model: ModelSettings
     sampling: Decoding = Field(default_factory=Decoding)
     engine: EngineSettings = Field(default_factory=EngineSettings)
@@ -98,6 +114,8 @@ class Recipe(Settings):
                 raise ValueError(f"stage.{stage.name}: GRPO needs a temperature above 0")
             if isinstance(stage, GrpoStage) and stage.overlong_tokens > sampling.max_tokens:
                 raise ValueError(f"stage.{stage.name}: overlong_tokens cannot be more than max_tokens")
+            if stage.keep == "best" and not self.evaluation.data:
+                raise ValueError(f"stage.{stage.name}: keep = 'best' needs data to evaluate on, in [eval] or a holdout")
         return self
 
     def prompt_of(self, stage: Stage | None) -> Prompt:
@@ -119,15 +137,42 @@ class Recipe(Settings):
             prompt = prompt.replace(template="baseline") if prompt.template == "parallel" else prompt
         return prompt, sampling
 
+    def grader_of(self, stage: Stage) -> Function:
+        return stage.grader or self.grader or "math"
+
+    def scored_as(self, stage: Stage | None) -> tuple[EvalSettings, Function | None]:
+        """The settings of a stage's evaluation, with the grader that it inherits, and the reward that it inherits.
+
+        A stage that has no reward or grader takes the next one that a stage has, so that its scores can be compared.
+        """
+        grading = self._nearest(stage, lambda each: bool(each.grader) or not isinstance(each, SftStage))
+        inherited: dict[str, Any] = {"grader": self.grader or (grading and grading.grader)}
+        rewarding = self._nearest(stage, lambda each: isinstance(each, GrpoStage))
+        reward = None
+        if isinstance(rewarding, GrpoStage):
+            reward, inherited["reward_timeout"] = main_function(rewarding.reward), rewarding.reward_timeout
+        own = {key: value for key, value in self.eval.given().items() if value is not None}
+        return EvalSettings.parse(inherited | own), reward
+
+    def _nearest(self, stage: Stage | None, wanted: Callable[[Stage], bool]) -> Stage | None:
+        """The first wanted stage from this one on, or else the last before it."""
+        index = [each.name for each in self.stage].index(stage.name) if stage else 0
+        return next(filter(wanted, [*self.stage[index:], *reversed(self.stage[:index])]), None)
+
+    @property
+    def held_out(self) -> list[Data]:
+        """What the stages hold out of their data, unless `[eval]` already names it."""
+        named, found = self.eval.sources, list[Data]()
+        for stage in self.stage:
+            data = stage.source.replace(limit=self.eval.limit)
+            if data.holdout and not any(other.source == data.source and other.holdout for other in named + found):
+                found.append(data)
+        return found
+
     @property
     def evaluation(self) -> EvalSettings:
         """`eval`, with what the stages hold out of their data added."""
-        sources = self.eval.sources
-        for stage in self.stage:
-            held_out = stage.source.replace(limit=self.eval.limit)
-            if held_out.holdout and not any(data.source == held_out.source and data.holdout for data in sources):
-                sources.append(held_out)
-        return self.eval.replace(data=sources)
+        return self.eval.replace(data=self.eval.sources + self.held_out)
 
     def training_data(self, stage: Stage) -> Data:
         """A source that is held out anywhere in the recipe is held out from every stage."""

@@ -6,18 +6,18 @@ folder of version 0.1 has none, and takes those of the inputs that it is next ru
 """
 
 import re
-from typing import Any
 
 from anabranch.core.progress import log
 from anabranch.core.settings import INCIDENTAL_KEYS, differences
 from anabranch.errors import AnabranchError
-from anabranch.recipes.inputs import FUNCTION_KEYS, Digests, Inputs
-from anabranch.recipes.recipe import Recipe
+from anabranch.recipes.inputs import Inputs
+from anabranch.recipes.recipe import FUNCTION_KEYS, Recipe
 from anabranch.recipes.toml import resolved
 from anabranch.storage import checkpoints
-from anabranch.storage.run_folder import BASE, RunFolder
+from anabranch.storage.run_folder import BASE, RunFolder, evaluation_name
 from anabranch.training.settings import Stage
 
+_DIGEST = re.compile(r"[0-9a-f]{16}")
 _USERS_FUNCTION = re.compile(r"\.py:|<function ")
 
 
@@ -47,12 +47,20 @@ class Resume:
             self._refuse([f"base model ({key})" for key in differences(stored_model, inputs.model_digests())])
         stored = self._state.get("stages", {})
         # A file may hold a finished stage's function beside the one that crashed, and mending it changes both.
-        mendable = _function_files(stored.get(self._unfinished, {}))
+        crashed = stored.get(self._unfinished, {})
+        mendable = set().union(*(_files_in(crashed.get(key, "")) for key in FUNCTION_KEYS))
         for stage in self._recipe.stage:
             if stage.name in stored and self.is_trained(stage.name):
                 old, new = stored[stage.name], inputs.stage_digests(stage)
-                changed = [key for key in differences(old, new) if not _is_mended(key, old, mendable)]
-                self._refuse([f"stage.{stage.name}.{key} (its content has changed)" for key in changed])
+                for key in differences(old, new):
+                    own_files = _files_in(old.get(key, "")) if key in FUNCTION_KEYS else set()
+                    if not own_files or not own_files <= mendable:
+                        self._refuse([f"stage.{stage.name}.{key} (its content has changed)"])
+        prompts = inputs.evaluation_digests(None)["prompts"]
+        for row in self._folder.step_results():
+            digests = self._folder.noted("evaluations", evaluation_name(row["stage"], row["step"])) or {}
+            if digests.get("prompts", prompts) != prompts:
+                self._refuse(["eval.data (its problems have changed, and the models of earlier steps are gone)"])
 
     def check_tokenizer(self, learnt: str) -> None:
         """A model from scratch learns its tokenizer anew until its first stage ends, and a checkpoint must fit that."""
@@ -121,11 +129,13 @@ class Resume:
                 return False
             case ["stage", name, "steps" | "epochs"]:
                 return self.lengthened is not None and self.lengthened.name == name
+            case ["stage", name, "eval_every"]:
+                return self._begun[name].get("keep") != "best"
+            case ["grader"] | ["stage", _, "grader"] | ["eval", "grader" | "reward"]:
+                return "model" in self._state  # The digests then tell what was trained or scored with another.
             case ["stage", name, last] if last in FUNCTION_KEYS:
                 was_users = _USERS_FUNCTION.search(str(self._begun[name].get(last)))
                 return bool(was_users) and name == self._unfinished
-            case ["eval", last] if last in FUNCTION_KEYS:
-                return "model" in self._state  # The digests then tell which evaluations to score again.
             case parts:
                 return parts[0] in INCIDENTAL_KEYS or parts[-1] in INCIDENTAL_KEYS
 
@@ -154,22 +164,19 @@ def record_stage(folder: RunFolder, inputs: Inputs, stage: Stage) -> None:
     folder.update_state(stages=stored | {stage.name: new}, changes=changes)
 
 
-def record_evaluation(folder: RunFolder, inputs: Inputs, stage: Stage | None) -> None:
-    stored = folder.state().get("evaluations", {})
-    folder.update_state(evaluations=stored | {stage.name if stage else BASE: inputs.evaluation_digests(stage)})
+def record_evaluation(folder: RunFolder, inputs: Inputs, stage: Stage | None, step: int | None = None) -> None:
+    folder.note("evaluations", evaluation_name(stage.name if stage else BASE, step), inputs.evaluation_digests(stage))
 
 
-def is_evaluated(folder: RunFolder, inputs: Inputs, stage: Stage | None) -> bool:
+def is_evaluated(folder: RunFolder, inputs: Inputs, stage: Stage | None, step: int | None = None) -> bool:
     """Whether the run has the results of this stage, or of `base`, for the problems and functions as they are now."""
     name, current = stage.name if stage else BASE, inputs.evaluation_digests(stage)
-    return name in folder.results() and folder.state().get("evaluations", {}).get(name, current) == current
+    has_rows = any((row["stage"], row.get("step")) == (name, step) for row in folder.result_rows())
+    stored = folder.noted("evaluations", evaluation_name(name, step))
+    # Version 0.1 stored no digests. Since then, they are missing only where a run was killed before it stored them.
+    return has_rows and (stored == current or (stored is None and step is None))
 
 
-def _function_files(digests: Digests) -> set[str]:
-    """The digests of a stage's functions, without the names that they have in their files."""
-    return {each.partition(":")[0] for key in FUNCTION_KEYS for each in digests.get(key, "").split()}
-
-
-def _is_mended(key: str, old: dict[str, Any], mendable: set[str]) -> bool:
-    own = _function_files({key: old.get(key, "")})
-    return bool(own) and own <= mendable
+def _files_in(digests: str) -> set[str]:
+    """The digests of a setting's functions, without the names that they have in their files or the built-in ones."""
+    return {each.partition(":")[0] for each in digests.split() if _DIGEST.match(each)}

@@ -14,23 +14,24 @@ from anabranch.core.progress import log
 from anabranch.core.trace import Trace
 from anabranch.distributed import interrupts
 from anabranch.distributed.devices import choose_precision
-from anabranch.distributed.mesh import Mesh, joined
+from anabranch.distributed.mesh import joined
 from anabranch.evaluation.behaviour import path_disagreement
-from anabranch.evaluation.runner import Evaluator
 from anabranch.evaluation.scores import Score
-from anabranch.grading import Grader
+from anabranch.grading.functions import Function
 from anabranch.model import lora
 from anabranch.model.loading import load_for_training, read_defaults
 from anabranch.model.model import Model
 from anabranch.model.scratch import scratch_model
 from anabranch.recipes import resume, tracking
+from anabranch.recipes.callbacks import Callbacks
 from anabranch.recipes.inputs import Inputs
+from anabranch.recipes.monitor import RunMonitor, StageMonitor
 from anabranch.recipes.recipe import Recipe
 from anabranch.recipes.resume import Resume
 from anabranch.recipes.stages import Prepared, prepare
 from anabranch.recipes.toml import load_recipe, resolved
 from anabranch.storage import files
-from anabranch.storage.run_folder import BASE, RunFolder
+from anabranch.storage.run_folder import RunFolder
 from anabranch.training import memory
 from anabranch.training.loop import train
 from anabranch.training.rl.weight_sync import Samplers
@@ -53,27 +54,41 @@ class Run:
 
 
 def run(
-    recipe: str | Path | Mapping[str, Any], *, out: str | Path | None = None, changes: Mapping[str, Any] | None = None
+    recipe: str | Path | Mapping[str, Any],
+    *,
+    out: str | Path | None = None,
+    changes: Mapping[str, Any] | None = None,
+    callbacks: Sequence[Function] = (),
 ) -> Run:
     """Run a built-in recipe, a TOML file, or the same settings as a dict, which may hold functions and rows.
 
     `changes` maps dotted keys to values, as `--set` does. `out` defaults to `runs/` and the recipe's name. Under
     `torchrun`, every rank makes the same call. Ctrl-C and SIGTERM save the run, and then raise `KeyboardInterrupt`.
+
+    On the first rank, each of `callbacks` gets every new row of `metrics.jsonl` and of `results.json`, as a dict. It
+    may raise `StopStage`.
     """
     folder = RunFolder(Path(out or Path("runs", "run" if isinstance(recipe, Mapping) else Path(recipe).stem)))
-    return run_in(folder, complete_recipe(recipe, changes))
+    return run_in(folder, complete_recipe(recipe, changes), callbacks)
 
 
-def run_in(folder: RunFolder, recipe: Recipe, *, untrained: bool = False, cache: dict[str, Any] | None = None) -> Run:
+def run_in(
+    folder: RunFolder,
+    recipe: Recipe,
+    callbacks: Sequence[Function] = (),
+    *,
+    untrained: bool = False,
+    cache: dict[str, Any] | None = None,
+) -> Run:
     """With `untrained`, it stops after the first evaluation. `cache` is that of `Inputs`."""
     with interrupts.handled(), joined(recipe.model.device, recipe.sharding) as mesh:
         world = mesh.world
         if not world.first:
             log.setLevel(logging.ERROR)  # They would only repeat the first.
         world.on_first(lambda: bool(Resume(folder, recipe)))  # A changed setting need not wait for the data to load.
-        inputs = Inputs(recipe, cache)
+        listening, inputs = Callbacks(callbacks), Inputs(recipe, cache)
         with world.locked(folder.path), closing(tracking.Trackers()) as trackers:
-            runner = _Runner(recipe, inputs, folder, mesh, trackers)
+            runner = _Runner(RunMonitor(recipe, inputs, folder, mesh, trackers, listening))
             try:
                 runner.run(untrained)
             except interrupts.Stopped as stop:
@@ -111,15 +126,13 @@ def complete_recipe(recipe: str | Path | Mapping[str, Any], changes: Mapping[str
 class _Runner:
     """Every rank goes through the same motions. Only the first writes, apart from shards and samples."""
 
-    def __init__(
-        self, recipe: Recipe, inputs: Inputs, folder: RunFolder, mesh: Mesh, trackers: tracking.Trackers
-    ) -> None:
-        self._recipe = recipe
-        self._inputs = inputs
-        self._folder = folder
-        self._mesh = mesh
+    def __init__(self, monitor: RunMonitor) -> None:
+        self._monitor = monitor
+        self._recipe = recipe = monitor.recipe
+        self._inputs = monitor.inputs
+        self._folder = folder = monitor.folder
+        self._mesh = mesh = monitor.mesh
         self._on_first = mesh.world.on_first
-        self._trackers = trackers
         self._trained: list[str] = []
         """The names of the stages whose models are stored."""
         remember = partial(folder.remember_engine, ranks=mesh.world.size)
@@ -135,12 +148,13 @@ class _Runner:
         prepared = prepare(recipe, self._inputs, waiting, model.tokenizer, model.context, folder.path)
         learnt = None if recipe.model.name or trained else model.identity()["tokenizer"]
         self._on_first(lambda: self._begin(learnt))
-        if outdated := [stage for stage in earlier if self._lacks_evaluation(stage)]:
+        self._monitor.rescore_steps()
+        if outdated := [stage for stage in earlier if self._monitor.lacks_evaluation(stage)]:
             del model  # Only one model may fit in memory.
             for stage in outdated:
                 self._evaluate(self._load(stage), stage)
             model = self._load(current)
-        if self._lacks_evaluation(current):
+        if self._monitor.lacks_evaluation(current):
             self._evaluate(model, current)
         elif not waiting:
             self.report()
@@ -152,7 +166,7 @@ class _Runner:
             else:
                 model.add_tags(tags)
             self._train(model, stage, prepared.pop(stage.name))
-            if self._lacks_evaluation(stage):
+            if self._monitor.lacks_evaluation(stage):
                 self._evaluate(model, stage)
             current = stage
 
@@ -185,7 +199,7 @@ class _Runner:
         self._resume.record_inputs(self._inputs)
         if learnt_tokenizer:
             folder.update_state(tokenizer=learnt_tokenizer)
-        self._trackers.open(self._recipe, folder)
+        self._monitor.trackers.open(self._recipe, folder)
         if trained:
             log.info(f"Resuming {folder.path} after stage {trained[-1]}.")
             if not folder.is_published(trained[-1]):
@@ -217,32 +231,15 @@ class _Runner:
         model.prompt, model.sampling = self._recipe.prompt_of(stage), self._recipe.sampling_of(stage)
         self._on_first(lambda: resume.record_stage(folder, self._inputs, stage))
         advice = f"To hold the model and its optimiser, {memory.TO_HOLD_THE_MODEL}."
-        with Grader() as grader, memory.advising(f"starting stage {stage.name}", advice):
-            trainer = prepared.trainer(model, self._samplers(), grader, folder)
-            train(trainer, stage, folder, lambda row: self._trackers.add(stage.name, row["step"], row))
+        samplers = self._samplers()
+        with self._inputs.graders[stage.name] as grader, memory.advising(f"starting stage {stage.name}", advice):
+            trainer = prepared.trainer(model, samplers, grader, folder)
+            train(trainer, stage, folder, StageMonitor(self._monitor, stage, model, samplers))
         model.save(folder.stage_model(stage.name))
         self._trained.append(stage.name)
         self._on_first(lambda: folder.publish(self._trained))
         self.report()
 
-    def _lacks_evaluation(self, stage: Stage | None) -> bool:
-        inputs = self._inputs
-        return bool(inputs.benchmarks) and not self._on_first(lambda: resume.is_evaluated(self._folder, inputs, stage))
-
     def _evaluate(self, model: Model, stage: Stage | None) -> None:
-        recipe, folder = self._recipe, self._folder
-        name = stage.name if stage else BASE
-        prompt, sampling = recipe.evaluated_as(stage, model.tokenizer.grammar)
-        with self._samplers().on(model) as (sampled, sampler):
-            evaluator = Evaluator(sampled, self._inputs.benchmarks, recipe.eval, prompt, sampling)
-            self._on_first(partial(folder.evaluation(name).claim, evaluator.identity, replace=True))
-            scores = evaluator.run(sampler, folder.evaluation(name), f"eval {name}", self._mesh).scores
-
-        def record() -> None:
-            folder.set_results(name, [score.to_row() for score in scores])
-            resume.record_evaluation(folder, self._inputs, stage)
-            figures = {f"{score.data}/{key}": value for score in scores for key, value in score.to_row().items()}
-            self._trackers.add("evaluation", sum(folder.steps_logged().values()), figures)
-
-        self._on_first(record)
+        self._monitor.evaluate(model, self._samplers(), stage)
         self.report()

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from anabranch.core.grammar import tags_for
 from anabranch.core.problem import Problem
+from anabranch.core.progress import log
 from anabranch.core.settings import Prompt, Sampling
 from anabranch.engine.request import check_context, check_sampling
 from anabranch.errors import AnabranchError
-from anabranch.grading import Grader
+from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.model import Model
 from anabranch.recipes.collect import collect
 from anabranch.recipes.inputs import Inputs
@@ -28,6 +29,8 @@ from anabranch.training.settings import AnyStage, GrpoStage, SftStage
 from anabranch.training.sft import Sft, packs_of
 from anabranch.training.step import Trainer
 
+_MANY_EPOCHS = 20
+
 
 class Size(NamedTuple):
     """How much work a stage or an evaluation is, in as far as that is known before it runs."""
@@ -40,22 +43,30 @@ class Size(NamedTuple):
     """Most tokens in one update."""
     longest_sampled: int = 0
     """Most tokens that the sampler must hold for one response, and 0 where nothing is sampled."""
+    units: int | None = None
+    """How many of the things that `batch` counts the data has, where that is known."""
 
 
 class Prepared(NamedTuple):
     size: Size
-    trainer: Callable[[Model, Samplers, Grader, RunFolder], Trainer]
+    trainer: Callable[[Model, Samplers, TraceGrader, RunFolder], Trainer]
 
 
 def prepare(
-    recipe: Recipe, inputs: Inputs, stages: Sequence[AnyStage], tokenizer: Tokenizer, context: int, spools: Path | None
+    recipe: Recipe,
+    inputs: Inputs,
+    stages: Sequence[AnyStage],
+    tokenizer: Tokenizer,
+    context: int,
+    scratch_folder: Path | None,
 ) -> dict[str, Prepared]:
     """Read each stage's data as it will be when the stage comes, so that no fault waits for hours to show."""
     prepared, checked = {}, set()
     for stage in stages:
         if not tokenizer.grammar.has(tags := tags_for(recipe.sampling_of(stage))):
             tokenizer = tokenizer.with_tags(tags)
-        prepared[stage.name] = _prepare(stage, recipe, inputs, tokenizer, context, spools)
+        prepared[stage.name] = _prepare(stage, recipe, inputs, tokenizer, context, scratch_folder)
+        _warn_of_size(stage, prepared[stage.name].size, bool(inputs.benchmarks))
         prompt, sampling = recipe.evaluated_as(stage, tokenizer.grammar)
         if inputs.benchmarks and (case := repr((prompt, sampling))) not in checked:
             checked.add(case)
@@ -78,7 +89,7 @@ def longest_sampled(
 
 
 def _prepare(
-    stage: AnyStage, recipe: Recipe, inputs: Inputs, tokenizer: Tokenizer, context: int, spools: Path | None
+    stage: AnyStage, recipe: Recipe, inputs: Inputs, tokenizer: Tokenizer, context: int, scratch_folder: Path | None
 ) -> Prepared:
     prompt, sampling = recipe.prompt_of(stage), recipe.sampling_of(stage)
     if isinstance(stage, GrpoStage):
@@ -90,17 +101,18 @@ def _prepare(
         longest, steps = longest_prompt + sampling.max_tokens, stage.total_steps(len(prompts))
         if stage.teacher:
             check_teacher(stage.teacher, tokenizer, sampling, longest)
-        size = Size(len(prompts), steps, longest, tokens // stage.mini_batches, longest)
+        size = Size(len(prompts), steps, longest, tokens // stage.mini_batches, longest, len(prompts))
         return Prepared(size, lambda model, samplers, grader, _: Grpo(model, stage, prompts, samplers, grader))
 
     pack_tokens = stage.pack_tokens if isinstance(stage, SftStage) else None
     max_length = min(filter(None, [context, stage.max_length, pack_tokens]))
-    corpus = Corpus(stage.name, tokenizer, prompt, sampling, max_length, spools)
+    corpus = Corpus(stage.name, tokenizer, prompt, sampling, max_length, scratch_folder)
 
-    def size_of(spool: TokenizedDataset) -> Size:
-        longest = max(entry.tokens for entry in spool.entries)
-        packs = packs_of(spool, pack_tokens, f"{recipe.seed} {stage.name}")
-        return Size(len(spool.entries), stage.total_steps(len(packs)), longest, stage.batch * (pack_tokens or longest))
+    def size_of(dataset: TokenizedDataset) -> Size:
+        longest = max(entry.tokens for entry in dataset.entries)
+        packs = packs_of(dataset, pack_tokens, f"{recipe.seed} {stage.name}")
+        steps, tokens = stage.total_steps(len(packs)), stage.batch * (pack_tokens or longest)
+        return Size(len(dataset.entries), steps, longest, tokens, units=len(packs))
 
     if isinstance(stage, SftStage):
         demonstrations = corpus.demonstrations(inputs.rows(stage))
@@ -116,8 +128,26 @@ def _prepare(
     kept = min(longest, max_length)
     return Prepared(
         Size(len(problems), stage.steps, kept, stage.batch * kept, longest),
-        lambda model, samplers, _, folder: train(model, stage, read(collect(stage, problems, model, samplers, folder))),
+        lambda model, *tools: train(model, stage, read(collect(stage, problems, model, *tools))),
     )
+
+
+def _warn_of_size(stage: AnyStage, size: Size, has_benchmarks: bool) -> None:
+    if size.units and stage.batch > size.units:
+        log.warning(
+            f"Stage {stage.name} has a batch of {stage.batch}, which is larger than its data of {size.units}, so every "
+            "step holds some of it more than once. Lower batch, or add data."
+        )
+    epochs = size.steps * stage.batch / size.units if size.steps and size.units else 0
+    if epochs > _MANY_EPOCHS:
+        log.warning(
+            f"Stage {stage.name} makes {epochs:.0f} epochs over its {size.rows:,} rows, and may learn them by heart. "
+            "Lower steps or batch, or add data."
+        )
+    if stage.eval_every and not has_benchmarks:
+        log.warning(f"Stage {stage.name} has eval_every, but there is no [eval] data or holdout to evaluate on.")
+    elif stage.eval_every and size.steps and stage.eval_every > size.steps:
+        log.warning(f"Stage {stage.name} ends after {size.steps} steps, before eval_every = {stage.eval_every}.")
 
 
 def _check_join(recipe: Recipe, tokenizer: Tokenizer, sampling: Sampling) -> None:

@@ -11,7 +11,8 @@ from anabranch.core.settings import Decoding, Prompt, Settings, read_template, s
 from anabranch.data import Data
 from anabranch.data.sources import split_path
 from anabranch.errors import AnabranchError
-from anabranch.recipes.recipe import Recipe
+from anabranch.grading.functions import names_file
+from anabranch.recipes.recipe import FUNCTION_KEYS, Recipe
 from anabranch.storage.files import read_toml
 
 # The key that a plain string stands for, in settings that are either a string or a table.
@@ -133,7 +134,7 @@ def _anchored(value: Any, folders: Sequence[Path], key: str = "") -> Any:
         return read_template(value, *folders)
     if key in (".model.name", ".stage.verify.judge", ".stage.teacher"):
         return _existing(value, folders)
-    if name in ("reward", "advantage", "objective") and ".py:" in value:
+    if name in FUNCTION_KEYS and names_file(value):
         file, _, function = value.rpartition(":")
         return f"{_existing(file, folders)}:{function}"
     return value

@@ -1,6 +1,8 @@
 """Which checkpoints a stage has, and which are kept. Each is a folder that is named after its step."""
 
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from anabranch.errors import AnabranchError
@@ -24,6 +26,14 @@ def best_step(folder: Path) -> int | None:
         except (AnabranchError, OSError, KeyError, TypeError):
             continue
     return max(reversed(scores), key=scores.__getitem__, default=None)
+
+
+def set_scores(folder: Path, scores: Mapping[int, float]) -> None:
+    """Replace the checkpoints' scores. One whose step is not among `scores` can then not be the best."""
+    for step in steps_in(folder):
+        path = folder / str(step) / CHECKPOINT_FILE
+        with suppress(AnabranchError, OSError):  # A damaged checkpoint is dealt with when it is loaded.
+            files.write_json(path, files.read_json(path) | {"score": scores.get(step)})
 
 
 def prune(folder: Path, keep: int) -> None:

@@ -1,7 +1,8 @@
 """An evaluation's folder: its traces, its scores, and the identity of what made them."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,16 @@ class EvaluationFolder:
             identity.check(self.header(), f"{self.path} holds an evaluation", "Use a new folder.")
         elif self.traces.path.exists() or self._results.exists() or self._unscored.path.exists():
             raise AnabranchError(f"{self.path} holds results that are not an evaluation's. Use a new folder.")
-        files.write_json(self._header, {"version": VERSION, **identity.values})
+        stored = self.header() if self.exists() else {}
+        files.write_json(self._header, {"version": VERSION, **stored, **identity.values})
+
+    def copy_from(self, other: "EvaluationFolder") -> None:
+        """Start with the traces of another evaluation. `claim` then tells whether they are this one's too."""
+        if other.exists() and not self.path.exists():
+            with files.atomic(self.path) as temporary:
+                temporary.mkdir()
+                for file in (other._header, other.traces.path):
+                    shutil.copy(file, temporary)
 
     def recover(self) -> Iterator[dict[str, Any]]:
         """Every trace that was ever sampled here, scored or not."""
@@ -60,10 +70,14 @@ class EvaluationFolder:
         self,
         results: list[dict[str, Any]],
         scored: Iterable[Mapping[str, Any]],
-        unscored: list[dict[str, Any]],
+        unscored: Sequence[dict[str, Any]],
+        grader: str,
     ) -> None:
         """Store the scores with exactly their traces. The other traces are set aside for a later call."""
         self._results.unlink(missing_ok=True)
+        graded_by = {} if grader == "math" else {"grader": grader}
+        made_by = {key: value for key, value in self.header().items() if key != "grader"}
+        files.write_json(self._header, {"version": VERSION, **made_by, **graded_by})
         if unscored:  # Until the scored rows are written, some of them may exist only in that file.
             files.write_lines(self._unscored.path, [*self._unscored, *unscored])
         files.write_lines(self.traces.path, scored)

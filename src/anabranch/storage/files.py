@@ -1,13 +1,12 @@
-"""Writes that survive being killed: whole files appear at once, and logs lose at most their last line."""
+"""Reading and writing files. A file or folder appears whole or not at all, even if the process is killed."""
 
-import glob
 import json
 import os
 import re
 import shutil
 import tomllib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +37,6 @@ def temporary(path: Path) -> Iterator[Path]:
 
 def temporary_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{os.getpid()}.tmp")
-
-
-draft_of = temporary_name
 
 
 def remove(folder: Path) -> None:
@@ -131,26 +127,10 @@ def check_writable(path: Path) -> None:
         raise AnabranchError(f"The folder {path.parent} is not writable.")
 
 
-def check_output(out: Path, *sources: object) -> None:
-    """Refuse to write JSON Lines under another format's suffix, or over what they are made from."""
-    if out.suffix.lower() in (".csv", ".tsv", ".parquet", ".arrow", ".gz"):
-        raise AnabranchError(f"{out} would hold plain JSON Lines. Give it the suffix .jsonl.")
-    if any(isinstance(source, str) and out.resolve() == Path(source).resolve() for source in sources):
-        raise AnabranchError(f"{out} is the source, and would lose rows or columns. Name another file.")
-    check_writable(out)
-
-
 def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     """Write a whole JSON Lines file."""
     check_writable(path)
     with atomic(path) as unfinished, unfinished.open("wb") as file:
-        file.writelines(map(encode_line, rows))
-
-
-def append_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    """Add to a JSON Lines log. Call `recover_lines` first on a log that an earlier process left."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab") as file:
         file.writelines(map(encode_line, rows))
 
 
@@ -163,44 +143,6 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
             except ValueError as error:
                 if line.endswith(b"\n"):
                     raise AnabranchError(f"{path}, line {number}, is not valid JSON: {error}") from None
-
-
-def recover_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """Cut a torn last line off a log so that appending can go on, and yield its rows. A missing log has none."""
-    if not path.exists():
-        return iter(())
-    with path.open("r+b") as file:
-        file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
-    return read_lines(path)
-
-
-def part_of(log: Path, writer: int) -> Path:
-    """Where one of several processes appends. The first has the log itself."""
-    return log.with_name(f".{log.name}.{writer}.part") if writer else log
-
-
-def parts_of(log: Path) -> list[Path]:
-    """The other writers' parts that are not merged yet."""
-    return sorted(log.parent.glob(f".{glob.escape(log.name)}.*.part"))
-
-
-def merge_parts(log: Path, key: Callable[[dict[str, Any]], Any]) -> None:
-    """Leave one log, in the order of the rows' keys and with each key once. Only the keys are held in memory."""
-    parts, places = parts_of(log), {}
-    with ExitStack() as stack:
-        for path in filter(Path.exists, [log, *parts]):
-            rows, file, offset = recover_lines(path), stack.enter_context(path.open("rb")), 0
-            for row, line in zip(rows, file, strict=True):
-                places[key(row)] = file, offset, len(line)
-                offset += len(line)
-        if not parts and list(places) == sorted(places):
-            return
-        with atomic(log) as unfinished, unfinished.open("wb") as merged:
-            for file, offset, size in map(places.__getitem__, sorted(places)):
-                file.seek(offset)
-                merged.write(file.read(size))
-    for path in parts:
-        path.unlink()
 
 
 def encode_line(row: Mapping[str, Any]) -> bytes:

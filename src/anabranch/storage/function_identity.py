@@ -23,7 +23,7 @@ from typing import Any
 from anabranch.storage.identity import digest
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, Enum, Decimal, Fraction, PurePath)
-_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), Path(__file__).parents[1])
+_LIBRARY_FOLDERS = (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1])
 
 
 def digest_file(path: Path) -> str:

@@ -25,6 +25,7 @@ MODEL_FILES = re.compile(
     r"|(tokenizer|special_tokens_map|added_tokens|vocab)\.json|tokenizer\.model|merges\.txt|chat_template\.jinja"
 )
 _OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".arrow", ".feather", ".gz")
+_DEMONSTRATION_COLUMNS = ["version", "id", "problem", "answer", "response"]
 _OF_A_RUN = ("metrics.jsonl", "evals", "rollouts", "offline")
 _PAGE_MARK = b"""content="default-src 'none'; img-src data:; style-src 'unsafe-inline'; base-uri 'none'; form-action"""
 
@@ -44,7 +45,12 @@ def _is_trace(row: dict[str, Any]) -> bool:
 
 def _is_problem(row: dict[str, Any]) -> bool:
     columns = list(row)
-    return columns[:3] == ["id", "problem", "answer"] and set(columns[3:]) <= {"response", "data_source", "messages"}
+    return columns[:3] == ["id", "problem", "answer"] and set(columns[3:]) <= {
+        "response",
+        "data_source",
+        "messages",
+        "extra",
+    }
 
 
 def _is_graded(row: dict[str, Any]) -> bool:
@@ -52,7 +58,9 @@ def _is_graded(row: dict[str, Any]) -> bool:
 
 
 PROBLEMS = FileKind("converted or selected problems", _is_problem)
-DEMONSTRATIONS = FileKind("demonstrations", lambda row: list(row) == ["version", "id", "problem", "answer", "response"])
+DEMONSTRATIONS = FileKind(
+    "demonstrations", lambda row: list(row)[:5] == _DEMONSTRATION_COLUMNS and set(list(row)[5:]) <= {"extra"}
+)
 TRACES = FileKind("traces from `generate`", lambda row: _is_trace(row) and list(row)[-1] == "critical_tokens")
 SAMPLES = FileKind("samples from `offline sample`", lambda row: _is_trace(row) and "origin" in row)
 GRADED = FileKind("graded responses", _is_graded, keeps_rows=True)

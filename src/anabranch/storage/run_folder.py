@@ -1,6 +1,7 @@
 """A run's folder: what is stored where. Everything that reads or writes a run goes through it."""
 
 import filecmp
+import math
 import os
 import shutil
 from collections.abc import Callable, Sequence
@@ -19,6 +20,10 @@ VERSION = 1
 BASE = "base"
 """What results call the model before any stage."""
 _LOG_SUFFIXES = (".log", ".out", ".err")  # A shell or a job scheduler may have made these for this very run.
+
+
+def evaluation_name(stage: str, step: int | None) -> str:
+    return stage if step is None else f"{stage}.{step:06}"
 
 
 class RunFolder:
@@ -40,8 +45,9 @@ class RunFolder:
     def checkpoints(self, stage: str) -> Path:
         return self.path / "checkpoints" / stage
 
-    def evaluation(self, stage: str) -> EvaluationFolder:
-        return EvaluationFolder(self.path / "evals" / stage)
+    def evaluation(self, stage: str, step: int | None = None) -> EvaluationFolder:
+        """The evaluation that was made after a step of a stage, or else at its end."""
+        return EvaluationFolder(self.path / "evals" / evaluation_name(stage, step))
 
     def rollouts(self, stage: str) -> dict[int, Path]:
         """The file of each step that kept some traces, in order."""
@@ -99,6 +105,18 @@ class RunFolder:
     def update_state(self, **values: Any) -> None:
         files.write_json(self._state, self.state() | values)
 
+    def noted(self, key: str, name: str) -> Any:
+        """What `run.json` holds under a key for one stage or evaluation, or None."""
+        return self.state().get(key, {}).get(name)
+
+    def note(self, key: str, name: str, value: Any) -> None:
+        """Store a value under a key for one stage or evaluation. None removes it."""
+        notes = self.state().get(key, {})
+        if notes.get(name) != value:
+            self.update_state(
+                **{key: {each: kept for each, kept in (notes | {name: value}).items() if kept is not None}}
+            )
+
     def remember(self, key: str, value: str) -> str:
         """The first value that the run was given for the key."""
         if key not in self.state():
@@ -118,12 +136,18 @@ class RunFolder:
             files.write_lines(path, (trace.to_row() for trace in rollouts))
         self.metrics.append(row)
 
-    def set_results(self, stage: str, rows: Sequence[dict[str, Any]]) -> None:
-        """Store an evaluation's rows, in place of any that it had. The file stays in the order of training."""
+    def set_results(self, stage: str, rows: Sequence[dict[str, Any]], step: int | None = None) -> list[dict[str, Any]]:
+        """Store an evaluation's rows in place of any that it had, and return them as stored.
+
+        The file stays in the order of training.
+        """
         names = [BASE, *(each["name"] for each in self.recipe()["stage"])]
-        others = [row for row in self.result_rows() if row["stage"] != stage]
-        own = [{"stage": stage, **row} for row in rows]
-        files.write_json(self._results, sorted(others + own, key=lambda row: names.index(row["stage"])))
+        place = {"stage": stage} if step is None else {"stage": stage, "step": step}
+        own = [place | row for row in rows]
+        others = [row for row in self.result_rows() if (row["stage"], row.get("step")) != (stage, step)]
+        in_order = sorted(others + own, key=lambda row: (names.index(row["stage"]), row.get("step", math.inf)))
+        files.write_json(self._results, in_order)
+        return own
 
     def rewind(self, stage: str, step: int) -> list[dict[str, Any]]:
         """Forget what was logged after the checkpoint that training goes on from. Return the stage's other rows."""
@@ -133,13 +157,20 @@ class RunFolder:
 
         kept = list(filter(survives, self.metrics.recover()))
         files.write_lines(self.metrics.path, kept)
+        files.write_json(self._results, [row for row in self.result_rows() if "step" not in row or survives(row)])
         for later, path in self.rollouts(stage).items():
             if later > step:
                 path.unlink()
+        for path in self._step_evaluations(stage):
+            if int(path.suffix[1:]) > step:
+                EvaluationFolder(path).remove()
+        if (self.noted("stopped", stage) or 0) > step:
+            self.note("stopped", stage, None)
         return [row for row in kept if row["stage"] == stage]
 
     def reopen(self, stage: str) -> None:
         """Take back a finished stage's model and evaluation, so that it can go on from its last checkpoint."""
+        self.note("stopped", stage, None)
         self.set_results(stage, [])
         self.evaluation(stage).remove()
         outputs.remove_own(self.stage_model(stage), outputs.MODEL_FILES)
@@ -184,18 +215,22 @@ class RunFolder:
         """Start as a copy of another run's first stages, and of its first evaluations."""
         state = other.state()
         state.pop("wandb", None)  # It names the run itself.
-        for key, names in (("stages", stages), ("evaluations", evaluations)):
-            state[key] = {name: digests for name, digests in state.get(key, {}).items() if name in names}
+        for key, names in {"stages": stages, "stopped": stages, "kept": stages, "evaluations": evaluations}.items():
+            state[key] = {name: value for name, value in state.get(key, {}).items() if name.partition(".")[0] in names}
         state["changes"] = [change for change in state.get("changes", []) if change["stage"] in stages]
         files.write_json(self._state, state)
         files.write_lines(self.metrics.path, (row for row in other.metrics if row["stage"] in stages))
         files.write_json(self._results, [row for row in other.result_rows() if row["stage"] in evaluations])
         places = [f"{kind}/{name}" for kind in ("stages", "rollouts") for name in stages]
         places += [f"evals/{name}" for name in evaluations]
+        places += [f"evals/{path.name}" for name in evaluations for path in other._step_evaluations(name)]
         places += [f"checkpoints/{name}" for name in stages[-1:]]
         for place in places:
             if (other.path / place).exists():
                 shutil.copytree(other.path / place, self.path / place, copy_function=_link_weights)
+
+    def _step_evaluations(self, stage: str) -> list[Path]:
+        return [path for path in self.path.glob(f"evals/{stage}.*") if path.suffix[1:].isdecimal()]
 
 
 def _link_weights(source: str, target: str) -> None:

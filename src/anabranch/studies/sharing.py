@@ -13,7 +13,7 @@ from anabranch.storage import files
 from anabranch.storage.outputs import DEFAULTS_FILE
 from anabranch.storage.run_folder import RunFolder
 from anabranch.studies.study import Arm
-from anabranch.training.settings import Stage
+from anabranch.training.settings import SftStage, Stage
 
 _ABOUT_BLOCKS = {"join", "fork", "paths", "plan", "max_blocks"}
 """They make no difference to a model without tags, so arms with different joins share its training."""
@@ -85,9 +85,12 @@ def _causes(trial: Trial) -> tuple[list[Any], list[Any]]:
         sampling = recipe.sampling_of(stage)
         untagged = untagged and (stage is None or sampling.fork == "never")
         asked = recipe.prompt_of(stage), sampling.model_dump(exclude=_ABOUT_BLOCKS if untagged else set())
-        scoring.append((recipe.evaluation.model_dump(), overrides, asked))
+        # An inherited reward is left out, since a run scores the traces that it adopts again under its own.
+        scoring.append((recipe.evaluation.model_dump(), overrides, asked, recipe.scored_as(stage)[0].grader))
         if stage:
-            training.append((_essence(stage, "prompt", "sampling"), reading(recipe.training_data(stage)), asked))
+            own = _essence(stage, "prompt", "sampling"), reading(recipe.training_data(stage)), asked
+            grader = None if isinstance(stage, SftStage) else recipe.grader_of(stage)
+            training.append((own, grader, (scoring[-1], recipe.scored_as(stage)) if stage.keep == "best" else None))
     return training, scoring
 
 

@@ -14,6 +14,7 @@ from anabranch.distributed.ranks import Ranks
 from anabranch.errors import AnabranchError, check_version
 from anabranch.model.sources import checkpoint_errors
 from anabranch.storage import files
+from anabranch.storage.checkpoints import steps_in
 from anabranch.storage.outputs import CHECKPOINT_FILE
 from anabranch.training.learner import Learner
 
@@ -25,30 +26,6 @@ class _Damaged(AnabranchError):
     """The checkpoint cannot be loaded, but an earlier one may be."""
 
 
-def steps_in(folder: Path) -> list[int]:
-    """The steps that have a checkpoint, oldest first."""
-    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdigit())
-
-
-def best_step(folder: Path) -> int | None:
-    """The checkpoint with the highest score, and of equals the latest."""
-    scores = {}
-    for step in steps_in(folder):
-        try:
-            scores[step] = float(files.read_json(folder / str(step) / CHECKPOINT_FILE)["score"])
-        except (AnabranchError, OSError, KeyError, TypeError):
-            continue
-    return max(reversed(scores), key=scores.__getitem__, default=None)
-
-
-def prune(folder: Path, keep: int) -> None:
-    """Leave the last `keep` and the best."""
-    steps, best = steps_in(folder), best_step(folder)
-    for step in steps[: max(len(steps) - keep, 0)]:
-        if step != best:
-            files.remove(folder / str(step))
-
-
 def save(folder: Path, step: int, learner: Learner, score: float | None) -> None:
     """The checkpoint gets its name only once every rank's files are on the disk. A higher `score` is better."""
     from torch.distributed import checkpoint  # Slow to import, and only training needs it.
@@ -56,21 +33,21 @@ def save(folder: Path, step: int, learner: Learner, score: float | None) -> None
     model = learner.model
     ranks = model.mesh.world
     path = folder / str(step)
-    draft = ranks.on_first(lambda: files.draft_of(path))
+    unfinished = ranks.on_first(lambda: files.temporary_name(path))
     try:
         with checkpoint_errors("writing failed"):
-            checkpoint.save(learner.state(), checkpoint_id=draft, no_dist=model.shards is None)
-        model.describe(draft)
-        names = ranks.on_first(lambda: sorted(file.name for file in draft.iterdir()))
-        shares = ranks.together(lambda: _checksums(draft, names[ranks.rank :: ranks.size]))
+            checkpoint.save(learner.state(), checkpoint_id=unfinished, no_dist=model.shards is None)
+        model.describe(unfinished)
+        names = ranks.on_first(lambda: sorted(file.name for file in unfinished.iterdir()))
+        shares = ranks.together(lambda: _checksums(unfinished, names[ranks.rank :: ranks.size]))
         checksums = dict(sorted(item for share in shares for item in share.items()))
         manifest = {"version": VERSION, "step": step, "score": score, "ranks": ranks.size, "files": checksums}
-        ranks.on_first(lambda: _publish(draft, path, manifest))
+        ranks.on_first(lambda: _publish(unfinished, path, manifest))
     except (AnabranchError, OSError) as error:
         raise AnabranchError(_why_unsaved(folder, step, error)) from None
     finally:
         if ranks.first:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(unfinished, ignore_errors=True)
 
 
 def restore(folder: Path, learner: Learner) -> int:
@@ -79,7 +56,7 @@ def restore(folder: Path, learner: Learner) -> int:
     damaged: list[Path] = []
     for step in reversed(ranks.on_first(lambda: steps_in(folder))):
         try:
-            _load(folder / str(step), learner)
+            load(folder / str(step), learner)
         except _Damaged as fault:
             log.warning(f"{fault} The run falls back to the one before it, if there is one.")
             damaged.append(folder / str(step))
@@ -91,14 +68,14 @@ def restore(folder: Path, learner: Learner) -> int:
     return 0
 
 
-def _publish(draft: Path, path: Path, manifest: dict[str, Any]) -> None:
-    files.write_json(draft / CHECKPOINT_FILE, manifest)
-    files.sync(draft)
+def _publish(unfinished: Path, path: Path, manifest: dict[str, Any]) -> None:
+    files.write_json(unfinished / CHECKPOINT_FILE, manifest)
+    files.sync(unfinished)
     files.remove(path)
-    files.sync(draft.replace(path))
+    files.sync(unfinished.replace(path))
 
 
-def _load(path: Path, learner: Learner) -> None:
+def load(path: Path, learner: Learner) -> None:
     from torch.distributed import checkpoint
 
     state = learner.state()

@@ -1,69 +1,74 @@
 """A stage's steps, from its last checkpoint to its end."""
 
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from anabranch.core import progress
-from anabranch.core.trace import Trace
 from anabranch.distributed import interrupts
 from anabranch.errors import AnabranchError
-from anabranch.evaluation.behaviour import mean
-from anabranch.storage import files
-from anabranch.storage.checkpoints import prune
 from anabranch.storage.run_folder import RunFolder
-from anabranch.training import checkpoints, memory
+from anabranch.training import memory
 from anabranch.training.settings import Stage
-from anabranch.training.step import BeforeUpdate, Trainer
+from anabranch.training.stage_checkpoints import StageCheckpoints
+from anabranch.training.step import BeforeUpdate, StepResult, Trainer
 
 _SHOWN = ("reward", "accuracy", "parallel_ratio", "g_positive", "g_negative")
 
 
-def train(trainer: Trainer, stage: Stage, folder: RunFolder, on_row: Callable[[dict[str, Any]], None]) -> None:
-    learner, saves = trainer.learner, folder.checkpoints(stage.name)
-    ranks = learner.model.mesh.world
-    if saved := checkpoints.restore(saves, learner):
-        progress.log.info(f"Resuming stage {stage.name} after step {saved}.")
-    rows = ranks.on_first(lambda: folder.rewind(stage.name, saved))
+class Monitor(Protocol):
+    """What a run does between the steps of a stage. Every rank makes the same calls."""
 
-    def save(step: int) -> None:
-        nonlocal saved
-        if step > saved:
-            ranks.on_first(lambda: files.sync(folder.metrics.path))  # A checkpoint must not outlive its rows.
-            checkpoints.save(saves, step, learner, _score(rows[-stage.save_every :]))
-            ranks.on_first(lambda: prune(saves, stage.keep_checkpoints))
-            saved = step
+    def on_row(self, row: dict[str, Any]) -> None:
+        """Pass on a step's row, which has been logged."""
 
-    def record(row: dict[str, Any], rollouts: Sequence[Trace]) -> None:
-        rows.append(row)
-        ranks.on_first(lambda: folder.log_step(row, rollouts))
-        on_row(row)
+    def evaluate_if_due(self, step: int) -> None: ...
 
-    with interrupts.deferred(), progress.bar(stage.name, learner.steps, saved) as advance:
-        for step in range(saved + 1, learner.steps + 1):
-            started = time.perf_counter()
-            try:
-                with memory.advising(f"training stage {stage.name}", _advice(stage)):
-                    report = trainer.step(step)
-            except interrupts.Stopped:
-                save(step - 1)
-                raise
-            except BeforeUpdate as error:
-                save(step - 1)
-                raise AnabranchError(f"{error} The run is saved; running it again goes on from step {step}.") from error
-            times = {f"time_{name}": each for name, each in report.times.items()}
-            times["time_step"] = time.perf_counter() - started
-            record({"stage": stage.name, "kind": stage.kind, "step": step, **report.metrics, **times}, report.rollouts)
-            if step % stage.save_every == 0 or step == learner.steps:
-                save(step)
-            advance(_note(report.metrics))
+    def has_stopped(self) -> bool:
+        """Whether a callback has ended the stage."""
+
+
+def train(trainer: Trainer, stage: Stage, folder: RunFolder, monitor: Monitor) -> None:
+    """Leave the model with the weights that the stage hands on. If it fails between two steps, it saves first."""
+    learner = trainer.learner
+    checkpoints = StageCheckpoints(stage, learner, folder)
+    step = checkpoints.resume()
+    with interrupts.deferred(), progress.bar(stage.name, learner.steps, step) as advance:
+        try:
+            monitor.evaluate_if_due(step)  # The run may have been stopped during that evaluation.
+            checkpoints.rank_by_evaluations()
+            while step < learner.steps and not monitor.has_stopped():
+                row, result = _take_step(trainer, stage, step + 1)
+                step += 1
+                checkpoints.log(row, result.rollouts)
+                monitor.on_row(row)
+                monitor.evaluate_if_due(step)
+                checkpoints.save_if_due(step)
+                advance(_note(result.metrics))
+        except interrupts.Stopped:
+            checkpoints.save(step)
+            raise
+        except BeforeUpdate as error:
+            checkpoints.save(step)
+            raise AnabranchError(_with_advice(error, step + 1)) from error
+        checkpoints.save(step)
+        checkpoints.hand_on()
     learner.release()
     interrupts.check()
 
 
-def _score(rows: Sequence[dict[str, Any]]) -> float | None:
-    """What makes a checkpoint the best: the mean reward of the steps that led to it, or else the lowest loss."""
-    return mean(row["reward"] if "reward" in row else -row["loss"] for row in rows)
+def _take_step(trainer: Trainer, stage: Stage, step: int) -> tuple[dict[str, Any], StepResult]:
+    """Return the step's row of `metrics.jsonl` too."""
+    started = time.perf_counter()
+    with memory.advising(f"training stage {stage.name}", _advice(stage)):
+        result = trainer.step(step)
+    times = {f"time_{name}": seconds for name, seconds in result.times.items()}
+    times["time_step"] = time.perf_counter() - started
+    return {"stage": stage.name, "kind": stage.kind, "step": step, **result.metrics, **times}, result
+
+
+def _with_advice(error: BeforeUpdate, next_step: int) -> str:
+    separator = "\n" if "\n" in str(error) else " "  # A message of several lines ends with a line of the user's code.
+    return f"{error}{separator}The run is saved; running it again goes on from step {next_step}."
 
 
 def _note(metrics: dict[str, float | None]) -> str:

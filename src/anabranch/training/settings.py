@@ -11,6 +11,7 @@ from anabranch.data import Data
 from anabranch.evaluation.settings import with_defaults
 from anabranch.grading.functions import Function, built_in_or_function
 from anabranch.grading.rewards import RewardSetting
+from anabranch.grading.verdicts import GraderSetting
 from anabranch.offline.settings import Verification
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -69,6 +70,12 @@ class Stage(LearnerSettings):
     """Replaces the model's prompt."""
     sampling: Decoding = Field(default_factory=Decoding)
     """Keys that replace those of `[sampling]`."""
+    grader: GraderSetting | None = None
+    """Replaces the recipe's grader."""
+    eval_every: int | None = Field(default=None, ge=1)
+    """Also run `[eval]` after every this many steps."""
+    keep: Literal["last", "best"] = "last"
+    """`best` hands on the model with the best of those evaluations, which should then be on a validation set."""
     save_every: int = Field(default=50, ge=1)
     """Steps between checkpoints."""
     keep_checkpoints: int = Field(default=2, ge=1)
@@ -78,6 +85,12 @@ class Stage(LearnerSettings):
     def _check_name(self) -> Self:
         if self.name == "base":
             raise ValueError("a stage cannot be called 'base', which names the model before any stage")
+        return self
+
+    @model_validator(mode="after")
+    def _check_keep(self) -> Self:
+        if self.keep == "best" and not self.eval_every:
+            raise ValueError("keep = 'best' chooses among evaluations during the stage, so it needs eval_every")
         return self
 
     @property
@@ -101,9 +114,9 @@ class GrpoStage(Stage):
     """Sample a group of responses to each problem, and move toward the better ones."""
 
     reward: RewardSetting = "accuracy"
-    """A built-in name, a schedule, or `file.py:function`."""
+    """A built-in name, a schedule, or `file.py:function`, which may be async or batched and may return a dict."""
     reward_timeout: float = Field(default=60.0, gt=0)
-    """Seconds that your reward function has for one trace."""
+    """Seconds that one call of your reward function or grader has."""
     samples: int = Field(default=8, ge=1)
     """Responses in a group. The `group` and `pass-at-k` advantages need at least two."""
     advantage: Annotated[Function, built_in_or_function(_ADVANTAGES)] = "group"

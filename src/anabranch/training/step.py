@@ -12,7 +12,7 @@ from anabranch.training.learner import Learner
 
 
 class BeforeUpdate(AnabranchError):
-    """A step failed on every rank before it changed the weights, so the step before it can be saved."""
+    """Every rank failed while the weights were those of a whole step, so that step can be saved."""
 
 
 @dataclass

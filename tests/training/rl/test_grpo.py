@@ -6,7 +6,7 @@ import torch
 import tiny
 from anabranch import AnabranchError, EngineSettings, Problem
 from anabranch.core import scoring
-from anabranch.grading import Grader
+from anabranch.grading.verdicts import TraceGrader
 from anabranch.training.rl import advantages
 from anabranch.training.rl.grpo import Grpo
 from anabranch.training.rl.rollouts import usable_prompts
@@ -24,7 +24,7 @@ def grpo(model, sampling=None, **settings):
     sampling = model.sampling.replace(**{"max_tokens": 48} | (sampling or {}))
     problems = [Problem(each.id, each.text) for each in tiny.problems(4)]
     prompts = usable_prompts(model.tokenizer, model.context, stage, problems, tiny.BARE, sampling)
-    return Grpo(model, stage, prompts, Samplers(EngineSettings(pool_tokens=5000)), Grader())
+    return Grpo(model, stage, prompts, Samplers(EngineSettings(pool_tokens=5000)), TraceGrader())
 
 
 @pytest.mark.parametrize("flipped", [False, True])

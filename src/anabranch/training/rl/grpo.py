@@ -13,26 +13,25 @@ from anabranch.core.progress import log
 from anabranch.distributed import interrupts
 from anabranch.engine.request import Request, Sampler
 from anabranch.errors import AnabranchError
-from anabranch.grading import Grader
+from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.model import Model
 from anabranch.training.learner import Learner
 from anabranch.training.rl import advantages, losses, metrics
 from anabranch.training.rl.advantages import WeightedGroup
 from anabranch.training.rl.mini_batch import MiniBatch
+from anabranch.training.rl.no_signal import explain_no_signal
 from anabranch.training.rl.objectives import objective_of
 from anabranch.training.rl.rollouts import RolloutGroup, Rollouts
 from anabranch.training.rl.weight_sync import REMOTE_GAP, Samplers
 from anabranch.training.settings import GrpoStage
 from anabranch.training.step import BeforeUpdate, StepResult
 
-_NO_SIGNAL_WARNING_SHARE = 0.9
-
 
 class Grpo:
     """Build it before loading a checkpoint, since the weights that it finds become the reference policy."""
 
     def __init__(
-        self, model: Model, stage: GrpoStage, prompts: list[Request], samplers: Samplers, grader: Grader
+        self, model: Model, stage: GrpoStage, prompts: list[Request], samplers: Samplers, grader: TraceGrader
     ) -> None:
         self.learner = Learner(model, stage, stage.total_steps(len(prompts)), reference=stage.has_reference)
         self._stage = stage
@@ -90,7 +89,10 @@ class Grpo:
         else:
             by_rank = self._mesh.data.gather([advantages.teaches(each) for each in weighted])
             has_signal = [any(ranks) for ranks in zip(*by_rank, strict=True)]
-        return list(map(WeightedGroup, [group.traces for group in groups], has_signal, weighted))
+        return [
+            WeightedGroup(group.traces, signal, group.reward_parts, own)
+            for group, signal, own in zip(groups, has_signal, weighted, strict=True)
+        ]
 
     def _loss(self, batch: losses.LossInputs, entropy: float) -> Tensor:
         """The summed loss of one micro-batch."""
@@ -152,13 +154,10 @@ class Grpo:
         """Only the first batch is described, as it was sampled, so that dynamic sampling does not bias the metrics."""
         result.metrics |= metrics.describe_rollouts(first_batch, self._stage, self._mesh.data)
         result.rollouts = self._rollouts.gather(first_batch[: self._stage.keep_rollouts])
-        no_signal = result.metrics["no_signal"] or 0.0
-        if no_signal >= _NO_SIGNAL_WARNING_SHARE and not self._warned:
+        warning = None if self._warned else explain_no_signal(result.metrics, self._stage, self._max_tokens)
+        if warning:
             self._warned = True
-            log.warning(
-                f"In stage {self._stage.name}, {no_signal:.0%} of a step's groups had equal rewards and so taught "
-                "nothing. If that lasts, change the problems or the reward, or raise samples."
-            )
+            log.warning(warning)
 
     def _check_gap(self, gap: float | None, step: int) -> None:
         local_limit = 1e-3 if self.learner.model.network.precision == torch.float32 else 0.05

@@ -11,7 +11,7 @@ from anabranch.distributed.ranks import Ranks
 from anabranch.evaluation import behaviour
 from anabranch.training.rl import losses
 from anabranch.training.rl.advantages import WeightedGroup, teaches
-from anabranch.training.rl.rollouts import sampled_logprobs
+from anabranch.training.rl.rollouts import RolloutGroup, sampled_logprobs
 from anabranch.training.settings import GrpoStage
 
 StepMetrics = dict[str, float | None]
@@ -26,7 +26,15 @@ def describe_rollouts(groups: Sequence[WeightedGroup], stage: GrpoStage, ranks: 
     """Each rank describes the groups that it sampled, so that no trace has to be sent."""
     own = [_describe_group(group, stage) for group in groups if group.traces]
     described = [group for share in ranks.gather(own) for group in share]
-    return {name: _pool([group[name] for group in described]) for name in described[0]}
+    return {name: _pool([group[name] for group in described]) for name in described[0]} | _reward_parts(groups, ranks)
+
+
+def _reward_parts(groups: Sequence[RolloutGroup], ranks: Ranks) -> StepMetrics:
+    """A part that a response lacks counts as 0, so that the parts' means add up to the mean reward."""
+    own = [parts for group in groups for parts in group.reward_parts]
+    responses = [parts for share in ranks.gather(own) for parts in share]
+    names = sorted({name for parts in responses for name in parts})
+    return {f"reward_{name}": fsum(parts.get(name, 0) for parts in responses) / len(responses) for name in names}
 
 
 def _describe_group(group: WeightedGroup, stage: GrpoStage) -> dict[str, _GroupMean]:
@@ -35,6 +43,7 @@ def _describe_group(group: WeightedGroup, stage: GrpoStage) -> dict[str, _GroupM
     values: dict[str, Sequence[float]] = {
         "reward": rewards,
         "accuracy": [trace.correct for trace in traces if trace.verdict is not None],
+        "no_answer": [trace.extracted is None for trace in traces],
         "no_signal": [not teaches(group.weighted)],
         # Tokens are drawn from the whole distribution, so this mean is an unbiased estimate of the entropy.
         "entropy": [-logprob for trace in traces for logprob in sampled_logprobs(trace)],

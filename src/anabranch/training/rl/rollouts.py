@@ -1,7 +1,7 @@
 """Rollouts are the responses that a GRPO step samples and rewards. One rank makes all those to one problem."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from anabranch.core.problem import Problem
@@ -10,9 +10,9 @@ from anabranch.core.settings import Prompt, Sampling
 from anabranch.core.trace import Trace
 from anabranch.engine.request import Request, Sampler, check_context, check_sampling
 from anabranch.errors import AnabranchError
-from anabranch.evaluation.graded import sample_graded
-from anabranch.grading import Grader
-from anabranch.grading.rewards import Reward
+from anabranch.evaluation.sampling import grade_sampled
+from anabranch.grading.rewards import Reward, RewardValue
+from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.model import Model
 from anabranch.tokenizer.tokenizer import Tokenizer
 from anabranch.training.order import batch_rows
@@ -27,12 +27,14 @@ class RolloutGroup:
     """The list is empty on every rank but the one that sampled them."""
     has_signal: bool
     """Whether the rewards differ, before any penalty for length."""
+    reward_parts: Sequence[Mapping[str, float]]
+    """For each trace, the named numbers that its reward is the sum of."""
 
 
 class Rollouts:
     """Each method takes or returns this rank's part of a batch as a flat list, with one group after another."""
 
-    def __init__(self, model: Model, stage: GrpoStage, prompts: list[Request], grader: Grader) -> None:
+    def __init__(self, model: Model, stage: GrpoStage, prompts: list[Request], grader: TraceGrader) -> None:
         self._stage = stage
         self._prompts = prompts
         self._grader = grader
@@ -59,25 +61,29 @@ class Rollouts:
             yield [request for position in self._own_positions for request in groups[position]]
 
     def sample(self, sampler: Sampler, requests: list[Request]) -> list[Trace]:
-        """A trace for each request, graded if its problem has a gold answer."""
-        traces = dict(sample_graded(sampler, self._grader, requests))
+        """A graded trace for each request."""
+        traces = grade_sampled(sampler.sample(requests), self._grader)
         return [traces[request] for request in requests]
 
-    def reward(self, traces: list[Trace], requests: list[Request]) -> list[float]:
-        return [self._reward(trace, each.problem, each.step) for trace, each in zip(traces, requests, strict=True)]
+    def reward(self, traces: list[Trace], requests: list[Request]) -> list[RewardValue]:
+        return self._reward(traces, [each.problem for each in requests], requests[0].step) if requests else []
 
-    def group(self, traces: list[Trace], rewards: list[float]) -> list[RolloutGroup]:
+    def group(self, traces: list[Trace], values: list[RewardValue]) -> list[RolloutGroup]:
         """The groups of all ranks, in the order of the batch."""
-        stage = self._stage
+        stage, rewards = self._stage, [value.total for value in values]
         rewarded = [self._with_reward(trace, reward) for trace, reward in zip(traces, rewards, strict=True)]
-        own_traces, has_signal = {}, {}
+        own_traces, own_parts, has_signal = {}, {}, {}
         for index, position in enumerate(self._own_positions):
             members = slice(index * stage.samples, (index + 1) * stage.samples)
             own_traces[position] = rewarded[members]
+            own_parts[position] = [value.parts for value in values[members]]
             has_signal[position] = min(rewards[members]) < max(rewards[members])
         for share in self._ranks.gather(has_signal):
             has_signal |= share
-        return [RolloutGroup(own_traces.get(position, []), has_signal[position]) for position in range(stage.batch)]
+        return [
+            RolloutGroup(own_traces.get(position, []), has_signal[position], own_parts.get(position, []))
+            for position in range(stage.batch)
+        ]
 
     def gather(self, groups: Sequence[RolloutGroup]) -> list[Trace]:
         """The traces of some groups, whichever ranks sampled them."""

@@ -1,0 +1,31 @@
+"""Says why a step's groups taught nothing. A group has no signal when all of its advantages are zero."""
+
+from anabranch.training.rl.metrics import StepMetrics
+from anabranch.training.settings import GrpoStage
+
+_WARNING_SHARE = 0.9
+_MOST = 0.5
+
+
+def explain_no_signal(metrics: StepMetrics, stage: GrpoStage, max_tokens: int) -> str | None:
+    """A warning that names the likeliest cause, if nearly all of a step's groups had no signal."""
+    no_signal = metrics["no_signal"] or 0.0
+    if no_signal < _WARNING_SHARE:
+        return None
+    equal = "had equal rewards" if stage.advantage == "group" else "had no advantage"
+    cause = _cause(metrics, stage, max_tokens)
+    return f"In stage {stage.name}, {no_signal:.0%} of a step's groups {equal} and so taught nothing. {cause}"
+
+
+def _cause(metrics: StepMetrics, stage: GrpoStage, max_tokens: int) -> str:
+    truncated, no_answer, accuracy = metrics["truncated"] or 0.0, metrics["no_answer"] or 0.0, metrics["accuracy"]
+    if accuracy is not None and accuracy >= _MOST:
+        return f"{accuracy:.0%} of the responses were right. If that lasts, use harder problems."
+    if truncated >= _MOST:
+        return f"{truncated:.0%} of the responses ran out of tokens. Raise max_tokens from {max_tokens}."
+    if no_answer >= _MOST:
+        return (
+            f"{no_answer:.0%} of the responses marked no answer. Use a prompt that asks for a 'Final Answer:' line or "
+            "a \\boxed{}, or teach that form in an SFT stage first."
+        )
+    return f"If that lasts, change the problems or the reward, or raise samples from {stage.samples}."
