@@ -7,10 +7,11 @@ each of its ids. The built-in ones are called and checked just as a user's is.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from math import isfinite
 from numbers import Real
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
+
+import torch
 
 from anabranch.core.trace import Trace
 from anabranch.grading.functions import UserFunction
@@ -21,6 +22,7 @@ from anabranch.training.rl.rollouts import RolloutGroup
 from anabranch.training.settings import FUNCTION_PARAMETERS, GrpoStage
 
 _EPSILON = 1e-6
+_LARGEST = torch.finfo(torch.float32).max
 
 
 class WeightedTrace(NamedTuple):
@@ -105,4 +107,4 @@ def _plain(value: Any) -> Any:
 
 
 def _is_finite(value: Any) -> bool:
-    return isinstance(value, float | Real) and isfinite(value)
+    return isinstance(value, float | Real) and abs(value) <= _LARGEST

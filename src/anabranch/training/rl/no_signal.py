@@ -13,8 +13,9 @@ def explain_no_signal(metrics: StepMetrics, stage: GrpoStage, max_tokens: int) -
     if no_signal < _WARNING_SHARE:
         return None
     equal = "had equal rewards" if stage.advantage == "group" else "had no advantage"
+    effect = "taught nothing" if stage.built_in_objective else "gave your objective only advantages of 0"
     cause = _cause(metrics, stage, max_tokens)
-    return f"In stage {stage.name}, {no_signal:.0%} of a step's groups {equal} and so taught nothing. {cause}"
+    return f"In stage {stage.name}, {no_signal:.0%} of a step's groups {equal} and so {effect}. {cause}"
 
 
 def _cause(metrics: StepMetrics, stage: GrpoStage, max_tokens: int) -> str:
