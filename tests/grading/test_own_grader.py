@@ -107,7 +107,7 @@ def test_a_run_trains_and_evaluates_by_it(folder, tmp_path, where):
     step = forked.metrics(tmp_path)[0]
     assert step["reward"] == pytest.approx(2 * step["accuracy"] - 1)
     for [score] in done.results.values():
-        assert score.reward == pytest.approx(2 * score.accuracy.mean - 1)
+        assert score.reward == pytest.approx(2 * score.accuracy.value - 1)
     with pytest.raises(AnabranchError, match=r"another stage\.rl\.grader"):
         anabranch.run(recipe, out=tmp_path, changes={where: lambda trace, problem: True})
 

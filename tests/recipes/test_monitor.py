@@ -170,7 +170,7 @@ def stopped(recipe, tmp_path_factory):
     return out, run_until_killed(recipe, out, None)
 
 
-@pytest.mark.parametrize("kill", range(int(os.environ.get("KILLS", 8 if forked.FULL else 3))))
+@pytest.mark.parametrize("kill", range(8 if forked.FULL else 3))
 def test_a_killed_run_resumes_to_the_same_rows_and_weights(recipe, stopped, tmp_path, kill):
     expected, renames = stopped
     with forked.started(run_until_killed, recipe, tmp_path, random.Random(kill).randint(1, renames)) as processes:
