@@ -1,5 +1,8 @@
+import shutil
+
 import pytest
 from remote_checks import branching_model
+from stand_ins import ADMIN_KEY
 
 
 @pytest.fixture(scope="module")
@@ -13,12 +16,18 @@ def folder(model, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def bare(folder):
+    """The model's folder without its weights."""
+    return shutil.copytree(folder, folder.with_name("bare"), ignore=shutil.ignore_patterns("*.safetensors"))
+
+
 @pytest.fixture
 def start(folder, monkeypatch):
     """Starts a stand-in, by default on the model's folder."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    for variable in ("ANABRANCH_REMOTE_KEY", "SGLANG_ADMIN_API_KEY"):
-        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.delenv("ANABRANCH_REMOTE_KEY", raising=False)
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", ADMIN_KEY)
     started = []
 
     def start(kind, source=folder, **options):

@@ -1,4 +1,4 @@
-"""Stand-ins for vLLM 0.35 and SGLang 1.0: loopback HTTP servers that sample from a tiny model.
+"""Stand-ins for vLLM 0.36 and SGLang 1.0: loopback HTTP servers that sample from a tiny model.
 
 Their routes, fields, defaults and refusals follow those releases' source. A field that the real server would ignore is
 refused here, so that a misspelt one shows.
@@ -17,6 +17,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 HANG_UP = object()
+ADMIN_KEY = "made-up-admin-key"
 # What a model's generation_config.json might say. Both servers take from it whatever a request leaves out.
 MAKERS_CHOICE = {"temperature": 0.6, "top_k": 5, "top_p": 0.8, "min_p": 0.1, "repetition_penalty": 1.3}
 
@@ -51,7 +52,7 @@ class StandIn(ThreadingHTTPServer):
 
     request_queue_size = 128
 
-    def __init__(self, folder, *, port=0, name="tiny", context=1024, key=None, admin_key=None):
+    def __init__(self, folder, *, port=0, name="tiny", context=1024, key=None, admin_key=ADMIN_KEY):
         super().__init__(("127.0.0.1", port), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.name, self.context, self.key, self.admin_key = name, context, key, admin_key
@@ -150,6 +151,8 @@ class Vllm(StandIn):
 
     def __init__(self, folder, *, processed=True, dev_mode=True, **options):
         self.processed, self.dev_mode, self.paused = processed, dev_mode, False
+        self.lost_resumes = 0
+        """This many calls of /resume meet a broken connection while the server is paused."""
         super().__init__(folder, **options)
 
     def answer(self, route, query, body, key):
@@ -165,6 +168,9 @@ class Vllm(StandIn):
                 return self.complete(body, False)  # The client's look at log-probabilities is not counted as work.
             return self.generation(body, lambda abort: self.complete(body, abort))
         require(self.dev_mode, "Not Found", 404)
+        if route == "/resume" and self.paused and self.lost_resumes:
+            self.lost_resumes -= 1
+            return HANG_UP
         if route in ("/pause", "/resume"):
             require(route == "/resume" or query.get("mode") == ["wait"], "this would abort others' requests")
             self.paused = route == "/pause"
@@ -210,7 +216,8 @@ class Sglang(StandIn):
 
     def answer(self, route, query, body, key):
         if route == "/update_weights_from_disk":
-            require(key == (self.admin_key or self.key), "Unauthorized", 401)
+            require(self.admin_key, "The server has no admin key. Restart with --admin-api-key to enable.", 403)
+            require(key == self.admin_key, "Unauthorized", 401)
             self.weights, self.name = self.read_weights(body["model_path"]), body["model_path"]
             if body.get("flush_cache", True):
                 self.cached_from = None

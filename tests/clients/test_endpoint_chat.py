@@ -1,3 +1,4 @@
+import json
 import socket
 import threading
 import time
@@ -21,6 +22,14 @@ def ask(url, count=1, sampling=None, prompt=None, **settings):
     prompt = prompt or Prompt(template="{problem}")
     chat = endpoint.EndpointChat(url, "teacher", prompt, sampling or Sampling(), settings)
     return [outcome for _, outcome in chat.ask(ChatRequest(Problem("0", "Why?"), sample) for sample in range(count))]
+
+
+def error(status, message, **more):
+    return status, {}, json.dumps({"error": {"message": message, **more}})
+
+
+def ended(finish_reason, **more):
+    return {"message": {"content": "Half of a"}, "finish_reason": finish_reason, **more}
 
 
 @pytest.fixture
@@ -66,12 +75,78 @@ def test_the_address_may_be_written_in_several_ways(server, ending):
         ((200, {}, '{"choices": []}'), "malformed reply"),
         ((200, {"Content-Length": "99"}, "{"), "broken connection"),
         (None, "broken connection"),
+        (ended("error"), "unfinished reply"),
+        (ended("insufficient_system_resource"), "unfinished reply"),
+        (ended("aborted"), "unfinished reply"),
+        (ended("a reason that is new"), "unfinished reply"),
+        (ended("stop", error={"code": 502, "message": "Provider down"}), "HTTP 502"),
+        (error(200, "Slow down", code="429"), "HTTP 429"),
+        (error(200, "Overloaded", code="server_error"), "HTTP 200"),
     ],
 )
 def test_a_passing_fault_is_retried_and_a_lasting_one_is_a_failure(server, fault, reason):
     server.script(fault, fault, "At last.", fault, fault, fault)
     reply, failure = ask(server.url, 2, concurrency=1)
     assert (reply, failure.reason, len(server.bodies)) == (ChatReply("At last."), reason, 6)
+
+
+@pytest.mark.parametrize(
+    ("finish_reason", "finish"), [(None, "stop"), ("eos", "stop"), ("STOP", "stop"), ("model_length", "length")]
+)
+def test_other_names_for_a_finish_are_known(server, finish_reason, finish):
+    server.script(ended(finish_reason))
+    assert ask(server.url) == [ChatReply("Half of a", finish)]
+
+
+@pytest.mark.parametrize(
+    ("answer", "said"),
+    [
+        (error(403, "Flagged for", metadata={"reasons": ["violence"], "flagged_input": "A key"}), "violence"),
+        (error(200, "Your input was flagged", code=403), "HTTP 403: Your input was flagged"),
+        (error(200, "The provider went away"), "The provider went away"),
+        (error(400, "Provider returned error", metadata={"raw": "The prompt is too long"}), "too long"),
+        (error(400, "temperature must be at most 2"), "at most 2"),
+        (ended("error", error={"code": 502, "message": "The provider went away"}), "The provider went away"),
+        ((200, {}, '{"error": "Out of memory"}'), "Out of memory"),
+        ((200, {}, '{"status": {"text": "Out of memory"}}'), "Out of memory"),
+        ((403, {}, "<html>Blocked by a firewall</html>"), "firewall"),
+        ({"message": {"content": None, "refusal": "I cannot help."}}, "refused: I cannot help."),
+        (ended("content_filter"), "refused: content_filter"),
+    ],
+)
+def test_one_request_fails_alone_with_the_servers_reason(server, answer, said):
+    server.script(answer, "Fine.")
+    failure, reply = ask(server.url, 2, concurrency=1, retries=0)
+    assert isinstance(failure, Failure) and said in str(failure)
+    assert reply == ChatReply("Fine.")
+
+
+@pytest.mark.parametrize(
+    ("field", "status", "message"),
+    [
+        ("temperature", 400, "Unsupported value: 'temperature' does not support 0 with this model."),
+        ("temperature", 400, "invalid temperature: only 1 is allowed for this model"),
+        ("top_k", 400, "Unrecognized request argument supplied: top_k"),
+        ("seed", 422, [{"loc": ["body", "seed"], "msg": "Extra inputs are not permitted"}]),
+    ],
+)
+def test_a_field_that_the_model_rejects_is_left_out_from_then_on(server, caplog, field, status, message):
+    server.respond = lambda body: error(status, message) if field in body else "Fine."
+    sampling = Sampling(temperature=0, top_k=5, seed=1)
+    assert ask(server.url, 9, sampling, concurrency=3, retries=0) == [ChatReply("Fine.")] * 9
+    assert len(server.bodies) <= 12
+    assert server.bodies[-1].keys() == {"model", "messages", "temperature", "top_k", "seed"} - {field}
+    assert caplog.text.count(f"Going on without {field}") == 1
+
+
+def test_a_limit_on_tokens_is_renamed_and_never_dropped(server):
+    server.respond = lambda body: error(400, "'max_tokens' and 'max_completion_tokens' are not supported.")
+    [failure] = ask(server.url, sampling=Sampling(max_tokens=9))
+    assert "not supported" in failure.detail
+    assert [(body.get("max_tokens"), body.get("max_completion_tokens")) for body in server.bodies] == [
+        (9, None),
+        (None, 9),
+    ]
 
 
 def test_a_silent_server_and_one_that_sends_only_spaces_time_out(server):
@@ -103,7 +178,10 @@ def test_a_bad_request_fails_alone_and_never_shows_the_key(server, monkeypatch):
     ("answer", "message"),
     [
         ((401, {}, f"bad key {KEY}"), "Check the key in the variable OPENAI_API_KEY"),
+        (error(401, f"Wrong: {KEY[:4]}****{KEY[-4:]} or {KEY[:10]}..."), r"Wrong: \[key\] or \[key\]\)"),
         ((403, {}, ""), "refused access"),
+        (error(403, "Key limit exceeded"), "Key limit exceeded"),
+        (error(200, "Add credits", code=402), "no credit.*Add credits"),
         ((404, {}, KEY), "no model 'teacher'"),
         ((400, {}, "The model `teacher` does not exist"), "no model 'teacher'"),
         ((429, {}, '{"code": "insufficient_quota"}'), "no credit"),

@@ -10,6 +10,7 @@ import tiny
 from anabranch import read_traces
 from anabranch.cli import live
 from anabranch.clients.remote_model import ServedModel
+from anabranch.clients.weight_check import PROBE_SAMPLES
 from anabranch.core.settings import EngineSettings
 from anabranch.storage import files
 
@@ -21,19 +22,19 @@ def data(tmp_path):
     return tmp_path / "problems.jsonl"
 
 
-def test_generate_needs_no_weights(cli, start, model, folder, tmp_path):
-    bare = shutil.copytree(folder, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+def test_generate_needs_no_weights(cli, start, model, bare, tmp_path, caplog):
     remote = ["--remote", start(Vllm).url, "--remote", start(Vllm).url, "--concurrency", 1]
     code, out, _ = cli("generate", "--model", bare, "1+2", "--fork", "always", *remote, "--out", tmp_path / "t.jsonl")
     [trace] = read_traces(tmp_path / "t.jsonl")
     assert (code, out) == (0, trace.text + "\n")
     assert trace.blocks and trace.remote.server == "vllm"
     assert gap(model, [trace]) < 1e-4
+    assert "Nothing checks that the servers hold the weights" in caplog.text
 
 
-def test_an_evaluation_outlives_its_only_server(cli, start, folder, data, tmp_path):
+def test_an_evaluation_outlives_its_only_server(cli, start, bare, data, tmp_path):
     def evaluate(out, *more):
-        return cli("eval", "--model", folder, "--data", data, "--samples", 3, "--max-tokens", 5, "--out", out, *more)
+        return cli("eval", "--model", bare, "--data", data, "--samples", 3, "--max-tokens", 5, "--out", out, *more)
 
     def stored(out):
         return sorted((trace.id, trace.sample, trace.ids) for trace in read_traces(out / "traces.jsonl"))
@@ -50,9 +51,15 @@ def test_an_evaluation_outlives_its_only_server(cli, start, folder, data, tmp_pa
     assert evaluate(tmp_path / "whole", "--remote", server.url)[0] == 0
     assert stored(tmp_path / "cut") == stored(tmp_path / "whole")
 
-    for other in ([], ["--remote", start(Vllm).url]):
-        code, _, error = evaluate(tmp_path / "cut", *other)
-        assert code == 2 and "holds an evaluation with another model" in error
+    code, _, error = evaluate(tmp_path / "cut", "--remote", start(Vllm).url)
+    assert code == 2 and "holds an evaluation with another model" in error
+
+
+def test_a_remote_evaluation_does_not_go_on_locally(cli, start, folder, data, tmp_path):
+    command = ["eval", "--model", folder, "--data", data, "--max-tokens", 5, "--out", tmp_path / "out"]
+    assert cli(*command, "--remote", start(Sglang).url)[0] == 0
+    code, _, error = cli(*command)
+    assert code == 2 and "holds an evaluation with another model" in error
 
 
 def test_new_weights_under_an_old_name_are_another_model(folder, tmp_path):
@@ -65,7 +72,7 @@ def test_new_weights_under_an_old_name_are_another_model(folder, tmp_path):
 def test_offline_sample_resumes_and_keeps_local_traces_apart(cli, start, folder, data, tmp_path):
     command = ["offline", "sample", data, "--model", folder, "--out", tmp_path / "s.jsonl", "--max-tokens", 5, "--json"]
     dying = start(Vllm)
-    dying.die_after(4)
+    dying.die_after(PROBE_SAMPLES + 4)
     assert cli(*command, "--samples", 2, "--remote", dying.url, "--concurrency", 1, "--retries", 0)[0] == 2
     code, out, _ = cli(*command, "--samples", 2, "--remote", start(Vllm).url)
     assert (code, json.loads(out)["notes"]) == (0, {"problems": 3, "sampled now": 2, "there already": 4})

@@ -223,6 +223,14 @@ def test_servers_must_be_known_alike_and_named_rightly(start, model):
         connect(model, renamed)
 
 
+@pytest.mark.parametrize(("kind", "owner"), [(Vllm, "vllm-frontend-rs"), (Vllm, "vLLM"), (Sglang, "sglang_router")])
+def test_a_servers_other_front_ends_are_accepted(start, model, kind, owner):
+    server = start(kind)
+    server.owner = owner
+    [trace] = sample(connect(model, server), tiny.requests(model, 1, 1, max_tokens=2))
+    assert trace.remote.server == kind.owner
+
+
 def test_the_key_comes_from_the_environment(start, model, monkeypatch):
     server = start(Vllm, key="made-up-key")
     with pytest.raises(AnabranchError, match="Put its key in the variable ANABRANCH_REMOTE_KEY"):

@@ -53,6 +53,16 @@ def test_the_servers_follow_the_weights_through_training_and_evaluation(start, f
     assert not (tmp_path / "for-servers").exists()
 
 
+def test_a_run_with_no_evaluation_leaves_its_final_weights_on_the_servers(start, folder, tmp_path, caplog):
+    server = start(Vllm)
+    done = anabranch.run(recipe(folder, server) | {"eval": {}}, out=tmp_path)
+    final = anabranch.load_model(done.model).network.transformer
+    torch.testing.assert_close(server.weights.state_dict(), final.state_dict())
+    server.die()
+    assert anabranch.run(recipe(folder, server) | {"eval": {}}, out=tmp_path).model == done.model
+    assert "may not hold its final weights" in caplog.text
+
+
 def test_two_ranks_push_once_and_both_sample(start, folder, tmp_path):
     server, pushes = start(Sglang), []
     read = server.read_weights
@@ -62,7 +72,7 @@ def test_two_ranks_push_once_and_both_sample(start, folder, tmp_path):
     changes = {"stage.rl.reward": f"{tmp_path}/mine.py:by_sample", "stage.rl.steps": 2}
     settings["stage"][0].pop("reward")
     forked.call(forked.run_all, settings, {tmp_path / "run": changes}, ranks=2)
-    assert len(pushes) == 2
+    assert len(pushes) == 3  # One before each step, and the final weights.
     assert max(row["logprob_gap"] for row in forked.metrics(tmp_path / "run")) < 1e-4
 
 

@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 from remote_checks import branching_model, connect, gap, sample, score
-from stand_ins import Sglang, Vllm, require
+from stand_ins import ADMIN_KEY, Sglang, Vllm, require
 
 import tiny
 from anabranch.errors import AnabranchError
@@ -104,6 +104,28 @@ def test_a_failed_push_says_why_and_leaves_the_server_running(start, model, kind
     assert probe(sampler, model) < 1e-4
 
 
+@pytest.mark.parametrize(("lost_resumes", "left_paused"), [(1, False), (3, True)])
+def test_a_broken_connection_after_a_failed_push_hides_nothing(
+    start, model, folder, tmp_path, lost_resumes, left_paused
+):
+    server = start(Vllm)
+    server.lost_resumes = lost_resumes
+    with pytest.raises(AnabranchError, match="Cannot find any model weights"):
+        connect(model, server, training=True, retries=0).push(tmp_path)
+    assert server.paused == left_paused
+    sampler = connect(model, server, training=True, retries=0)
+    sampler.push(folder)
+    assert probe(sampler, model) < 1e-4
+
+
+def test_only_training_resumes_a_paused_server(start, model):
+    server = start(Vllm)
+    server.paused = True
+    with pytest.raises(AnabranchError, match=r"paused.*POST to /resume"):
+        connect(model, server)
+    assert server.paused
+
+
 def test_vllm_must_be_started_for_training(start, model, folder):
     with pytest.raises(AnabranchError, match="--logprobs-mode processed_logprobs"):
         connect(model, start(Vllm, processed=False), training=True)
@@ -111,11 +133,15 @@ def test_vllm_must_be_started_for_training(start, model, folder):
         connect(model, start(Vllm, dev_mode=False), training=True).push(folder)
 
 
-def test_sglang_may_want_its_admin_key(start, model, folder, monkeypatch):
-    server = start(Sglang, key="made-up-key", admin_key="made-up-admin-key")
+def test_sglang_takes_weights_only_with_its_admin_key(start, model, folder, monkeypatch):
+    with pytest.raises(AnabranchError, match="Restart with --admin-api-key") as error:
+        connect(model, start(Sglang, admin_key=None), training=True).push(folder)
+    assert "shapes" not in str(error.value)
+    server = start(Sglang, key="made-up-key")
     monkeypatch.setenv("ANABRANCH_REMOTE_KEY", "made-up-key")
+    monkeypatch.delenv("SGLANG_ADMIN_API_KEY")
     with pytest.raises(AnabranchError, match="SGLANG_ADMIN_API_KEY"):
         connect(model, server, training=True).push(folder)
-    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "made-up-admin-key")
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", ADMIN_KEY)
     connect(model, server, training=True).push(folder)
     assert server.name == str(folder)

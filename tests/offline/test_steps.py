@@ -225,7 +225,7 @@ def test_killing_verify_repeats_no_question_that_was_answered(cli, server, tmp_p
 
 def test_a_local_judge_that_babbles_gives_unknown(model, tmp_path):
     tally = offline.verify([row("a", 8)], out=tmp_path / "v.jsonl", settings=Verification(judge=str(model)))
-    assert tally.dropped == {"unknown: the judge's reply was not 0 or 1": 1}
+    assert tally.dropped == {"unknown: the judge ran out of tokens; one that thinks needs more --judge-tokens": 1}
 
 
 @pytest.mark.parametrize("wrong", [0, -1, 0.0, "-1", False])

@@ -1,6 +1,5 @@
 """The interface to an inference server, which vLLM, SGLang and llama.cpp each implement."""
 
-import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -15,6 +14,9 @@ from anabranch.core.settings import Decoding
 from anabranch.core.trace import LogprobKind
 from anabranch.errors import AnabranchError
 from anabranch.tokenizer.tokenizer import Tokenizer
+
+MAX_GAP = 0.1
+"""Two programs' log-probabilities for the same weights differ by less than this on average, even in half precision."""
 
 Completion = list[tuple[int, float]]
 """Tokens that a server wrote one after another, each with its log-probability."""
@@ -38,6 +40,8 @@ class RefusedError(AnabranchError):
 
 @dataclass(frozen=True)
 class Address:
+    """Where a server is, and the keys that it takes."""
+
     url: httpx.URL
     key: ApiKey
     admin_key: ApiKey
@@ -46,23 +50,28 @@ class Address:
         return str(self.url.copy_with(query=None)).rstrip("/")
 
     def call(self, client: HttpClient, route: str, body: Any = None, *, admin: bool = False) -> Any:
-        """Return the reply's JSON, or None for an empty reply."""
+        """POST `body` to the route, or GET it without one, and return the reply's JSON."""
         path, _, query = route.partition("?")
         url = self.url.copy_with(path=self.url.path.rstrip("/") + path).copy_merge_params(query)
-        response = client.send(url, self.admin_key if admin else self.key, body)
+        key = self.admin_key if admin else self.key
+        response = client.send(url, key, body)
         response.raise_if_transient()
+        if response.code in (401, 403):
+            raise key.refused(response)
         if not response.ok:
             raise RefusedError(f"The server at {self} refused {path} ({response.status}). {response.message}".rstrip())
-        return json.loads(response.content or "null")
+        return response.body
 
 
 class Backend(ABC):
-    """`card` is the server's entry in `/v1/models`. Where a retry may help, methods raise `TransientError`.
+    """One server. `card` is its entry in `/v1/models`. Where a retry may help, methods raise `TransientError`.
 
     Every sampling field is sent, since servers fill the missing ones from the model's `generation_config.json`.
     """
 
     kind: ClassVar[str]
+    max_gap: ClassVar[float] = MAX_GAP
+    """How far its log-probabilities may be from those of the local weights, on average."""
 
     def __init__(self, address: Address, card: Mapping[str, Any], tokenizer: Tokenizer) -> None:
         self.address = address
@@ -82,11 +91,9 @@ class Backend(ABC):
     @abstractmethod
     def detokenize(self, client: HttpClient, ids: list[int]) -> str: ...
 
-    def detect_options(self, client: HttpClient) -> None:  # noqa: B027 (most servers have none)
-        """Find out how the server was started, where its list of models does not say."""
-
-    def check_trainable(self) -> None:  # noqa: B027 (most servers can be trained with)
-        """Refuse a server that cannot take new weights, or report the distribution that it sampled."""
+    @abstractmethod
+    def prepare(self, client: HttpClient, training: bool) -> None:
+        """Find out how the server was started. In training, refuse one that cannot be trained with."""
 
     def load_weights(self, client: HttpClient, folder: Path) -> None:
         """Replace the weights, and drop all that was cached from the old ones."""
@@ -107,5 +114,5 @@ def parse_completion(pairs: Any) -> Completion:
     """Check that a reply holds pairs of a token id and a log-probability."""
     completion = [(token, float(logprob)) for token, logprob in pairs]
     if not all(type(token) is int and token >= 0 and -math.inf < logprob < 1e-3 for token, logprob in completion):
-        raise TransientError(MALFORMED, "it holds what are not ids and log-probabilities")
+        raise TransientError(MALFORMED, "it should hold token ids and log-probabilities")
     return completion

@@ -1,4 +1,4 @@
-"""Text in, text out: how a teacher or a judge is asked, wherever it runs. Importing this loads no torch."""
+"""The interface by which a teacher or a judge is asked, wherever it runs. Importing this loads no torch."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -14,6 +14,9 @@ from anabranch.storage.identity import Identity
 if TYPE_CHECKING:
     from anabranch.model.model import Model
 
+FAILURES_SHOWN = 10
+"""A job shows this many different failures in full. Servers often make each one differ by a request's id."""
+
 _THINKING = re.compile(r"<(/?)(?:think|thinking|thought)>", re.IGNORECASE)
 
 
@@ -27,12 +30,12 @@ class ChatRequest:
 
 class ChatReply(NamedTuple):
     text: str
-    """With its thinking part."""
+    """It includes any thinking."""
     finish: Literal["stop", "length"] = "stop"
 
 
 def after_thinking(text: str) -> str:
-    """A chat template may have opened the thinking part, so its closing tag alone ends it. One left open takes all."""
+    """The text that follows the thinking, if that ends. Its opening tag may have been in the chat template."""
     tags = list(_THINKING.finditer(text))
     if not tags:
         return text.strip()
@@ -43,8 +46,12 @@ class Failure(NamedTuple):
     """No reply came, and asking again may bring one."""
 
     reason: str
-    """Short, and fit for counting."""
+    """A few words, by which failures are counted."""
     detail: str = ""
+    """What the server said."""
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}" if self.detail else self.reason
 
 
 class Chat(Protocol):

@@ -8,6 +8,8 @@ import re
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -23,6 +25,8 @@ BAD_JSON = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _CONNECT_SECONDS = 10
 _LONGEST_BACKOFF = 60
 _LONGEST_RETRY_AFTER = 900
+_REASON_KEYS = ("error", "message", "detail", "metadata", "raw", "reasons")
+_MASKED = re.compile(r"\*{3}|(\.{3}|…)\w")
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -44,7 +48,7 @@ class ApiKey(NamedTuple):
 
     @classmethod
     def read(cls, settings: EndpointSettings, field: str = "key_variable") -> Self:
-        """The default variable may be unset, since many servers need no key."""
+        """Read the variable that `field` names. The default one may be unset, since many servers need no key."""
         variable = getattr(settings, field)
         value = os.environ.get(variable, "").strip()
         if not value and variable != type(settings).model_fields[field].default:
@@ -57,46 +61,70 @@ class ApiKey(NamedTuple):
     def printable(self, text: str) -> str:
         """Shorten a server's message, and remove the key and the characters that would disturb a terminal."""
         text = text.replace(self.value, "[key]") if self.value else text
-        return "".join(filter(str.isprintable, " ".join(text.split())[:300]))
+        words = ("[key]" if self._is_quoted_in(word) else word for word in text.split())
+        return "".join(filter(str.isprintable, " ".join(words)[:400]))
+
+    def _is_quoted_in(self, word: str) -> bool:
+        """Servers quote a wrong key with its middle masked or its end cut off."""
+        return bool(self.value and (self.value[:8] in word or _MASKED.search(word)))
+
+    def refused(self, response: "HttpResponse") -> "AccessError":
+        advice = "Check the key in" if self.value else "Put its key in"
+        return AccessError(f"The server refused access ({response}). {advice} the variable {self.variable}.")
 
 
-class HttpResponse(NamedTuple):
+class AccessError(AnabranchError):
+    """A server did not accept the key."""
+
+
+@dataclass(frozen=True)
+class HttpResponse:
     """A server's whole reply, whatever its status."""
 
     code: int
-    content: bytes
-    message: str
-    """After a failure, this is the start of the content, made safe to print."""
-    retry_after: str
+    """The HTTP status, or the code of an error that came inside a reply with status 200."""
+    ok: bool
+    body: Any
+    """The reply's JSON, or None if it is not JSON."""
+    text: str
+    key: ApiKey
+    retry_after: float
 
-    @property
-    def ok(self) -> bool:
-        return 200 <= self.code < 300
+    def __str__(self) -> str:
+        return f"{self.status}: {self.message}" if self.message else self.status
 
     @property
     def status(self) -> str:
         return f"HTTP {self.code}"
 
+    @property
+    def message(self) -> str:
+        """The server's reason for a failure, made safe to print."""
+        return self.key.printable(_reason(self.body) or self.text)
+
     def raise_if_transient(self) -> None:
-        if self.code in (408, 409, 429) or self.code >= 500:
-            wait = _seconds(self.retry_after)
-            if wait > _LONGEST_RETRY_AFTER:
-                raise AnabranchError(
-                    f"The endpoint asks for a pause of {wait:.0f} seconds ({self.status}). Run again later."
-                )
-            raise TransientError(self.status, self.message, wait)
+        """An error with no code of its own, inside a reply with status 200, is taken to be a passing one."""
+        if self.ok or not (self.code in (200, 408, 409, 429) or self.code >= 500):
+            return
+        if self.retry_after > _LONGEST_RETRY_AFTER:
+            raise AnabranchError(
+                f"The server asks for a pause of {self.retry_after:.0f} seconds ({self}). Run again later."
+            )
+        raise TransientError(self.status, self.message, self.retry_after)
 
 
 class HttpClient:
     """Connections that several threads share. Leaving the `with` block ends all retries."""
 
-    def __init__(self, settings: EndpointSettings) -> None:
+    def __init__(self, settings: EndpointSettings, *, keep_alive: bool = True) -> None:
         self._settings = settings
         self.stopped = threading.Event()
         self._httpx = httpx.Client(
             headers={"Content-Type": "application/json"},
             timeout=httpx.Timeout(settings.timeout, connect=_CONNECT_SECONDS),
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=settings.concurrency),
+            limits=httpx.Limits(
+                max_connections=None, max_keepalive_connections=settings.concurrency if keep_alive else 0
+            ),
         )
 
     def __enter__(self) -> Self:
@@ -125,12 +153,7 @@ class HttpClient:
             raise TransientError("timed out") from None
         except httpx.RequestError as error:
             raise TransientError("broken connection", key.printable(str(error))) from None
-        code = response.status_code
-        if code in (401, 403):  # The server's message is left out, since it often quotes a part of the key.
-            advice = "Check the key in" if key.value else "Put its key in"
-            raise AnabranchError(f"The endpoint refused access (HTTP {code}). {advice} the variable {key.variable}.")
-        message = "" if response.is_success else key.printable(content.decode(errors="replace"))
-        return HttpResponse(code, bytes(content), message, response.headers.get("Retry-After", ""))
+        return _parse_response(response, content.decode(errors="replace"), key)
 
     def retry(self, attempt: Callable[[], Result]) -> Result:
         """Try until `attempt` succeeds or the retries are spent, and then raise its last `TransientError`."""
@@ -138,9 +161,9 @@ class HttpClient:
         for number in range(settings.retries):
             try:
                 return attempt()
-            except TransientError as fault:
+            except TransientError as error:
                 backoff = min(settings.backoff * 2**number, _LONGEST_BACKOFF) * random.uniform(1, 1.5)
-                if self.stopped.wait(max(fault.wait, backoff)):
+                if self.stopped.wait(max(error.wait, backoff)):
                     raise
         return attempt()
 
@@ -189,6 +212,38 @@ def parse_address(address: str) -> httpx.URL:
     if url.userinfo:
         raise AnabranchError("The endpoint's address holds a user or a password. Give the key in the environment.")
     return url
+
+
+def _parse_response(response: httpx.Response, text: str, key: ApiKey) -> HttpResponse:
+    code, ok = response.status_code, response.is_success
+    try:
+        body = json.loads(text)
+    except BAD_JSON:
+        body = None
+    # A gateway sends its status before the model has answered, so it reports a later error in the body.
+    if ok and (failed := _failed_part(body)):
+        ok, body = False, {"error": failed["error"]}
+        with suppress(*BAD_JSON):
+            code = int(failed["error"]["code"])
+        code = code if 400 <= code < 600 else 200
+    return HttpResponse(code, ok, body, text, key, _seconds(response.headers.get("Retry-After", "")))
+
+
+def _failed_part(body: Any) -> Any:
+    """The reply or its first choice, whichever holds an error."""
+    with suppress(*BAD_JSON):
+        if body.get("error"):
+            return body
+        if body["choices"][0].get("error"):
+            return body["choices"][0]
+    return None
+
+
+def _reason(error: Any) -> str:
+    """Servers nest the words of an error under a few usual keys."""
+    if isinstance(error, dict):
+        return " ".join(_reason(error[key]) for key in _REASON_KEYS if error.get(key)).strip()
+    return "" if error is None else str(error)
 
 
 def _seconds(retry_after: str) -> float:

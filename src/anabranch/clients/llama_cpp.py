@@ -26,6 +26,7 @@ _NOT_UTF8 = "Failed to parse input"
 
 class LlamaCpp(Backend):
     kind = "llama.cpp"
+    max_gap = 0.5  # Its weights are usually quantised.
 
     def __init__(self, address: Address, card: Mapping[str, Any], tokenizer: Tokenizer) -> None:
         super().__init__(address, card, tokenizer)
@@ -34,12 +35,13 @@ class LlamaCpp(Backend):
         self.identity += f" of {meta.get('size')} bytes"
         self.context = meta.get("n_ctx")
         self.vocab_size = meta.get("n_vocab")
+        self._size = self.vocab_size or tokenizer.size
 
     def complete(self, client: HttpClient, request: CompletionRequest) -> Completion:
         try:
             reply = self._post(client, request)
-        except TransientError as fault:
-            if _NOT_UTF8 not in fault.detail:
+        except TransientError as error:
+            if _NOT_UTF8 not in error.detail:
                 raise
             # It fails on text that is not UTF-8, as when a completion starts inside a character. So sample here.
             logits = self._logits(client, request)
@@ -64,8 +66,9 @@ class LlamaCpp(Backend):
     def detokenize(self, client: HttpClient, ids: list[int]) -> str:
         return self.address.call(client, "/detokenize", {"model": self.name, "tokens": ids})["content"]
 
-    def check_trainable(self) -> None:
-        raise AnabranchError(f"llama.cpp, at {self.address}, cannot take new weights. Train with vLLM or SGLang.")
+    def prepare(self, client: HttpClient, training: bool) -> None:
+        if training:
+            raise AnabranchError(f"llama.cpp, at {self.address}, cannot take new weights. Train with vLLM or SGLang.")
 
     def _raw(self, request: CompletionRequest) -> bool:
         return self.logprob_kind(request.decoding) == "raw"
@@ -104,8 +107,8 @@ class LlamaCpp(Backend):
             return listed[token] if token in listed else self._likeliest(client, request)[token]
         try:
             reply = self._post(client, request, n_predict=1, stop=[], n_probs=_SHORT_LIST)
-        except TransientError as fault:
-            if _NOT_UTF8 not in fault.detail:
+        except TransientError as error:
+            if _NOT_UTF8 not in error.detail:
                 raise
             reply = {}
         for row in reply.get("completion_probabilities", []):
@@ -127,10 +130,6 @@ class LlamaCpp(Backend):
         logits[list(listed)] = torch.tensor(list(listed.values()))
         logits[list(request.banned)] = -math.inf
         return logits / (request.decoding.temperature or 1)
-
-    @property
-    def _size(self) -> int:
-        return self.vocab_size or self.tokenizer.size
 
 
 def _logprob(row: Mapping[str, Any]) -> float:

@@ -11,10 +11,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from anabranch.clients.backend import Backend, Completion, CompletionRequest
-from anabranch.clients.http import HttpClient, ThreadPool, TransientError
+from anabranch.clients.backend import MAX_GAP, Backend, Completion, CompletionRequest
+from anabranch.clients.http import AccessError, HttpClient, ThreadPool, TransientError
 from anabranch.clients.remote_model import ServedModel
-from anabranch.clients.router import Replica, Router
+from anabranch.clients.router import Replica, Router, Work
+from anabranch.clients.weight_check import PROBE_SAMPLES, PROBE_TOKENS
 from anabranch.core import progress, scoring
 from anabranch.core.grammar import State
 from anabranch.core.graph import Segment
@@ -31,8 +32,6 @@ _MAX_COMPLETION_TOKENS = 2048
 # vLLM takes 1,024 biases. If a server samples another id beyond the tokenizer, that id is discarded here.
 _MAX_PADDING_BANS = 1000
 _MAX_RESAMPLES = 8
-_PROBE_SAMPLES = 4
-_PROBE_TOKENS = 32
 
 
 class _RemoteSequence(Sequence):
@@ -48,13 +47,15 @@ class RemoteSampler:
 
     With `training=True`, servers must take new weights and report the distribution that they sampled from. The trainer
     calls `push` and then `probe` after each update. A server is sampled only once it has passed the probe, and one
-    that misses a push or goes away is left out until the next.
+    that misses a push or goes away is left out until the next. Outside training, `check` may refuse a server.
     """
 
-    def __init__(self, model: Model | str | Path, settings: Remote, *, training: bool = False) -> None:
+    def __init__(
+        self, model: Model | str | Path, settings: Remote, *, training: bool = False, check: Work[None] | None = None
+    ) -> None:
         self.model = ServedModel(model)
         self._settings = settings
-        self._router = Router(self.model, settings, training)
+        self._router = Router(self.model, settings, training, check)
         self._pushed: list[Replica] = []
         backends = list(self._router.run_on_all(lambda _, backend: backend).values())
         self.model.served_as = backends[0].kind if training else backends[0].identity
@@ -97,13 +98,10 @@ class RemoteSampler:
     def push(self, folder: str | Path) -> None:
         """Make the servers load a plain Hugging Face folder. It may be deleted afterwards. Call `probe` next."""
         path = Path(folder).resolve()
-
-        def load(client: HttpClient, backend: Backend) -> None:
-            backend.check_trainable()
-            backend.load_weights(client, path)
-
         try:
-            self._pushed = list(self._router.run_on_all(load))
+            self._pushed = list(self._router.run_on_all(lambda client, backend: backend.load_weights(client, path)))
+        except AccessError as error:
+            raise AnabranchError(f"Cannot push the weights. {error}") from None
         except AnabranchError as error:
             raise AnabranchError(
                 f"Cannot push the weights. {error}\nA server must be able to read {path}, and have been started on a "
@@ -111,18 +109,18 @@ class RemoteSampler:
             ) from None
 
     def probe(
-        self, request: Request, score: Callable[[list[scoring.Example]], Iterable[Tensor]], max_gap: float = 0.1
+        self, request: Request, score: Callable[[list[scoring.Example]], Iterable[Tensor]], max_gap: float = MAX_GAP
     ) -> float:
         """Sample short responses on each server, and admit it if its log-probabilities are close to those of `score`.
 
         `score` is called exactly once. The result is the largest of the servers' mean absolute differences.
         """
-        tokens = min(request.sampling.max_tokens, _PROBE_TOKENS)
+        tokens = min(request.sampling.max_tokens, PROBE_TOKENS)
         sampling = request.sampling.replace(fork="never", max_tokens=tokens, top_k=0, top_p=1.0)
         request = replace(request, sampling=sampling, stage="probe", step=0)
 
         def sample(client: HttpClient, backend: Backend) -> list[Trace]:
-            sequences = [self._new_sequence(replace(request, sample=i)) for i in range(_PROBE_SAMPLES)]
+            sequences = [self._new_sequence(replace(request, sample=i)) for i in range(PROBE_SAMPLES)]
             for sequence in sequences:
                 trunk = sequence.response.trunk
                 while not sequence.finished:

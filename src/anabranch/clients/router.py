@@ -19,7 +19,6 @@ from anabranch.core.progress import log
 from anabranch.core.settings import Remote, suggest
 from anabranch.errors import AnabranchError
 
-_BY_OWNER: dict[str, type[Backend]] = {"vllm": Vllm, "sglang": Sglang, "llamacpp": LlamaCpp}
 _REST_SECONDS = 10
 _TOKENS_COMPARED = 200
 
@@ -43,7 +42,10 @@ class Replica:
 
 
 class Router:
-    def __init__(self, model: ServedModel, settings: Remote, training: bool) -> None:
+    """`check` is run on each server when it is first reached, and again whenever it has been out of reach."""
+
+    def __init__(self, model: ServedModel, settings: Remote, training: bool, check: Work[None] | None) -> None:
+        self._check = check
         self._model = model
         self._settings = settings
         self._training = training
@@ -94,7 +96,8 @@ class Router:
             except TransientError:
                 replica.admitted = not self._training
 
-        with HttpClient(self._settings) as client:
+        # A server may drop a connection after an error, just as the next request starts on it.
+        with HttpClient(self._settings, keep_alive=False) as client:
             threads = http.ThreadPool(run_on, len(replicas))
             for replica in replicas:
                 threads.start(replica)
@@ -160,11 +163,7 @@ class Router:
             raise AnabranchError(f"The server at {address} has no model '{wanted}'. {suggest(wanted, cards)}")
         # SGLang renames its model after each folder that it loads.
         card: dict[str, Any] = cards.get(wanted) or next(iter(cards.values()), {})
-        if card.get("owned_by") not in _BY_OWNER:
-            raise AnabranchError(
-                f"The server at {address} is not vLLM, SGLang or llama.cpp. Sampling needs one that takes token ids."
-            )
-        backend = _BY_OWNER[card["owned_by"]](address, card, self._model.tokenizer)
+        backend = _backend_class(address, str(card.get("owned_by")))(address, card, self._model.tokenizer)
         with self._room:
             first = self._first = self._first or backend
         if backend.kind != first.kind or (backend.identity != first.identity and not self._training):
@@ -173,9 +172,9 @@ class Router:
                 f"{backend.identity}."
             )
         self._compare_tokens(client, backend)
-        backend.detect_options(client)
-        if self._training:
-            backend.check_trainable()
+        backend.prepare(client, self._training)
+        if self._check:
+            self._check(client, backend)
         return backend
 
     def _compare_tokens(self, client: HttpClient, backend: Backend) -> None:
@@ -203,3 +202,13 @@ class Router:
                 f"The server at {backend.address} has another model: its '{backend.name}' does not have the tokens"
                 f"{' and tags' if tags else ''} of {tokenizer.hf.name_or_path or 'this one'}."
             )
+
+
+def _backend_class(address: Address, owner: str) -> type[Backend]:
+    """A server's other front ends add to its name, as in "vllm-frontend-rs"."""
+    for backend in (Vllm, Sglang, LlamaCpp):
+        if backend.kind.replace(".", "") in re.sub("[^a-z]", "", owner.lower()):
+            return backend
+    raise AnabranchError(
+        f"The server at {address} is not vLLM, SGLang or llama.cpp. Sampling needs one that takes token ids."
+    )

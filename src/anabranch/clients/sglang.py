@@ -1,4 +1,4 @@
-"""SGLang, through its own `/generate`."""
+"""SGLang, through its own `/generate`. It takes new weights only if it was started with `--admin-api-key`."""
 
 from pathlib import Path
 
@@ -36,10 +36,11 @@ class Sglang(Backend):
     def detokenize(self, client: HttpClient, ids: list[int]) -> str:
         return self.address.call(client, "/detokenize", {"tokens": ids, "skip_special_tokens": False})["text"]
 
-    def detect_options(self, client: HttpClient) -> None:
+    def prepare(self, client: HttpClient, training: bool) -> None:
         self.context = self.context and self.context - _MARGIN
 
     def load_weights(self, client: HttpClient, folder: Path) -> None:
         body = {"model_path": str(folder), "flush_cache": True}
-        if not self.address.call(client, "/update_weights_from_disk", body, admin=True)["success"]:
-            raise TransientError("weights not replaced")
+        reply = self.address.call(client, "/update_weights_from_disk", body, admin=True)
+        if not reply["success"]:
+            raise TransientError("weights not replaced", self.address.admin_key.printable(reply.get("message", "")))

@@ -1,5 +1,6 @@
 """vLLM, through `/v1/completions`. Its routes for new weights exist under `VLLM_SERVER_DEV_MODE=1`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from anabranch.core.trace import LogprobKind
 from anabranch.errors import AnabranchError
 
 _LARGEST_BIAS = 100
+_RESUME_ATTEMPTS = 3
 
 
 class Vllm(Backend):
@@ -35,26 +37,24 @@ class Vllm(Backend):
     def detokenize(self, client: HttpClient, ids: list[int]) -> str:
         return self.address.call(client, "/detokenize", {"model": self.name, "tokens": ids})["prompt"]
 
-    def detect_options(self, client: HttpClient) -> None:
-        """Force a token with a bias. Its log-probability is 0 only if the server reports it after the biases."""
+    def prepare(self, client: HttpClient, training: bool) -> None:
+        if training:
+            self._resume(client)  # A push that was cut off leaves the server paused.
+        # A token that a bias forces has log-probability 0 only if the server reports it after the biases.
         request = CompletionRequest(self.tokenizer.encode("1"), 1, frozenset(), frozenset(), Decoding(), seed=0)
-        [(_, logprob)] = self._post(client, request, {self.tokenizer.grammar.ends[0]: _LARGEST_BIAS})
+        try:
+            [(_, logprob)] = self._post(client, request, {self.tokenizer.grammar.ends[0]: _LARGEST_BIAS})
+        except TransientError as error:
+            advice = " If a run was cut off, run it again, or POST to /resume." if "paused" in error.detail else ""
+            raise TransientError(error.reason, error.detail + advice, error.wait) from None
         self._processed_logprobs = abs(logprob) < 1e-4
-
-    def check_trainable(self) -> None:
-        if not self._processed_logprobs:
+        if training and not self._processed_logprobs:
             raise AnabranchError(
                 f"The vLLM at {self.address} reports log-probabilities from before the bans and the temperature, and "
                 "training needs those that it sampled from. Start it with --logprobs-mode processed_logprobs."
             )
 
     def load_weights(self, client: HttpClient, folder: Path) -> None:
-        try:
-            self._reload(client, folder)
-        except RefusedError as refusal:
-            raise RefusedError(f"{refusal} To take new weights, vLLM needs VLLM_SERVER_DEV_MODE=1.") from None
-
-    def _reload(self, client: HttpClient, folder: Path) -> None:
         try:
             # Without `wait`, the requests of the server's other clients would be aborted.
             self.address.call(client, "/pause?mode=wait", {})
@@ -64,8 +64,23 @@ class Vllm(Backend):
             reset = self.address.call(client, "/reset_prefix_cache", {})
             if reset and not reset.get("success", True):
                 raise TransientError("prefix cache still in use")
-        finally:
-            self.address.call(client, "/resume", {})
+        except Exception:
+            with suppress(TransientError, AnabranchError):  # A second error would hide the cause.
+                self._resume(client)
+            raise
+        self._resume(client)
+
+    def _resume(self, client: HttpClient) -> None:
+        """A paused server refuses all its clients, so this tries again even where other requests get no retries."""
+        for attempts_left in reversed(range(_RESUME_ATTEMPTS)):
+            try:
+                self.address.call(client, "/resume", {})
+                return
+            except RefusedError as refusal:
+                raise RefusedError(f"{refusal} To take new weights, vLLM needs VLLM_SERVER_DEV_MODE=1.") from None
+            except TransientError:
+                if not attempts_left:
+                    raise
 
     def _post(self, client: HttpClient, request: CompletionRequest, biases: dict[int, int]) -> list[Any]:
         body = {

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from anabranch.clients.chat import Chat, ChatReply, ChatRequest, Failure
+from anabranch.clients.chat import FAILURES_SHOWN, Chat, ChatReply, ChatRequest, Failure
 from anabranch.core import progress
 from anabranch.core.problem import Problem
 from anabranch.data.reader import fingerprint
@@ -28,14 +28,16 @@ def collect(chat: Chat, problems: Sequence[Problem], samples: int, path: Path) -
     wanted = {key: ChatRequest(problem, key[1]) for problem in problems for key in keys[problem.id]}
     log = Log(path, _LOG)
     failures: list[Failure] = []
+    shown: set[Failure] = set()
     with files.locked(path.parent, path.name):
         known = _recover(log, chat.identity)
         missing = [request for key, request in wanted.items() if key not in known]
         with progress.bar("teacher", len(wanted), len(wanted) - len(missing)) as advance:
             for request, outcome in chat.ask(missing):
                 if isinstance(outcome, Failure):
-                    if not failures:
-                        progress.log.warning(f"Problem {request.problem.id} got no reply: {_said(outcome)}")
+                    if outcome not in shown and len(shown) < FAILURES_SHOWN:
+                        shown.add(outcome)
+                        progress.log.warning(f"Problem {request.problem.id} got no reply ({outcome}).")
                     failures.append(outcome)
                 else:
                     # The first reply fixes the settings, so that a mistyped model leaves nothing to clear away.
@@ -46,7 +48,7 @@ def collect(chat: Chat, problems: Sequence[Problem], samples: int, path: Path) -
                     known[digest, sample] = outcome
                 advance(f"{len(failures)} failed" if failures else "")
     if len(failures) == len(wanted):
-        raise AnabranchError(f"The teacher gave no reply to {counted(len(wanted), 'request')}: {_said(failures[0])}")
+        raise AnabranchError(f"The teacher gave no reply to {counted(len(wanted), 'request')} ({failures[0]}).")
     if failures:
         progress.log.warning(f"{counted(len(failures), 'request')} failed. Run the command again to ask only those.")
     replies = [(problem, [known[key] for key in keys[problem.id] if key in known]) for problem in problems]
@@ -70,7 +72,3 @@ def _recover(log: Log, identity: Identity) -> dict[tuple[str, int], ChatReply]:
 def _digest(problem: Problem) -> str:
     """Ids are often row numbers, which move when a file is edited, so a reply is found by what was asked."""
     return fingerprint(json.dumps([problem.text, problem.messages], default=dict)).hex()
-
-
-def _said(failure: Failure) -> str:
-    return f"{failure.reason}. {failure.detail}".rstrip()

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from anabranch.clients.chat import Chat, ChatReply, ChatRequest, Failure, LocalChat, after_thinking
+from anabranch.clients.chat import FAILURES_SHOWN, Chat, ChatReply, ChatRequest, Failure, LocalChat, after_thinking
 from anabranch.core import progress
 from anabranch.core.problem import Problem
 from anabranch.core.settings import Prompt, Sampling
@@ -57,7 +57,7 @@ class Case(NamedTuple):
         return _TASK.format(gold=gold, excerpt=excerpt)
 
     def decoy(self) -> "Case":
-        """The same case with a gold that looks alike and is another."""
+        """The same case with a wrong gold that looks like the right one."""
         shifted = re.sub(r"(?<!\d)\d+", lambda digits: str(3 * int(digits[0][:99]) + 17), self.gold, count=1)
         if canonical(shifted) == canonical(self.gold):
             shifted = f"the opposite of {self.gold}"
@@ -99,10 +99,11 @@ def _ask(chat: Chat, cases: Iterable[Case], log: Log, title: str) -> dict[Case, 
                 log.append({"version": VERSION, "key": request.problem.id, **outcome._asdict()})
                 replies[request.problem.id] = outcome
             advance()
-    return {
-        case: _read(replies[key]) if key in replies else f"the judge gave no reply ({failures[key].reason})"
-        for case, key in keys.items()
-    }
+    verdicts = {key: _read(reply) for key, reply in replies.items()}
+    shown = list(dict.fromkeys(failures.values()))[:FAILURES_SHOWN]
+    for key, failure in failures.items():
+        verdicts[key] = f"the judge gave no reply ({failure if failure in shown else failure.reason})"
+    return {case: verdicts[key] for case, key in keys.items()}
 
 
 def _key(judge: dict[str, Any], case: Case) -> str:
@@ -110,8 +111,10 @@ def _key(judge: dict[str, Any], case: Case) -> str:
 
 
 def _read(reply: ChatReply) -> bool | str:
+    if reply.finish == "length":
+        return "the judge ran out of tokens; one that thinks needs more --judge-tokens"
     verdict = _VERDICT.fullmatch(after_thinking(reply.text))
-    return verdict[1] == "1" if verdict and reply.finish == "stop" else "the judge's reply was not 0 or 1"
+    return verdict[1] == "1" if verdict else "the judge's reply was not 0 or 1"
 
 
 def _connect(settings: Verification) -> Chat:

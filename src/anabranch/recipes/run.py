@@ -169,6 +169,8 @@ class _Runner:
             if self._monitor.lacks_evaluation(stage):
                 self._evaluate(model, stage)
             current = stage
+        if not untrained:
+            self._samplers().leave_on_servers(model)
 
     def report(self) -> None:
         if self._mesh.world.first and self._folder.recipe():

@@ -6,12 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from anabranch.clients.backend import MAX_GAP
 from anabranch.clients.remote_sampler import RemoteSampler
-from anabranch.core.problem import Problem
+from anabranch.clients.weight_check import PROBE
+from anabranch.core.progress import log
 from anabranch.core.settings import EngineSettings, Remote
 from anabranch.distributed.sharding import local
 from anabranch.engine.engine import Engine, pool_tokens
 from anabranch.engine.request import ModelInfo, Request, Sampler
+from anabranch.errors import AnabranchError
 from anabranch.model.inference import choose_kernel
 from anabranch.model.model import Model
 from anabranch.storage import files
@@ -19,8 +22,7 @@ from anabranch.training import memory, passes
 
 EngineChoices = dict[str, Any]
 
-REMOTE_GAP = 0.1
-_PROBE = Problem("probe", "1+2")
+REMOTE_GAP = MAX_GAP
 _PROBE_PASS_TOKENS = 2048
 
 
@@ -70,6 +72,14 @@ class Samplers:
             finally:
                 engine.release()
 
+    def leave_on_servers(self, model: Model) -> None:
+        """Give any servers a run's final weights. The run is complete without that, so a failure is only a warning."""
+        if self.remote:
+            try:
+                self._update_servers(model, self.remote, REMOTE_GAP)
+            except AnabranchError as error:
+                log.warning(f"The run is complete, but the servers may not hold its final weights. {error}")
+
     def _choose(self, model: Model, unsharded: Model, copies: int) -> EngineSettings:
         """Timing and free memory vary, so the choice is made once for a run and all its ranks."""
         ranks = model.mesh.world
@@ -97,10 +107,16 @@ class Samplers:
         servers, exchange = self._servers, self._exchange
         assert servers is not None and exchange is not None
         model.save_for_servers(exchange)
-        ranks.on_first(lambda: servers.push(exchange))
-        ranks.on_first(lambda: files.remove(exchange))
+        ranks.on_first(lambda: _push(servers, exchange))
         sampling = model.sampling.replace(temperature=model.sampling.temperature or 1.0)
-        request = Request(_PROBE, model.tokenizer.encode_prompt(_PROBE, model.prompt), sampling)
+        request = Request(PROBE, model.tokenizer.encode_prompt(PROBE, model.prompt), sampling)
         score = partial(passes.score, model, max_tokens=_PROBE_PASS_TOKENS)
         ranks.together(lambda: servers.probe(request, score, max_gap))
         return servers
+
+
+def _push(servers: RemoteSampler, folder: Path) -> None:
+    try:
+        servers.push(folder)
+    finally:
+        files.remove(folder)

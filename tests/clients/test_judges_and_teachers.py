@@ -1,0 +1,69 @@
+"""What the commands make of an endpoint's refusals."""
+
+import json
+
+import pytest
+
+from anabranch.storage import files
+
+
+def refusal(status, message):
+    return status, {}, json.dumps({"error": {"message": message}})
+
+
+def reasoning_model(body):
+    """It thinks for 100 tokens, and rejects the fields that OpenAI's reasoning models reject."""
+    if "max_tokens" in body:
+        return refusal(400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.")
+    if body.get("temperature", 1) != 1:
+        return refusal(400, "Unsupported value: 'temperature' must keep its default.")
+    if body["max_completion_tokens"] <= 100:
+        return {"message": {"content": ""}, "finish_reason": "length"}
+    return "0"
+
+
+@pytest.fixture
+def verify(cli, server, tmp_path):
+    rows = [{"problem": "3+4", "answer": "7", "response": f"Final Answer: {answer}"} for answer in (8, 9)]
+    files.write_lines(tmp_path / "in.jsonl", rows)
+
+    def verify(*flags):
+        judge = ["--judge", "j", "--endpoint", server.url, "--retries", 0, "--json", *flags]
+        _, out, _ = cli("offline", "verify", tmp_path / "in.jsonl", "--out", tmp_path / "out.jsonl", *judge)
+        return [row["reward"] for row in files.read_lines(tmp_path / "out.jsonl")], list(json.loads(out)["dropped"])
+
+    return verify
+
+
+@pytest.mark.parametrize(
+    "respond",
+    [
+        reasoning_model,
+        lambda body: {"message": {"content": None, "reasoning": "Hmm"}, "finish_reason": "length"},
+        lambda body: {"message": {"content": "Let me compare"}, "finish_reason": "length"},
+        lambda body: refusal(400, "No message, since max_tokens or model output limit was reached."),
+    ],
+)
+def test_a_judge_that_thinks_is_given_more_tokens_by_the_flag_that_is_named(server, verify, respond):
+    server.respond = respond
+    rewards, [reason] = verify()
+    assert rewards == [None, None] and "--judge-tokens" in reason
+    server.respond = reasoning_model
+    assert verify("--judge-tokens", 2000) == ([-1, -1], [])
+
+
+def test_a_judges_refusal_is_shown_and_asked_again(server, verify):
+    server.respond = lambda body: refusal(403, "Flagged") if "Answer: 8" in str(body) else "0"
+    assert verify() == ([None, -1], ["unknown: the judge gave no reply (HTTP 403: Flagged)"])
+    server.respond = lambda body: "0"
+    assert (verify(), len(server.bodies)) == (([-1, -1], []), 3)
+
+
+def test_a_teachers_failures_are_each_shown_and_never_stored(cli, server, tmp_path, caplog):
+    files.write_lines(tmp_path / "in.jsonl", [{"problem": f"{i}+1", "answer": i + 1} for i in range(3)])
+    server.script(refusal(403, "Flagged"), {"message": {"content": "Half"}, "finish_reason": "aborted"}, "Whole")
+    teacher = ["--model", "t", "--endpoint", server.url, "--retries", 0, "--concurrency", 1]
+    cli("data", "coldstart", tmp_path / "in.jsonl", *teacher, "--out", tmp_path / "out.jsonl")
+    assert "HTTP 403: Flagged" in caplog.text and "'aborted'" in caplog.text
+    _, *replies = files.read_lines(tmp_path / "out.jsonl.replies")
+    assert [reply["text"] for reply in replies] == ["Whole"]
