@@ -1,5 +1,6 @@
 """Against the real llama-server, where it is on PATH."""
 
+import copy
 import runpy
 import shutil
 from pathlib import Path
@@ -10,9 +11,10 @@ from remote_checks import gap, sample
 
 import tiny
 from anabranch.clients.llama_cpp import _aligned
+from anabranch.clients.opening import open_sampler
 from anabranch.clients.remote_sampler import RemoteSampler
 from anabranch.core import scoring
-from anabranch.core.settings import Remote, Sampling
+from anabranch.core.settings import EngineSettings, Remote, Sampling
 from anabranch.errors import AnabranchError
 from anabranch.model.scratch import scratch_model
 
@@ -64,6 +66,16 @@ def test_training_and_another_model_are_refused(served):
         RemoteSampler(model, remote, training=True)
     with pytest.raises(AnabranchError, match="has another model"):
         RemoteSampler(tiny.model(), remote)
+
+
+def test_its_weights_are_checked(served, caplog):
+    model, remote = served
+    open_sampler(model, EngineSettings(remote=remote))
+    assert "differ" not in caplog.text
+    other = copy.deepcopy(model)
+    other.network.output.weight.data[:, 0] *= -1
+    with pytest.raises(AnabranchError, match="holds other weights"):
+        open_sampler(other, EngineSettings(remote=remote))
 
 
 def test_a_row_that_could_be_either_of_two_tokens_goes_to_neither():

@@ -63,6 +63,50 @@ def test_a_run_with_no_evaluation_leaves_its_final_weights_on_the_servers(start,
     assert "may not hold its final weights" in caplog.text
 
 
+async def by_sample_later(trace, problem):
+    return {"sample": trace.sample, "one": 1}
+
+
+@anabranch.batched
+def by_samples(traces, problems):
+    return [{"sample": trace.sample, "one": 1} for trace in traces]
+
+
+@pytest.mark.parametrize(("kind", "reward"), [(Vllm, by_sample_later), (Sglang, by_samples)])
+def test_a_users_task_and_algorithm_run_on_the_servers(start, folder, tmp_path, kind, reward):
+    server, rows, advantages, served = start(kind), [], set(), {}
+
+    def grader(trace, problem):
+        """Only the evaluation after step 1 is right, so the stage must hand on that step's weights."""
+        return trace.remote is not None and [row["step"] for row in rows if "kind" in row] == [1]
+
+    def advantage(traces):
+        return [3 * trace.reward - 4 for trace in traces]
+
+    def objective(batch):
+        advantages.update(batch.advantages.tolist())
+        return -batch.advantages * batch.logprobs
+
+    def stop_at_two(row):
+        served[row.get("step")] = server.weights.model.norm.weight.tolist()
+        if row.get("step") == 2:
+            raise anabranch.StopStage
+
+    settings = recipe(folder, server) | {"grader": grader}
+    own = {"reward": reward, "advantage": advantage, "objective": objective, "eval_every": 1, "keep": "best"}
+    settings["stage"][0] |= own
+    done = anabranch.run(settings, out=tmp_path, callbacks=[rows.append, stop_at_two])
+
+    steps = [row for row in rows if "kind" in row]
+    assert [(row["step"], row["reward_sample"], row["reward"]) for row in steps] == [(1, 0.5, 1.5), (2, 0.5, 1.5)]
+    assert advantages == {-1, 2} and max(row["logprob_gap"] for row in steps) < 1e-4
+    curve = [(row["stage"], row.get("step"), row["accuracy"]) for row in rows if "data" in row]
+    assert curve[:3] == [("base", None, 0), ("rl", 1, 1), ("rl", 2, 0)] and rows[-1]["kept_step"] == 1
+    final = anabranch.load_model(done.model).network.transformer
+    assert final.model.norm.weight.tolist() == served[1] != served[2]
+    torch.testing.assert_close(server.weights.state_dict(), final.state_dict())
+
+
 def test_two_ranks_push_once_and_both_sample(start, folder, tmp_path):
     server, pushes = start(Sglang), []
     read = server.read_weights

@@ -187,7 +187,7 @@ class Remote(EndpointSettings):
     key_variable: str = "ANABRANCH_REMOTE_KEY"
     """The name of the environment variable that holds the servers' key."""
     admin_key_variable: str = "SGLANG_ADMIN_API_KEY"
-    """Likewise for the key that lets training replace an SGLang server's weights, where that is another."""
+    """Likewise for SGLang's `--admin-api-key`, without which it takes no new weights."""
 
     @model_validator(mode="before")
     @classmethod
