@@ -208,13 +208,13 @@ def test_no_gold_is_refused_where_none_is_needed(tmp_path):
     assert load_problems(tmp_path / "a.csv", need_answer=False)[0].answer == "12,5"
 
 
-@pytest.mark.parametrize("label", ["Total", "Grand total:", "(text)", "Summe (2)"])
+@pytest.mark.parametrize("label", ["Total", "Grand total:", "(text)", "Summe (2)", "Total marks for this paper"])
 def test_a_row_of_totals_or_units_is_named(read, caplog, label):
     read("a.csv", table(rows=[*EXPECTED, (label, "13")]))
     assert f"a.csv, line 7 has {label!r}" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["a.feather", "a.arrow"])
+@pytest.mark.parametrize("name", ["a.feather", "a.arrow", "a.ftr"])
 def test_feather(read, name):
     file = io.BytesIO()
     pyarrow.feather.write_feather(pyarrow.Table.from_pylist(ROWS), file, chunksize=2)

@@ -26,6 +26,7 @@ def one(row, **settings):
         ({"context": None, "story": 17, "question": "How many?"}, "How many?"),
         ({"problem": None, "question": "How many?", "solution": STORY, "url": "https://a.b/cc/dd/ee/ff"}, "How many?"),
         ({"problem": "Add 1 and 2.", "A": 1, "B": 2}, "Add 1 and 2."),
+        ({"problem": "Do both parts.", "answer_a": "1", "answer_b": "2", "tags": ["sums", "easy"]}, "Do both parts."),
     ],
 )
 def test_a_problem_is_whole(row, text, caplog):
@@ -39,6 +40,10 @@ def test_a_problem_is_whole(row, text, caplog):
         ("setup", STORY, {}),
         ("背景", "架子上有十四个杯子。", {}),
         ("context", ["One.", "Two."], {}),
+        ("before", [STORY], {}),
+        ("table", "a | b\n1 | 2", {}),
+        ("table", [["a", "b"], ["1", "2"]], {}),
+        ("text", STORY, {}),
         ("options", "a ) 21 , b ) 27", {}),
         ("body", STORY, {"problem_column": "question"}),
     ],
@@ -64,6 +69,11 @@ def test_a_named_response_is_never_context():
         {"choices": [{"label": a, "text": b} for a, b in zip("ABC", ["21", "27", "29"], strict=True)], "gt": "C"},
         {"A": "21", "B": "27", "C": "29", "D": "", "answer": "C"},
         {"Option 1": "21", "Option 2": "27", "Option 3": "29", "answer_index": 2},
+        {"Option 2": "27", "Option 1": "21", "Option 3": "29", "answer": 3},
+        {"choices": {"text": ["21", "27", "29"], "label": ["1", "2", "3"]}, "answerKey": "3"},
+        {"answer_a": "21", "answer_b": "27", "answer_c": "29", "answer": "c"},
+        {"opa": "21", "opb": "27", "opc": "29", "answer": "(C)"},
+        {"endings": ["21", "27", "29"], "label": "C. 29"},
         {"question": LETTERED, "choices": ["21", "27", "29"], "answer": 2},
     ],
 )
@@ -72,7 +82,7 @@ def test_options_are_lettered_and_the_gold_is_a_letter(columns, caplog):
     assert (problem.text, problem.answer, caplog.text) == (LETTERED, "C", "")
 
 
-@pytest.mark.parametrize(("gold", "letter"), [(1, "B"), ("1", None), (7, None), (-1, None)])
+@pytest.mark.parametrize(("gold", "letter"), [(1, "B"), ("1", None), (7, None), (-1, None), ("F", None)])
 def test_a_gold_that_is_not_clearly_one_option_is_named(gold, letter, caplog):
     assert one({"question": "Which?", "choices": ["1", "2", "3"], "answer": gold}).answer == letter
     assert (f"row 1 has {gold}" in caplog.text) == (letter is None)
@@ -94,6 +104,14 @@ def test_the_gold_is_the_first_that_has_a_value(columns):
     assert one({"problem": "Q"} | columns).answer == "13"
 
 
+@pytest.mark.parametrize(
+    ("cell", "gold"),
+    [(r"['\frac12']", r"\frac12"), (r"['\\frac12']", r"\frac12"), (r'["\times"]', r"\times"), (r'["2\u03c0"]', "2π")],
+)
+def test_a_list_of_one_gold_keeps_its_latex(cell, gold):
+    assert one({"problem": "Q", "answer": cell}).answer == gold
+
+
 @pytest.mark.parametrize("gold", ["[0,1]", "[5]", "['a', 'b']"])
 def test_other_brackets_stay(gold):
     assert one({"problem": "Q", "answer": gold}).answer == gold
@@ -111,6 +129,10 @@ def test_a_blank_response_gives_way_to_another_but_not_to_the_solution():
         {"messages": [USER, REPLY | {"thinking": "T", "reasoning": "T"}]},
         {"messages": [USER, REPLY | {"content": [{"type": "thinking", "thinking": "T"}, {"text": "R"}]}]},
         {"messages": [USER, REPLY | {"content": [{"type": "reasoning", "text": "T"}, {"text": "R"}]}]},
+        {"messages": [USER, REPLY | {"content": [{"type": "reasoning", "summary": [{"text": "T"}]}, {"text": "R"}]}]},
+        {"messages": [USER, REPLY | {"content": [{"text": "T", "thought": True}, {"text": "R"}]}]},
+        {"messages": [USER, REPLY | {"reasoning_details": [{"type": "reasoning.text", "text": "T"}]}]},
+        {"problem": "Q", "thinking": ["T"], "response": "R"},
         {"messages": f"[{USER}\n {REPLY | {'reasoning': 'T'}}]"},
         {"problem": "Q", "reasoning_content": "T", "response": "R"},
         {"problem": "Q", "reasoning": "T", "response": "<think>\nT\n</think>\n\nR"},
@@ -121,7 +143,7 @@ def test_reasoning_is_part_of_the_demonstration(row):
     assert (problem.text, problem.response) == ("Q", "<think>\nT\n</think>\n\nR")
 
 
-@pytest.mark.parametrize("mask", [{"loss_mask": 0}, {"weight": 0}, {"train": False}])
+@pytest.mark.parametrize("mask", [{"loss_mask": 0}, {"weight": 0}, {"train": False}, {"masked": True}])
 def test_a_masked_reply_is_not_trained_on(mask, caplog):
     later = [{"role": "user", "content": "Say no."}, {"role": "assistant", "content": "No."} | mask]
     [problem] = load_demonstrations([{"messages": [USER, REPLY, *later]}])
@@ -145,6 +167,12 @@ def test_a_system_message_is_named_and_survives_conversion(row, tmp_path, caplog
     assert "1 row with a system message" in caplog.text
     [problem] = read_problems(tmp_path / "out.jsonl")
     assert (problem.text, problem.messages) == ("Q", ({"role": "system", "content": "In cents."}, USER))
+
+
+@pytest.mark.parametrize("role", ["system", "assistant", "tool"])
+def test_a_turn_between_the_question_and_the_reply_is_named(role, caplog):
+    assert one({"messages": [USER, {"role": role, "content": "X"}, REPLY]}).response == "R"
+    assert "1 row with turns between" in caplog.text
 
 
 def test_a_users_grader_gets_every_gold_as_it_was_stored():

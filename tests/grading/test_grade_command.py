@@ -134,3 +134,10 @@ def test_a_users_own_verdict_is_kept_through_repeated_grading(tmp_path, caplog):
         own = {"response": "A: 1", "gold": "1", "original_Verdict": "mine"}
         assert read(file) == [own | {"extracted": "1", "verdict": "correct"}]
     assert caplog.text.count("keeps as 'original_Verdict'") == 1
+
+
+def test_a_gold_that_is_an_options_text_is_met_by_its_text_or_its_letter(tmp_path):
+    verdicts = {"29": "correct", "B": "correct", r"\text{(B)}": "correct", "21": "wrong", "A": "wrong"}
+    rows = [{"response": rf"\boxed{{{each}}}", "choices": ["21", "29"], "answer": "29"} for each in verdicts]
+    grade_file(write(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl")
+    assert [row["verdict"] for row in read(tmp_path / "out.jsonl")] == list(verdicts.values())

@@ -10,7 +10,7 @@ from anabranch.cli import flags
 
 
 def grade(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="Rows with response (or text) and gold (or answer).")],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Rows that each hold a response and a gold.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The JSON Lines file to write.")],
     grader: flags.GraderName = None,
     workers: Annotated[int | None, typer.Option(metavar="N", help="Most worker processes.  [default: up to 4]")] = None,

@@ -21,4 +21,4 @@ class Problem:
     benchmark: str | None = None
     """The row's `data_source`. An evaluation reports each benchmark separately."""
     extra: Mapping[str, Any] = field(default_factory=dict)
-    """The row's other columns."""
+    """The row's other columns, and the column that served as the gold, all as they were stored."""

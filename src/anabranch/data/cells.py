@@ -15,6 +15,7 @@ from anabranch.errors import AnabranchError
 
 MISSING: Any = object()
 
+_TEXT_KEYS = ("text", "content", "summary", "thinking", "reasoning", "thought")
 # NumPy prints an array with no commas, so one is put after each string or object that another follows.
 _LITERAL_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?""")
 
@@ -59,10 +60,6 @@ class Cells:
 def scalar(value: Any) -> str | None:
     """Write a single value as a person would: 27.0 is 27, and 1e-07 is 0.0000001. Return None for anything else."""
     if isinstance(value, str):
-        # A table keeps a list as text. Without quotes inside, brackets may be an interval's or a vector's.
-        items = parsed(value) if value.startswith(("['", '["')) else None
-        if isinstance(items, list) and len(items) == 1:
-            return scalar(items)
         return value.strip(SPACE) or None
     value = parsed(value)
     if isinstance(value, list | tuple) and len(value) == 1:
@@ -72,6 +69,14 @@ def scalar(value: Any) -> str | None:
     if isinstance(value, float):
         return None if math.isnan(value) else format(Decimal(repr(value)), "f").removesuffix(".0")
     return str(value)
+
+
+def texts_in(value: Any) -> list[str]:
+    """Return the strings in a value, at any depth of lists, and of objects under the keys that hold their text."""
+    if isinstance(value, str):
+        return [] if is_blank(value) else [value.strip(SPACE)]
+    items = [value.get(key) for key in _TEXT_KEYS] if isinstance(value, Mapping) else parsed(value)
+    return [text for item in items for text in texts_in(item)] if isinstance(items, list | tuple) else []
 
 
 def is_nested(value: Any) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 
 from anabranch.core.problem import Problem
 from anabranch.data import choices
-from anabranch.data.cells import MISSING, Cells, fold, is_blank, is_nested, parsed, scalar
-from anabranch.data.chats import REASONING, Messages, from_user, read_chat, with_reasoning
+from anabranch.data.cells import MISSING, Cells, fold, is_blank, is_nested, parsed, scalar, texts_in
+from anabranch.data.chats import REASONING, Messages, from_user, is_masked, read_chat, with_reasoning
 from anabranch.data.row import Row
 from anabranch.data.wrappers import unwrap
 from anabranch.errors import AnabranchError
@@ -33,7 +33,6 @@ USUAL = {
     "reasoning": REASONING,
     "options": choices.COLUMNS,
 }
-USUAL_NAMES = frozenset(name.partition(".")[0] for names in USUAL.values() for name in names)
 
 # Text in these columns is known not to belong to the problem.
 _ABOUT_THE_ANSWER = {*USUAL["answer"], *USUAL["response"], "extracted"} - {*PROMPTS}
@@ -41,10 +40,21 @@ _LONGEST_BARE_GOLD = 60
 # Prose has five words or more. Chinese and Japanese have no spaces, so each of their characters counts as one.
 _WORD = re.compile(r"[\u3040-\u9fff]|\b[^\W\d_]+[,.?]?(?:\s|\Z)")
 _FEWEST_WORDS = 5
+# A table, a formula or code has few words, and counts by its length or by having several lines.
+_LONG_TEXT = re.compile(r"(?=\S*\s).{80}|[^\n]*\n", re.DOTALL)
 
 _TEXT_LEFT_OUT = "{data} has {rows} with text in a column that the model is not shown"
 _MASKED_REPLY = "{data} has {rows} whose last reply is masked from the loss, and so is not used"
-_NO_SUCH_OPTION = "{data} has {rows} whose gold is not clearly one option's text or its index from 0; give its letter"
+_TURNS_LEFT_OUT = "{data} has {rows} with turns between the question and the last reply, which are not used"
+_NO_SUCH_OPTION = (
+    "{data} has {rows} whose gold is not clearly one option's text or its index from 0. If the data counts options "
+    "from 1, its other golds are misread too, so give letters"
+)
+
+
+def known_names(named: Sequence[str]) -> frozenset[str]:
+    """Return the usual names of columns and those that the user named, by which a file's header is recognised."""
+    return frozenset(fold(name.partition(".")[0]) for names in (*USUAL.values(), named) for name in names)
 
 
 class Columns:
@@ -66,6 +76,9 @@ class Columns:
         text, messages = roles.prompt()
         answer = roles.answer()
         response = roles.response(answer)
+        if response and is_masked({"loss_mask": roles.cells.get("loss_mask")[1]}):
+            self.warnings[_MASKED_REPLY].append(row.where)
+            response = None
         problem_id = scalar(roles.first("id")) or str(number)
         benchmark = scalar(roles.first("benchmark"))
         for role, column in roles.taken.items():
@@ -152,7 +165,10 @@ class RowRoles:
             text = scalar(value) or ""
         gold: str | None = read_gold(text)
         if gold and self.options:
-            gold = choices.gold_label(gold, not isinstance(value, str), self.options)
+            options = self.options
+            if fold(self.taken["answer"]).endswith(("_index", "_idx")):
+                options = [option._replace(label=str(index)) for index, option in enumerate(options)]
+            gold = choices.gold_letter(gold, not isinstance(value, str), options)
             if gold is None:
                 self._warnings[_NO_SUCH_OPTION] = f"{self.cells.where} has {text:.40}"
         return gold or None
@@ -169,12 +185,14 @@ class RowRoles:
                 value = chat.reply
                 if chat.has_masked_reply:
                     self._warnings[_MASKED_REPLY] = self.cells.where
+                if value and any(turn["role"] != "user" for turn in chat.messages[-2:-1]):
+                    self._warnings[_TURNS_LEFT_OUT] = self.cells.where
             elif column == self.taken.get("problem") or (not certain and (is_blank_so_far or name in PROMPTS)):
                 continue
             text = scalar(value)
             if text and (certain or chat or _is_worked(text, answer, name)):
                 self.taken["response"] = column
-                reasoning = None if "response" in self.named else scalar(self.first("reasoning"))
+                reasoning = None if "response" in self.named else "\n".join(texts_in(self.first("reasoning")))
                 return with_reasoning(value if isinstance(value, str) else text, reasoning)
             if certain:
                 self.taken.setdefault("response", column)
@@ -188,6 +206,11 @@ class RowRoles:
         used = {*self.taken.values(), *self.option_columns}
         unused = {column: value for column, value in self.cells.values.items() if column not in used}
         left_out = [f"'{column}'" for column, value in unused.items() if _may_belong(fold(column), value, shown)]
+        order = list(self.cells.values)
+        # A response follows its question, so a `text` that comes first is more likely what the question is about.
+        is_guessed = self.taken.get("response") == "text" and "response" not in self.named
+        if is_guessed and self.taken["problem"] in order[order.index("text") :]:
+            left_out.append("'text'")
         if left_out:
             yield _TEXT_LEFT_OUT, f"{self.cells.where}, in {' and '.join(left_out)}"
 
@@ -249,10 +272,15 @@ def _may_belong(column: str, value: Any, shown: str) -> bool:
         return False
     if column in (*USUAL["context"], *USUAL["options"]) and is_nested(value):
         return True
-    if not isinstance(value, str) or is_nested(parsed(value)) or value.strip() in shown:
-        return False
-    is_prose = len(_WORD.findall(value[:300])) >= _FEWEST_WORDS
-    return (is_prose or column in USUAL["options"]) and shown not in value
+    value = parsed(value)
+    items = value if isinstance(value, list) else [value]
+    is_table = any(isinstance(item, list) and texts_in(item) for item in items)
+    texts = [item for item in items if isinstance(item, str) and item.strip() not in shown and shown not in item]
+    return is_table or any(_is_text(text) or column in USUAL["options"] for text in texts)
+
+
+def _is_text(text: str) -> bool:
+    return len(_WORD.findall(text[:300])) >= _FEWEST_WORDS or _LONG_TEXT.match(text[:300]) is not None
 
 
 def _is_worked(text: str, answer: str | None, column: str) -> bool:

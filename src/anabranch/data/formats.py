@@ -14,7 +14,15 @@ from anabranch.data.row import MAX_ROW_CHARACTERS, ReadOptions, Row, check_size
 from anabranch.data.tables import read_table
 from anabranch.errors import AnabranchError
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather")
+_BINARY = {
+    ".parquet": "Parquet",
+    ".pq": "Parquet",
+    ".arrow": "Arrow",
+    ".ipc": "Arrow",
+    ".feather": "Feather",
+    ".ftr": "Feather",
+}
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", *_BINARY)
 
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _SAMPLE_BYTES = 4_000_000
@@ -33,12 +41,12 @@ def read_file(path: Path, options: ReadOptions) -> Iterator[Row]:
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as opened:
             file = cast(IO[bytes], opened)
-            if suffix in (".parquet", ".arrow", ".feather"):
-                yield from watch_golds(_read_arrow(file, path, suffix), options)
+            if suffix in _BINARY:
+                yield from watch_golds(_read_arrow(file, path, _BINARY[suffix]), options)
             elif suffix in (".csv", ".tsv"):
                 yield from read_table(_as_text(file, path), str(path), options)
             else:
-                yield from watch_golds(read_json(_as_text(file, path), str(path)), options)
+                yield from watch_golds(read_json(_as_text(file, path), str(path), options.columns), options)
     except UnicodeDecodeError as error:
         before = error.object[max(0, error.start - 40) : error.start].decode(error.encoding, "replace")
         raise AnabranchError(
@@ -60,12 +68,12 @@ def _as_text(file: IO[bytes], path: Path) -> IO[str]:
     return io.TextIOWrapper(file, encoding)
 
 
-def _read_arrow(file: IO[bytes], path: Path, suffix: str) -> Iterator[Row]:
+def _read_arrow(file: IO[bytes], path: Path, kind: str) -> Iterator[Row]:
     import pyarrow
 
     number = 0
     try:
-        for batch in _parquet_batches(file, path) if suffix == ".parquet" else _arrow_batches(file):
+        for batch in _parquet_batches(file, path) if kind == "Parquet" else _arrow_batches(file):
             is_large = batch.nbytes > MAX_ROW_CHARACTERS
             for index, values in enumerate(batch.to_pylist()):
                 number += 1
@@ -73,7 +81,7 @@ def _read_arrow(file: IO[bytes], path: Path, suffix: str) -> Iterator[Row]:
                     check_size(batch.slice(index, 1).nbytes, f"{path}, row {number}", "bytes")
                 yield Row(values, f"{path}, row {number}")
     except pyarrow.ArrowException as error:
-        raise AnabranchError(f"{path} is not a readable {suffix[1:].title()} file: {error}") from None
+        raise AnabranchError(f"{path} is not a readable {kind} file: {error}") from None
 
 
 def _parquet_batches(file: IO[bytes], path: Path) -> Iterator[Any]:

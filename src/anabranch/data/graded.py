@@ -1,5 +1,6 @@
 """Grade a file of responses."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,11 +15,14 @@ from anabranch.data.row import Row
 from anabranch.data.sources import read_rows
 from anabranch.errors import AnabranchError
 from anabranch.grading import Grader, Verdict, gold_fault
+from anabranch.grading.extraction import extract
 from anabranch.grading.functions import Function
 from anabranch.grading.grader import TIMEOUT
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.storage import outputs
 from anabranch.storage.files import write_lines
+
+_LETTER = re.compile(r"(?:\\\w+|[\W_])*+[A-Z](?:[.):}*$]|\Z)")
 
 
 def grade_file(
@@ -95,7 +99,7 @@ def _to_grade(number: int, row: Row, grader: TraceGrader) -> tuple[Trace, Proble
     roles = RowRoles(Cells(row), named={})
     response = _response(roles)
     if grader.needs_gold:
-        problem = Problem(str(number), "", _gold(roles, grader))
+        problem = Problem(str(number), "", _gold(roles, response, grader))
     else:
         gold = roles.answer()
         has_problem = RowRoles(roles.cells, named={}).first("problem") is not MISSING
@@ -119,7 +123,7 @@ def _response(roles: RowRoles) -> str:
     return response or ""
 
 
-def _gold(roles: RowRoles, grader: TraceGrader) -> str:
+def _gold(roles: RowRoles, response: str, grader: TraceGrader) -> str:
     cells = roles.cells
     gold = roles.answer()
     if "answer" not in roles.taken:
@@ -130,4 +134,6 @@ def _gold(roles: RowRoles, grader: TraceGrader) -> str:
         fault = "it is not a single value" if is_nested(value) else "it names no single answer or option"
     if gold is None or fault:
         raise AnabranchError(f"{cells.where}: the gold {value!r:.60} in '{column}' is unreadable: {fault}.")
-    return gold
+    # A response that was written elsewhere may never have seen the options' letters, and then gives the text.
+    is_options_text = any((option.letter, option.text) == (gold, value) for option in roles.options)
+    return value if is_options_text and not _LETTER.match(extract(response) or "") else gold

@@ -15,6 +15,7 @@ from anabranch.data.settings import Data, Source
 from anabranch.grading import gold_fault
 
 _EXAMPLES = 5
+_SCANNED_CHARACTERS = 100_000
 # These are what is left of \boxed, \times, \right and the like where a backslash was read as an escape.
 _ESCAPED = re.compile(
     r"[\x01-\x08\v\x0e-\x1f]|\f(?!rac)|\t(?:imes|heta|ext|an|riangle|frac)\b|\r(?:ight|ho|angle|floor|ceil)"
@@ -22,9 +23,9 @@ _ESCAPED = re.compile(
 _MISDECODED = re.compile("[\ufffd\ud800-\udfff\0]|â€|Ã[\x80-\xbf—]")
 DAMAGE: dict[str, Callable[[Problem], object]] = {
     "ends_on_colon": lambda problem: problem.text.endswith(":"),
-    "form_feed_in_frac": lambda problem: "\x0crac" in problem.text,
-    "control_character": lambda problem: _ESCAPED.search(problem.text),
-    "broken_encoding": lambda problem: _MISDECODED.search(problem.text),
+    "form_feed_in_frac": lambda problem: "\x0crac" in problem.text[:_SCANNED_CHARACTERS],
+    "control_character": lambda problem: _ESCAPED.search(problem.text, 0, _SCANNED_CHARACTERS),
+    "broken_encoding": lambda problem: _MISDECODED.search(problem.text, 0, _SCANNED_CHARACTERS),
     "earlier_turns": has_earlier_turns,
 }
 

@@ -5,12 +5,12 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import IO, Any
 
 from anabranch.data.cells import fold
-from anabranch.data.columns import RESPONSES, USUAL, USUAL_NAMES
+from anabranch.data.columns import RESPONSES, USUAL, known_names
 from anabranch.data.row import MAX_DEPTH, Row, check_size
 from anabranch.errors import AnabranchError
 
@@ -21,12 +21,12 @@ _WRAPPERS = {"data", "rows", "records", "items", "examples", "problems", "questi
 _TOO_DEEP = f"values may be nested {MAX_DEPTH} deep at most"
 
 
-def read_json(file: IO[str], name: str) -> Iterator[Row]:
+def read_json(file: IO[str], name: str, columns: Sequence[str] = ()) -> Iterator[Row]:
     """Read objects that follow one another, a list of them, or one object that holds a whole table."""
     rows = _objects(file, name)
     first = list(islice(rows, 2))
     if len(first) == 1:
-        first = _unwrap(first[0], name)
+        first = _unwrap(first[0], name, columns)
     return chain(first, rows)
 
 
@@ -71,22 +71,22 @@ def _objects(file: IO[str], name: str) -> Iterator[Row]:
         raise AnabranchError(f"{where}: the list is never closed. Is the file cut short?")
 
 
-def _unwrap(row: Row, name: str) -> list[Row]:
+def _unwrap(row: Row, name: str, columns: Sequence[str]) -> list[Row]:
     """Return the rows inside a file's only object, as in `{"data": [...]}`, or else that object."""
     keys = [key for key, value in row.values.items() if key.lower() in _WRAPPERS and _all_are(dict, value)]
     if len(keys) > 1:
         raise AnabranchError(f"{name} holds several lists of rows ({', '.join(keys)}). Save each in its own file.")
-    rows = row.values[keys[0]] if keys else _table_rows(row.values)
+    rows = row.values[keys[0]] if keys else _table_rows(row.values, known_names(columns))
     return [Row(values, f"{name}, row {number}") for number, values in enumerate(rows, 1)] or [row]
 
 
-def _table_rows(table: dict[str, Any]) -> list[dict[str, Any]]:
+def _table_rows(table: dict[str, Any], known: frozenset[str]) -> list[dict[str, Any]]:
     """Return the rows of a table in a layout of pandas' `to_json`, or with a list for each column."""
     values = list(table.values())
     if _all_are(str, table.get("columns")) and _all_are(list, table.get("data")):
         return [dict(zip(table["columns"], cells, strict=False)) for cells in table["data"]]
     if _all_are(dict, values):
-        by_column = all(map(str.isdigit, values[0])) or not USUAL_NAMES.isdisjoint(map(fold, table))
+        by_column = all(map(str.isdigit, values[0])) or not known.isdisjoint(map(fold, table))
         if not by_column:
             return [{**inner, "index": inner.get("index", key)} for key, inner in table.items()]
         if all(inner.keys() == values[0].keys() for inner in values):

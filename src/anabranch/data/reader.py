@@ -18,8 +18,10 @@ EMPTY = "{data}: left out {rows} with an empty problem"
 _EARLIER_TURNS = '{data} has {rows} with earlier turns, which only the "as-is" prompt sends'
 _SYSTEM = '{data} has {rows} with a system message, which only the "as-is" prompt sends'
 _LABEL_ROW = "{data} has {rows} whose problem looks like a label, as in a row of totals or of units"
-# Up to three words with no formula and no end of a sentence, such as "Grand total" or "(text)".
-_LABEL = re.compile(r"(?=\D)[\w():\[\]%#,&-]{1,20}+(?: [\w():\[\]%#,&-]{1,20}+){0,2}")
+# Up to three words with no formula and no end of a sentence, such as "Average" or "(text)", or any total's title.
+_LABEL = re.compile(
+    r"(?=\D)[\w():\[\]%#,&-]{1,20}+(?: [\w():\[\]%#,&-]{1,20}+){0,2}|(?i:(?:grand |sub-?)?totals?)\b[^?.=]{0,40}"
+)
 
 
 class Reader:

@@ -9,7 +9,7 @@ from typing import IO
 
 from anabranch.core.progress import log
 from anabranch.data.cells import fold
-from anabranch.data.columns import USUAL_NAMES
+from anabranch.data.columns import known_names
 from anabranch.data.decimal_commas import watch_golds
 from anabranch.data.row import MAX_ROW_CHARACTERS, ReadOptions, Row, check_size, counted
 from anabranch.errors import AnabranchError
@@ -40,7 +40,7 @@ def read_table(file: IO[str], name: str, options: ReadOptions) -> Iterator[Row]:
 
 def _find_header(head: list[str], name: str, columns: Sequence[str]) -> tuple[int, str]:
     """Return the index of the line that is most like a header, and the delimiter that makes it so."""
-    known = USUAL_NAMES | {fold(column.partition(".")[0]) for column in columns}
+    known = known_names(columns)
     lines = _QUOTED_CELL.sub(_hide_table, "".join(head)).split("\n")
     filled = [index for index, line in enumerate(head) if not _BLANK.fullmatch(line)]
     scores = {guess: _header_score(lines[guess[0]], guess[1], known) for guess in product(filled, _DELIMITERS)}

@@ -1,5 +1,6 @@
 """Find the gold, which is a problem's reference answer, in a cell that may hold a whole worked solution."""
 
+import json
 import re
 
 from anabranch.grading.extraction import final_answer
@@ -7,6 +8,7 @@ from anabranch.grading.visible import visible_text
 
 _ANSWER_MARK = re.compile(r"####|\\boxed|\\fbox|</answer>|[Ff]inal [Aa]nswer\W{0,2}:")
 _LIST_OF_ONE = re.compile(r"""\s*\[\s*(["'])(?P<item>(?:(?!\1).)*+)\1\s*\]\s*""")
+_ESCAPE = re.compile(r"\\\\|\\u[0-9a-f]{4}")
 
 
 def is_solution(text: str) -> bool:
@@ -22,8 +24,9 @@ def read_gold(text: str) -> str:
     """
     if listed := _LIST_OF_ONE.fullmatch(text):
         item = listed["item"]
-        # A list that a program wrote has every backslash doubled.
-        text = item if "\\" in item.replace("\\\\", "") else item.replace("\\\\", "\\")
+        # A list that a program wrote has every backslash doubled, and may spell a character by its code.
+        is_escaped = "\\" not in _ESCAPE.sub("", item)
+        text = json.loads('"' + item.replace('"', '\\"') + '"', strict=False) if is_escaped else item
     if not is_solution(text):
         return text
     return final_answer(visible_text(text), hedges=False) or text.rpartition("####")[2].strip()
