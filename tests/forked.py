@@ -87,15 +87,21 @@ def run_all(recipe, jobs):
     """
     steady_adam = mock.patch.object(torch.optim, "AdamW", partial(torch.optim.AdamW, eps=1e-4))
     for out, changes in jobs.items():
-        with without_reports(), steady_adam, tiny.recorded_gradients() as gradients:
+        with without_reports(), steady_adam, tiny.recorded_gradients() as recorded:
             anabranch.run(recipe, out=out, changes=changes)
         if os.environ.get("RANK", "0") == "0":
-            torch.save(gradients, f"{out}.gradients")
+            torch.save(recorded, f"{out}.gradients")
+
+
+def gradients(folder):
+    """Those of the updates that `run_all` made in its last call for this folder."""
+    return torch.load(f"{folder}.gradients")
 
 
 def gradient_error(folder, expected):
-    pairs = zip(torch.load(f"{folder}.gradients"), torch.load(f"{expected}.gradients"), strict=True)
-    return max(tiny.relative_error(found, wanted) for found, wanted in pairs)
+    """The largest error of any update. Python's own `max` would pass over a NaN."""
+    pairs = zip(gradients(folder), gradients(expected), strict=True)
+    return torch.tensor([tiny.relative_error(found, wanted) for found, wanted in pairs]).max().item()
 
 
 def assert_close_runs(folder, other):

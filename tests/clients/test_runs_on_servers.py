@@ -160,7 +160,7 @@ def test_a_servers_mismatch_is_corrected_by_truncated_importance_weights(start, 
     sampling = model.sampling.replace(fork="always")
     prompts = usable_prompts(model.tokenizer, model.context, stage, tiny.problems(2), tiny.BARE, sampling)
     samplers = Samplers(EngineSettings(remote=server.url), tmp_path / "exchange")
-    with TraceGrader() as grader:
+    with TraceGrader() as grader, tiny.recorded_gradients() as gradients:
         report = Grpo(model, stage, prompts, samplers, grader).step(1)
 
     traces, plain = report.rollouts, Learner(before, LearnerSettings(lr=1e-3, micro_batch_tokens=1), 1)
@@ -168,7 +168,7 @@ def test_a_servers_mismatch_is_corrected_by_truncated_importance_weights(start, 
     ratios = [(own - tiny.sampled_logprobs(trace)).exp() for own, trace in zip(exact, traces, strict=True)]
     weights = [(2 * t.sample - 1) * 0.5**0.5 * ratio.clamp(max=1.02) for t, ratio in zip(traces, ratios, strict=True)]
     examples = [scoring.as_sampled(trace, flat=way == "flat") for trace in traces]
-    plain.backward(examples, lambda scores, members: -(weights[members[0]] * scores).sum(), sum(map(len, ratios)))
-    assert report.metrics["grad_norm"] == pytest.approx(plain.update(1)["grad_norm"], rel=1e-4)
+    expected = tiny.plain_gradient(before, examples, [-each / sum(map(len, ratios)) for each in weights])
+    assert tiny.relative_error(gradients[0], expected) < 1e-4
     assert 0 < report.metrics["capped_share"] == pytest.approx((torch.cat(ratios) >= 1.02).float().mean().item())
     assert report.metrics["logprob_gap"] == pytest.approx(torch.cat(ratios).log().abs().mean().item(), rel=1e-3)

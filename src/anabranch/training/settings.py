@@ -116,7 +116,7 @@ class GrpoStage(Stage):
     reward: RewardSetting = "accuracy"
     """A built-in name, a schedule, or `file.py:function`, which may be async or batched and may return a dict."""
     reward_timeout: float = Field(default=60.0, gt=0)
-    """Seconds that one call of your reward function or grader has."""
+    """Seconds that one call of your reward, grader, advantage or objective has."""
     samples: int = Field(default=8, ge=1)
     """Responses in a group. The `group` and `pass-at-k` advantages need at least two."""
     advantage: Annotated[Function, built_in_or_function(_ADVANTAGES)] = "group"

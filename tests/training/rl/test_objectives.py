@@ -1,4 +1,6 @@
 import sys
+import time
+from contextlib import suppress
 
 import pytest
 import torch
@@ -70,3 +72,15 @@ def test_a_faulty_objective_stops_the_step_before_any_update(objective, complain
     with pytest.raises(BeforeUpdate, match=f"The objective function .*{complaint}"):
         trainer.step(1)
     assert model.fingerprint() == before
+
+
+@pytest.mark.parametrize("key", ["advantage", "objective"])
+def test_a_function_that_never_returns_stops_the_step_though_it_catches_everything(key):
+    def stubborn(_):
+        while True:
+            with suppress(BaseException):
+                time.sleep(10)
+
+    trainer = grpo(tiny.model(), {"max_tokens": 8}, reward="parallel-only", reward_timeout=0.1, **{key: stubborn})
+    with pytest.raises(BeforeUpdate, match=f"The {key} function took more than reward_timeout = 0.1 s on"):
+        trainer.step(1)

@@ -7,14 +7,13 @@ each of its ids. The built-in ones are called and checked just as a user's is.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from numbers import Real
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 import torch
 
 from anabranch.core.trace import Trace
-from anabranch.grading.functions import UserFunction
+from anabranch.grading.functions import UserFunction, is_number
 from anabranch.model.model import Model
 from anabranch.training.rl.distill import distill, load_teacher
 from anabranch.training.rl.pass_at_k import pass_at_k
@@ -49,6 +48,7 @@ def group_relative(traces: Sequence[Trace], *, scaled: bool = True) -> list[floa
 
 
 def advantage_of(stage: GrpoStage, model: Model) -> UserFunction:
+    """A user's function has a time limit. A built-in one has none, since a large teacher may be slow."""
     function = stage.advantage
     if function == "group":
         function = partial(group_relative, scaled=stage.scale_advantages)
@@ -58,7 +58,8 @@ def advantage_of(stage: GrpoStage, model: Model) -> UserFunction:
         assert stage.teacher is not None
         teacher = load_teacher(stage.teacher, model)
         function = partial(distill, teacher=teacher, micro_batch_tokens=stage.micro_batch_tokens)
-    return UserFunction(function, "advantage", FUNCTION_PARAMETERS["advantage"])
+    timeout = stage.reward_timeout if function is stage.advantage else None
+    return UserFunction(function, "advantage", FUNCTION_PARAMETERS["advantage"], timeout)
 
 
 def weigh(traces: Sequence[Trace], advantage: UserFunction) -> list[WeightedTrace]:
@@ -107,4 +108,4 @@ def _plain(value: Any) -> Any:
 
 
 def _is_finite(value: Any) -> bool:
-    return isinstance(value, float | Real) and abs(value) <= _LARGEST
+    return is_number(value) and abs(float(value)) <= _LARGEST

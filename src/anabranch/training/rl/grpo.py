@@ -3,8 +3,9 @@
 Unlike the code of Parallel-R1, it scores the graph that was sampled, and puts no loss on tokens that were forced.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -46,43 +47,41 @@ class Grpo:
         self._warned = False
 
     def step(self, step: int) -> StepResult:
+        """Sample, reward, advantage, loss, update. The sampler's memory is given back before training needs it."""
         result = StepResult()
-        updates = []
         with self._all_or_nothing():
-            groups = self._collect(step, result)
+            groups = self._select(self._roll_out(step, result), result)
             with result.timing("train"):
-                for mini_batch in self._split(groups):
-                    # After the first update, the run cannot be saved until the step is complete.
-                    with nullcontext() if mini_batch.first else interrupts.held():
-                        update = self._backward(mini_batch, entropy=result.metrics["entropy"] or 0.0)
-                        self._check_gap(update["logprob_gap"], step)
-                        updates.append(update | self.learner.update(step))
-        result.metrics |= metrics.average(updates)
+                self._learn(groups, step, result)
         return result
 
-    def _collect(self, step: int, result: StepResult) -> list[WeightedGroup]:
-        """Sample, reward and weigh the groups to train on. Dynamic sampling replaces those that have no signal."""
-        stage, rollouts = self._stage, self._rollouts
+    def _roll_out(self, step: int, result: StepResult) -> list[WeightedGroup]:
         groups: list[WeightedGroup] = []
         with self._sampler(result) as sampler:
-            for requests in rollouts.requests(step):
-                with self._mesh.world.failing_together(), interrupts.allowed():
-                    traces = rollouts.sample(sampler, requests)
+            for requests in self._rollouts.requests(step):  # There are several batches only under dynamic sampling.
+                with self._on_this_rank():
+                    traces = self._rollouts.sample(sampler, requests)
                     with result.timing("reward"):
-                        rewards = rollouts.reward(traces, requests)
+                        rewards = self._rollouts.reward(traces, requests)
                 with result.timing("reward"):
-                    groups += self._weigh(rollouts.group(traces, rewards))
-                if sum(group.has_signal for group in groups) >= stage.batch:
+                    groups += self._with_advantages(self._rollouts.group(traces, rewards))
+                if sum(group.has_signal for group in groups) >= self._stage.batch:
                     break
-        self._describe(groups[: stage.batch], result)
-        if stage.dynamic_sampling:
-            result.metrics["sampled_groups"] = len(groups)
-            groups = [group for group in groups if group.has_signal][: stage.batch]
-            result.metrics["trained_groups"] = len(groups)
         return groups
 
-    def _weigh(self, groups: list[RolloutGroup]) -> list[WeightedGroup]:
-        with self._mesh.world.failing_together(), interrupts.allowed():
+    def _learn(self, groups: list[WeightedGroup], step: int, result: StepResult) -> None:
+        loss = partial(self._loss, entropy=result.metrics["entropy"] or 0.0)
+        updates = []
+        for mini_batch in self._split(groups):
+            # After the first update, the run cannot be saved until the step is complete.
+            with nullcontext() if mini_batch.first else interrupts.held():
+                measured = self._backward(mini_batch, loss)
+                self._check_gap(measured["logprob_gap"], step)
+                updates.append(measured | self.learner.update(step))
+        result.metrics |= metrics.average(updates)
+
+    def _with_advantages(self, groups: list[RolloutGroup]) -> list[WeightedGroup]:
+        with self._on_this_rank():
             weighted = [advantages.weigh(group.traces, self._advantage) for group in groups]
         if self._stage.advantage == "group":  # As in DAPO, the penalty for length is no reason to keep a group.
             has_signal = [group.has_signal for group in groups]
@@ -108,18 +107,28 @@ class Grpo:
             loss = loss / losses.response_lengths(batch)
         return loss.sum()
 
-    def _backward(self, mini_batch: MiniBatch, entropy: float) -> metrics.StepMetrics:
+    def _backward(self, mini_batch: MiniBatch, loss: Callable[[losses.LossInputs], Tensor]) -> metrics.StepMetrics:
         sums = metrics.TokenSums(self._stage)
 
         def micro_batch_loss(logprobs: Tensor, indices: list[int]) -> Tensor:
             batch = mini_batch.loss_inputs(logprobs, indices)
             sums.add(batch)
-            return self._loss(batch, entropy)
+            return loss(batch)
 
         tokens, responses = mini_batch.total_tokens, mini_batch.total_responses
         denominators = {"tokens": tokens, "responses": responses, "budget": responses * self._max_tokens}
-        loss, _ = self.learner.backward(mini_batch.examples, micro_batch_loss, denominators[self._average])
-        return {"loss": loss} | sums.metrics(self._mesh.data, tokens, first=mini_batch.first, remote=self._remote)
+        mean, _ = self.learner.backward(mini_batch.examples, micro_batch_loss, denominators[self._average])
+        return {"loss": mean} | sums.metrics(self._mesh.data, tokens, first=mini_batch.first, remote=self._remote)
+
+    def _select(self, groups: list[WeightedGroup], result: StepResult) -> list[WeightedGroup]:
+        """Describe the groups, and return those to train on. Dynamic sampling drops the ones that have no signal."""
+        stage = self._stage
+        self._describe(groups[: stage.batch], result)
+        if not stage.dynamic_sampling:
+            return groups
+        kept = [group for group in groups if group.has_signal][: stage.batch]
+        result.metrics |= {"sampled_groups": len(groups), "trained_groups": len(kept)}
+        return kept
 
     def _split(self, groups: list[WeightedGroup]) -> list[MiniBatch]:
         count = self._stage.mini_batches
@@ -142,6 +151,12 @@ class Grpo:
             if self._mesh.world.all_raise(error) and (restore or self.learner.updates == updates_before):
                 raise BeforeUpdate(str(error)) from error
             raise
+
+    @contextmanager
+    def _on_this_rank(self) -> Iterator[None]:
+        """Work that needs no other rank. Ctrl-C may cut it short, and an error in it is raised on every rank."""
+        with self._mesh.world.failing_together(), interrupts.allowed():
+            yield
 
     @contextmanager
     def _sampler(self, result: StepResult) -> Iterator[Sampler]:

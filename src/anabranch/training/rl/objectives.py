@@ -18,7 +18,8 @@ from anabranch.training.settings import FUNCTION_PARAMETERS, GrpoStage
 def objective_of(stage: GrpoStage) -> Objective:
     if stage.built_in_objective:
         return partial(OBJECTIVES[stage.built_in_objective], low=stage.clip_low, high=stage.clip_high)
-    return partial(_checked, UserFunction(stage.objective, "objective", FUNCTION_PARAMETERS["objective"]))
+    function = UserFunction(stage.objective, "objective", FUNCTION_PARAMETERS["objective"], stage.reward_timeout)
+    return partial(_checked, function)
 
 
 def _checked(objective: UserFunction, batch: LossInputs) -> Tensor:
