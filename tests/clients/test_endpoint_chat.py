@@ -47,6 +47,12 @@ def test_only_the_settings_that_were_given_are_sent(server):
     assert server.keys == [None]
 
 
+def test_a_penalty_that_was_given_is_sent_even_if_it_only_turns_the_servers_off(server):
+    ask(server.url, sampling=Sampling(presence_penalty=1.5, repetition_penalty=1))
+    sent = {key: value for key, value in server.bodies[0].items() if "penalty" in key}
+    assert sent == {"presence_penalty": 1.5, "repetition_penalty": 1}
+
+
 def test_each_sample_has_its_own_seed(server):
     prompt = Prompt(system="Be brief.", chat_arguments={"enable_thinking": False})
     ask(server.url, 3, Sampling(seed=1, max_tokens=9), prompt)

@@ -189,6 +189,8 @@ def test_what_a_server_cannot_do_is_refused_before_any_work(start, model):
     sampler = connect(model, server)
     with pytest.raises(AnabranchError, match=r"no attention mask.*'merge'"):
         sample(sampler, tiny.requests(model, 1, 1, join="merge"))
+    with pytest.raises(AnabranchError, match="frequency_penalty needs the local engine"):
+        sample(sampler, tiny.requests(model, 1, 1, max_tokens=3, frequency_penalty=1))
     with pytest.raises(AnabranchError, match="the server's context of 64"):
         sample(sampler, tiny.requests(model, 1, 1, max_tokens=3) + tiny.requests(model, 1, 1, max_tokens=60))
     assert not server.bodies

@@ -50,6 +50,10 @@ def chat(text="1+2", **fields):
     return {"messages": [{"role": "user", "content": text}], **fields}
 
 
+def prefilled(start, **fields):
+    return {"messages": [*chat()["messages"], {"role": "assistant", "content": start}], **fields}
+
+
 def send(server, body=None, path="/v1/chat/completions", headers=None):
     """A connection whose answer has not been read. An iterator is sent in chunks, with no length."""
     connection = http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=PATIENCE)

@@ -162,6 +162,23 @@ def test_fields_that_ask_for_nothing_change_nothing(client):
     assert texts(complete(client, top_p=0)) == texts(complete(client, temperature=0))
 
 
+@pytest.mark.parametrize("choice", [{}, {"tool_choice": "auto"}, {"tool_choice": "none"}])
+def test_tools_that_need_not_be_called_change_nothing(client, choice):
+    tools = [{"type": "function", "function": {"name": "get_time", "parameters": {"type": "object"}}}]
+    chunks = list(complete(client, seed=1, stream=True, tools=tools, **choice))
+    assert streamed(chunks, 1) == texts(complete(client, seed=1))
+
+
+def test_penalties_give_the_text_of_the_engine_under_them(client):
+    plain = {"seed": 1, "min_tokens": 48}
+    penalties = [{"presence_penalty": 2}, {"frequency_penalty": 0.5}, {"repetition_penalty": 3}]
+    asked = [plain, *(plain | each for each in penalties)]
+    wanted = [trace.text for trace in serving.expected(*(("1+2", each) for each in asked))]
+    assert [texts(complete(client, extra=each))[0] for each in asked] == wanted
+    assert len(set(wanted)) == 4
+    assert texts(complete(client, extra=plain | {"repeat_penalty": 3})) == wanted[-1:]
+
+
 def test_models_and_the_clients_errors(client):
     assert [model.id for model in client.models.list()] == [client.models.retrieve("org/tiny").id] == ["org/tiny"]
     with pytest.raises(openai.NotFoundError):

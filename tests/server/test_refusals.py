@@ -3,7 +3,7 @@ import socket
 
 import pytest
 import serving
-from serving import ask, chat
+from serving import ask, chat, prefilled
 
 from anabranch import AnabranchError, Sampling
 from anabranch.server import access
@@ -52,8 +52,20 @@ def refusal(answer):
         (chat(stream_paths=True), "needs stream"),
         (chat(stream=True, stream_paths=True, stop="x"), "cannot go with stop"),
         (chat(top_logprobs=2), "needs logprobs"),
-        (chat(tools=[{"type": "function"}]), "does not support 'tools'"),
-        (chat(frequency_penalty=0.5), "does not support 'frequency_penalty'"),
+        (chat(tools=[{"type": "function"}], tool_choice="required"), '\'tool_choice\', except as "none" or "auto"'),
+        (chat(tool_choice={"type": "function", "function": {"name": "f"}}), "does not support 'tool_choice'"),
+        (chat(functions=[{"name": "f"}], function_call={"name": "f"}), "does not support 'function_call'"),
+        (chat(frequency_penalty=2.5), "frequency_penalty"),
+        (chat(repeat_penalty=0), "repetition_penalty"),
+        (chat(chat_template_kwargs=[]), "chat_template_kwargs"),
+        (chat(chat_template_kwargs={"chat_template": "1"}), "and not 'chat_template'"),
+        (chat(chat_template_kwargs={"tokenize": True}), "and not 'tokenize'"),
+        (chat(continue_final_message=True), "continue a last message that is the assistant's"),
+        (chat(add_generation_prompt=False), "continue a last message that is the assistant's"),
+        (prefilled("1", continue_final_message=True, add_generation_prompt=True), "Either"),
+        (prefilled("1<Parallel><Path>2"), "inside a block"),
+        (chat(None), "messages.0.content"),
+        ({"messages": [*chat()["messages"], {"role": "system", "content": "1"}]}, "last message"),
         (chat(response_format={"type": "json_object"}), "does not support 'response_format'"),
         (chat(temprature=1), "Did you mean 'temperature'?"),
         (chat([{"type": "image_url"}]), "only parts of the type 'text'"),
@@ -88,6 +100,15 @@ def test_the_most_extreme_values_that_are_accepted_work(running, edge):
 def test_the_servers_own_max_tokens_gives_way_to_a_long_prompt(running):
     _, answer = ask(running, chat("1" * 90, min_tokens=50))
     assert (answer["usage"]["total_tokens"], answer["choices"][0]["finish_reason"]) == (100, "length")
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_tokens": 5}])
+def test_the_advice_for_a_long_prompt_works(running, limit):
+    _, message = refusal(ask(running, {"prompt": "1" * 100, **limit}, "/v1/completions"))
+    assert "prompt alone has 100" in message and "max_tokens" not in message
+    _, message = refusal(ask(running, {"prompt": "1" * 97, "max_tokens": 5}, "/v1/completions"))
+    assert "lower max_tokens to 3." in message
+    assert ask(running, {"prompt": "1" * 97, "max_tokens": 3}, "/v1/completions")[0] == 200
 
 
 def test_a_body_past_the_limit_is_refused_without_waiting_for_its_end(running):

@@ -12,7 +12,7 @@ from anabranch.clients import http
 from anabranch.clients.chat import ChatReply, ChatRequest, Failure
 from anabranch.clients.http import HttpClient, HttpResponse, TransientError
 from anabranch.core.progress import log
-from anabranch.core.settings import EndpointSettings, Prompt, Sampling
+from anabranch.core.settings import PENALTIES, EndpointSettings, Prompt, Sampling
 from anabranch.errors import AnabranchError
 from anabranch.storage.identity import Identity
 from anabranch.tokenizer import prompts
@@ -48,8 +48,8 @@ class EndpointChat:
         self._prompt = prompt
         self._settings = settings or EndpointSettings()
         self._key = http.ApiKey.read(self._settings)
-        sent = sampling.model_fields_set & {"max_tokens", "min_tokens", "top_k", "top_p", "seed"}
-        self._sampling = sampling.model_dump(include=sent | {"temperature"})
+        sent = sampling.model_fields_set & {"max_tokens", "min_tokens", "top_k", "top_p", "seed", *PENALTIES}
+        self._sampling = {key: value for key, value in sampling if key in sent or key == "temperature"}
         self._rejected: set[str] = set()
         self._rejecting = threading.Lock()
         # The address is left out, since a server that is started again often gets another.

@@ -65,6 +65,11 @@ class RemoteSampler:
         self._padding_ids = frozenset(range(size, min(padded_size, size + _MAX_PADDING_BANS)))
 
     def check(self, sampling: Sampling) -> None:
+        if sampling.penalties:
+            raise AnabranchError(
+                f"{sampling.penalties[0]} needs the local engine. A server writes a response in several parts, and "
+                "would count other tokens against each."
+            )
         if sampling.join == "merge" and self.model.tokenizer.grammar.can_fork(sampling, used=0, blocks=0):
             raise AnabranchError(
                 "A server takes no attention mask or positions, so it cannot join paths by 'merge'. Use the local "

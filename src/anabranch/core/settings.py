@@ -12,6 +12,7 @@ from anabranch.errors import AnabranchError
 
 Join = Literal["merge", "reencode"]
 MAX_PATHS = 16
+PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
 _PROMPT_NAMES = ("parallel", "planned", "baseline", "think", "as-is", "raw")
 
 
@@ -137,6 +138,17 @@ class Decoding(Settings):
     """Sample among this many likeliest tokens; 0 for all."""
     top_p: float = Field(default=1.0, gt=0, le=1)
     """Sample among the likeliest tokens that hold this much probability."""
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2, exclude_if=lambda value: value == 0)
+    """Subtracted from the logit of each token that the response has already. Training refuses all three penalties."""
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2, exclude_if=lambda value: value == 0)
+    """Likewise, but once for each time that the response has the token."""
+    repetition_penalty: float = Field(default=1.0, ge=0.01, le=100, exclude_if=lambda value: value == 1)
+    """Divides a positive logit, and multiplies a negative one, of each token in the prompt or the response."""
+
+    @property
+    def penalties(self) -> list[str]:
+        """The names of the penalties that have an effect. The others are left out of whatever is stored."""
+        return list(self.model_dump(include=set(PENALTIES)))
 
 
 class Sampling(Decoding):

@@ -43,7 +43,7 @@ class Trace:
     ids: list[int]
     """The response in reading order, with its end token."""
     logprobs: list[float | None]
-    """One for each id, after bans and temperature and before top-k and top-p. None where the runtime forced it.
+    """One for each id, after bans and temperature and before penalties, top-k and top-p. None for a forced one.
 
     For a remote trace, these come from the server, and `remote.logprobs` says where in sampling they were taken.
     """

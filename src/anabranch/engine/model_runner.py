@@ -67,12 +67,17 @@ class ModelRunner:
             torch.tensor(allowed, device=self._device),
             torch.tensor([each.temperature or 1.0 for each in settings], device=self._device),
         )
-        keys = []
+        keys, unpenalised = [], {}
         for row, (sequence, branch) in enumerate(branches):
             keys.append(sequence.random_key(branch))
             if sequence.request.alternatives:
                 sequence.alternatives[branch] = top_logprobs(logits[row], sequence.request.alternatives)
+            if sequence.penalties:
+                unpenalised[row] = logits[row].log_softmax(0)
+                sequence.penalties.apply(logits[row], branch)
         tokens, logprobs = sample_tokens(logits, settings, keys)
+        for row, before in unpenalised.items():  # Like top-k and top-p, penalties do not change what is recorded.
+            logprobs[row] = before[tokens[row]].item()
         if not all(logprob <= 0 for logprob in logprobs):
             raise AnabranchError("The model's logits are not finite: its weights are damaged, or training diverged.")
         return list(zip(tokens, logprobs, strict=True))

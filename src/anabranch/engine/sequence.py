@@ -6,6 +6,7 @@ from anabranch.core.grammar import Grammar
 from anabranch.core.graph import Segment
 from anabranch.core.response import Branch, ResponseBuilder
 from anabranch.core.trace import Provenance, Trace
+from anabranch.engine.penalties import Penalties
 from anabranch.engine.request import Request
 from anabranch.tokenizer.tokenizer import Tokenizer
 
@@ -22,6 +23,7 @@ class Sequence:
     def __init__(self, request: Request, prefix: Segment, grammar: Grammar) -> None:
         self.request = request
         self.response = ResponseBuilder(prefix, request.prompt_ids[-1], grammar, request.sampling)
+        self.penalties = Penalties(self.response, request.prompt_ids) if request.sampling.penalties else None
         # Stored runs go on as before only while these bytes stay the same.
         named = (request.sampling.seed, request.stage, request.step, request.prompt_ids, request.sample)
         self.seed = int.from_bytes(hashlib.blake2b(repr(named).encode(), digest_size=8).digest())

@@ -82,6 +82,8 @@ def sample_into(
 
     if samples > 1 and sampling.temperature == 0:
         raise AnabranchError("At temperature 0 all samples of a problem would be the same.")
+    if sampling.penalties:
+        raise AnabranchError(f"These samples are for training, which takes no {sampling.penalties[0]}.")
     wanted = {
         _key(request.problem.text, request.sample): replace(request, stage=stage, step=step)
         for request in requests_for(model, problems, prompt, sampling, samples)

@@ -108,6 +108,8 @@ class Recipe(Settings):
             sampling = self.sampling_of(stage)
             if names.count(stage.name) > 1:
                 raise ValueError(f"two stages are called '{stage.name}'")
+            if sampling.penalties:
+                raise ValueError(f"stage.{stage.name}: training takes no {sampling.penalties[0]}; [eval.sampling] does")
             if stage.scoring == "flat" and sampling.join == "merge":
                 raise ValueError(f"stage.{stage.name}: scoring = 'flat' needs model.join = 'reencode'")
             if isinstance(stage, GrpoStage) and sampling.temperature == 0:

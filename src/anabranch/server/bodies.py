@@ -1,5 +1,6 @@
 """The bodies of requests. Each field is honoured, refused, or ignored because it cannot change the answer."""
 
+import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -15,17 +16,13 @@ _SMALLEST = 1e-8  # Far below it, in fp32, a temperature makes logits infinite a
 _IGNORED = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "parallel_tool_calls"),
     *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "keep_alive", "chat_id", "session_id"),
+    *("tools", "functions"),  # A model that is offered tools may always answer in words, and this one does.
 }
+_ALIASES = {"repeat_penalty": "repetition_penalty"}  # This is llama.cpp's and Ollama's name.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "repeat_penalty": (1,),
     "min_p": (0,),
     "typical_p": (1,),
     "logit_bias": ({},),
-    "tools": ([],),
-    "functions": ([],),
     "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
     "response_format": ({"type": "text"},),
@@ -67,6 +64,9 @@ class Body(_Strict):
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1), AfterValidator(lambda p: max(p, _SMALLEST))] | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**31), AfterValidator(lambda k: max(k, 0))] | None = None
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     max_tokens: Length | None = None
     min_tokens: Count | None = None
     max_blocks: Count | None = None
@@ -85,9 +85,12 @@ class Body(_Strict):
         if not isinstance(values, dict):
             raise ApiError("The body must be a JSON object.")
         given = {key: value for key, value in values.items() if value is not None and key not in _IGNORED}
+        given = {_ALIASES.get(key, key): value for key, value in given.items()}
         for key, value in given.items():
             if key in _NEUTRAL and value not in _NEUTRAL[key]:
-                raise ApiError(f"This server does not support '{key}'.", param=key, code="unsupported_parameter")
+                allowed = " or ".join(map(json.dumps, _NEUTRAL[key]))
+                message = f"This server does not support '{key}'" + (f", except as {allowed}." if allowed else ".")
+                raise ApiError(message, param=key, code="unsupported_parameter")
             if key not in _NEUTRAL and key not in cls.model_fields:
                 message = f"Unknown field '{key[:60]}'. {suggest(key[:60], cls.model_fields)}"
                 raise ApiError(message, param=key[:60], code="unknown_parameter")
@@ -140,6 +143,13 @@ class ChatMessage(_Strict):
             raise ValueError("This server does not support tool calls")
         return message
 
+    @model_validator(mode="before")
+    @classmethod
+    def _assistant_may_say_nothing(cls, message: Any) -> Any:
+        if isinstance(message, dict) and message.get("role") == "assistant" and message.get("content") is None:
+            return message | {"content": ""}
+        return message
+
     @field_validator("content", mode="before")
     @classmethod
     def _join_parts(cls, content: Any) -> Any:
@@ -157,6 +167,15 @@ class ChatBody(Body):
     max_completion_tokens: Length | None = None
     logprobs: bool = False
     top_logprobs: AlternativeCount = 0
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+
+    @property
+    def is_prefilled(self) -> bool:
+        """Whether the last message is the start of the response. It is if it is the assistant's, unless told not."""
+        wants_new_turn = self.add_generation_prompt or self.continue_final_message is False
+        return self.messages[-1].role == "assistant" and not wants_new_turn
 
     @property
     def alternatives(self) -> int | None:
@@ -170,10 +189,19 @@ class ChatBody(Body):
 
     @field_validator("messages")
     @classmethod
-    def _ends_with_the_user(cls, messages: list[ChatMessage]) -> list[ChatMessage]:
-        if messages[-1].role != "user":
-            raise ValueError("The last message must be the user's. To continue a text, use /v1/completions")
+    def _asks_something(cls, messages: list[ChatMessage]) -> list[ChatMessage]:
+        if messages[-1].role not in ("user", "assistant") or all(each.role != "user" for each in messages):
+            raise ValueError("The last message must be the user's, or the assistant's after one of the user's")
         return messages
+
+    @model_validator(mode="after")
+    def _check_prefill(self) -> Self:
+        if (self.continue_final_message or self.add_generation_prompt is False) and not self.is_prefilled:
+            raise ValueError(
+                "Either start a new turn (add_generation_prompt), or continue a last message that is the assistant's "
+                "(continue_final_message)"
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_logprobs(self) -> Self:

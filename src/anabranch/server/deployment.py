@@ -54,18 +54,20 @@ class Deployment:
     def _prompts(self, body: ChatBody | TextBody) -> Iterator[list[int]]:
         tokenizer = self.model.tokenizer
         if isinstance(body, ChatBody):
-            yield self._encode(body.turns(), self.prompt, body)
+            arguments = self.prompt.chat_arguments | tokenizer.as_template_variables(body.chat_template_kwargs)
+            asked = self.prompt.replace(chat_arguments=arguments)
+            yield self._encode(tokenizer.render_conversation(body.turns(), asked, prefilled=body.is_prefilled), body)
             return
         for prompt in body.prompt:
             if isinstance(prompt, str):
-                yield self._encode([{"role": "user", "content": prompt}], Prompt(template="raw"), body)
+                turns = [{"role": "user", "content": prompt}]
+                yield self._encode(tokenizer.render_conversation(turns, Prompt(template="raw")), body)
             elif all(0 <= token < tokenizer.size for token in prompt):
                 yield prompt
             else:
                 raise ApiError(f"Token ids must be from 0 to {tokenizer.size - 1}.", param="prompt")
 
-    def _encode(self, turns: list[dict[str, str]], prompt: Prompt, body: Body) -> list[int]:
-        text = self.model.tokenizer.render_conversation(turns, prompt)
+    def _encode(self, text: str, body: Body) -> list[int]:
         if len(text) > _MAX_CHARACTERS_A_TOKEN * self.context:
             raise self._too_long(f"The prompt has {len(text):,} characters. Shorten it.", body)
         return self.model.tokenizer.encode_rendered(text)
@@ -74,11 +76,13 @@ class Deployment:
         """Lower the default `max_tokens` to fit a long prompt. A client's value is kept, since it shapes the blocks."""
         if not length:
             raise ApiError("The prompt is empty.", param=body.prompt_field)
-        wanted = body.sampling().get("max_tokens", 1)
-        if length + wanted > self.context:
+        room, wanted = self.context - length, body.sampling().get("max_tokens", 1)
+        if room < 1:
+            raise self._too_long(f"The prompt alone has {length}, which leaves no room to answer. Shorten it.", body)
+        if wanted > room:
             reason = f"The prompt has {length}, and the response needs room for {wanted} more."
-            raise self._too_long(f"{reason} Shorten the prompt, or lower max_tokens.", body)
-        return sampling.replace(max_tokens=min(sampling.max_tokens, self.context - length))
+            raise self._too_long(f"{reason} Shorten the prompt, or lower max_tokens to {room}.", body)
+        return sampling.replace(max_tokens=min(sampling.max_tokens, room))
 
     def _too_long(self, reason: str, body: Body) -> ApiError:
         message = f"This model's maximum context length is {self.context} tokens. {reason}"

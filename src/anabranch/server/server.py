@@ -14,7 +14,7 @@ from anabranch.engine.request import check_sampling
 from anabranch.errors import AnabranchError
 from anabranch.model.loading import as_model
 from anabranch.model.model import Model
-from anabranch.server import access
+from anabranch.server import access, connection
 from anabranch.server.app import make_app
 from anabranch.server.bodies import MAX_CHOICES
 from anabranch.server.deployment import Deployment
@@ -22,7 +22,9 @@ from anabranch.server.engine_loop import EngineLoop
 from anabranch.server.metrics import ServerMetrics
 from anabranch.server.response import RequestQueue
 from anabranch.server.settings import ServerSettings
+from anabranch.tokenizer.prompts import TEMPLATES, WITHOUT_INSTRUCTION
 
+_QUOTED_CHARACTERS = 50
 _SHUTDOWN_SECONDS = 3
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, so that none is closed under a request.
 
@@ -66,6 +68,7 @@ class Server:
             log_config=None,
             access_log=False,
             lifespan="off",
+            http=connection.with_timeout(settings.client_timeout),
             ws="none",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
@@ -77,7 +80,10 @@ class Server:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         """Where the playground is. OpenAI clients take this with `/v1`."""
-        self._greeting = f"Serving {name} on port {port} of {settings.host}, with a context of {context:,} tokens."
+        self._greeting = (
+            f"Serving {name} on port {port} of {settings.host}, with a context of {context:,} tokens.\n"
+            f"{_describe_additions(deployment.prompt)}"
+        )
 
     def run(self) -> None:
         """Serve until an interrupt. Requests that are open then are told so."""
@@ -109,3 +115,20 @@ class Server:
             self._http.run([self._listener])
         finally:
             self._engine_loop.stop()
+
+
+def _describe_additions(prompt: Prompt) -> str:
+    """Say what the server adds to a chat, since a client cannot see that."""
+    if prompt.template in (*WITHOUT_INSTRUCTION, "{problem}"):
+        text = "No instruction is added to messages."
+    else:
+        name = f"'{prompt.template}' " if prompt.template in TEMPLATES else ""
+        start = _start_of(TEMPLATES.get(prompt.template, prompt.template))
+        text = f"The {name}instruction is added to each user message: {start}. --prompt as-is removes it."
+    if prompt.system is not None and prompt.template != "raw":
+        text += f"\nA chat that has no system message gets this one: {_start_of(prompt.system)}."
+    return text
+
+
+def _start_of(text: str) -> str:
+    return repr(text if len(text) <= _QUOTED_CHARACTERS else f"{text[:_QUOTED_CHARACTERS]}…")

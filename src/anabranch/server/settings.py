@@ -27,7 +27,7 @@ class ServerSettings(Settings):
     max_queue: int = Field(default=1024, ge=1)
     """Most responses that are waiting, being written or not yet read, by default 1,024."""
     client_timeout: float = Field(default=60, gt=0)
-    """Seconds for which a client may take to send its request, or stop reading, by default 60."""
+    """Seconds for which a client may take to send its headers or its body, or stop reading, by default 60."""
 
     @field_validator("api_key")
     @classmethod

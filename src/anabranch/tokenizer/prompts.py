@@ -6,7 +6,7 @@ from anabranch.core.markup import rename_tags
 from anabranch.core.problem import Problem
 from anabranch.core.settings import Prompt
 
-_WITHOUT_INSTRUCTION = ("as-is", "raw")
+WITHOUT_INSTRUCTION = ("as-is", "raw")
 _ENDING = 'Put the result on a last line that begins with "Final Answer:".'
 
 TEMPLATES = {
@@ -39,7 +39,7 @@ TEMPLATES = {
 
 def messages(problem: Problem, prompt: Prompt, escape: Callable[[str], str]) -> list[dict[str, str]]:
     """The chat for one problem. `escape` keeps the problem's text from being read as tags or control tokens."""
-    if prompt.template in _WITHOUT_INSTRUCTION and problem.messages:
+    if prompt.template in WITHOUT_INSTRUCTION and problem.messages:
         return conversation(problem.messages, prompt, escape, escape)
     return conversation([{"role": "user", "content": problem.text}], prompt, escape, escape)
 
@@ -55,7 +55,7 @@ def conversation(
     The assistant's turns go through `escape_response`, which lets them keep their tags.
     """
     chat = [dict(turn) for turn in turns]
-    if prompt.template not in _WITHOUT_INSTRUCTION:
+    if prompt.template not in WITHOUT_INSTRUCTION:
         built_in = TEMPLATES.get(prompt.template)
         template = rename_tags(built_in, prompt.tag_names) if built_in else prompt.template
         for turn in chat:

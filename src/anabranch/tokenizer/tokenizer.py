@@ -1,16 +1,16 @@
 """Text to ids and back, the same way for training, sampling and evaluation."""
 
 import copy
+import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jinja2 import TemplateError
 from tokenizers import AddedToken
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from anabranch.core import markup
-from anabranch.core.grammar import ALL_TAGS, FREE_STATES, PATH, TAGS, Grammar
+from anabranch.core.grammar import ALL_TAGS, FREE_STATES, PARALLEL, PATH, SUMMARY_END, TAGS, Grammar
 from anabranch.core.problem import Problem
 from anabranch.core.settings import Prompt, Sampling
 from anabranch.core.structure import Walker
@@ -74,10 +74,25 @@ class Tokenizer:
     def encode_prompt(self, problem: Problem, prompt: Prompt) -> list[int]:
         return self.encode_rendered(self._render(prompts.messages(problem, prompt, self._escape), prompt))
 
-    def render_conversation(self, turns: Iterable[Mapping[str, str]], prompt: Prompt) -> str:
-        """The text of a chat in which each user turn is a problem, to be passed to `encode_rendered`."""
-        chat = prompts.conversation(turns, prompt, self._escape, self._escape_response)
-        return self._render(chat, prompt)
+    def render_conversation(self, turns: Sequence[Mapping[str, str]], prompt: Prompt, prefilled: bool = False) -> str:
+        """The text of a chat in which each user turn is a problem, to be passed to `encode_rendered`.
+
+        If it is `prefilled`, its last turn is the start of the response, and stands where the model would write it.
+        """
+        earlier = turns[:-1] if prefilled else turns
+        text = self._render(prompts.conversation(earlier, prompt, self._escape, self._escape_response), prompt)
+        if not prefilled:
+            return text
+        start = _without_opening(turns[-1]["content"], _open_thinking(text, prompt.tag_names))
+        if self.tags and start.rfind(PARALLEL) > start.rfind(SUMMARY_END):
+            raise AnabranchError(f"The assistant's last message ends inside a block. Cut it before {PARALLEL}.")
+        return text + _CUT + (start if prompt.template in prompts.WITHOUT_INSTRUCTION else self._escape_response(start))
+
+    def as_template_variables(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A client's arguments for the chat template. Their text stays text, and they cannot replace the template."""
+        if reserved := given.keys() & inspect.signature(self.hf.apply_chat_template).parameters:
+            raise AnabranchError(f"chat_template_kwargs takes the template's variables, and not '{min(reserved)}'.")
+        return {name: self._escape_within(value) for name, value in given.items()}
 
     def encode_rendered(self, text: str) -> list[int]:
         first, _, rest = text.partition(_CUT)
@@ -88,9 +103,7 @@ class Tokenizer:
 
     def prefill(self, prompt_ids: Sequence[int], tag_names: Mapping[str, str]) -> str:
         """The thinking tag that a prompt ends by opening, if any."""
-        think = tag_names.get("think", "think")
-        opened = re.search(rf"(<(?:think|thought|{think})>)\s*$", self.decode_verbatim(prompt_ids[-24:]))
-        return opened[1] if opened else ""
+        return _open_thinking(self.decode_verbatim(prompt_ids[-24:]), tag_names)
 
     def decode(self, ids: Sequence[int]) -> str:
         """A response's text. Where ordinary tokens spell a tag, an invisible character keeps it from being one."""
@@ -149,13 +162,18 @@ class Tokenizer:
         ends = self.hf.convert_ids_to_tokens(list(self.grammar.ends))
         while end := next(filter(response.rstrip().endswith, ends), None):
             response = response.rstrip().removesuffix(end)
-        if prefill and response.lstrip().startswith(prefill):
-            response = response.lstrip().removeprefix(prefill).lstrip()
-        return response
+        return _without_opening(response, prefill)
 
     def _escape(self, text: str) -> str:
         """Mark the text so that none of it encodes as a tag or a control token."""
         return break_matches(self._control_pattern, text, _CUT)
+
+    def _escape_within(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._escape(key): self._escape_within(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(self._escape_within, value))
+        return self._escape(value) if isinstance(value, str) else value
 
     def _escape_response(self, text: str) -> str:
         """Mark the text so that it keeps its tags, but none of it encodes as a special token."""
@@ -178,7 +196,7 @@ class Tokenizer:
     def _apply_template(self, chat: list[dict[str, str]], **arguments: Any) -> str:
         try:
             return self.hf.apply_chat_template(chat, tokenize=False, **arguments)
-        except TemplateError as error:
+        except Exception as error:  # A template is a program, and an argument of the wrong type can raise anything.
             raise AnabranchError(f"The model's chat template refused the prompt: {error}") from None
 
     def _end_of_turn(self) -> int | None:
@@ -188,6 +206,16 @@ class Tokenizer:
         text = self._apply_template([{"role": "user", "content": "?"}, {"role": "assistant", "content": _CUT}])
         after_answer = self._ids(text.rpartition(_CUT)[2])
         return next((token for token in after_answer if token in self._special_ids), None)
+
+
+def _open_thinking(prompt: str, tag_names: Mapping[str, str]) -> str:
+    opened = re.search(rf"(<(?:think|thought|{tag_names.get('think', 'think')})>)\s*$", prompt)
+    return opened[1] if opened else ""
+
+
+def _without_opening(response: str, tag: str) -> str:
+    """Remove the tag from the start of a response, since its prompt has opened it already."""
+    return response.lstrip().removeprefix(tag).lstrip() if tag and response.lstrip().startswith(tag) else response
 
 
 def _for_continuing(hf_tokenizer: Any, end: int, tags: Sequence[int]) -> tuple[Any, str]:
