@@ -1,4 +1,4 @@
-"""Compare two expressions or relations with SymPy and math-verify. Only worker processes import this."""
+"""Compare two expressions or relations with SymPy. Only worker processes import this."""
 
 import importlib
 import random
@@ -8,7 +8,6 @@ from typing import Any
 
 import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
-from math_verify import verify
 from sympy.core.cache import clear_cache
 from sympy.core.evalf import PrecisionExhausted, mp
 from sympy.core.parameters import global_parameters
@@ -16,7 +15,9 @@ from sympy.parsing import sympy_parser
 
 from anabranch.grading.rules import Undecided
 
-_NUMERAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_NUMERAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+|/\d+)?")
+_PIECEWISE = (sympy.Abs, sympy.floor, sympy.ceiling, sympy.Max, sympy.Min)
+_MATRIX = (sympy.MatrixBase, sympy.MatrixExpr)
 _POINTS = 6
 _DIGITS = 1000
 _MAX_TRIES = 200
@@ -42,16 +43,7 @@ def reset() -> None:
 def equal(answer: str, gold: str) -> bool:
     """Text that is not LaTeX equals nothing. Raises `Undecided` where SymPy fails on what it has read."""
     try:
-        ours, theirs = _read(answer), _read(gold)
-        if isinstance(ours, sympy.Expr) and isinstance(theirs, sympy.Expr):
-            return not ours.has(sympy.zoo, sympy.nan) and (ours == theirs or _same_expression(ours, theirs))
-        if isinstance(ours, sympy.Rel) and isinstance(theirs, sympy.Rel):
-            return _same_relation(ours, theirs)
-        # Otherwise math-verify would take one side of a relation for the whole.
-        if any(value is None or isinstance(value, sympy.Expr) for value in (ours, theirs)):
-            return False
-        precision = {"float_rounding": _DIGITS, "numeric_precision": _DIGITS}
-        return bool(verify(theirs, ours, timeout_seconds=None, raise_on_error=True, **precision))
+        return _same(_read(answer), _read(gold))
     except (MemoryError, ImportError):
         raise
     except Exception as error:
@@ -75,7 +67,29 @@ def _read(latex: str) -> Any:
         if type(error) is not Exception:
             raise
         return None
+    if "!!" in latex:
+        # The parser takes the double factorial n!! for (n!)!.
+        value = value.replace(sympy.factorial, _double_factorial)
     return value.xreplace({symbol: sympy.I for symbol in value.free_symbols if symbol.name == "i"})
+
+
+def _double_factorial(inner: Any) -> Any:
+    if isinstance(inner, sympy.factorial):
+        return sympy.factorial2(inner.args[0])
+    return sympy.factorial(inner, evaluate=False)
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, _MATRIX) and isinstance(theirs, _MATRIX):
+        ours, theirs = sympy.Matrix(ours.doit()), sympy.Matrix(theirs.doit())
+        return ours.shape == theirs.shape and all(map(_same, ours, theirs))
+    if isinstance(ours, sympy.Expr) and isinstance(theirs, sympy.Expr):
+        return not ours.has(sympy.zoo, sympy.nan) and (ours == theirs or _same_expression(ours, theirs))
+    if isinstance(ours, sympy.Rel) and isinstance(theirs, sympy.Rel):
+        return _same_relation(ours, theirs)
+    if isinstance(ours, sympy.And) and isinstance(theirs, sympy.And) and len(ours.args) == len(theirs.args):
+        return all(any(_same(one, other) for one in ours.args) for other in theirs.args)
+    return ours is not None and bool(ours == theirs)
 
 
 def _same_expression(ours: Any, theirs: Any) -> bool:
@@ -109,14 +123,18 @@ def _same_relation(ours: Any, theirs: Any) -> bool:
 def _values_at_points(ours: Any, theirs: Any) -> Iterator[tuple[Any, Any]]:
     """Yield both values at fixed points, but not where either is undefined or both are zero, which shows nothing."""
     symbols = sorted(ours.free_symbols | theirs.free_symbols, key=str)
-    counting = ours.atoms(sympy.factorial, sympy.binomial) | theirs.atoms(sympy.factorial, sympy.binomial)
+    both = sympy.Tuple(ours, theirs)
+    counting = [term for term in both.atoms(sympy.factorial, sympy.factorial2, sympy.binomial) if term.free_symbols]
     counts = {symbol for term in counting for symbol in term.free_symbols}
+    # "n choose 30" is zero until n reaches 30, so every other point lies beyond the numbers in such terms.
+    beyond = max((abs(number) for term in counting for number in term.atoms(sympy.Integer)), default=0)
+    # |x + 500| differs from x + 500 only far from zero.
+    reach = 10**4 if both.has(*_PIECEWISE) else 1
     draw = random.Random(0)
     for index in range(_MAX_TRIES if counts else 2 * _POINTS if symbols else 1):
         # Factorials are exact and quick at whole numbers, and very slow elsewhere.
-        point = {
-            each: sympy.Integer(draw.randrange(1, 25)) if each in counts else _sample(index, draw) for each in symbols
-        }
+        point = {each: sympy.Integer(draw.randrange(1, 25) + index % 2 * beyond) for each in symbols if each in counts}
+        point |= {each: _sample(index, draw) * (reach if index < 2 else 1) for each in symbols if each not in counts}
         one, other = ours.xreplace(point), theirs.xreplace(point)
         if not (one - other).has(sympy.nan, sympy.zoo) and (one, other) != (0, 0):
             yield one, other

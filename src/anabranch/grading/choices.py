@@ -4,7 +4,9 @@ import re
 from typing import NamedTuple
 
 # "C", "(c)", "option C." and the like.
-_LABEL = re.compile(r"(?:(?i:option|choice|answer) )?(?:\( ?(?P<bracketed>[A-Ja-j]) ?\)|(?P<plain>[A-J])(?:[).:]|$))")
+_LABEL = re.compile(
+    r"(?:(?i:option|choice|answer) )?(?:[(\[] ?(?P<bracketed>[A-Ja-j]) ?[)\]]|(?P<plain>[A-J])(?:[).:]|$))"
+)
 _BARE_LABEL = re.compile(
     r"""(?:(?i:option|choice|answer)[ ])?
     (?!A[ ].*(?<![\\a-z])[a-z]{3})          # In "A 30% rise", the letter is an article.
@@ -12,11 +14,12 @@ _BARE_LABEL = re.compile(
     (?=[ ](?![a-z]{2}|[a-j]$|.*\b[A-J]\b))""",
     re.VERBOSE,
 )
-_OPERATOR = r" ?(?:[\^_+*/=<>]|- |\\(?:cdot|cup|cap|subset|supset|setminus|in|neq|mid|to)(?:eq)?(?![a-z]))"
+_OPERATOR = r" ?(?:[\^_+*/=<>]|- |\\(?:cdot|cup|cap|subset|supset|setminus|in|neq|approx|mid|to)(?:eq)?(?![a-z]))"
 # The letter is a variable in a formula, or the subject of a sentence.
 _CONTINUATION = re.compile(rf"{_OPERATOR}|\(\D| (?:or|and|is)\b|.* is (?:wrong|incorrect)")
-_OTHER_LABEL = re.compile(rf"\([A-J]\)|\b[A-J][).:]|(?:^|,|and|or|/) ?[A-J]\b(?! [a-z]|{_OPERATOR})")
-_ARGUMENTS = re.compile(r"(?<=\b[A-Za-z])\([^()]*\)")
+_OTHER_LABEL = re.compile(rf"\([A-J]\)|\b[A-J][).:]|(?:^|,|and|or(?: [a-z]+)?|/) ?[A-J]\b(?! [a-z]|\(|{_OPERATOR})")
+_ARGUMENTS = re.compile(r"(?<=\b[A-Za-z])\([^()]*\)|\([^()]*\)(?= ?=)")
+_LABEL_AFTER_VALUE = re.compile(r"^(?!.* (?:or|not) )(.*[\d})]) \((?:option |choice )?([A-J])\)$")
 
 
 class MultipleChoice(NamedTuple):
@@ -28,7 +31,7 @@ def read_choice(text: str, *, expected: bool = False) -> MultipleChoice | None:
     """Return the single choice that normalized text makes. Where one is `expected`, "d" and "D 14" are choices too."""
     label = _LABEL.match(text)
     if expected and not label:
-        text = text.upper() if len(text) == 1 else text
+        text = text.upper() if len(text) == 1 else _LABEL_AFTER_VALUE.sub(r"(\2) \1", text)
         text = text if _BARE_LABEL.match(text) else text.rpartition(" is ")[2]
         label = _LABEL.match(text) or _BARE_LABEL.match(text)
     if not label:

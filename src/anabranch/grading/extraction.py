@@ -1,13 +1,12 @@
 """Choose the final answer of a response, in time linear in its length."""
 
 import re
-from itertools import islice
 
 from anabranch.grading.hedges import (
-    CORRECTION,
     conjunction,
     conjunction_in_solution,
     contradicts,
+    corrects,
     hedge_after,
     hedge_before,
     is_doubtful,
@@ -19,46 +18,35 @@ from anabranch.grading.markers import (
     answer_after,
     find_boxes,
     find_markers,
-    has_several_markers,
     line_end,
     trim,
     value_follows,
 )
+from anabranch.grading.run_on import before_run_on
 from anabranch.grading.visible import visible_text
 
 _START_OF_WORKING = re.compile(r"(?:Let|First|To|We|Step)\b")
 _DIGIT_OR_SIGN = re.compile(r"\d|-\$*$")
 _PROSE_OR_WORKING = re.compile(r"[=\n]|(?<![\\a-z])[a-z]{3}|box|approx")
-# A heading such as "Question 2:", "### Instruction" or "Human:", and the rest of its line.
-_NEW_QUESTION = re.compile(
-    r"""(?:\n|\.[ ]?(?=(?-i:[A-Z])))[ #*\[]{0,9}+(?:(?:next|new|another|practice|follow-up)[ ])?
-    (?:question|problem|exercise|example|instruction|task|input|human|user|(?-i:Q)|问题|题目)
-    (?:[ ]?\#?\d+[*\]]*[:.)\n]|[*\]]*[:：\n])(?=(?P<line>.{0,200}))""",
-    re.IGNORECASE | re.VERBOSE,
-)
-_MAX_HEADINGS = 8
+_DESCRIPTION = re.compile(r"(?:a|[a-z]{2,}) [a-z]{2}")
+_LETTER = re.compile(r"(?:\\\w+\{)?\(?[A-Z]\)?\}?")
 _MAX_PARTS = 64
 _CONTEXT = 1000
 
 
 def extract(response: str) -> str | None:
     """Return the last answer that is marked as one, outside blocks and thinking, with its hedges and all its parts."""
-    text = visible_text(response)
-    answer = _answer_before_run_on(text) or final_answer(text)
+    text = before_run_on(visible_text(response), _has_answer)
+    answer = final_answer(text)
     if not answer and BARE_NUMBER.fullmatch(text.strip()):
         return text.strip()
     return answer
 
 
-def _answer_before_run_on(text: str) -> str | None:
-    """A model that is not stopped may go on to invent another question. Its own answer is the one before that."""
-    if not has_several_markers(text):
-        return None
-    for heading in islice(_NEW_QUESTION.finditer(text), _MAX_HEADINGS):
-        answer = final_answer(text[: heading.start() + 1])
-        if answer and not _is_working(answer) and not CORRECTION.search(heading["line"]):
-            return answer
-    return None
+def _has_answer(text: str) -> bool:
+    """Whether the text marks a value. "The answer is the sum of the parts" only describes one."""
+    answer = final_answer(text)
+    return answer is not None and not _is_working(answer) and not _DESCRIPTION.match(answer)
 
 
 def final_answer(text: str, *, hedges: bool = True) -> str | None:
@@ -112,7 +100,7 @@ def _phrase_wins(text: str, phrase: Marker, markers: list[Marker]) -> bool:
         return False
     if marker.kind == "label" and _is_working(_content(text, marker, len(text))[0]):
         return True
-    return bool(CORRECTION.search(text, marker.answer_start, phrase.start))
+    return corrects(text[marker.answer_start : phrase.start])
 
 
 def _is_working(answer: str) -> bool:
@@ -132,7 +120,10 @@ def _with_earlier_answers(
             break
         gap = text[earlier_end : first.start]
         if hedges:
-            joint = conjunction(gap, after, concludes="box" not in first.kind)
+            before = text[max(0, marker.start - NEAR) : marker.start]
+            # A letter and a value are no rivals, since the letter names the choice that has the value.
+            concludes = "box" not in first.kind or bool(_LETTER.fullmatch(earlier)) != bool(_LETTER.fullmatch(parts[0]))
+            joint = conjunction(before, earlier, gap, after, concludes=concludes)
         else:
             joint = conjunction_in_solution(earlier, gap, parts[0])
         if not joint:

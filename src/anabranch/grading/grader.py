@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import queue
+import signal
 import subprocess
 import sys
 import threading
@@ -114,23 +115,17 @@ class _WorkerProcess:
         self._killed = False
 
     def ask(self, answer: str, gold: str) -> Verdict:
-        if self._process is None or self._process.poll() is not None:
-            self._start()
-        reply = self._exchange([answer, gold], _HANG_SECONDS + _MAX_SLOWDOWN * self._timeout)
+        # A process that is killed from outside, as when memory is short, shows nothing about the answer.
+        reply = self._try(answer, gold) or self._try(answer, gold) or "undecided its worker died twice"
         outcome, _, error = reply.partition(" ")
         match outcome:
             case "correct" | "wrong" | "timeout":
                 return outcome
-            case "failed":
-                raise AnabranchError(f"The grader failed to compare {answer!r:.80} with {gold!r:.80}: {error}")
             case "undecided":
                 # Any model may write something that SymPy cannot handle, and that must not end a run.
-                _log.warning(
-                    "SymPy could not compare %.80r with %.80r, which counts as a timeout: %s", answer, gold, error
-                )
-            case _:
-                self.reap()
-        return "timeout"
+                _log.warning("Could not compare %.80r with %.80r, which counts as a timeout: %s", answer, gold, error)
+                return "timeout"
+        raise AnabranchError(f"The grader failed to compare {answer!r:.80} with {gold!r:.80}: {error}")
 
     def kill(self) -> None:
         """Kill the process and let no other start. Any thread may call this."""
@@ -145,6 +140,17 @@ class _WorkerProcess:
             with contextlib.suppress(OSError), process:
                 process.kill()
             process.wait()
+
+    def _try(self, answer: str, gold: str) -> str:
+        """Return the worker's reply, which is empty if the process was lost before its CPU time ran out."""
+        if self._process is None or self._process.poll() is not None:
+            self._start()
+        process = self._process
+        assert process
+        if reply := self._exchange([answer, gold], _HANG_SECONDS + _MAX_SLOWDOWN * self._timeout):
+            return reply
+        self.reap()
+        return "timeout" if process.returncode == -signal.SIGVTALRM else ""
 
     def _start(self) -> None:
         self.reap()

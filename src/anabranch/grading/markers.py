@@ -20,18 +20,19 @@ _MARKER = re.compile(
     | (?P<letter>^[ \t]{0,8}(?-i:A):)""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
-_MARKER_HINT = re.compile("wer(?<=nswer)|WER|####|A:|答案")  # It starts on rare letters, for speed.
+_MARKER_HINTS = ("nswer", "NSWER", "####", "A:", "答案")
 _END_TAG = re.compile(r"</answer>", re.IGNORECASE)
 _BOX_HINT = re.compile(r"\\(?:boxed|fbox|framebox)")
 _BOX_TOKEN = re.compile(
     r"""\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s{0,9}
-        # Without braces, a box holds a number, or a symbol that ends the formula. Before a word, it is only a word.
-        (?:(?P<brace>\{)|(?P<bare>-?\.?\d(?:[\w.]*\w)?|(?:[a-zA-Z]|\\[a-z]+)(?=[ ]?(?:\$|\\[)\]]|\.?$))))
+        (?:(?P<brace>\{)
+        # Without braces, a box holds a number, or a symbol that ends the formula. Among words, it is only a word.
+        |(?P<bare>-?\.?\d(?:[\w.]*\w)?+(?![ ][a-z]{2})|(?:[a-zA-Z]|\\[a-z]+\d*)(?=[ ]?(?:\$|\\[)\]]|\.?$))))
     | \\. | [{}]        # Escaped characters and braces are found so that braces can be counted.""",
     re.DOTALL | re.VERBOSE,
 )
 # What a box holds where the response only quotes its instruction.
-_PLACEHOLDER = re.compile(r"(?i)(?:\\text|\\[lc]?dots|\\q?quad|your|final|answer|here|[\s.…<>{}\\_])*+")
+_PLACEHOLDER = re.compile(r"(?i)(?:\\text|\\phantom\{\w*|\\[lc]?dots|\\q?quad|your|final|answer|here|[\s.…<>{}\\_])*+")
 _VALUE_START = re.compile(r"[\s*_`]*+(?:[-−+$€£(\[]|\.?\d|\\)")
 _NUMBERED_HEADING = re.compile(r"\s*\d+[.):][ *]+[A-Za-z]")
 # "If the answer is" and "I don't think the answer is" assert nothing.
@@ -45,6 +46,7 @@ _MAX_DISPLAY_LENGTH = 2000
 SENTENCE_END = re.compile(
     r"[.!。](?<!\b[a-z]\.[a-z].)(?<!\bsq.)(?<!\bMrs.)(?<!\b[MD]r.)(?<!\bMs.)[*_$]{0,2} +(?=[A-Z])"
 )
+_BULLETS = re.compile(r"\n?(?:\n *+[-*•] .+)++")
 _DIGIT = re.compile(r"\d")
 _CHOICE_LABELS = ("A.", "B.", "C.", "D.", "E.")
 
@@ -118,11 +120,6 @@ def find_markers(text: str) -> tuple[list[Marker], Marker | None]:
     return explicit, phrase
 
 
-def has_several_markers(text: str) -> bool:
-    """Whether the text may hold more than one marker. This is much faster than finding them."""
-    return sum(map(text.count, ("nswer", "NSWER", "\\boxed", "fbox", "####", "A:", "答案"))) > 1
-
-
 def value_follows(text: str, marker: Marker) -> bool:
     """Whether the marker's answer starts like a number or a formula, and not with a word."""
     return bool(_VALUE_START.match(text, marker.answer_start, marker.answer_start + NEAR))
@@ -132,11 +129,17 @@ def answer_after(text: str, marker: Marker, limit: int) -> tuple[str, int]:
     """Return the answer that follows a label or a phrase, and where it ends, which is no later than `limit`."""
     answer, end = _answer_at(text, marker.answer_start, limit)
     if end < limit and text[end] == "\n" and is_lead_in(answer):
-        value, value_end = _with_column(text, *_answer_at(text, end, limit), limit)
+        value, value_end = _items_at(text, end, limit)
         # If more numbers follow, the lead-in opened the working and not the answer.
         if value and not _DIGIT.search(text, value_end, min(limit, value_end + _MAX_DISPLAY_LENGTH)):
             return value, value_end
     return _with_column(text, answer, end, limit)
+
+
+def _items_at(text: str, start: int, limit: int) -> tuple[str, int]:
+    if bullets := _BULLETS.match(text, start, limit):
+        return ", ".join(trim(line.strip()[2:]) for line in bullets[0].strip().splitlines()), bullets.end()
+    return _with_column(text, *_answer_at(text, start, limit), limit)
 
 
 def _answer_at(text: str, start: int, limit: int) -> tuple[str, int]:
@@ -182,8 +185,12 @@ def trim(answer: str) -> str:
 
 
 def _marker_matches(text: str) -> Iterator[re.Match[str]]:
-    """Nearly all lines hold no marker, and a cheap pattern skips them several times faster."""
-    end = 0
-    while hint := _MARKER_HINT.search(text, end):
-        end = line_end(text, hint.end(), len(text))
-        yield from _MARKER.finditer(text, text.rfind("\n", 0, hint.start()) + 1, end)
+    """Nearly all lines hold no marker, and a search for plain strings skips them many times faster."""
+    lines = set()
+    for hint in _MARKER_HINTS:
+        end = 0
+        while (found := text.find(hint, end)) >= 0:
+            end = line_end(text, found, len(text))
+            lines.add((text.rfind("\n", 0, found) + 1, end))
+    for start, end in sorted(lines):
+        yield from _MARKER.finditer(text, start, end)

@@ -33,7 +33,7 @@ _CALLS = {
     "floor": r"\lfloor #1\rfloor ", "ceil": r"\lceil #1\rceil ", "ceiling": r"\lceil #1\rceil ", "factorial": "(#1)!",
     "binomial": r"\binom{#1}{#2}", "binom": r"\binom{#1}{#2}", "comb": r"\binom{#1}{#2}", "gcd": r"\gcd(#1,#2)",
     "asin": r"\arcsin(#1)", "acos": r"\arccos(#1)", "atan": r"\arctan(#1)", "max": r"\max(#1,#2)",
-    "min": r"\min(#1,#2)",
+    "min": r"\min(#1,#2)", "lcm": r"\lcm(#1,#2)",
 }
 _BASES = {
     "binary": 2, "two": 2, "three": 3, "four": 4, "five": 5, "six": 6, "seven": 7, "eight": 8, "octal": 8, "nine": 9,
@@ -194,6 +194,7 @@ _SPELLINGS = _compiled(
     (r"\+/-", r"\\pm "),
     (r"(?<=[)\]]) ?U ?(?=[(\[])", r"\\cup "),  # (0,1) U (2,3)
     (r"(?<![a-zA-Z\\])log(\d+)(?=\()", r"\\log_{\1}"),  # log10(3)
+    (r"\b(?:Pi\b|Sqrt(?=\())(?<!\\Pi)", lambda name: name[0].lower()),
     # Function names get their backslash, except where "sec" means seconds.
     (rf"(?<![a-zA-Z\\])(sqrt|pi|theta|{FUNCTIONS})(?![a-zA-Z])(?<!\d sec)(?<!\dsec)(?<!/sec)", r"\\\1"),
     (r"(?<=\d) ?sec(?= ?\(| [a-z]$)", r"\\sec"),
@@ -206,6 +207,8 @@ _SPELLINGS = _compiled(
     (r"\\langle", "("),
     (r"\\rangle", ")"),
     (r"\{([^{}]+?) ?\\over(?![a-z]) ?([^{}]+)\}", r"\\frac{\1}{\2}"),  # {1 \over 2}
+    (r"\{([^{}]+?) ?\\choose ?([^{}]+)\}|^(\w+) \\?choose (\w+)$", r"\\binom{\1\3}{\2\4}"),
+    (r"^\\begin\{cases\}([^&]+)\\end\{cases\}$", lambda system: system[1].replace(r"\\", ",")),
     (r"(?i)(?<=\d) ?([ap])\. ?m\b\.?", r" \1m"),  # 7 p.m.
     (r"_ ?([a-z]{3,})\b", r"_{\1}"),  # 61_seven
 )

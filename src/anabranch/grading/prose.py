@@ -37,33 +37,38 @@ WORD = re.compile(r"(?<![a-zA-Z\\])(?!abc|bcd|xyz)(?=[a-zA-Z]*(?:[aeiouAEIOU]|[b
 VARIABLE_LETTER = re.compile(r"(?<![a-zA-Z\\])[a-zA-Z]")
 
 _REASON = re.compile(
-    r"(?:[,;:]? (?:because|since|which|as (?=[a-z]{2})|where|when|after|given that|i\.e\.)"
+    r"(?:[,;:]? (?:because|since|which|as (?!well)(?=[a-z]{2})|where|when|after|given that|i\.e\.)"
     r"| —| - (?=[a-z]{3,} )|, not |, so )"
 )
 _CONCLUSION = re.compile(r"^(?:So|Thus|Therefore|Hence),? ")
 # "The area of triangle ABC is" and "x is", before a value. An earlier "is" must be passive, as in "is divided".
 _SUBJECT = re.compile(
-    r"(?:[Tt]he [a-z]{3}(?:\([^()]*\)|(?! is (?![a-z]+ed ))[^,;(])*?|[a-zA-Z]) (?:is|equals):? (?=[-¤(\[\d\\])"
+    r"(?:[Tt]he (?:[a-z]{3}|\d+[a-z]{2} )(?:\([^()]*\)|(?! is (?![a-z]+ed ))[^,;(])*?|[a-zA-Z])"
+    r" (?:is|equals):? (?=[-¤(\[\d\\])"
 )
 # Numbers that the problem gave, as in "the 3 boxes", and in a circumstance: "in two days" or "to arrange 4 books".
-_COUNT = rf" (?:\d+|{'|'.join(_NUMBER_WORDS)})(?=,? (?!and |plus |times )[a-z]{{3}})(?! [a-z]+,? (?:and|or) ¤?\d)"
+_COUNT = rf" (?:\d+|{'|'.join(_NUMBER_WORDS)})(?=,? (?!and |plus |times |chance)(?:of )?[a-z]{{3}})(?! [a-z]+,? (?:and|or) ¤?\d)"
 _KNOWN_COUNT = re.compile(
     rf"\b((?:the|all|these|those|his|her|their)(?: first| last)?){_COUNT}|^one (?=[a-z]+ [a-z]+s )", re.IGNORECASE
 )
 _CIRCUMSTANCE = re.compile(
-    r"\b((?<!\b1 )(?:in|for|during|after|among|across)|(?<=[a-z]s )over|to (?!about|around|[a-z]+ly)[a-z]{3,}"
-    rf"|to(?= \w+ (?:decimal|significant))){_COUNT}|(?<=[a-z]s) (?:between|from) \d+ (?:and|to) \d+$",
+    r",? ?\b(?:(?<!\b1 )(?:in|on|for|during|after|among|across)|(?<=[a-z]s )over|to (?!about|around|[a-z]+ly)[a-z]{3,}"
+    rf"|to(?= \w+ (?:decimal|significant))){_COUNT},? [a-z]+|(?<=[a-z]s) (?:between|from) \d+ (?:and|to) \d+$"
+    rf"|(?<=\d) (?:\d+|{'|'.join(_NUMBER_WORDS)})-(?:digit|letter|sided|element)",
     re.IGNORECASE,
 )
 # Closing words with no value of their own: ", a prime number", ", by symmetry", ", altogether" or " is the solution".
 _DESCRIPTION = re.compile(
-    r"(?:(?:,| is| are) (?P<article>the|an?|our) "
-    r"|, (?=[a-z]{2,} )(?!(?:and|more|less|fewer|times|over|then|all real) ))"
-    r"(?:(?:of|[Ss]tep|[Ee]quation) \d+(?: and \d+)?|[A-Za-z' -])++$"
-    r"|, (?:altogether|total|overall|exactly|approximately|respectively|simplified|rounded)$"
+    r"(?:(?:[,;]|; (?:this|that|it) is| is| are) (?P<article>the|an?|our) "
+    r"|, (?=[a-z]{2,} )(?!(?:and(?! we | th[ia][st] )|more|less|fewer|times|over|then|all real) ))"
+    r"(?:(?:of|[Ss]tep|[Ee]quation) \d+(?: and \d+)?|at [a-z] ?= ?-?\d+|[A-Za-z' -])++$"
+    r"|, (?:altogether|total|overall|simplified|rounded|[a-z]{4,}ly)$"
 )
+# A description that leaves the value open, or makes it one term of a calculation.
 _VAGUE = re.compile(
-    r"\b(?:at [a-z ]*(?:least|most|minimum|maximum)|bound|estimate|error|margin|candidate|possib\w+|added to|on top)\b"
+    r"\b(?:at [a-z ]*(?:least|most|minimum|maximum)|bound|estimate|error|margin|candidate|possibilit\w+|among others"
+    r"|so far|before|on top|(?:added|addition|subtracted|raised|taken|scaled|compared) (?:to|from|by|with))\b"
+    r"|^, with .*\d"
 )
 # A run of words at the start of the answer, such as "She sold".
 _LEAD = re.compile(r"(?:(?:[A-Za-z][a-z']+|[A-Z]{2,3}|I|[Aa](?= [a-z]{3}))(?:[,:.]? |(?=[¤€£])))++")
@@ -75,13 +80,16 @@ _RELATIVE = re.compile(
     re.IGNORECASE,
 )
 # An aside is a closing remark in brackets. It may offer another value, or only explain the first.
-_ALTERNATIVE = re.compile(r"\b(?:also|possible|guess|alternative|depending|other)\b|^[\d.]+ (?:with|includ|count|when)")
+_ALTERNATIVE = re.compile(
+    r"\b(?:also|(?<!st )(?<!um )(?<!only )possible|guess|alternative|depending|other)\b"
+    r"|^[\d.]+ (?:with|includ|count|when)"
+)
 _REMARK = re.compile(r"\b(?:about|approx|rounded|nearest|decimal|exactly)|\\approx|=|^not ")
 _VALUE = re.compile(r"[\d\\]")
 _NUMBER_WITH_UNIT = re.compile(r"[\d.,/]+ (?P<unit>[a-z]+?)s?")
 _UNIT_AROUND = re.compile(r"^¤| [a-z ]+$")
 _OPERATOR = re.compile(r"[-+] |[=<>/^]|\\cdot")
-_SHORT_LEAD = re.compile(r"\b(?:so|is|it|us|rs)\b", re.IGNORECASE)
+_SHORT_LEAD = re.compile(r"\b(?:so|is|it|in|us|rs)\b", re.IGNORECASE)
 
 
 def without_commentary(text: str) -> str:
@@ -103,7 +111,9 @@ def without_commentary(text: str) -> str:
             text = head
     reason = _REASON.search(text)
     if reason and not _DOUBTS.search(text, reason.start()):
-        text = text[: reason.start()]
+        head = text[: reason.start()]
+        # In "The trains meet after 3 hours", the value is still to come.
+        text = head if _VALUE.search(head) or head.count(" ") < 2 or "after" not in reason[0] else text
     return text.removesuffix(" is the answer")
 
 
@@ -116,7 +126,7 @@ def without_context(text: str) -> str:
     if value:
         # In "They finish in 5 hours", the first number is the answer. Only an opening phrase comes before the answer.
         start = 0 if _CIRCUMSTANCE.match(shorter) else value.end()
-        shorter = _CIRCUMSTANCE.sub(lambda phrase: phrase[0] if phrase.start() < start else phrase[1] or "", shorter)
+        shorter = _CIRCUMSTANCE.sub(lambda phrase: phrase[0] if phrase.start() < start else "", shorter).lstrip(", ")
     if _VALUE.search(shorter):
         text = shorter
     description = _DESCRIPTION.search(text)
@@ -135,7 +145,7 @@ def is_lead_in(line: str) -> bool:
     if not line.endswith((":", " is", " are", " equals")) or _DENIES.search(line) or not line[0].isalpha():
         return False
     verb = _UP_TO_VERB.match(line.removesuffix(":"))
-    predicate = line[verb.end() :] if verb else line
+    predicate = line[verb.end() :] if verb else _CIRCUMSTANCE.sub("", _KNOWN_COUNT.sub("", line))
     return not (_VALUE.search(predicate) or CHANGES_VALUE.search(predicate) or _RELATIVE.search(predicate))
 
 

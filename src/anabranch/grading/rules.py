@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
 
@@ -16,6 +17,8 @@ Algebra = Callable[[str, str], bool]
 
 _MAX_LENGTH = 1000
 _INTEGER = re.compile(r"([-+]?)([0-9]++)(?:\.0*+)?")
+# Most answers are such numbers. A gold with more decimal places may be a stored float, which has a rule of its own.
+_PLAIN_NUMBER = re.compile(r"\s*[-+]?(?:[1-9]\d{0,2}(?:,\d{3})+|\d++)(?:\.\d{0,13})?\s*", re.ASCII)
 # What pandas and spreadsheets write in an empty or broken cell.
 _MISSING = re.compile(r"(?i:[-+]?nan|null|n/a|<na>)|None|#[A-Z/0]+[!?]?")
 # A gold written without escapes has a tab and "ext" where it meant \text, or a carriage return and "ight".
@@ -25,8 +28,10 @@ _STORED_FLOAT = re.compile(r"-?\d+\.\d{14,}")
 _NUMBER_AND_LETTER = re.compile(r"([\d.]+)([a-zA-Z](?:\^\{\d\})?)")
 # Articles, hyphens and an exclamation mark, which do not tell two answers in words apart.
 _WORD_TRIMMINGS = re.compile(r"^(?:the|an?) |!$|(?<=[a-z])-(?=[a-z])")
-# A sum on either side of an equation that is not in the form "... = 0".
-_UNSOLVED = re.compile(r"[\w)}] ?[-+](?!.*= ?0$)")
+# The forms "5 = x" and "... = 0".
+_SOLVED = re.compile(r"= ?[a-zA-Z0]$")
+# Problems often ask for a sum such as m + n. A sum of x and y is more often a line.
+_ASKED_SUM = re.compile(r"[a-w](?: ?[-+] ?[a-w])+ ?=")
 # Bases, times, ratios, money, ellipses, numbers side by side and unfinished sums.
 _NOT_ALGEBRA = re.compile(r"[\dA-F)]_\{\d|[:?¤%\"]|\.\.|\d \d|\\[lc]?dots|[^ -~°]|^[a-z]{2,} \d|\d [a-z]{2} \d|[-+]$")
 _UNORDERED = ("list", "union")
@@ -42,9 +47,8 @@ def _undecided(answer: str, gold: str) -> bool:
 
 def matches(answer: str, gold: str, algebra: Algebra = _undecided) -> bool:
     """Compare an extracted answer with a gold. Without `algebra`, this takes bounded time and may raise `Undecided`."""
-    ours, theirs = _integer(answer), _integer(gold)
-    if ours and theirs:
-        return ours == theirs
+    if _PLAIN_NUMBER.fullmatch(answer) and _PLAIN_NUMBER.fullmatch(gold):
+        return Decimal(answer.replace(",", "")) == Decimal(gold.replace(",", ""))
     if len(answer) > _MAX_LENGTH or gold_fault(gold):
         return False
     answer, gold = _clean(answer), _clean(gold)
@@ -132,12 +136,13 @@ def _same(answer: Value, gold: Value, algebra: Algebra) -> bool:
         if answer.name is not None and answer.name.lower() == (gold.name or "").lower():
             return all(_same(side, gold.sides[-1], algebra) for side in answer.sides)
         # Otherwise, copying a problem's equation 3x + 5 = 20 would count as solving it.
-        if gold.name and _is_number(gold.sides[-1]) and _UNSOLVED.search(answer.text):
+        if gold.name and _is_number(gold.sides[-1]) and not _SOLVED.search(answer.text):
             return False
         texts = (answer.text, gold.text)
         return all(text.count("=") == 1 and _is_algebra(text) for text in texts) and algebra(*texts)
     if isinstance(answer, Equation):
-        return all(_same(side, gold, algebra) for side in answer.sides)
+        sides = answer.sides[1:] if _ASKED_SUM.match(answer.text) and not answer.name else answer.sides
+        return all(_same(side, gold, algebra) for side in sides)
     if isinstance(gold, Equation):
         return gold.name is not None and _same(answer, gold.sides[-1], algebra)
     if isinstance(answer, Compound) and isinstance(gold, Compound):

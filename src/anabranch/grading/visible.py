@@ -9,28 +9,28 @@ _TAG = re.compile(r"<(?P<closes>/?)(?:(?P<block>Parallel|Path|Summary)|think)>")
 # Models spell the tag for thinking in many ways, such as <seed:think>, [THINK], ◁think▷ and <|begin_of_thought|>.
 _THINKING_TAG = re.compile(
     r"[<◁][|｜]?/?(?:\w{1,20}[:_▁])?(?i:think|thinking|thoughts?|reasoning|scratchpad|analysis)(?:_\w{1,9})?[|｜]?[>▷]"
-    r"|\[/?(?:think|THINK|THINKING|THOUGHT|REASONING)\]"
+    r"|\[/?(?i:think|thinking|thought|reasoning)\]"
 )
 _CLOSES = re.compile(r"/|(?<![a-z])end(?![a-z])", re.IGNORECASE)
 # Other models write to named channels, and thinking ends where the final channel starts.
 _THINKING_CHANNEL = re.compile(r"<\|(?:channel\|?>(?:analysis|commentary|thought)|im_start\|>think)")
-_FINAL_CHANNEL = re.compile(r"<\|channel\|>final|<channel\|>|<\|im_start\|>answer|assistantfinal")
-_NEXT_CHANNEL = "<|end|><|start|>assistant"
+_FINAL_CHANNEL = re.compile(r"<\|channel\|>final|<channel\|>|<\|im_start\|>answer|assistantfinal|\[BEGIN FINAL \w+\]")
+_NEXT_CHANNEL = re.compile(r"<\|end\|>\s{0,9}(?:<\|start\|>assistant|(?=<\|channel))")
 _END_OF_TURN = re.compile(
     r"""<[|｜](?:im_end|end|endoftext|end.of.(?:text|turn|sentence)\w*|eot(?:_id)?|return|user)[|｜]>
-    |<\|im_start\|>user|</s>|<eos>|<end_of_turn>|<turn\|>|\[INST\]""",
+    |<\|?\w{0,9}start\w{0,12}\|?>user|</s>|<eos>|<end_of_turn>|<turn\|>|\[INST\]|\[END[ ]FINAL[ ]\w+\]""",
     re.IGNORECASE | re.VERBOSE,
 )
-_CONTROL_TOKEN = re.compile(r"<[|｜][\w▁]{2,30}[|｜]>")
+_CONTROL_TOKEN = re.compile(r"<[|｜][\w▁]{2,30}[|｜]>|</?(?:response|output|solution)>")
 # Most responses have none of this markup, and looking for these hints is several times faster than the patterns.
 _TAG_HINT = re.compile(r"<(?!/?(?:Parallel|Path|Summary)>)[|｜/a-zA-Z]")
 _OTHER_HINTS = ("\r", "\0", "\x1b", "◁", "assistantfinal")
-_BRACKET_HINT = re.compile(r"\[[/A-Zt]")
+_BRACKET_HINT = re.compile(r"\[[/A-Zrt]")
 
 
 def visible_text(response: str) -> str:
     """Return the text outside all tags. A tag that never closes hides the rest of the response."""
-    if _TAG_HINT.search(response) or _BRACKET_HINT.search(response) or any(hint in response for hint in _OTHER_HINTS):
+    if _TAG_HINT.search(response) or _BRACKET_HINT.search(response) or any(map(response.__contains__, _OTHER_HINTS)):
         response = _own_turn(_DEBRIS.sub("", response))
     return _outside_tags(response) if _TAG.search(response) else response
 
@@ -67,7 +67,7 @@ def _outside_tags(response: str) -> str:
 def _own_turn(response: str) -> str:
     """Return the response up to its end token, with thinking marked by <think> tags and no other control tokens."""
     response = _THINKING_TAG.sub(lambda tag: "</think>" if _CLOSES.search(tag[0]) else "<think>", response)
-    response = _THINKING_CHANNEL.sub("<think>", response.replace(_NEXT_CHANNEL, ""))
+    response = _THINKING_CHANNEL.sub("<think>", _NEXT_CHANNEL.sub("", response))
     response = _FINAL_CHANNEL.sub("</think>", response)
     response = _END_OF_TURN.split(response, maxsplit=1)[0]
     return _CONTROL_TOKEN.sub("\n", response)

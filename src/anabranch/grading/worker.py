@@ -21,7 +21,7 @@ _GRACE_SECONDS = 1
 
 
 class _Expired(BaseException):
-    """Time ran out. This is not an `Exception`, since SymPy and math-verify would swallow one."""
+    """Time ran out. This is not an `Exception`, since SymPy and the parser would swallow one."""
 
 
 def main(timeout: float) -> None:
