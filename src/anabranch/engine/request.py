@@ -69,10 +69,23 @@ def check_context(context: int, problem: Problem, prompt_ids: Sequence[int], sam
     if not prompt_ids:
         raise AnabranchError(f"The prompt of problem {problem.id} is empty.")
     if len(prompt_ids) + sampling.max_tokens > context:
+        advice = "Lower max_tokens." if len(prompt_ids) < context else "Shorten the problem, or leave it out."
         raise AnabranchError(
             f"Problem {problem.id} has a prompt of {len(prompt_ids)} tokens, and with max_tokens = "
-            f"{sampling.max_tokens} that passes the model's context of {context}. Lower max_tokens."
+            f"{sampling.max_tokens} that passes the model's context of {context}. {advice}"
         )
+
+
+def fitting(
+    tokenizer: Tokenizer, context: int, problems: Sequence[Problem], prompt: Prompt, sampling: Sampling
+) -> list[Problem]:
+    """The problems whose prompts leave room for a response.
+
+    If most leave none, the settings are at fault. All are then returned, for `check_context` to refuse.
+    """
+    room = context - sampling.max_tokens
+    kept = [problem for problem in problems if len(tokenizer.encode_prompt(problem, prompt)) <= room]
+    return kept if 2 * len(kept) >= len(problems) else list(problems)
 
 
 def requests_for(

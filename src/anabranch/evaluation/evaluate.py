@@ -1,8 +1,10 @@
 """`evaluate`: scoring a model on benchmarks."""
 
+from functools import partial
 from pathlib import Path
 
 from anabranch.clients.opening import open_sampler
+from anabranch.core import dates
 from anabranch.core.problem import Problem
 from anabranch.core.settings import EngineSettings, Prompt, Sampling
 from anabranch.data import Source
@@ -50,14 +52,18 @@ def evaluate(
         raise AnabranchError("Name a data set or a protocol to evaluate on.")
     opened, sampler = open_sampler(model, engine)
     sampling = opened.sampling.replace(**settings.sampling_changes | (sampling or Sampling()).given())
-    evaluator = Evaluator(opened, benchmarks, scorer, opened.prompt_with(prompt), sampling)
+    make_evaluator = partial(Evaluator, opened, benchmarks, scorer, opened.prompt_with(prompt), sampling)
+    evaluator = make_evaluator()
     if out is None and under is not None:
         out = _folder_under(Path(under), evaluator.identity, [each for own in benchmarks.values() for each in own])
     if out is None:
         return evaluator.run(sampler, None)
     folder = EvaluationFolder(Path(out))
-    with files.locked(folder.path):
+    with files.locked(folder.path), dates.fixed(folder.date()):
         folder.claim(evaluator.identity)
+        if opened.tokenizer.writes_date:
+            folder.keep_date(dates.now().isoformat())
+            evaluator = make_evaluator()
         return evaluator.run(sampler, folder)
 
 

@@ -12,11 +12,13 @@ from typing import Any
 import torch
 
 from anabranch.core.problem import Problem
+from anabranch.core.progress import log
 from anabranch.core.settings import Prompt, Sampling
 from anabranch.core.trace import Trace
+from anabranch.data.row import counted, first_few
 from anabranch.distributed import interrupts
 from anabranch.distributed.mesh import Mesh
-from anabranch.engine.request import ModelInfo, Sampler, requests_for
+from anabranch.engine.request import ModelInfo, Request, Sampler, fitting, requests_for
 from anabranch.evaluation.sampling import sample_share
 from anabranch.evaluation.scorer import Evaluation, Scorer
 from anabranch.evaluation.scores import Score
@@ -39,10 +41,14 @@ class Evaluator:
         sampling: Sampling,
     ) -> None:
         self._scorer = scorer
-        self._requests = {
-            name: requests_for(model, problems, prompt, sampling, scorer.settings.samples_for(name))
-            for name, problems in benchmarks.items()
-        }
+        self._requests: dict[str, list[Request]] = {}
+        self._too_long: dict[str, list[str]] = {}
+        """The ids of each benchmark's problems that are not scored."""
+        for name, problems in benchmarks.items():
+            kept = fitting(model.tokenizer, model.context, problems, prompt, sampling)
+            self._requests[name] = requests_for(model, kept, prompt, sampling, scorer.settings.samples_for(name))
+            kept_ids = {problem.id for problem in kept}
+            self._too_long[name] = [problem.id for problem in problems if problem.id not in kept_ids]
         self._model, self._asked = model, {"prompt": prompt.identity(), "sampling": sampling.identity()}
 
     @cached_property
@@ -54,6 +60,12 @@ class Evaluator:
     ) -> Evaluation:
         """All ranks get the scores, and the first gets the traces too. The caller has claimed and locked `folder`."""
         mesh = mesh or Mesh(torch.device("cpu"))
+        for name, ids in self._too_long.items():
+            if ids:
+                log.warning(
+                    f"{name} is scored without {counted(len(ids), 'problem')} whose prompt leaves no room for "
+                    f"max_tokens in the model's context of {self._model.context}: id {first_few(ids)}"
+                )
         wanted = {_key(each.prompt_ids, each.sample): each for own in self._requests.values() for each in own}
         stored = mesh.world.on_first(lambda: set(_by_key(folder.recover() if folder else ())))
         missing = [request for key, request in wanted.items() if key not in stored]
@@ -79,7 +91,9 @@ class Evaluator:
                 name: [(rows[_key(each.prompt_ids, each.sample)], each.problem) for each in requests]
                 for name, requests in self._requests.items()
             }
-            evaluation = self._scorer.score(responses, folder, [row for key, row in rows.items() if key not in wanted])
+            unscored = [row for key, row in rows.items() if key not in wanted]
+            too_long = {name: len(ids) for name, ids in self._too_long.items()}
+            evaluation = self._scorer.score(responses, folder, too_long, unscored)
             traces.extend(evaluation.traces)
             return evaluation.scores
 

@@ -47,13 +47,17 @@ class Scorer:
         self,
         responses: Mapping[str, Sequence[StoredResponse]],
         folder: EvaluationFolder | None,
+        too_long: Mapping[str, int],
         unscored: Sequence[dict[str, Any]] = (),
     ) -> Evaluation:
-        """Grade, reward and score each benchmark's responses. In `folder`, the `unscored` rows are set aside."""
+        """Grade, reward and score each benchmark's responses. In `folder`, the `unscored` rows are set aside.
+
+        `too_long` counts each benchmark's problems that could not be sampled.
+        """
         scores, traces, seconds = [], [], []
         for name, own in responses.items():
             own_traces, own_seconds = self._judge(name, own), [row["seconds"] for row, _ in own]
-            scores.append(self._figures(name, own_traces, sum(own_seconds)))
+            scores.append(replace(self._figures(name, own_traces, sum(own_seconds)), too_long=too_long.get(name, 0)))
             traces += own_traces
             seconds += own_seconds
         if folder:
@@ -67,7 +71,7 @@ class Scorer:
         responses: dict[str, list[StoredResponse]] = {}
         for row in folder.traces:
             responses.setdefault(row["benchmark"], []).append((row, by_text[row["benchmark"], row["problem"]]))
-        return self.score(responses, folder)
+        return self.score(responses, folder, {row["data"]: row.get("too_long", 0) for row in folder.results()})
 
     def _figures(self, name: str, traces: Sequence[Trace], seconds: float) -> Score:
         k, vote_tokens = self.settings.k, self.settings.vote_tokens

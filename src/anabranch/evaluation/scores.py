@@ -41,6 +41,8 @@ class Score:
     data: str
     problems: int
     responses: int
+    too_long: int = 0
+    """How many further problems were not scored, because their prompts left no room for a response."""
     k: int | None = None
     accuracy: Estimate | None = None
     """The mean over each problem's samples, then over problems."""
@@ -151,6 +153,7 @@ def average(scores: Sequence[Score]) -> Score:
     if intervals and all(intervals):
         figures["reward_interval"] = statistics.average_of_means(list(filter(None, intervals)))
     seconds = sum(each.seconds for each in scores)
+    figures["too_long"] = sum(each.too_long for each in scores)
     return Score(data="average", problems=problems, responses=responses, seconds=seconds, **figures)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from anabranch.core.grammar import tags_for
+from anabranch.engine.request import fitting
 from anabranch.model import architecture, sources
 from anabranch.model.loading import load_tokenizer
 from anabranch.model.scratch import learn_tokenizer, scratch_config
@@ -43,13 +44,11 @@ def dry_run(
     tokenizer = tokenizer.with_tags(max((tags_for(settings.sampling_of(stage)) for stage in settings.stage), key=len))
     asked = settings.evaluated_as(settings.stage[-1], tokenizer.grammar)
     for name, problems in inputs.benchmarks.items():
-        samples, longest = (
-            settings.eval.samples_for(name),
-            longest_sampled(settings, problems, tokenizer, context, *asked),
-        )
+        samples, scored = settings.eval.samples_for(name), fitting(tokenizer, context, problems, *asked)
+        longest = longest_sampled(settings, scored, tokenizer, context, *asked)
         memory = estimator.evaluation(longest).to_row()
         rows.append(
-            {"name": name, "kind": "eval", "rows": len(problems), "samples": samples, "longest": longest} | memory
+            {"name": name, "kind": "eval", "rows": len(scored), "samples": samples, "longest": longest} | memory
         )
     return rows
 

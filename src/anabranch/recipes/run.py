@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from anabranch.core import dates
 from anabranch.core.grammar import tags_for
 from anabranch.core.progress import log
 from anabranch.core.trace import Trace
@@ -90,7 +91,8 @@ def run_in(
         with world.locked(folder.path), closing(tracking.Trackers()) as trackers:
             runner = _Runner(RunMonitor(recipe, inputs, folder, mesh, trackers, listening))
             try:
-                runner.run(untrained)
+                with dates.fixed(world.on_first(folder.date)):
+                    runner.run(untrained)
             except interrupts.Stopped as stop:
                 runner.report()
                 if world.all_raise(stop):
@@ -148,6 +150,8 @@ class _Runner:
         prepared = prepare(recipe, self._inputs, waiting, model.tokenizer, model.context, folder.path)
         learnt = None if recipe.model.name or trained else model.identity()["tokenizer"]
         self._on_first(lambda: self._begin(learnt))
+        if model.tokenizer.writes_date:
+            self._on_first(lambda: folder.update_state(date=dates.now().isoformat()))
         self._monitor.rescore_steps()
         if outdated := [stage for stage in earlier if self._monitor.lacks_evaluation(stage)]:
             del model  # Only one model may fit in memory.

@@ -9,7 +9,7 @@ from anabranch.core.grammar import tags_for
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import Prompt, Sampling
-from anabranch.engine.request import check_context, check_sampling
+from anabranch.engine.request import check_context, check_sampling, fitting
 from anabranch.errors import AnabranchError
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.model import Model
@@ -70,8 +70,9 @@ def prepare(
         prompt, sampling = recipe.evaluated_as(stage, tokenizer.grammar)
         if inputs.benchmarks and (case := repr((prompt, sampling))) not in checked:
             checked.add(case)
-            problems = (problem for problems in inputs.benchmarks.values() for problem in problems)
-            longest_sampled(recipe, problems, tokenizer, context, prompt, sampling)
+            for problems in inputs.benchmarks.values():
+                scored = fitting(tokenizer, context, problems, prompt, sampling)
+                longest_sampled(recipe, scored, tokenizer, context, prompt, sampling)
     return prepared
 
 

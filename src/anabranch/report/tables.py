@@ -40,6 +40,7 @@ def results_table(results: Mapping[str, Sequence[Score]]) -> TextTable:
             "stage": stage,
             "data": score.data,
             "problems × samples": size(score),
+            "too long": number(score.too_long or None),
             "accuracy": estimate(score.accuracy),
             f"pass@{common_k or 'k'}": _pass_at_k(score, common_k),
             "majority": estimate(score.majority).text if score.responses > score.problems else "",

@@ -43,6 +43,13 @@ class EvaluationFolder:
         """The traces that the results were computed from. Version 0.1 left those of earlier calls after them."""
         return islice(self.traces, sum(row["responses"] for row in self.results()))
 
+    def date(self) -> str | None:
+        """When the evaluation began, if its prompts hold the date."""
+        return self.header().get("date") if self.exists() else None
+
+    def keep_date(self, date: str) -> None:
+        files.write_json(self._header, {"version": VERSION, **self.header(), "date": date})
+
     def claim(self, identity: Identity, *, replace: bool = False) -> None:
         """Mark the folder as this evaluation's. Traces that something else made are refused, or else replaced."""
         if replace and self.exists() and identity.differences(self.header()):

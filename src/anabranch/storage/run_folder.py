@@ -66,6 +66,10 @@ class RunFolder:
         check_version(state.get("version"), VERSION, self.path)
         return state
 
+    def date(self) -> str | None:
+        """When the run began, if its prompts hold the date."""
+        return self.state().get("date") if self.exists() else None
+
     def recipe(self) -> dict[str, Any]:
         """The recipe as the run stored it, with every default written out. It is empty until the run has begun."""
         return files.read_toml(self._recipe) if self._recipe.exists() else {}

@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import AddedToken
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from anabranch.core import markup
+from anabranch.core import dates, markup
 from anabranch.core.grammar import ALL_TAGS, FREE_STATES, PARALLEL, PATH, SUMMARY_END, TAGS, Grammar
 from anabranch.core.problem import Problem
 from anabranch.core.settings import Prompt, Sampling
@@ -97,6 +97,10 @@ class Tokenizer:
     def encode_rendered(self, text: str) -> list[int]:
         first, _, rest = text.partition(_CUT)
         return self._ids(first) + self.encode(rest)
+
+    @property
+    def writes_date(self) -> bool:
+        return "strftime_now" in str(self.hf.chat_template)
 
     def is_templated(self, text: str) -> bool:
         return bool(self._special_pattern.search(text))
@@ -194,6 +198,7 @@ class Tokenizer:
         return self.hf.encode(text, add_special_tokens=False, verbose=False)
 
     def _apply_template(self, chat: list[dict[str, str]], **arguments: Any) -> str:
+        arguments.setdefault("strftime_now", dates.now().strftime)
         try:
             return self.hf.apply_chat_template(chat, tokenize=False, **arguments)
         except Exception as error:  # A template is a program, and an argument of the wrong type can raise anything.
