@@ -20,11 +20,12 @@ ROWS = [{"problem": f"{i}+1", "answer": i + 1, "response": f"{i + 1}"} for i in 
 
 
 def parts(trace, problem):
-    return {"ids": sum(trace.ids) % 7} | ({"odd": 1} if trace.sample % 2 else {})
+    return {"ids": sum(token % 2 for token in trace.ids)} | ({"odd": 1} if trace.sample % 2 else {})
 
 
-def lucky(trace, problem):
-    return sum(trace.ids) % 3 == 0
+def mostly_even(trace, problem):
+    """The reward is for odd ids, so later steps score worse."""
+    return 2 * sum(token % 2 for token in trace.ids) <= len(trace.ids)
 
 
 @pytest.fixture(autouse=True)
@@ -37,14 +38,14 @@ def _no_reports():
 def recipe(tmp_path_factory):
     start = tmp_path_factory.mktemp("monitor") / "start"
     tiny.model(num_hidden_layers=1).save(start)
-    common = {"data": ROWS, "batch": 3, "lr": 3e-2, "save_every": 3}
+    common = {"data": ROWS, "batch": 3, "lr": 1e-3, "save_every": 3}
     return {
-        "grader": lucky,
+        "grader": mostly_even,
         "model": {"name": str(start)},
         "sampling": {"max_tokens": 6},
         "engine": {"pool_tokens": 2000, "kernel": "plain"},
         "stage": [
-            {"name": "cold", "kind": "sft", "steps": 2, "eval_every": 1, **common, "lr": 1e-3},
+            {"name": "cold", "kind": "sft", "steps": 2, "eval_every": 1, **common},
             {"name": "rl", "kind": "grpo", "steps": 6, "eval_every": 2, "samples": 4, "reward": parts, **common},
         ],
         "eval": {"data": [ROWS[:5]], "samples": 4},
@@ -102,7 +103,7 @@ def test_a_stopped_stage_is_finished_and_its_points_survive_more_steps(recipe, w
 def test_keep_best_hands_on_the_model_of_the_best_evaluation(recipe, whole, tmp_path):
     curve = {row["step"]: row for row in results(whole[0].folder) if row["stage"] == "rl" and "step" in row}
     best = max(reversed(curve), key=lambda step: curve[step]["accuracy"])
-    assert best < 6, "the seed should put the best step early"
+    assert best < 6
     anabranch.run(recipe, out=tmp_path / "best", changes={"stage.rl.keep": "best", "stage.rl.keep_checkpoints": 1})
     anabranch.run(recipe, out=tmp_path / "short", changes={"stage.rl.steps": best})
     torch.testing.assert_close(forked.weights(tmp_path / "best"), forked.weights(tmp_path / "short"), atol=0, rtol=0)
