@@ -140,7 +140,9 @@ def started(work, *arguments, ranks=1, per_node=None):
     """The processes, all of which are ended when the block is."""
     shared = {"MASTER_PORT": free_port(), "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": per_node or ranks, **LOOPBACK}
     environments = [shared | {"RANK": rank} if ranks > 1 else LOOPBACK for rank in range(ranks)]
-    processes = [_CONTEXT.Process(target=_enter, args=(each, work, arguments)) for each in environments]
+    processes = [
+        _CONTEXT.Process(target=_enter, args=({**os.environ, **each}, work, arguments)) for each in environments
+    ]
     try:
         for process in processes:
             process.start()

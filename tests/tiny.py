@@ -132,7 +132,8 @@ def recorded_gradients():
 
 
 def relative_error(found, expected):
-    return ((found - expected).norm() / expected.norm()).item()
+    """An update with no signal has a gradient of zero, and only zero is close to that."""
+    return 0.0 if torch.equal(found, expected) else ((found - expected).norm() / expected.norm()).item()
 
 
 def random_batch(seed, device):

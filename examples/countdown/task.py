@@ -1,7 +1,7 @@
 """Countdown: reach a target with some numbers, each used once. Many answers are right, so no gold can grade it.
 
-    python examples/countdown/task.py    # writes train.jsonl and validation.jsonl beside this file
-    anabranch run examples/countdown/countdown.toml
+python examples/countdown/task.py    # writes train.jsonl and validation.jsonl beside this file
+anabranch run examples/countdown/countdown.toml
 """
 
 import ast

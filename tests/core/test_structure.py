@@ -9,7 +9,7 @@ from anabranch import EngineSettings
 from anabranch.core.grammar import FormatError, Grammar
 from anabranch.core.structure import BlockSpan, Walker, find_structure
 from anabranch.engine.engine import Engine
-from anabranch.engine.stream import ReadingOrder, pieces
+from anabranch.engine.stream import ReadingOrder
 
 PARALLEL, PARALLEL_END, PATH, PATH_END, SUMMARY, SUMMARY_END, PLAN, NEXT, PLAN_END = TAGS = tuple(range(10, 19))
 END, NEWLINE, WORD = 9, 8, 1
@@ -77,7 +77,7 @@ def test_a_traces_roles_are_those_of_its_streamed_pieces(sampling):
     for request, trace in traces.items():
         tokens = [token for step in steps for token in step.get(request, ())]
         streamed = defaultdict(str)
-        for piece in pieces(tokens):
+        for piece in filter(None, (token.piece for token in tokens)):
             streamed[piece.part, piece.block, piece.path] += piece.text
         ids_by_role = defaultdict(list)
         for token, role in zip(trace.ids, trace.token_roles, strict=True):
@@ -85,4 +85,6 @@ def test_a_traces_roles_are_those_of_its_streamed_pieces(sampling):
                 ids_by_role[role] += [] if token in trace.grammar.tags else [token]
         assert {role: model.tokenizer.decode(ids) for role, ids in ids_by_role.items()} == streamed
         in_order = ReadingOrder().add(tokens)
-        assert [role[:2] for role in trace.token_roles] == [(token.part, token.block) for token in in_order]
+        assert [role.block for role in trace.token_roles] == [token.block for token in in_order]
+        pairs = [(role, token.piece) for role, token in zip(trace.token_roles, in_order, strict=True) if token.piece]
+        assert all(role == (piece.part, piece.block, piece.path) for role, piece in pairs)

@@ -1,6 +1,7 @@
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -47,18 +48,16 @@ def test_a_timeout_from_any_thread_spares_other_answers_and_leaves_no_process():
     assert children() == before
 
 
-def test_a_worker_that_hangs_or_dies_is_replaced(monkeypatch):
+def test_a_worker_that_hangs_or_dies_is_replaced_and_changes_no_verdict(monkeypatch):
     before = children()
     with Grader(workers=1, timeout=1) as grader:
         grader.submit(*ALGEBRA).result()
         (worker,) = children() - before
         worker.suspend()
-        with monkeypatch.context() as patch:
-            patch.setattr("anabranch.grading.grader._HANG_SECONDS", 0)
-            patch.setattr("anabranch.grading.grader._MAX_SLOWDOWN", 0.2)
-            assert grader.submit(*ALGEBRA).result().verdict == "timeout"
-        assert not worker.is_running()
+        timer, first_wait = threading.Timer, iter([0.1])
+        monkeypatch.setattr(threading, "Timer", lambda seconds, action: timer(next(first_wait, seconds), action))
         assert grader.submit(*ALGEBRA).result().verdict == "correct"
+        assert not worker.is_running()
         (worker,) = children() - before
         worker.kill()
         worker.wait()

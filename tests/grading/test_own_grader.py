@@ -47,7 +47,7 @@ def test_each_kind_of_grader():
 
 @pytest.mark.parametrize("result", [None, 0.5, "yes", [True]])
 def test_a_grader_must_say_true_or_false(result):
-    with pytest.raises(AnabranchError, match="on problem 1 .*True or False"):
+    with pytest.raises(AnabranchError, match=r"on problem 1 .*True or False"):
         verdicts(lambda *_: result, None, "text")
 
 

@@ -13,6 +13,7 @@ from anabranch import AnabranchError
 from anabranch.cli import display
 from anabranch.recipes.run import _outcome
 from anabranch.storage import files
+from anabranch.storage.identity import Identity
 from anabranch.storage.run_folder import RunFolder
 from anabranch.training.rl.grpo import Grpo
 from anabranch.training.sft import Sft
@@ -103,9 +104,11 @@ def test_a_reward_that_raises_saves_the_run_and_names_the_problem(study, finishe
         return -trace.total_tokens / (len(calls) != 13)
 
     def run():
-        anabranch.run(study / "recipe.toml", out=tmp_path, changes={"stage.rl.reward": length})
+        anabranch.run(
+            study / "recipe.toml", out=tmp_path, changes={"stage.rl.reward": length, "eval.reward": "accuracy"}
+        )
 
-    with pytest.raises(AnabranchError, match=r"ZeroDivisionError.* on problem \w+.* from step 2"):
+    with pytest.raises(AnabranchError, match=r"(?s)ZeroDivisionError.* on problem \w+.* from step 2"):
         run()
     run()
     assert len(calls) == 13 + 3 * 12
@@ -174,8 +177,9 @@ def test_the_trace_to_show_is_right_first_and_then_has_agreeing_paths(finished, 
         for sample, (text, verdict) in enumerate([(agreeing, "wrong"), (BLOCK, "correct"), (agreeing, "correct")])
     ]
     folder = RunFolder(tmp_path)
+    folder.evaluation("rl").claim(Identity({}))
     for count, best in ((2, 1), (3, 2)):
-        folder.evaluation("rl").finish([{"responses": count}], [trace.to_row() for trace in traces[:count]], [])
+        folder.evaluation("rl").finish([{"responses": count}], [trace.to_row() for trace in traces[:count]], [], "math")
         assert _outcome(folder, "rl").example.sample == best
 
 

@@ -235,7 +235,7 @@ def test_a_finished_stage_goes_on_to_more_steps_and_is_evaluated_again(sft, sft_
     forked.assert_same_run(tmp_path, sft_whole)
     assert (list(after.results), after.results["base"]) == (["base", "cold"], before.results["base"])
     assert files.read_json(tmp_path / "evals" / "cold" / "evaluation.json")["model"] == (
-        anabranch.load_model(sft_whole).fingerprint()
+        anabranch.load_model(sft_whole).identity()
     )
 
 

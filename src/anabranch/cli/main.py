@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from anabranch.core.progress import no_repeats
 from anabranch.errors import AnabranchError
 
 _COMMANDS = {
@@ -36,9 +35,13 @@ def _print_version(asked: bool) -> None:
 
 
 def _options(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Holds the options that come before any command."""
+    """Holds the options that come before any command, and runs before that command does."""
+    from anabranch.core.progress import no_repeats
+
+    context.with_resource(no_repeats())
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -59,8 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         else:
             app.command(name, help=summary)(command)
     try:
-        with no_repeats():
-            app(arguments, prog_name="anabranch")
+        app(arguments, prog_name="anabranch")
     except (AnabranchError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -47,7 +47,10 @@ _SUBJECT = re.compile(
     r" (?:is|equals):? (?=[-¤(\[\d\\])"
 )
 # Numbers that the problem gave, as in "the 3 boxes", and in a circumstance: "in two days" or "to arrange 4 books".
-_COUNT = rf" (?:\d+|{'|'.join(_NUMBER_WORDS)})(?=,? (?!and |plus |times |chance)(?:of )?[a-z]{{3}})(?! [a-z]+,? (?:and|or) ¤?\d)"
+_COUNT = (
+    rf" (?:\d+|{'|'.join(_NUMBER_WORDS)})"
+    r"(?=,? (?!and |plus |times |chance)(?:of )?[a-z]{3})(?! [a-z]+,? (?:and|or) ¤?\d)"
+)
 _KNOWN_COUNT = re.compile(
     rf"\b((?:the|all|these|those|his|her|their)(?: first| last)?){_COUNT}|^one (?=[a-z]+ [a-z]+s )", re.IGNORECASE
 )

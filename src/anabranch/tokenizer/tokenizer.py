@@ -198,8 +198,9 @@ class Tokenizer:
         return self.hf.encode(text, add_special_tokens=False, verbose=False)
 
     def _apply_template(self, chat: list[dict[str, str]], **arguments: Any) -> str:
-        arguments.setdefault("strftime_now", dates.now().strftime)
         try:
+            if self.writes_date:
+                arguments.setdefault("chat_template", dates.written_into(self.hf.get_chat_template()))
             return self.hf.apply_chat_template(chat, tokenize=False, **arguments)
         except Exception as error:  # A template is a program, and an argument of the wrong type can raise anything.
             raise AnabranchError(f"The model's chat template refused the prompt: {error}") from None
