@@ -1,6 +1,6 @@
 """Countdown: reach a target with some numbers, each used once. Many answers are right, so no gold can grade it.
 
-python examples/countdown/task.py    # writes train.jsonl and validation.jsonl beside this file
+python examples/countdown/task.py    # writes three files of data beside this one
 anabranch run examples/countdown/countdown.toml
 """
 
@@ -37,7 +37,8 @@ def solves(trace, problem):
 
 
 def expressions(a, b, c):
-    return sorted({f"{a}{first}{b}{second}{c}" for first, second in product("+-*", repeat=2)})
+    """Only sums and differences, which a tiny model can learn to work out in minutes."""
+    return sorted({f"{a}{first}{b}{second}{c}" for first, second in product("+-", repeat=2)})
 
 
 def demonstration(numbers, target, rng):
@@ -57,8 +58,8 @@ def write_data(folder):
             problem = f"Make {target} from {' '.join(map(str, numbers))}"
             rows.append({"problem": problem, "numbers": numbers, "target": target})
     rng.shuffle(rows)
-    train = [row | {"response": demonstration(row["numbers"], row["target"], rng)} for row in rows[200:] * 16]
-    for name, own in {"validation": rows[:200], "train": rows[200:], "demonstrations": train}.items():
+    train = [row | {"response": demonstration(row["numbers"], row["target"], rng)} for row in rows[100:] * 32]
+    for name, own in {"validation": rows[:100], "train": rows[100:], "demonstrations": train}.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))
 
 
