@@ -18,6 +18,17 @@ both = pytest.mark.parametrize("kind", [Vllm, Sglang])
 PATIENCE = 300
 
 
+def test_a_deadline_and_stop_strings_hold_on_a_server(start, model):
+    sampler = connect(model, start(Vllm))
+    limits = {"max_critical_tokens": 40, "min_tokens": 200, "max_tokens": 200}
+    timed = sample(sampler, tiny.requests(model, 2, 2, fork="always", paths=3, **limits))
+    assert {trace.critical_tokens for trace in timed} == {40} and gap(model, timed) < 1e-4
+    assert all(replayed(trace) == (trace.ids, trace.logprobs, trace.finish) for trace in timed)
+    stopped = sample(sampler, tiny.requests(model, 2, 4, fork="never", stop=["1", "2"]))
+    assert not any({"1", "2"} & set(trace.text[:-1]) for trace in stopped)
+    assert any(trace.text.endswith(("1", "2")) for trace in stopped)
+
+
 def replayed(trace):
     """What the local runtime makes of the trace's sampled tokens."""
     response = ResponseBuilder(Segment(trace.prompt_ids[:-1]), trace.prompt_ids[-1], trace.grammar, trace.sampling)

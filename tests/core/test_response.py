@@ -80,9 +80,39 @@ def test_budgets_of_a_model_that_never_closes_anything():
     assert [logprob is None for logprob in trace.logprobs] == [token != WORD for token in trace.ids]
 
 
+@pytest.mark.parametrize("join", ["merge", "reencode"])
+@pytest.mark.parametrize(
+    ("settings", "path_tokens", "limit"),
+    [
+        ({"paths": 2}, 72, "max_critical_tokens"),
+        ({"paths": 8}, 72, "max_critical_tokens"),
+        ({"paths": 8, "max_tokens": 401}, 37, "max_tokens"),
+    ],
+)
+def test_each_path_gets_the_whole_deadline_less_room_to_join_and_answer(settings, path_tokens, limit, join):
+    response = start(max_critical_tokens=101, max_blocks=1, fork="always", join=join, **settings)
+    while response.open:
+        response.push(response.open[0], WORD, -1.0)
+    trace = trace_of(response)
+    assert [len(path) for path in trace.spans[0].paths] == [path_tokens] * settings["paths"]
+    assert (trace.critical_tokens, trace.finish, trace.cut_paths) == (101, "length", settings["paths"])
+    assert set(trace.cuts.values()) == {limit}
+
+
+def test_a_path_that_closes_itself_is_not_cut():
+    assert trace_of(one_block("merge")).cut_paths == 0
+
+
 @pytest.mark.parametrize(
     ("settings", "may_fork"),
-    [({"max_tokens": 26}, True), ({"max_tokens": 25}, False), ({"max_blocks": 0}, False), ({"fork": "never"}, False)],
+    [
+        ({"max_tokens": 26}, True),
+        ({"max_tokens": 25}, False),
+        ({"max_critical_tokens": 15, "paths": 16}, True),
+        ({"max_critical_tokens": 14}, False),
+        ({"max_blocks": 0}, False),
+        ({"fork": "never"}, False),
+    ],
 )
 def test_a_fork_needs_a_block_and_room_for_it(settings, may_fork):
     response = start(**settings)
@@ -118,7 +148,8 @@ def test_budgets_of_a_planner_that_never_closes_anything():
 
 @pytest.mark.parametrize("plan", [{}, {"plan": False}, {"plan": True}])
 @pytest.mark.parametrize("seed", range(150))
-def test_any_choices_give_a_well_formed_trace_whose_bans_replay(seed, plan):
+@pytest.mark.parametrize("has_deadline", [False, True])
+def test_any_choices_give_a_well_formed_trace_within_its_limits_whose_bans_replay(seed, plan, has_deadline):
     rng = random.Random(seed)
     response = start(
         **plan,
@@ -127,6 +158,7 @@ def test_any_choices_give_a_well_formed_trace_whose_bans_replay(seed, plan):
         max_tokens=rng.randint(1, 400),
         min_tokens=rng.choice([0, 150]),
         max_blocks=rng.randint(0, 4),
+        max_critical_tokens=rng.randint(1, 250) if has_deadline else None,
     )
     while response.open:
         branch = rng.choice(response.open)
@@ -137,6 +169,8 @@ def test_any_choices_give_a_well_formed_trace_whose_bans_replay(seed, plan):
         response.push(branch, token, float(bits))
     trace = trace_of(response)
     assert len(trace.ids) <= response.sampling.max_tokens
+    assert trace.critical_tokens == response.spent.critical <= (response.sampling.max_critical_tokens or 400)
+    assert trace.ids.count(PARALLEL) == trace.ids.count(SUMMARY_END) and trace.ids[-1] != SUMMARY_END
     assert len(trace.spans) <= response.sampling.max_blocks
     for span in trace.spans:
         assert len(span.paths) == (len(span.plan) or response.sampling.paths) <= response.sampling.paths

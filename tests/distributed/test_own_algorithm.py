@@ -77,6 +77,7 @@ def variants(folder):
         "objective": objective,
         "built-in, lora": LORA | {"stage.rl.kl": 0.1},
         "both, lora": LORA | {"stage.rl.kl": 0.1} | advantage | objective,
+        "path-credit": {"stage.rl.advantage": "path-credit"},
         "pass-at-k": {"stage.rl.advantage": "pass-at-k", "stage.rl.dynamic_sampling": 1},
         "distill": LORA | {"stage.rl.advantage": "distill", "stage.rl.teacher": str(folder / "teacher")},
     }
@@ -145,7 +146,7 @@ def test_a_function_that_restates_a_built_in_one_gives_its_gradients(one, runs, 
     assert all(row["clip_share"] > 0 and 0 < row["no_signal"] < 1 for row in forked.metrics(one / built_in))
 
 
-@pytest.mark.parametrize("name", ["pass-at-k", "distill"])
+@pytest.mark.parametrize("name", ["path-credit", "pass-at-k", "distill"])
 def test_two_ranks_give_the_gradients_and_the_metrics_of_one(one, two, name):
     assert forked.gradient_error(two / name, one / name) < 1e-5
     forked.assert_close_runs(two / name, one / name)

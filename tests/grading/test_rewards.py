@@ -97,3 +97,17 @@ def test_any_one_number_is_a_reward_and_a_dict_is_summed(result):
 def test_any_other_result_names_the_problem(result):
     with pytest.raises(AnabranchError, match=r"returned .* on problem p7 .*finite number"):
         reward_of(lambda *_: result, trace())
+
+
+@pytest.mark.parametrize(
+    ("name", "correct", "critical", "expected"),
+    [("cutoff:100", True, 100, 1), ("cutoff:100", True, 150, 0.5), ("cutoff:100:0.1", False, 105, -1.5)],
+)
+def test_the_cutoff_reward_charges_for_critical_tokens_past_it(name, correct, critical, expected):
+    assert reward_of([{"reward": name}], SimpleNamespace(correct=correct, critical_tokens=critical)) == expected
+
+
+@pytest.mark.parametrize("name", ["cutoff", "cutoff:0", "cutoff:10:much"])
+def test_a_cutoff_needs_its_numbers(name):
+    with pytest.raises(AnabranchError, match="cutoff:TOKENS:COST"):
+        Reward(name)

@@ -201,3 +201,18 @@ def test_a_blank_question_is_not_sent_and_arrows_start_from_the_servers_values(p
         run(page)
         finished(page)
     assert [(body["paths"], body["temperature"], body["max_tokens"]) for body in bodies] == [(4, 1.5, 49)]
+
+
+def test_a_deadline_marks_the_paths_that_it_cuts_and_says_when_none_fit(page):
+    sampling = {"seed": 1, "paths": 4, "max_tokens": 200, "max_critical_tokens": 16, "fork": "always"}
+    (trace,) = serving.expected(("1+2", sampling))
+    assert trace.cut_paths > 1
+    with serving.start() as server:
+        page.goto(server.url)
+        run(page, **sampling)
+        finished(page)
+        marked = ["cut" in heading for heading in page.locator(".path h2").all_text_contents()]
+        assert marked == [(1, path) in trace.cuts for path in (1, 2, 3, 4)]
+        expect(page.locator("#facts")).to_contain_text(f"{trace.cut_paths} paths cut")
+        run(page, fork="model", max_critical_tokens=10)
+        expect(page.locator("#facts")).to_contain_text("max_critical_tokens = 10 leaves no room to fork", **WAIT)

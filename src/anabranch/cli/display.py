@@ -1,7 +1,7 @@
 """Tables of results, and traces with their paths side by side, on standard output."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from rich import box
 from rich.console import Console, Group, RenderableType
@@ -11,6 +11,7 @@ from rich.text import Text
 
 from anabranch.core.markup import Block
 from anabranch.core.trace import Trace
+from anabranch.data.row import counted
 from anabranch.evaluation.scores import Score, with_average
 from anabranch.report import tables
 from anabranch.report.tables import Cell, TextTable, estimate, number, percent
@@ -41,6 +42,7 @@ def show_stages(results: Mapping[str, Sequence[Score]]) -> None:
             "parallel": percent(score.parallel_ratio),
             "tokens": number(score.total_tokens),
             "critical": number(score.critical_tokens),
+            "cut paths": number(score.cut_paths or None, 2),
             "reward": tables.reward(score.reward_interval or score.reward),
         }
         for stage, scores in results.items()
@@ -63,18 +65,27 @@ def show_scores(scores: Sequence[Score]) -> None:
 
 def show_trace(trace: Trace) -> None:
     facts = [trace.verdict, f"{trace.total_tokens} tokens", f"{trace.critical_tokens} on the critical path"]
+    if trace.cut_paths:
+        facts.append(f"{counted(trace.cut_paths, 'path')} cut")
     if trace.finish == "length":
         facts.append("cut short")
     console = _console()
-    console.print(response_panel(trace.problem, trace.parts, " · ".join(filter(None, facts)), console.width))
+    footer = " · ".join(filter(None, facts))
+    console.print(response_panel(trace.problem, trace.parts, trace.cuts, footer, console.width))
 
 
-def response_panel(problem: str, parts: Iterable[str | Block], footer: str, width: int) -> Panel:
+def response_panel(
+    problem: str, parts: Iterable[str | Block], cuts: Collection[tuple[int, int]], footer: str, width: int
+) -> Panel:
+    """`cuts` has the numbers of the block and of the path, for each path that was cut."""
     width = min(width, _WIDEST_PANEL)
     drawn: list[RenderableType] = [_text(problem, "bold")]
+    blocks = 0
     for part in parts:
         if isinstance(part, Block):
-            drawn += _block(part, across=max(1, (width - 4) // _NARROWEST_PATH))
+            blocks += 1
+            cut = {path for block, path in cuts if block == blocks}
+            drawn += _block(part, cut, across=max(1, (width - 4) // _NARROWEST_PATH))
         elif part.strip():
             drawn.append(_text(part))
     return Panel(Group(*drawn), subtitle=footer, width=width)
@@ -89,6 +100,7 @@ def _figures(score: Score) -> dict[str, str]:
     }
     return {
         "problems × samples": tables.size(score),
+        "problems too long to score": number(score.too_long or None),
         "accuracy": str(estimate(score.accuracy)),
         **(of_several_samples if score.responses > score.problems else dict.fromkeys(of_several_samples, "")),
         "reward": str(tables.reward(score.reward_interval or score.reward)),
@@ -99,6 +111,7 @@ def _figures(score: Score) -> dict[str, str]:
         "path similarity": percent(score.path_similarity),
         "no answer": percent(score.no_answer),
         "truncated": percent(score.truncated),
+        "cut paths in a response": number(score.cut_paths or None, 2),
         "grader timed out": percent(score.timeout or None),
         "total tokens": number(score.total_tokens),
         "critical-path tokens": number(score.critical_tokens),
@@ -114,7 +127,7 @@ def _accuracy_from(tokens: int, score: Score) -> str:
     return ""
 
 
-def _block(block: Block, across: int) -> list[RenderableType]:
+def _block(block: Block, cut: Collection[int], across: int) -> list[RenderableType]:
     """The paths in rows of `across`, and then the summary."""
     drawn: list[RenderableType] = []
     for first in range(0, len(block.paths), across):
@@ -122,7 +135,8 @@ def _block(block: Block, across: int) -> list[RenderableType]:
         paths = block.paths[first : first + across]
         for index in range(first, first + len(paths)):
             item = f": {block.plan[index].strip()}" if block.plan else ""
-            table.add_column(_text(f"path {index + 1}{item}"), ratio=1, overflow="fold")
+            mark = (" (cut)" if index + 1 in cut else "", "red")
+            table.add_column(Text.assemble(_text(f"path {index + 1}{item}"), mark), ratio=1, overflow="fold")
         table.add_row(*map(_text, paths))
         drawn.append(table)
     if block.summary:

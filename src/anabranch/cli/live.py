@@ -29,13 +29,16 @@ def watching(console: Console | None = None) -> Iterator[Watch]:
 class _PartialResponse:
     texts: dict[tuple[int, Part, int], str] = field(default_factory=dict)
     counts: TokenCounts = field(default_factory=TokenCounts)
+    cuts: set[tuple[int, int]] = field(default_factory=set)
 
     def add(self, tokens: Sequence[Token]) -> None:
         for token in tokens:
             self.counts.add(token)
             if token.piece:
-                block, part, path, text, _ = token.piece
+                block, part, path, text, _, is_cut = token.piece
                 self.texts[block, part, path] = self.texts.get((block, part, path), "") + text
+                if is_cut and part == "path":
+                    self.cuts.add((block, path))
 
     def parts(self) -> Iterator[str | Block]:
         texts: dict[tuple[int, Part], tuple[str, ...]] = {}
@@ -72,6 +75,6 @@ class LiveView:
             facts = f"{response.counts.total} tokens · {response.counts.critical} on the critical path"
             if len(self._responses) > 1:
                 facts = f"sample {self._shown.sample + 1} · {facts}"
-            panel = response_panel(self._shown.problem.text, response.parts(), facts, options.max_width)
+            panel = response_panel(self._shown.problem.text, response.parts(), response.cuts, facts, options.max_width)
         lines = console.render_lines(panel, options, pad=False)
         yield SegmentLines(lines[-max(console.height - 1, 1) :], new_lines=True)

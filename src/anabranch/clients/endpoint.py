@@ -17,6 +17,7 @@ from anabranch.errors import AnabranchError
 from anabranch.storage.identity import Identity
 from anabranch.tokenizer import prompts
 
+_SENT_IF_GIVEN = {"max_tokens", "max_critical_tokens", "min_tokens", "stop", "top_k", "top_p", "seed", *PENALTIES}
 _ROUTE = "/chat/completions"
 _FINISHED = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete")
 _OUT_OF_TOKENS = ("length", "max_tokens", "model_length")
@@ -48,7 +49,7 @@ class EndpointChat:
         self._prompt = prompt
         self._settings = settings or EndpointSettings()
         self._key = http.ApiKey.read(self._settings)
-        sent = sampling.model_fields_set & {"max_tokens", "min_tokens", "top_k", "top_p", "seed", *PENALTIES}
+        sent = sampling.model_fields_set & _SENT_IF_GIVEN
         self._sampling = {key: value for key, value in sampling if key in sent or key == "temperature"}
         self._rejected: set[str] = set()
         self._rejecting = threading.Lock()

@@ -17,6 +17,7 @@ from anabranch.clients.remote_model import ServedModel
 from anabranch.clients.router import Replica, Router, Work
 from anabranch.clients.weight_check import PROBE_SAMPLES, PROBE_TOKENS
 from anabranch.core import progress, scoring
+from anabranch.core.budget import Budget
 from anabranch.core.grammar import State
 from anabranch.core.graph import Segment
 from anabranch.core.response import Branch
@@ -70,7 +71,7 @@ class RemoteSampler:
                 f"{sampling.penalties[0]} needs the local engine. A server writes a response in several parts, and "
                 "would count other tokens against each."
             )
-        if sampling.join == "merge" and self.model.tokenizer.grammar.can_fork(sampling, used=0, blocks=0):
+        if sampling.join == "merge" and Budget(self.model.tokenizer.grammar, sampling).can_fork():
             raise AnabranchError(
                 "A server takes no attention mask or positions, so it cannot join paths by 'merge'. Use the local "
                 "engine, fork = 'never', or join = 'reencode', which suits a model that was trained for it."
@@ -93,7 +94,7 @@ class RemoteSampler:
                 else:
                     (sequence, branch), (completion, provenance) = threads.take()
                     progress.count_tokens(len(completion), self._settings.concurrency * len(self._router.replicas))
-                    ready += [(sequence, each) for each in _append(sequence, branch, completion)]
+                    ready += [(sequence, each) for each in self._append(sequence, branch, completion)]
                     if sequence.finished:
                         yield sequence.request, sequence.trace(self.model.tokenizer, provenance)
 
@@ -129,7 +130,8 @@ class RemoteSampler:
             for sequence in sequences:
                 trunk = sequence.response.trunk
                 while not sequence.finished:
-                    _append(sequence, trunk, self._complete(client, backend, self._next_request(sequence, trunk)))
+                    completion = self._complete(client, backend, self._next_request(sequence, trunk))
+                    self._append(sequence, trunk, completion)
             return [sequence.trace(self.model.tokenizer) for sequence in sequences]
 
         # A server that missed the last push is not probed. It might pass, since a small update hides in rounding.
@@ -180,9 +182,11 @@ class RemoteSampler:
         if branch.state is State.MAIN:
             # A server keeps its bans for a whole completion, and ours change at `min_tokens` and where no block fits.
             room = bisect_left(
-                range(used, branch.limit),
+                range(branch.limit - used),
                 True,
-                key=lambda at: grammar.allowed(State.MAIN, sampling, at, response.blocks) != allowed,
+                key=lambda more: (
+                    response.budget.allowed(State.MAIN, response.spent.plus(more), response.blocks) != allowed
+                ),
             )
         else:
             room = branch.limit - used - 1  # The closing tag is forced after it.
@@ -213,10 +217,12 @@ class RemoteSampler:
                 return kept
         raise TransientError("no token that the grammar allows")
 
-
-def _append(sequence: Sequence, branch: Branch, completion: Completion) -> list[Branch]:
-    """Add a completion to its branch. Return the branches that need one now: this one, or those that it opened."""
-    others = set(sequence.response.open) - {branch}
-    for token, logprob in completion:
-        sequence.response.push(branch, token, logprob)
-    return [each for each in sequence.response.open if each not in others]
+    def _append(self, sequence: Sequence, branch: Branch, completion: Completion) -> list[Branch]:
+        """Add a completion to its branch. Return the branches that need one now: this one, or those that it opened."""
+        others = set(sequence.response.open) - {branch}
+        for token, logprob in completion:
+            sequence.response.push(branch, token, logprob)
+            sequence.end_at_stop_string(self.model.tokenizer)
+            if sequence.finished:
+                break
+        return [each for each in sequence.response.open if each not in others]

@@ -1,4 +1,4 @@
-"""The state machine that parses responses and constrains decoding, and the rules that share out a token budget."""
+"""The state machine that parses responses and constrains decoding."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,6 @@ PLAN_TAGS = ("<Plan>", "<Next>", "</Plan>")
 """Only a model that was trained to plan has these."""
 PLAN, NEXT, PLAN_END = PLAN_TAGS
 ALL_TAGS = TAGS + PLAN_TAGS
-MIN_PATH_TOKENS = 8
 
 # These bits say which tags and end tokens may come next. Ordinary tokens always may.
 ALLOW_END = 1
@@ -119,49 +118,3 @@ class Grammar:
     def item_copy(self, item: Sequence[int]) -> list[int]:
         """What the runtime inserts after `<Path>`, so that the path knows which item of the plan it is to do."""
         return [*item, *self.newline]
-
-    def path_budget(self, decoding: Decoding, used: int, paths: int) -> int:
-        """The most tokens in each path, with its tags and without its item, once `used` tokens are spent."""
-        left = decoding.max_tokens - used
-        reserved = left // 4
-        return (left - reserved - len(self.join_ids)) // paths
-
-    def plan_budget(self, decoding: Decoding, used: int) -> int:
-        """The most tokens in a plan, with its tags, once `used` tokens up to `<Parallel>` are spent."""
-        return (decoding.max_tokens - used) // 4
-
-    def summary_budget(self, decoding: Decoding, used: int) -> int:
-        """The most tokens in a summary, with its closing tag, once `used` tokens up to `<Summary>` are spent."""
-        return (decoding.max_tokens - used) // 2
-
-    def max_plan_items(self, decoding: Decoding, used: int) -> int:
-        """The most items in a plan, once `used` tokens up to `<Parallel>` are spent."""
-        return sum(self._has_room(decoding, used, paths) for paths in range(1, decoding.paths + 1))
-
-    def can_fork(self, decoding: Decoding, used: int, blocks: int) -> bool:
-        if not self.tags or decoding.fork == "never" or blocks >= decoding.max_blocks:
-            return False
-        fewest_paths = min(decoding.paths, 2) if decoding.plan else decoding.paths
-        return self._has_room(decoding, used + 1, fewest_paths)
-
-    def _has_room(self, decoding: Decoding, used: int, paths: int) -> bool:
-        if decoding.plan:
-            # Leave room for the longest plan, and for the copies of its items at the start of the paths.
-            used += (decoding.max_tokens - used) // 2 + paths * len(self.newline)
-        return self.path_budget(decoding, used, paths) >= MIN_PATH_TOKENS
-
-    def allowed(self, state: State, decoding: Decoding, used: int, blocks: int, items_left: int = 0) -> int:
-        """The `ALLOW_` bits for the next token, after `used` tokens and `blocks` blocks.
-
-        `items_left` is how many more items the plan that is being written may open.
-        """
-        if state is State.PATH:
-            return ALLOW_PATH_END
-        if state is State.SUMMARY:
-            return ALLOW_SUMMARY_END
-        if state is State.PLAN:
-            return (ALLOW_PLAN_END | ALLOW_NEXT) if items_left > 0 else ALLOW_PLAN_END
-        bits = ALLOW_END if used >= decoding.min_tokens else 0
-        if self.can_fork(decoding, used, blocks):
-            bits |= ALLOW_FORK
-        return bits

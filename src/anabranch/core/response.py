@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from anabranch.core import graph
+from anabranch.core.budget import Budget, Spent
 from anabranch.core.grammar import NEXT, PARALLEL, PATH, PATH_END, PLAN, PLAN_END, SUMMARY_END, Grammar, State
 from anabranch.core.graph import Segment
 from anabranch.core.settings import Sampling
@@ -40,7 +41,8 @@ class ResponseBuilder:
     def __init__(self, prefix: Segment, last_prompt_id: int, grammar: Grammar, sampling: Sampling) -> None:
         self.grammar = grammar
         self.sampling = sampling
-        self.trunk = Branch(Segment([last_prompt_id], [prefix]), State.MAIN, sampling.max_tokens)
+        self.budget = Budget(grammar, sampling)
+        self.trunk = Branch(Segment([last_prompt_id], [prefix]), State.MAIN, self.budget.for_main_chain())
         self.segments = [prefix, self.trunk.segment]
         """The segments that later tokens will see, parents first."""
         self.open = [self.trunk]
@@ -50,14 +52,20 @@ class ResponseBuilder:
         """The finished items of the latest block's plan."""
         self._item_start = 0
         self._max_items = 0
+        self._off_critical_path = 0
         self.finish: Literal["stop", "length"] = "stop"
         if sampling.fork == "always":
             self.push(self.trunk, grammar.id_of(PARALLEL), None)
 
+    @property
+    def spent(self) -> Spent:
+        """What the trunk holds, which leaves out the paths of an open block."""
+        return Spent(len(self.trunk.ids), len(self.trunk.ids) - self._off_critical_path)
+
     def allowed(self, branch: Branch) -> int:
         """The `ALLOW_` bits for the branch's next token."""
         items_left = self._max_items - 1 - len(self._items)
-        return self.grammar.allowed(branch.state, self.sampling, len(self.trunk.ids), self.blocks, items_left)
+        return self.budget.allowed(branch.state, self.spent, self.blocks, items_left)
 
     def push(self, branch: Branch, token: int, logprob: float | None) -> None:
         """Write a token, and then whatever the runtime forces after it. A forced token has no `logprob`."""
@@ -75,18 +83,21 @@ class ResponseBuilder:
             if not self.open:
                 self._join()
         elif token in self.grammar.ends:
-            self.open = []
+            self.end("stop")
         else:
             if tag == SUMMARY_END:
                 branch.state = State.MAIN
-                branch.limit = self.sampling.max_tokens
+                branch.limit = len(branch.ids) + self.budget.for_main_chain(self.spent)
             self._keep_to_budget(branch)
+
+    def end(self, finish: Literal["stop", "length"]) -> None:
+        self.open = []
+        self.finish = finish
 
     def _keep_to_budget(self, branch: Branch) -> None:
         if branch.state is State.MAIN:
             if len(branch.ids) >= branch.limit:
-                self.open = []
-                self.finish = "length"
+                self.end("length")
         elif len(branch.ids) + 1 >= branch.limit:
             self.push(branch, self.grammar.id_of(_CLOSING_TAGS[branch.state]), None)
 
@@ -96,19 +107,18 @@ class ResponseBuilder:
         if not self.sampling.plan:
             self._fork([[] for _ in range(self.sampling.paths)])
             return
-        self._max_items = self.grammar.max_plan_items(self.sampling, len(trunk.ids))
+        self._max_items = self.budget.max_plan_items(self.spent)
         trunk.state = State.PLAN
-        trunk.limit = len(trunk.ids) + self.grammar.plan_budget(self.sampling, len(trunk.ids))
+        trunk.limit = len(trunk.ids) + self.budget.for_plan(self.spent)
         trunk.write(self.grammar.id_of(PLAN))
         self._items = []
         self._item_start = len(trunk.ids)
 
     def _fork(self, item_copies: list[list[int]]) -> None:
         """Open a path for each entry, which holds the tokens to force after `<Path>`."""
-        used = len(self.trunk.ids) + sum(map(len, item_copies))
-        budget = self.grammar.path_budget(self.sampling, used, len(item_copies))
-        for number, item_copy in enumerate(item_copies, 1):
-            path = Branch(Segment((), [self.trunk.segment]), State.PATH, len(item_copy) + budget, path=number)
+        limits = self.budget.for_paths(self.spent, [len(item_copy) for item_copy in item_copies])
+        for number, (item_copy, limit) in enumerate(zip(item_copies, limits, strict=True), 1):
+            path = Branch(Segment((), [self.trunk.segment]), State.PATH, limit, path=number)
             for token in (self.grammar.id_of(PATH), *item_copy):
                 path.write(token)
             self.paths.append(path)
@@ -120,12 +130,14 @@ class ResponseBuilder:
         for path in self.paths:
             trunk.ids += path.ids
             trunk.logprobs += path.logprobs
+        lengths = [len(path.ids) for path in self.paths]
+        self._off_critical_path += sum(lengths) - max(lengths)
         trunk.segment = graph.join([path.segment for path in self.paths], self.sampling.join)
         self.segments = [*trunk.segment.ancestors, trunk.segment]
         for token in self.grammar.join_ids:
             trunk.write(token)
         trunk.state = State.SUMMARY
-        trunk.limit = len(trunk.ids) + self.grammar.summary_budget(self.sampling, len(trunk.ids))
+        trunk.limit = len(trunk.ids) + self.budget.for_summary(self.spent)
         self.open = [trunk]
         self.paths = []
         self._keep_to_budget(trunk)

@@ -1,8 +1,10 @@
 """From a finished trace to the graph that the trainer scores, and which token predicts which."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from anabranch.core import graph
+from anabranch.core.budget import Budget, Spent
 from anabranch.core.grammar import ALLOW_ALL, State
 from anabranch.core.graph import Segment
 from anabranch.core.structure import BlockSpan
@@ -50,19 +52,44 @@ def as_offline(trace: Trace, *, flat: bool = False) -> Example:
     return _example(trace, flat, scored, [ALLOW_ALL] * len(scored), 1.0)
 
 
+def as_rejoined(trace: Trace, block: int, subsets: Sequence[Sequence[int]]) -> Example:
+    """Score what followed a block, up to the next one, once after each subset of the block's paths.
+
+    `block` and the subsets hold indices from 0. The joins share all that comes before them, and under `merge` the
+    paths too. Each has the same labels, so the scores divide evenly among them.
+    """
+    span = trace.spans[block]
+    start = span.paths[-1].stop
+    stop = min((later.start + 1 for later in trace.spans[block + 1 :]), default=len(trace.ids))
+    scored = [index for index in _sampled_indices(trace) if start <= index < stop]
+    prefix = Segment(trace.prompt_ids[:-1])
+    *body, _ = _body(trace, trace.spans[: block + 1], prefix)
+    paths = body[-len(span.paths) :]
+    predictors = []
+    for subset in subsets:
+        joined = graph.join([paths[index] for index in subset], trace.join)
+        row_of_start = sum(len(segment.ids) for segment in (*body, joined))
+        predictors += [row_of_start + index - start - 1 for index in scored]
+        joined.ids += trace.ids[start : stop - 1]
+        body.append(joined)
+    labels = [trace.ids[index] for index in scored] * len(subsets)
+    return Example(trace.id, prefix, body, predictors, labels, [ALLOW_ALL] * len(labels), 1.0)
+
+
 def _sampled_indices(trace: Trace) -> list[int]:
     return [i for i, logprob in enumerate(trace.logprobs) if logprob is not None]
 
 
 def _replay_bans(trace: Trace, indices: list[int]) -> list[int]:
     """The `ALLOW_` bits under which each of these tokens was sampled."""
-    grammar, sampling, roles = trace.grammar, trace.sampling, trace.token_roles
-    max_items = [grammar.max_plan_items(sampling, span.start + 1) for span in trace.spans if span.plan]
+    budget, spans, roles = Budget(trace.grammar, trace.sampling), trace.spans, trace.token_roles
+    max_items = [budget.max_plan_items(Spent.before(span.start + 1, spans)) for span in spans if span.plan]
     allowed = []
     for index in indices:
         part, block, path = roles[index]
         items_left = max_items[block - 1] - path if part == "plan" else 0
-        allowed.append(grammar.allowed(_STATE_IN[part], sampling, index, block, items_left))
+        spent = Spent.before(index, spans) if part == "main" else Spent()  # Only there does it decide a ban.
+        allowed.append(budget.allowed(_STATE_IN[part], spent, block, items_left))
     return allowed
 
 

@@ -4,9 +4,9 @@ import difflib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from anabranch.errors import AnabranchError
 
@@ -130,8 +130,12 @@ class Decoding(Settings):
     """Most blocks in a response."""
     max_tokens: int = Field(default=1024, ge=1)
     """Most tokens in a response, with forced tokens and all paths counted."""
+    max_critical_tokens: int | None = Field(default=None, ge=1, exclude_if=lambda value: value is None)
+    """A deadline: most tokens in a response, with only the longest path of each block counted."""
     min_tokens: int = Field(default=0, ge=0)
-    """The end token is banned until the response has this many tokens."""
+    """The response cannot end by itself until it has this many tokens."""
+    stop: list[Annotated[str, Field(min_length=1)]] = Field(default=[], exclude_if=lambda value: not value)
+    """Strings that end a response where its main chain writes one. The response keeps the string."""
     temperature: float = Field(default=1.0, ge=0)
     """Divides the logits; 0 takes the likeliest token."""
     top_k: int = Field(default=0, ge=0)
@@ -144,6 +148,11 @@ class Decoding(Settings):
     """Likewise, but once for each time that the response has the token."""
     repetition_penalty: float = Field(default=1.0, ge=0.01, le=100, exclude_if=lambda value: value == 1)
     """Divides a positive logit, and multiplies a negative one, of each token in the prompt or the response."""
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _list_of_stops(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
 
     @property
     def penalties(self) -> list[str]:

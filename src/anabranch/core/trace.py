@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from anabranch.core import markup
+from anabranch.core.budget import Budget, Limit, Spent
 from anabranch.core.grammar import PLAN, FormatError, Grammar
 from anabranch.core.problem import Problem
 from anabranch.core.settings import Join, Sampling
@@ -104,11 +105,23 @@ class Trace:
     @property
     def critical_tokens(self) -> int:
         """How many tokens must be written one after another. Of each block's paths, only the longest counts."""
-        critical = len(self.ids)
-        for span in self.spans:
-            lengths = [len(path) for path in span.paths]
-            critical -= sum(lengths) - max(lengths)
-        return critical
+        return Spent.before(len(self.ids), self.spans).critical
+
+    @property
+    def cut_paths(self) -> int:
+        """How many paths the runtime closed for lack of room."""
+        return len(self.cuts)
+
+    @property
+    def cuts(self) -> dict[tuple[int, int], Limit]:
+        """The limit that closed each cut path, by the numbers of its block and of the path."""
+        cuts = {}
+        for block, span in enumerate(self.spans, 1):
+            for number, path in enumerate(span.paths, 1):
+                if self.logprobs[path[-1]] is None:
+                    spent = Spent.before(span.paths[0].start, self.spans)
+                    cuts[block, number] = Budget(self.grammar, self.sampling).limit_on(len(path), spent)
+        return cuts
 
     @classmethod
     def of_text(cls, text: str, problem: Problem) -> Self:
@@ -140,6 +153,7 @@ class Trace:
             "join": self.join,
             "total_tokens": self.total_tokens,
             "critical_tokens": self.critical_tokens,
+            "cut_paths": self.cut_paths,
         }
 
     @classmethod

@@ -16,7 +16,7 @@ from anabranch.data import names
 from anabranch.data.formats import SUFFIXES, read_file, suffix_of
 from anabranch.data.hub import read_hub
 from anabranch.data.row import ReadOptions, Row, counted
-from anabranch.data.tasks import arithmetic, parts
+from anabranch.data.tasks import arithmetic, lock, parts
 from anabranch.errors import AnabranchError
 
 Purpose = Literal["train", "eval"]
@@ -94,7 +94,7 @@ def _in_memory(items: Iterable[Any]) -> Iterator[Row]:
 
 
 def _generated(name: str, config: str | None, split: str) -> Iterator[Row]:
-    task = parts if name == "parts" else arithmetic
+    task = {"arithmetic": arithmetic, "lock": lock, "parts": parts}[name]
     for number, values in enumerate(task.rows(config, split), 1):
         yield Row(values, f"{name}@{split}, row {number}")
 

@@ -61,6 +61,9 @@ class Engine:
         advanced: dict[Sequence, None] = {}
         for (sequence, branch), (token, logprob) in zip(batch.branches, sampled, strict=True):
             scheduler.append_token(sequence, branch, token, logprob)
+            sequence.end_at_stop_string(self.model.tokenizer)
+            if sequence.finished:
+                scheduler.remove(sequence)
             advanced[sequence] = None
         return list(advanced)
 

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from anabranch.core.budget import Budget
 from anabranch.core.grammar import Grammar, tags_for
 from anabranch.core.problem import Problem
+from anabranch.core.progress import log
 from anabranch.core.settings import Prompt, Sampling
 from anabranch.core.trace import Trace
 from anabranch.errors import AnabranchError
@@ -58,11 +60,18 @@ def check_sampling(grammar: Grammar, sampling: Sampling) -> None:
         raise AnabranchError(f"This model has no tags, so fork cannot be '{sampling.fork}'. Train it first.")
     if not grammar.has(tags_for(sampling)):
         raise AnabranchError("This model has not learnt to plan. Train it with plan = true first.")
-    if sampling.fork == "always" and not grammar.can_fork(sampling, used=0, blocks=0):
-        raise AnabranchError(
-            f"fork = 'always' needs room for a block, and with paths = {sampling.paths}, max_tokens = "
-            f"{sampling.max_tokens} and max_blocks = {sampling.max_blocks} there is none."
-        )
+    if sampling.fork == "always" and not Budget(grammar, sampling).can_fork():
+        reason = no_room_to_fork(grammar, sampling) or "With max_blocks = 0 there is none."
+        raise AnabranchError(f"fork = 'always' needs room for a block. {reason}")
+
+
+def no_room_to_fork(grammar: Grammar, sampling: Sampling) -> str | None:
+    """If the settings ask for blocks and none can fit, say so and name the one to change."""
+    limit = sampling.fork != "never" and sampling.max_blocks and Budget(grammar, sampling).too_low_to_fork()
+    if not limit:
+        return None
+    advice = "Raise it, or lower paths" if limit == "max_tokens" and not sampling.plan else "Raise it"
+    return f"{limit} = {getattr(sampling, limit)} leaves no room to fork with paths = {sampling.paths}. {advice}."
 
 
 def check_context(context: int, problem: Problem, prompt_ids: Sequence[int], sampling: Sampling) -> None:
@@ -93,6 +102,8 @@ def requests_for(
 ) -> list[Request]:
     """Make `samples` requests for each problem. All of them are checked before any work starts."""
     check_sampling(model.tokenizer.grammar, sampling)
+    if warning := no_room_to_fork(model.tokenizer.grammar, sampling):
+        log.warning(warning)
     requests = []
     for problem in problems:
         prompt_ids = model.tokenizer.encode_prompt(problem, prompt)

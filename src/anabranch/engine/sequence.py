@@ -1,8 +1,9 @@
 """A request while its response is being written."""
 
 import hashlib
+from itertools import takewhile
 
-from anabranch.core.grammar import Grammar
+from anabranch.core.grammar import Grammar, State
 from anabranch.core.graph import Segment
 from anabranch.core.response import Branch, ResponseBuilder
 from anabranch.core.trace import Provenance, Trace
@@ -37,6 +38,18 @@ class Sequence:
     def random_key(self, branch: Branch) -> tuple[int, int, int, int]:
         """What selects the random numbers for the branch's next token."""
         return self.seed, self.response.blocks, branch.path, len(branch.ids)
+
+    def end_at_stop_string(self, tokenizer: Tokenizer) -> None:
+        """End the response if its newest token completes one of `stop` in the main chain."""
+        response, sampling, trunk = self.response, self.request.sampling, self.response.trunk
+        if not sampling.stop or trunk.state is not State.MAIN or len(trunk.ids) < sampling.min_tokens:
+            return
+        longest = max(len(stop.encode()) for stop in sampling.stop)  # No token is shorter than a byte.
+        since_tag = takewhile(lambda token: token not in response.grammar.tag_of, reversed(trunk.ids[-longest:]))
+        tail = list(since_tag)[::-1]
+        now, before = tokenizer.decode(tail), tokenizer.decode(tail[:-1])
+        if any(now.count(stop) > before.count(stop) for stop in sampling.stop):
+            response.end("stop")
 
     def trace(self, tokenizer: Tokenizer, remote: Provenance | None = None) -> Trace:
         request, trunk = self.request, self.response.trunk

@@ -29,6 +29,8 @@ class Piece(NamedTuple):
     """Each item of a plan is a part of its own, with the number of its path."""
     text: str
     closed: bool
+    cut: bool
+    """Whether it is the runtime that closed the part, for lack of room."""
 
 
 class Token(NamedTuple):
@@ -106,7 +108,9 @@ class TokenStream:
             piece = None
             if part and text and (tag or not forced):
                 number = self._item if part == "plan" else branch.path
-                piece = Piece(self._block, part, number, text.removesuffix(tag or ""), bool(tag and cursor.part))
+                closed = bool(tag and cursor.part)
+                cut = closed and forced and part != "main"
+                piece = Piece(self._block, part, number, text.removesuffix(tag or ""), closed, cut)
             alternatives = [] if forced else self.sequence.alternatives.get(branch, [])
             tokens.append(Token(token, logprob, alternatives, text, tag, self._block, branch.path, piece))
             if tag:
@@ -141,15 +145,16 @@ class ReadingOrder:
 
 
 class TokenCounts:
-    """A response's `total_tokens` and `critical_tokens` so far."""
+    """A response's `total_tokens`, `critical_tokens` and `cut_paths` so far."""
 
     def __init__(self) -> None:
-        self.total = self.critical = 0
+        self.total = self.critical = self.cut_paths = 0
         self._path_lengths: Counter[tuple[int, int]] = Counter()
         self._longest_path: Counter[int] = Counter()
 
     def add(self, token: Token) -> None:
         self.total += 1
+        self.cut_paths += token.tag == PATH_END and token.logprob is None
         if token.path != TRUNK:
             self._path_lengths[token.block, token.path] += 1
             if self._path_lengths[token.block, token.path] <= self._longest_path[token.block]:

@@ -1,13 +1,16 @@
 """Measures of how responses are built, whatever their answers. Training steps and evaluations both report them."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import combinations, pairwise
 from statistics import fmean
 
+from anabranch.core.progress import log
 from anabranch.core.trace import Trace
 from anabranch.grading import canonical, extract
 
+_MANY_CUT = 0.1
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:[./]\d+)?")
 
 
@@ -26,7 +29,21 @@ def shape(traces: Sequence[Trace]) -> dict[str, float | None]:
         "total_tokens": mean(trace.total_tokens for trace in traces),
         "critical_tokens": mean(trace.critical_tokens for trace in traces),
         "truncated": mean(trace.finish == "length" for trace in traces),
+        "cut_paths": mean(trace.cut_paths for trace in traces),
     }
+
+
+def warn_of_cut_paths(traces: Sequence[Trace]) -> None:
+    """Name the limit to raise, if more than a few paths ran out of room."""
+    paths = sum(len(span.paths) for trace in traces for span in trace.spans)
+    limits = Counter(limit for trace in traces for limit in trace.cuts.values())
+    if limits and limits.total() >= _MANY_CUT * paths:
+        limit = max(limits, key=limits.__getitem__)
+        fewer = ", or lower paths" if limit == "max_tokens" else ""
+        log.warning(
+            f"{limits.total():,} of {paths:,} paths ran out of room and were cut. "
+            f"Raise {limit} from {getattr(traces[0].sampling, limit)}{fewer}."
+        )
 
 
 def path_disagreement(traces: Sequence[Trace]) -> float | None:

@@ -13,6 +13,7 @@ from anabranch.engine.engine import Engine
 from anabranch.engine.request import requests_for
 from anabranch.engine.stream import Watch
 from anabranch.errors import AnabranchError
+from anabranch.evaluation.behaviour import warn_of_cut_paths
 from anabranch.evaluation.sampling import grade_sampled, sample_share
 from anabranch.grading.functions import Function
 from anabranch.grading.verdicts import TraceGrader
@@ -58,6 +59,7 @@ def generate(
         else:
             sampled = shown.enter_context(closing(sample_share(sampler, requests, ALONE, "generate", done=0)))
         finished = grade_sampled(sampled, trace_grader)
+    warn_of_cut_paths(list(finished.values()))
     if out is not None:
         files.write_lines(Path(out), (finished[request].to_row(request.problem) for request in requests))
     return [finished[request] for request in requests]

@@ -19,6 +19,7 @@ from anabranch.data.row import counted, first_few
 from anabranch.distributed import interrupts
 from anabranch.distributed.mesh import Mesh
 from anabranch.engine.request import ModelInfo, Request, Sampler, fitting, requests_for
+from anabranch.evaluation.behaviour import warn_of_cut_paths
 from anabranch.evaluation.sampling import sample_share
 from anabranch.evaluation.scorer import Evaluation, Scorer
 from anabranch.evaluation.scores import Score
@@ -95,6 +96,7 @@ class Evaluator:
             too_long = {name: len(ids) for name, ids in self._too_long.items()}
             evaluation = self._scorer.score(responses, folder, too_long, unscored)
             traces.extend(evaluation.traces)
+            warn_of_cut_paths(traces)
             return evaluation.scores
 
         mesh.world.together(sample)

@@ -25,6 +25,7 @@ _MEANS = (
     "no_answer",
     "timeout",
     "truncated",
+    "cut_paths",
     "total_tokens",
     "critical_tokens",
     "votes",
@@ -62,6 +63,8 @@ class Score:
     no_answer: float | None = None
     timeout: float | None = None
     truncated: float | None = None
+    cut_paths: float | None = None
+    """The mean number of paths in a response that the runtime closed for lack of room."""
     total_tokens: float | None = None
     critical_tokens: float | None = None
     seconds: float = 0.0

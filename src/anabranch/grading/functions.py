@@ -69,7 +69,7 @@ def digest_function(setting: Function) -> str:
     if callable(setting):
         return digest_callable(setting)
     file, _, name = setting.rpartition(":")
-    return f"{digest_file(Path(file).expanduser())}:{name}" if names_file(setting) else name
+    return f"{digest_file(Path(file).expanduser())}:{name}" if names_file(setting) else setting
 
 
 class UserFunction:

@@ -1,7 +1,9 @@
 """Rewards: the paper's rules, schedules of them, and a user's own function."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field
@@ -41,6 +43,11 @@ def latency(trace: Trace, problem: Problem) -> float:
     return trace.correct * (1 + 0.5 * min(1 - trace.critical_tokens / trace.total_tokens, 0.2))
 
 
+def cutoff(trace: Trace, problem: Problem, *, tokens: int, cost: float) -> float:
+    """DC-CoT's: `accuracy`, less a cost for each critical token past a cutoff."""
+    return accuracy(trace, problem) - cost * max(trace.critical_tokens - tokens, 0)
+
+
 RULES: dict[str, RewardFunction] = {
     "accuracy": accuracy,
     "parallel-accuracy": parallel_accuracy,
@@ -53,13 +60,32 @@ _SCHEDULES: dict[str, list[dict[str, Any]]] = {
     "alternating": [{"reward": "accuracy", "steps": 8}, {"reward": "tiered", "steps": 2}],
     "scaffold": [{"reward": "alternating", "steps": 200}, {"reward": "accuracy"}],
 }
-_ONE_REWARD = built_in_or_function([*RULES, *_SCHEDULES])
+_CUTOFF = re.compile(r"cutoff:(?P<tokens>[1-9][0-9]{0,8})(?::(?P<cost>[0-9]*\.?[0-9]+(?:e-[0-9]+)?))?")
+_NAME_OR_FUNCTION = built_in_or_function([*RULES, *_SCHEDULES])
+
+
+def _rule(function: Function) -> RewardFunction | None:
+    """The built-in rule that a setting names, if it names one."""
+    if not isinstance(function, str):
+        return None
+    if numbers := _CUTOFF.fullmatch(function):
+        tokens = int(numbers["tokens"])
+        return partial(cutoff, tokens=tokens, cost=float(numbers["cost"] or 1 / tokens))
+    return RULES.get(function)
+
+
+def _check_one(reward: Any) -> Any:
+    if _rule(reward):
+        return reward
+    if isinstance(reward, str) and reward.partition(":")[0] == "cutoff":
+        raise ValueError(f"write '{reward}' as cutoff:TOKENS or cutoff:TOKENS:COST, such as cutoff:200:0.005")
+    return _NAME_OR_FUNCTION.func(reward)  # type: ignore[call-arg]
 
 
 class Phase(Settings):
     """One entry of a reward schedule. A schedule whose entries all have `steps` repeats."""
 
-    reward: Annotated[Function, _ONE_REWARD]
+    reward: Annotated[Function, BeforeValidator(_check_one)]
     """A built-in name or `file.py:function`."""
     steps: int | None = Field(default=None, ge=1)
     """How long it lasts; the last entry may leave this out, and then lasts to the end."""
@@ -67,7 +93,7 @@ class Phase(Settings):
 
 def _check(reward: Any) -> Any:
     if not isinstance(reward, list | tuple):
-        return _ONE_REWARD.func(reward)  # type: ignore[call-arg]
+        return _check_one(reward)
     phases = [Phase.parse(phase, "reward") for phase in reward]
     if not phases or any(phase.steps is None for phase in phases[:-1]):
         raise ValueError("a schedule needs at least one entry, and `steps` in all but the last")
@@ -95,15 +121,15 @@ class Reward:
         self._users = {
             id(each): UserFunction(each, "reward", ("trace", "problem"), timeout)
             for each in functions
-            if not _is_rule(each)
+            if not _rule(each)
         }
-        self.needs_verdict = any(_is_rule(each) and each != "parallel-only" for each in functions)
+        self.needs_verdict = any(_rule(each) and each != "parallel-only" for each in functions)
 
     def __call__(self, traces: Sequence[Trace], problems: Sequence[Problem], step: int = 1) -> list[RewardValue]:
         function = function_at(self._setting, step)
         pairs = list(zip(traces, problems, strict=True))
-        if _is_rule(function):
-            return [RewardValue(RULES[str(function)](*pair), {}) for pair in pairs]
+        if rule := _rule(function):
+            return [RewardValue(rule(*pair), {}) for pair in pairs]
         users = self._users[id(function)]
         results = users.on_each(traces, problems)
         return [_read_result(users, result, locate(*pair)) for result, pair in zip(results, pairs, strict=True)]
@@ -142,10 +168,6 @@ def _phases(setting: RewardSetting) -> list[Phase] | None:
     if isinstance(setting, str) and setting in _SCHEDULES:
         return [Phase.parse(phase) for phase in _SCHEDULES[setting]]
     return setting if isinstance(setting, list) else None
-
-
-def _is_rule(function: Function) -> bool:
-    return isinstance(function, str) and function in RULES
 
 
 def _read_result(function: UserFunction, result: Any, where: str) -> RewardValue:

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from anabranch.core.budget import Budget
 from anabranch.core.grammar import tags_for
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
@@ -152,7 +153,7 @@ def _warn_of_size(stage: AnyStage, size: Size, has_benchmarks: bool) -> None:
 
 
 def _check_join(recipe: Recipe, tokenizer: Tokenizer, sampling: Sampling) -> None:
-    if recipe.engine.remote and sampling.join == "merge" and tokenizer.grammar.can_fork(sampling, used=0, blocks=0):
+    if recipe.engine.remote and sampling.join == "merge" and Budget(tokenizer.grammar, sampling).can_fork():
         raise AnabranchError(
             "A server takes no attention mask or positions, so engine.remote needs model.join = 'reencode'."
         )

@@ -48,6 +48,7 @@ class ShownResponse(NamedTuple):
     total_tokens: int
     critical_tokens: int
     truncated: bool
+    cuts: Mapping[tuple[int, int], str]
 
 
 @dataclass
@@ -70,6 +71,7 @@ class ShownProblem:
             total_tokens=trace.total_tokens,
             critical_tokens=trace.critical_tokens,
             truncated=trace.finish == "length",
+            cuts=trace.cuts,
         )
         self.responses.append(response)
 

@@ -15,6 +15,7 @@ CURVES = {
     "accuracy": ("Training accuracy", "The share of a step's responses that are correct."),
     "parallel_ratio": ("Parallel ratio", "The share of a step's responses that have a block."),
     "width": ("Paths in a block", "The mean over a step's blocks."),
+    "cut_paths": ("Cut paths", "Paths in a response that ran out of room."),
     "block_position": ("Block position", "How far into a response its blocks open."),
     "total_tokens": ("Length", "Mean tokens in a response."),
     "logprob_gap": ("Log-probability gap", "Sampler against trainer. Only rounding should show."),
@@ -35,7 +36,7 @@ _DOTTED = {
 _FROM_ZERO = {"rangemode": "tozero", "exponentformat": "e"}
 _AXES = dict.fromkeys(("accuracy", "parallel_ratio", "no_signal"), SHARE) | {"block_position": WHOLE_SHARE}
 _AXES |= dict.fromkeys(
-    ("total_tokens", "logprob_gap", "kl", "teacher_kl", "width", "grad_norm", "time_step"), _FROM_ZERO
+    ("total_tokens", "logprob_gap", "kl", "teacher_kl", "width", "cut_paths", "grad_norm", "time_step"), _FROM_ZERO
 )
 
 

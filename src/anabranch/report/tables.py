@@ -49,6 +49,7 @@ def results_table(results: Mapping[str, Sequence[Score]]) -> TextTable:
             "paths": number(score.width, 1),
             "no answer": percent(score.no_answer),
             "cut short": percent(score.truncated),
+            "cut paths": number(score.cut_paths or None, 2),
             "tokens": number(score.total_tokens),
             "critical path": number(score.critical_tokens),
         }

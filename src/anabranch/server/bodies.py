@@ -68,6 +68,7 @@ class Body(_Strict):
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     max_tokens: Length | None = None
+    max_critical_tokens: Length | None = None
     min_tokens: Count | None = None
     max_blocks: Count | None = None
     paths: Annotated[int, Field(ge=1, le=MAX_PATHS)] | None = None
@@ -108,7 +109,8 @@ class Body(_Strict):
         raise NotImplementedError
 
     def sampling(self) -> dict[str, Any]:
-        return self.model_dump(include=set(Sampling.model_fields), exclude_none=True)
+        """A request's `stop` is not the sampler's: it matches in paths too, and is left out of the text."""
+        return self.model_dump(include=Sampling.model_fields.keys() - {"stop"}, exclude_none=True)
 
     @field_validator("stop", mode="before")
     @classmethod

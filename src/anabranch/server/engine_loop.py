@@ -23,6 +23,7 @@ class Usage(NamedTuple):
     prompt_tokens: int
     completion_tokens: int
     critical_tokens: int
+    cut_paths: int
 
 
 Update = list[Delta] | Usage | ApiError
@@ -140,6 +141,7 @@ class EngineLoop:
                 sum(len(request.prompt_ids) for request in submission.requests if request.sample == 0),
                 sum(choice.counts.total for choice in submission.choices.values()),
                 sum(choice.counts.critical for choice in submission.choices.values()),
+                sum(choice.counts.cut_paths for choice in submission.choices.values()),
             )
             self._metrics.prompt_tokens.inc(usage.prompt_tokens)
             self._metrics.completion_tokens.inc(usage.completion_tokens)

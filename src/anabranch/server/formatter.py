@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from anabranch.engine.request import Request
+from anabranch.engine.request import Request, no_room_to_fork
 from anabranch.engine.sequence import Alternatives
 from anabranch.engine.stream import Token
 from anabranch.server.bodies import Body, ChatBody
@@ -29,13 +29,15 @@ class ResponseFormatter:
         self._bytes_of = cache(tokenizer.bytes_of)
         self._offsets: Counter[int] = Counter()
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
-        self._head = {
+        self._head: Json = {
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": chat_object if self._chat else "text_completion",
             "created": int(time.time()),
             "model": model,
             "seed": requests[0].sampling.seed,
         }
+        if warning := no_room_to_fork(tokenizer.grammar, requests[0].sampling):
+            self._head["warning"] = warning
 
     def whole(self, deltas: Iterable[Delta], usage: Usage) -> Json:
         by_choice: list[list[Delta]] = [[] for _ in self.requests]

@@ -15,7 +15,7 @@ from anabranch.grading.verdicts import GraderSetting
 from anabranch.offline.settings import Verification
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
-_ADVANTAGES = ("group", "pass-at-k", "distill")
+_ADVANTAGES = ("group", "path-credit", "pass-at-k", "distill")
 _OBJECTIVES = ("clip", "gspo", "cispo")
 
 FUNCTION_PARAMETERS = {"advantage": ("traces",), "objective": ("batch",)}
@@ -118,9 +118,9 @@ class GrpoStage(Stage):
     reward_timeout: float = Field(default=60.0, gt=0)
     """Seconds that one call of your reward, grader, advantage or objective has."""
     samples: int = Field(default=8, ge=1)
-    """Responses in a group. The `group` and `pass-at-k` advantages need at least two."""
+    """Responses in a group. Every built-in advantage but `distill` needs at least two."""
     advantage: Annotated[Function, built_in_or_function(_ADVANTAGES)] = "group"
-    """`group` compares each reward with the group's. The others are `pass-at-k`, `distill` and `file.py:function`."""
+    """`group` compares rewards within a group. Or `path-credit`, `pass-at-k`, `distill` or `file.py:function`."""
     k: int | None = Field(default=None, ge=1)
     """The k of `pass-at-k`, which must be less than `samples`; by default half of them."""
     teacher: str | None = None
@@ -179,11 +179,16 @@ class GrpoStage(Stage):
     def _check_advantage(self) -> Self:
         if (self.advantage == "distill") != bool(self.teacher):
             raise ValueError("advantage = 'distill' needs a teacher, and no other advantage takes one")
-        if self.advantage in ("group", "pass-at-k") and self.samples < 2:
+        if self.advantage in ("group", "path-credit", "pass-at-k") and self.samples < 2:
             raise ValueError(f"advantage = '{self.advantage}' compares responses, so samples must be at least 2")
         if self.k and (self.advantage != "pass-at-k" or self.k >= self.samples):
             raise ValueError("k is for advantage = 'pass-at-k', and must be less than samples")
         return self
+
+    @property
+    def compares_rewards(self) -> bool:
+        """Whether a response's advantage is its reward less the group's mean."""
+        return self.advantage in ("group", "path-credit")
 
     @property
     def built_in_objective(self) -> str | None:

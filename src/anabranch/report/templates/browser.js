@@ -119,7 +119,7 @@
   function update() {
     wanted = search.pattern(filters.search.value);
     const passing = list();
-    const branching = passing.find((problem) => match(problem).shape === "parallel");
+    const branching = passing.find((problem) => match(problem).shape.startsWith("parallel"));
     show(passing.includes(chosen) ? chosen : (branching ?? passing[0]));
   }
 

@@ -102,6 +102,7 @@ class Drawing {
     part.text += visible(piece.text);
     part.node.textContent = part.text.trim();
     part.node.classList.toggle("open", !piece.closed);
+    if (piece.cut && piece.part === "path") part.node.closest(".card").querySelector("h2").append(element("span", "cut", " · cut"));
   }
 
   open({ block, part, path }) {
@@ -142,9 +143,10 @@ async function write(problem, facts, signal) {
   const answer = await call("v1/chat/completions", { method: "POST", body: requestBody(problem), signal });
   const drawing = new Drawing();
   let finish = null;
-  for await (const { error, choices, usage, seed } of chunksOf(answer)) {
+  for await (const { error, choices, usage, seed, warning } of chunksOf(answer)) {
     signal.throwIfAborted();
     if (error) throw new Error(error.message);
+    if (warning) facts.warning = warning;
     if (seed !== undefined) facts.seed = `seed ${seed}`;
     choices[0]?.pieces?.forEach((piece) => drawing.add(piece));
     finish ??= choices[0]?.finish_reason;
@@ -152,6 +154,7 @@ async function write(problem, facts, signal) {
       facts.totals = [
         `${usage.completion_tokens} tokens`,
         `${usage.critical_tokens} on the critical path`,
+        usage.cut_paths && `${usage.cut_paths} ${usage.cut_paths > 1 ? "paths" : "path"} cut for lack of room`,
         finish === "length" && "cut short",
         `${((performance.now() - started) / 1000).toFixed(2)} s`,
       ];
@@ -169,7 +172,7 @@ function setRunning(controller) {
 async function run(problem) {
   running?.abort();
   const controller = new AbortController();
-  const facts = { totals: [], seed: "" };
+  const facts = { totals: [], seed: "", warning: "" };
   setRunning(controller);
   byId("hint").hidden = true;
   response.replaceChildren();
@@ -182,7 +185,7 @@ async function run(problem) {
     else explain(error);
   }
   if (running !== controller) return;
-  showFacts([...facts.totals, facts.seed]);
+  showFacts([...facts.totals, facts.seed, facts.warning]);
   setRunning(null);
 }
 

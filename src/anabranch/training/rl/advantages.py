@@ -50,7 +50,7 @@ def group_relative(traces: Sequence[Trace], *, scaled: bool = True) -> list[floa
 def advantage_of(stage: GrpoStage, model: Model) -> UserFunction:
     """A user's function has a time limit. A built-in one has none, since a large teacher may be slow."""
     function = stage.advantage
-    if function == "group":
+    if stage.compares_rewards:
         function = partial(group_relative, scaled=stage.scale_advantages)
     elif function == "pass-at-k":
         function = partial(pass_at_k, k=stage.k or stage.samples // 2)

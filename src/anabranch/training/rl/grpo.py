@@ -22,6 +22,7 @@ from anabranch.training.rl.advantages import WeightedGroup
 from anabranch.training.rl.mini_batch import MiniBatch
 from anabranch.training.rl.no_signal import explain_no_signal
 from anabranch.training.rl.objectives import objective_of
+from anabranch.training.rl.path_credit import credit_paths
 from anabranch.training.rl.rollouts import RolloutGroup, Rollouts
 from anabranch.training.rl.weight_sync import REMOTE_GAP, Samplers
 from anabranch.training.settings import GrpoStage
@@ -43,7 +44,7 @@ class Grpo:
         self._advantage = advantages.advantage_of(stage, model)
         self._objective = objective_of(stage)
         self._average = stage.average or ("responses" if stage.objective == "gspo" else "tokens")
-        self._max_tokens = prompts[0].sampling.max_tokens
+        self._sampling = prompts[0].sampling
         self._warned = False
 
     def step(self, step: int) -> StepResult:
@@ -51,6 +52,9 @@ class Grpo:
         result = StepResult()
         with self._all_or_nothing():
             groups = self._select(self._roll_out(step, result), result)
+            if self._stage.advantage == "path-credit":
+                with result.timing("credit"):
+                    groups = credit_paths(groups, self.learner.score)
             with result.timing("train"):
                 self._learn(groups, step, result)
         return result
@@ -83,7 +87,7 @@ class Grpo:
     def _with_advantages(self, groups: list[RolloutGroup]) -> list[WeightedGroup]:
         with self._on_this_rank():
             weighted = [advantages.weigh(group.traces, self._advantage) for group in groups]
-        if self._stage.advantage == "group":  # As in DAPO, the penalty for length is no reason to keep a group.
+        if self._stage.compares_rewards:  # As in DAPO, the penalty for length is no reason to keep a group.
             has_signal = [group.has_signal for group in groups]
         else:
             by_rank = self._mesh.data.gather([advantages.teaches(each) for each in weighted])
@@ -116,7 +120,7 @@ class Grpo:
             return loss(batch)
 
         tokens, responses = mini_batch.total_tokens, mini_batch.total_responses
-        denominators = {"tokens": tokens, "responses": responses, "budget": responses * self._max_tokens}
+        denominators = {"tokens": tokens, "responses": responses, "budget": responses * self._sampling.max_tokens}
         mean, _ = self.learner.backward(mini_batch.examples, micro_batch_loss, denominators[self._average])
         return {"loss": mean} | sums.metrics(self._mesh.data, tokens, first=mini_batch.first, remote=self._remote)
 
@@ -169,7 +173,7 @@ class Grpo:
         """Only the first batch is described, as it was sampled, so that dynamic sampling does not bias the metrics."""
         result.metrics |= metrics.describe_rollouts(first_batch, self._stage, self._mesh.data)
         result.rollouts = self._rollouts.gather(first_batch[: self._stage.keep_rollouts])
-        warning = None if self._warned else explain_no_signal(result.metrics, self._stage, self._max_tokens)
+        warning = None if self._warned else explain_no_signal(result.metrics, self._stage, self._sampling)
         if warning:
             self._warned = True
             log.warning(warning)

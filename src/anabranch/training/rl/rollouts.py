@@ -8,7 +8,7 @@ from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import Prompt, Sampling
 from anabranch.core.trace import Trace
-from anabranch.engine.request import Request, Sampler, check_context, check_sampling
+from anabranch.engine.request import Request, Sampler, check_context, check_sampling, no_room_to_fork
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.sampling import grade_sampled
 from anabranch.grading.rewards import Reward, RewardValue
@@ -113,6 +113,8 @@ def usable_prompts(
 ) -> list[Request]:
     """A request for each problem whose prompt is short enough."""
     check_sampling(tokenizer.grammar, sampling)
+    if warning := no_room_to_fork(tokenizer.grammar, sampling):
+        log.warning(f"In stage {stage.name}, {warning}")
     requests = [
         Request(each, tokenizer.encode_prompt(each, prompt), sampling, stage=stage.name, tag_names=prompt.tag_names)
         for each in problems
