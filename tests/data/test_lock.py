@@ -1,4 +1,5 @@
 import re
+from collections import Counter
 
 import pytest
 
@@ -6,24 +7,26 @@ from anabranch.core import markup
 from anabranch.data.tasks import lock
 
 
-def test_each_problem_has_one_answer_within_two_clicks_and_no_code_is_in_two_splits():
-    codes = []
-    for split in ("train", "validation", "test"):
-        rows = list(lock.rows(None, split))
-        for row in rows[:300]:
-            assert [digit for digit in "0123456789" if int(digit + row["problem"][1:]) % 11 == 0] == [row["answer"]]
-            assert (int(row["answer"]) - int(row["problem"][0])) % 10 in (1, 2, 8, 9)
-        codes += {row["problem"][1:] for row in rows}
-    assert len(codes) == len(set(codes)) == 9091
+def test_each_problem_has_one_answer_which_fits_its_hint_and_no_code_is_in_two_splits():
+    rows = [row for split in ("train", "validation", "test") for row in lock.rows(None, split)]
+    for row in rows:
+        rest, hint = row["problem"][1:].split()
+        assert [digit for digit in "0123456789" if int(digit + rest) % 11 == 0] == [row["answer"]]
+        assert hint == ["even", "odd"][int(row["answer"]) % 2]
+    assert len({row["problem"] for row in rows}) == len(rows)
+    answers = Counter(row["answer"] for row in rows)
+    assert [answers[digit] / len(rows) for digit in "159"] == pytest.approx([0.301, 0.079, 0.046], abs=0.01)
 
 
-@pytest.mark.parametrize(
-    ("config", "found"), [("planned", 0.25), ("sequential", 0.25), ("unplanned", 0.34), ("ideal", 1)]
-)
-def test_demonstrations_are_truthful_and_all_but_the_ideal_ones_are_blind(config, found):
-    rows = list(lock.rows(config, "validation"))
+# A blind demonstration makes 2.5 tries on average, or 4 that may repeat, among 9 digits. An ideal one misses only 9.
+FINDS = {"planned": 2.5 / 9, "sequential": 2.5 / 9, "unplanned": 1 - (8 / 9) ** 4, "ideal": 1 - 0.046}
+
+
+@pytest.mark.parametrize("config", FINDS)
+def test_demonstrations_are_truthful_and_all_but_the_ideal_ones_are_blind(config):
+    rows = list(lock.rows(config, "train"))
     for row in rows[:300]:
         markup.parse(row["response"], plans=True)
         assert all(int(part) % 11 == int(left) for part, left in re.findall(r"(\d+)>(\d+)", row["response"]))
-        assert set(re.findall(r"yes (\d)", row["response"])) <= {row["answer"]}
-    assert sum("yes" in row["response"] for row in rows) / len(rows) == pytest.approx(found, abs=0.03)
+        assert "yes" not in row["response"] or row["response"].endswith(f"Final Answer: {row['answer']}")
+    assert sum("yes" in row["response"] for row in rows) / len(rows) == pytest.approx(FINDS[config], abs=0.015)

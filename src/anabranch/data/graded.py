@@ -11,6 +11,7 @@ from anabranch.core.progress import log
 from anabranch.core.trace import Trace
 from anabranch.data.cells import MISSING, Cells, fold, is_blank, is_nested, scalar
 from anabranch.data.columns import PROMPTS, RESPONSES, RowRoles
+from anabranch.data.reader import TOTAL
 from anabranch.data.row import Row
 from anabranch.data.sources import read_rows
 from anabranch.errors import AnabranchError
@@ -98,6 +99,8 @@ def _keeping_own_columns(values: dict[str, Any], renamed: dict[str, str]) -> dic
 def _to_grade(number: int, row: Row, grader: TraceGrader) -> tuple[Trace, Problem]:
     roles = RowRoles(Cells(row), named={})
     response = _response(roles)
+    if re.fullmatch(rf"\s*{TOTAL}:?\s*", response):
+        log.warning(f"{row.where} looks like a row of totals, and is graded as a response.")
     if grader.needs_gold:
         problem = Problem(str(number), "", _gold(roles, response, grader))
     else:

@@ -18,10 +18,9 @@ EMPTY = "{data}: left out {rows} with an empty problem"
 _EARLIER_TURNS = '{data} has {rows} with earlier turns, which only the "as-is" prompt sends'
 _SYSTEM = '{data} has {rows} with a system message, which only the "as-is" prompt sends'
 _LABEL_ROW = "{data} has {rows} whose problem looks like a label, as in a row of totals or of units"
+TOTAL = r"(?i:(?:grand |sub-?)?totals?)\b"
 # Up to three words with no formula and no end of a sentence, such as "Average" or "(text)", or any total's title.
-_LABEL = re.compile(
-    r"(?=\D)[\w():\[\]%#,&-]{1,20}+(?: [\w():\[\]%#,&-]{1,20}+){0,2}|(?i:(?:grand |sub-?)?totals?)\b[^?.=]{0,40}"
-)
+_LABEL = re.compile(r"(?=\D)[\w():\[\]%#,&-]{1,20}+(?: [\w():\[\]%#,&-]{1,20}+){0,2}|" + TOTAL + r"[^?.=]{0,40}")
 
 
 class Reader:

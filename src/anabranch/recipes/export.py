@@ -12,7 +12,7 @@ from anabranch.distributed.devices import choose_precision
 from anabranch.errors import AnabranchError
 from anabranch.model.loading import load_model
 from anabranch.report.card import Exported, model_card
-from anabranch.report.folders import Folder, read_folder
+from anabranch.report.folders import RunView, read_folder
 from anabranch.storage import files
 from anabranch.tokenizer.prompts import messages
 
@@ -54,7 +54,7 @@ def export_model(
     return out
 
 
-def _find_model(folder: Folder, stage: str | None) -> tuple[str, Path]:
+def _find_model(folder: RunView, stage: str | None) -> tuple[str, Path]:
     if not folder.recipe:
         raise AnabranchError(f"{folder.path} is not a run's folder: it has no recipe.toml.")
     finished = [each["name"] for each in folder.stages if folder.finished(each["name"])]
@@ -65,8 +65,8 @@ def _find_model(folder: Folder, stage: str | None) -> tuple[str, Path]:
     stage = stage or finished[-1]
     if stage not in finished:
         raise AnabranchError(f"{folder.path} has no finished stage '{stage}'. {suggest(stage, finished)}")
-    own = folder.path / "stages" / stage
-    return stage, own if own.exists() or stage != finished[-1] else folder.path / "model"
+    own = folder.run.stage_model(stage)
+    return stage, own if own.exists() or stage != finished[-1] else folder.run.model
 
 
 def _check_target(out: Path, run: Path) -> None:

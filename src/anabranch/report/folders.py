@@ -49,9 +49,6 @@ class RunView:
         return self.run.is_trained(stage) or stage in self.results
 
 
-Folder = RunView
-
-
 def read_folder(given: str | Path) -> RunView:
     path = Path(given).expanduser().resolve()
     run, evaluation = RunFolder(path), EvaluationFolder(path)

@@ -1,7 +1,8 @@
-"""A generated task that needs search: a lock's code is a multiple of 11, and its first dial has slipped.
+"""A generated task that needs search: a lock's code is a multiple of 11, and its first digit is missing.
 
-A try puts a digit on that dial and divides by 11, writing each remainder. The dial never slips by more than two clicks,
-but no problem says so, and only the `ideal` demonstrations know it. The others try digits at random:
+A problem, such as `?1939 even`, has a hint of whether that digit is odd or even. A try repeats the hint, fills in a
+digit, and divides by 11. Small first digits are commoner, as Benford's law has it. Only the `ideal` demonstrations use
+that or the hint, and the others try digits at random:
 
 - `planned` names one to four digits in a plan, and gives each a path.
 - `unplanned` has four paths, each of which picks its own digit.
@@ -11,54 +12,71 @@ If no try fits, a demonstration guesses a digit that it has not tried.
 """
 
 import hashlib
+import math
 import random
 from collections.abc import Iterator, Sequence
-from functools import cache
 
 from anabranch.core.markup import Block, render
 from anabranch.data.tasks.arithmetic import check_names
 
 _CONFIGS = ("planned", "unplanned", "sequential", "ideal")
-_DIGITS = "0123456789"
-_DIALS = 5
+_NAMES = dict(zip("123456789", ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine"), strict=True))
 _DIVISOR = 11
-_SLIPS = (-1, 1, -2, 2)
+_MOST_TRIES = 4
+_TRAINING_PASSES = 8
 
 
 def rows(config: str | None, split: str) -> Iterator[dict[str, str]]:
-    """The configs have the same problems. No code is in two splits, however it has slipped."""
-    config = config or "planned"
-    check_names("lock", config, _CONFIGS, split)
-    problems = [(_turned(code[0], slip) + code[1:], code[0]) for code in _codes()[split] for slip in _SLIPS]
-    random.Random(f"lock {split}").shuffle(problems)
+    """The configs have the same problems. With a config, the training split repeats them with other tries."""
+    check_names("lock", config or "planned", _CONFIGS, split)
+    codes = [code for code in map(str, range(10_010, 100_000, _DIVISOR)) if _split_of(code) == split]
+    random.Random(f"lock {split}").shuffle(codes)
     rng = random.Random(f"tries {split}")
-    for shown, answer in problems:
-        yield {"id": shown, "problem": shown, "answer": answer, "response": _demonstration(config, shown, answer, rng)}
+    for code in codes * (_TRAINING_PASSES if config and split == "train" else 1):
+        problem = f"?{code[1:]} {_parity(code[0])}"
+        response = _demonstration(config or "planned", code, rng)
+        yield {"id": problem, "problem": problem, "answer": code[0], "response": response}
 
 
-def _demonstration(config: str, shown: str, answer: str, rng: random.Random) -> str:
-    tried = _tries(config, shown, rng)
+def _split_of(code: str) -> str | None:
+    """Codes with larger first digits are left out more often."""
+    kept, place = (byte / 256 for byte in hashlib.blake2b(code.encode(), digest_size=2).digest())
+    if kept >= math.log2(1 + 1 / int(code[0])):
+        return None
+    return "test" if place < 0.15 else "validation" if place < 0.3 else "train"
+
+
+def _demonstration(config: str, code: str, rng: random.Random) -> str:
+    answer = code[0]
+    candidates = [digit for digit in _NAMES if config != "ideal" or _parity(digit) == _parity(answer)]
+    tried = _tries(config, candidates, rng)
     if config == "sequential" and answer in tried:
         tried = tried[: tried.index(answer) + 1]
-    divisions = tuple(_divide(digit + shown[1:]) for digit in tried)
-    with_digits = tuple(f"{digit}\n{division}" for digit, division in zip(tried, divisions, strict=True))
-    final = answer if answer in tried else rng.choice([digit for digit in _DIGITS if digit not in tried])
+    final = answer if answer in tried else rng.choice([digit for digit in candidates if digit not in tried])
     summary = answer if answer in tried else "none"
+    # A model this small learns to heed the hint only if it has just written it.
+    items = tuple(f"{_parity(answer)} {digit}" for digit in tried)
+    divisions = tuple(_divide(digit + code[1:]) for digit in tried)
+    with_items = tuple(f"{item}\n{division}" for item, division in zip(items, divisions, strict=True))
     if config == "sequential":
-        working = "\n".join(with_digits)
+        working = "\n".join(with_items)
     elif config == "unplanned":
-        working = render([Block(with_digits, summary)])
+        working = render([Block(with_items, summary)])
     else:
-        working = render([Block(divisions, summary, plan=tuple(tried))])
+        working = render([Block(divisions, summary, plan=items)])
     return f"{working}\nFinal Answer: {final}"
 
 
-def _tries(config: str, shown: str, rng: random.Random) -> Sequence[str]:
+def _tries(config: str, candidates: Sequence[str], rng: random.Random) -> Sequence[str]:
     if config == "ideal":
-        return [_turned(shown[0], slip) for slip in _SLIPS]
+        return candidates[:_MOST_TRIES]
     if config == "unplanned":
-        return rng.choices(_DIGITS, k=len(_SLIPS))
-    return rng.sample(_DIGITS, rng.randint(1, len(_SLIPS)))
+        return rng.choices(candidates, k=_MOST_TRIES)
+    return sorted(rng.sample(candidates, rng.randint(1, _MOST_TRIES)))
+
+
+def _parity(digit: str) -> str:
+    return "odd" if int(digit) % 2 else "even"
 
 
 def _divide(code: str) -> str:
@@ -68,18 +86,4 @@ def _divide(code: str) -> str:
         part = f"{remainder}{digit}"
         remainder = int(part) % _DIVISOR
         steps.append(f"{part}>{remainder}")
-    return " ".join([*steps, "no" if remainder else f"yes {code[0]}"])
-
-
-def _turned(digit: str, clicks: int) -> str:
-    return str((int(digit) + clicks) % len(_DIGITS))
-
-
-@cache
-def _codes() -> dict[str, list[str]]:
-    splits: dict[str, list[str]] = {"train": [], "validation": [], "test": []}
-    for number in range(0, 10**_DIALS, _DIVISOR):
-        code = f"{number:0{_DIALS}}"
-        tenth = hashlib.blake2b(code.encode(), digest_size=4).digest()[0] % 10
-        splits[{0: "test", 1: "validation"}.get(tenth, "train")].append(code)
-    return splits
+    return " ".join([*steps, "no" if remainder else f"yes, {_NAMES[code[0]]}"])
