@@ -36,7 +36,7 @@ GRIDS = {
     ),
     "search": Grid(
         "lock@validation",
-        (2.5e-4, 5e-4, 1e-3),
+        (1.25e-4, 2.5e-4, 5e-4),
         {name: ["rl"] for name in ("sequential", "votes", "unplanned", "planned", "path-credit")},
     ),
 }

@@ -18,8 +18,8 @@ def test_each_problem_has_one_answer_which_fits_its_hint_and_no_code_is_in_two_s
     assert [answers[digit] / len(rows) for digit in "159"] == pytest.approx([0.301, 0.079, 0.046], abs=0.01)
 
 
-# A blind demonstration makes 2.5 tries on average, or 4 that may repeat, among 9 digits. An ideal one misses only 9.
-FINDS = {"planned": 2.5 / 9, "sequential": 2.5 / 9, "unplanned": 1 - (8 / 9) ** 4, "ideal": 1 - 0.046}
+# Blind demonstrations try 2.5 of 9 digits on average, or 2, or 4 that may repeat. An ideal one misses only 9.
+FINDS = {"planned": 2.5 / 9, "sequential-2": 2 / 9, "unplanned": 1 - (8 / 9) ** 4, "ideal": 1 - 0.046}
 
 
 @pytest.mark.parametrize("config", FINDS)

@@ -6,7 +6,7 @@ that or the hint, and the others try digits at random:
 
 - `planned` names one to four digits in a plan, and gives each a path.
 - `unplanned` has four paths, each of which picks its own digit.
-- `sequential` makes one to four tries in turn, and stops at the first that fits.
+- `sequential-N` makes N tries in turn, and stops at the first that fits. So it can be matched to a deadline.
 
 If no try fits, a demonstration guesses a digit that it has not tried.
 """
@@ -19,7 +19,7 @@ from collections.abc import Iterator, Sequence
 from anabranch.core.markup import Block, render
 from anabranch.data.tasks.arithmetic import check_names
 
-_CONFIGS = ("planned", "unplanned", "sequential", "ideal")
+_CONFIGS = ("planned", "unplanned", "ideal", "sequential-1", "sequential-2", "sequential-3", "sequential-4")
 _NAMES = dict(zip("123456789", ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine"), strict=True))
 _DIVISOR = 11
 _MOST_TRIES = 4
@@ -50,7 +50,8 @@ def _demonstration(config: str, code: str, rng: random.Random) -> str:
     answer = code[0]
     candidates = [digit for digit in _NAMES if config != "ideal" or _parity(digit) == _parity(answer)]
     tried = _tries(config, candidates, rng)
-    if config == "sequential" and answer in tried:
+    is_sequential = config.startswith("sequential")
+    if is_sequential and answer in tried:
         tried = tried[: tried.index(answer) + 1]
     final = answer if answer in tried else rng.choice([digit for digit in candidates if digit not in tried])
     summary = answer if answer in tried else "none"
@@ -58,7 +59,7 @@ def _demonstration(config: str, code: str, rng: random.Random) -> str:
     items = tuple(f"{_parity(answer)} {digit}" for digit in tried)
     divisions = tuple(_divide(digit + code[1:]) for digit in tried)
     with_items = tuple(f"{item}\n{division}" for item, division in zip(items, divisions, strict=True))
-    if config == "sequential":
+    if is_sequential:
         working = "\n".join(with_items)
     elif config == "unplanned":
         working = render([Block(with_items, summary)])
@@ -72,7 +73,8 @@ def _tries(config: str, candidates: Sequence[str], rng: random.Random) -> Sequen
         return candidates[:_MOST_TRIES]
     if config == "unplanned":
         return rng.choices(candidates, k=_MOST_TRIES)
-    return sorted(rng.sample(candidates, rng.randint(1, _MOST_TRIES)))
+    count = rng.randint(1, _MOST_TRIES) if config == "planned" else int(config[-1])
+    return sorted(rng.sample(candidates, count))
 
 
 def _parity(digit: str) -> str:
