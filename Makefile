@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: quickstart test lint bench reference
 
 quickstart: .venv/installed
-	$(BIN)/anabranch run quickstart
+	$(BIN)/anabranch run search
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

@@ -14,12 +14,11 @@ def test_each_problem_has_one_answer_which_fits_its_hint_and_no_code_is_in_two_s
         assert [digit for digit in "0123456789" if int(digit + rest) % 11 == 0] == [row["answer"]]
         assert hint == ["even", "odd"][int(row["answer"]) % 2]
     assert len({row["problem"] for row in rows}) == len(rows)
-    answers = Counter(row["answer"] for row in rows)
-    assert [answers[digit] / len(rows) for digit in "159"] == pytest.approx([0.301, 0.079, 0.046], abs=0.01)
+    assert Counter(row["answer"] for row in rows) == pytest.approx(dict.fromkeys("12345678", 909), abs=1)
 
 
-# Blind demonstrations try 2.5 of 9 digits on average, or 2, or 4 that may repeat. An ideal one misses only 9.
-FINDS = {"planned": 2.5 / 9, "sequential-2": 2 / 9, "unplanned": 1 - (8 / 9) ** 4, "ideal": 1 - 0.046}
+# Blind demonstrations try 2.5 of 8 digits on average, or 2, or 4 that may repeat.
+FINDS = {"planned": 2.5 / 8, "sequential-2": 2 / 8, "unplanned": 1 - (7 / 8) ** 4, "ideal": 1}
 
 
 @pytest.mark.parametrize("config", FINDS)

@@ -188,6 +188,13 @@ def test_terminal_escapes_and_markup_show_as_text(finished, capsys):
     assert r"\x1b[2J[bold]x" in capsys.readouterr().out
 
 
+def test_the_search_recipe_runs_from_scratch_under_its_deadline(tmp_path):
+    changes = {"stage.cold-start.steps": 2, "stage.cold-start.limit": 50, "stage.rl.steps": 1, "stage.rl.batch": 2}
+    done = anabranch.run("search", out=tmp_path, changes=changes | {"stage.rl.limit": 4, "eval.limit": 4})
+    assert list(done.results) == ["base", "cold-start", "rl"]
+    assert max(trace.critical_tokens for trace in anabranch.generate(done.model, "?8584 odd", samples=8)) == 64
+
+
 def test_the_quickstart_runs_from_scratch(tmp_path):
     stages = ("sequential", "cold-start", "easy", "hard")
     changes = {

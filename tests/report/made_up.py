@@ -29,7 +29,7 @@ def trace(problem, sample=0, text=BRANCHING, verdict="correct", data="sums", **c
         verdict=verdict,
         benchmark=data,
         ids=ids,
-        logprobs=[None] * len(ids),
+        logprobs=[0.0] * len(ids),
         prompt_ids=[9],
         sampling=SAMPLING,
         grammar=GRAMMAR,

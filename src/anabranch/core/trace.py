@@ -151,9 +151,9 @@ class Trace:
             "grammar": asdict(self.grammar),
             "remote": self.remote and asdict(self.remote),
             "join": self.join,
+            "cut_paths": self.cut_paths,
             "total_tokens": self.total_tokens,
             "critical_tokens": self.critical_tokens,
-            "cut_paths": self.cut_paths,
         }
 
     @classmethod

@@ -1,18 +1,17 @@
 """A generated task that needs search: a lock's code is a multiple of 11, and its first digit is missing.
 
 A problem, such as `?1939 even`, has a hint of whether that digit is odd or even. A try repeats the hint, fills in a
-digit, and divides by 11. Small first digits are commoner, as Benford's law has it. Only the `ideal` demonstrations use
-that or the hint, and the others try digits at random:
+digit from 1 to 8, and divides by 11. Only the `ideal` demonstrations heed the hint. The others toss a coin for each
+try, between 1 and 2, then between 3 and 4, and so on:
 
-- `planned` names one to four digits in a plan, and gives each a path.
-- `unplanned` has four paths, each of which picks its own digit.
+- `planned` names one to four tries in a plan, and gives each a path.
 - `sequential-N` makes N tries in turn, and stops at the first that fits. So it can be matched to a deadline.
+- `unplanned` has four paths. They cannot tell each other apart, so each picks any digit.
 
 If no try fits, a demonstration guesses a digit that it has not tried.
 """
 
 import hashlib
-import math
 import random
 from collections.abc import Iterator, Sequence
 
@@ -20,16 +19,16 @@ from anabranch.core.markup import Block, render
 from anabranch.data.tasks.arithmetic import check_names
 
 _CONFIGS = ("planned", "unplanned", "ideal", "sequential-1", "sequential-2", "sequential-3", "sequential-4")
-_NAMES = dict(zip("123456789", ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine"), strict=True))
+_NAMES = dict(zip("12345678", ("one", "two", "three", "four", "five", "six", "seven", "eight"), strict=True))
+_PAIRS = ("12", "34", "56", "78")
 _DIVISOR = 11
-_MOST_TRIES = 4
-_TRAINING_PASSES = 8
+_TRAINING_PASSES = 3
 
 
 def rows(config: str | None, split: str) -> Iterator[dict[str, str]]:
     """The configs have the same problems. With a config, the training split repeats them with other tries."""
     check_names("lock", config or "planned", _CONFIGS, split)
-    codes = [code for code in map(str, range(10_010, 100_000, _DIVISOR)) if _split_of(code) == split]
+    codes = [code for code in map(str, range(10_010, 90_000, _DIVISOR)) if _split_of(code) == split]
     random.Random(f"lock {split}").shuffle(codes)
     rng = random.Random(f"tries {split}")
     for code in codes * (_TRAINING_PASSES if config and split == "train" else 1):
@@ -38,22 +37,18 @@ def rows(config: str | None, split: str) -> Iterator[dict[str, str]]:
         yield {"id": problem, "problem": problem, "answer": code[0], "response": response}
 
 
-def _split_of(code: str) -> str | None:
-    """Codes with larger first digits are left out more often."""
-    kept, place = (byte / 256 for byte in hashlib.blake2b(code.encode(), digest_size=2).digest())
-    if kept >= math.log2(1 + 1 / int(code[0])):
-        return None
-    return "test" if place < 0.15 else "validation" if place < 0.3 else "train"
+def _split_of(code: str) -> str:
+    sixteenth = hashlib.blake2b(code.encode(), digest_size=1).digest()[0] % 16
+    return {0: "test", 1: "validation"}.get(sixteenth, "train")
 
 
 def _demonstration(config: str, code: str, rng: random.Random) -> str:
     answer = code[0]
-    candidates = [digit for digit in _NAMES if config != "ideal" or _parity(digit) == _parity(answer)]
-    tried = _tries(config, candidates, rng)
+    tried = _tries(config, answer, rng)
     is_sequential = config.startswith("sequential")
     if is_sequential and answer in tried:
         tried = tried[: tried.index(answer) + 1]
-    final = answer if answer in tried else rng.choice([digit for digit in candidates if digit not in tried])
+    final = answer if answer in tried else rng.choice([digit for digit in _NAMES if digit not in tried])
     summary = answer if answer in tried else "none"
     # A model this small learns to heed the hint only if it has just written it.
     items = tuple(f"{_parity(answer)} {digit}" for digit in tried)
@@ -68,13 +63,13 @@ def _demonstration(config: str, code: str, rng: random.Random) -> str:
     return f"{working}\nFinal Answer: {final}"
 
 
-def _tries(config: str, candidates: Sequence[str], rng: random.Random) -> Sequence[str]:
+def _tries(config: str, answer: str, rng: random.Random) -> Sequence[str]:
     if config == "ideal":
-        return candidates[:_MOST_TRIES]
+        return [digit for digit in _NAMES if _parity(digit) == _parity(answer)]
     if config == "unplanned":
-        return rng.choices(candidates, k=_MOST_TRIES)
-    count = rng.randint(1, _MOST_TRIES) if config == "planned" else int(config[-1])
-    return sorted(rng.sample(candidates, count))
+        return rng.choices(list(_NAMES), k=len(_PAIRS))
+    count = rng.randint(1, len(_PAIRS)) if config == "planned" else int(config[-1])
+    return [rng.choice(pair) for pair in _PAIRS[:count]]
 
 
 def _parity(digit: str) -> str:
