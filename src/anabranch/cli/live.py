@@ -11,8 +11,9 @@ from rich.segment import SegmentLines
 
 from anabranch.cli.display import response_panel
 from anabranch.core.markup import Block
+from anabranch.core.structure import Part
 from anabranch.engine.request import Request
-from anabranch.engine.stream import Part, Token, TokenCounts, Watch
+from anabranch.engine.stream import Token, TokenCounts, Watch
 
 _FRAMES_A_SECOND = 15
 

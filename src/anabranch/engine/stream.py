@@ -7,17 +7,15 @@ order of the finished text. A token's `piece` has no tags, and is for a view tha
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from anabranch.core.grammar import NEXT, PARALLEL, PATH, PATH_END, PLAN, SUMMARY, SUMMARY_END
+from anabranch.core.grammar import FREE_STATES, PATH_END
 from anabranch.core.response import TRUNK, Branch
+from anabranch.core.structure import Part, Walker
 from anabranch.engine.request import Request
 from anabranch.engine.sequence import Alternatives, Sequence
 from anabranch.tokenizer.detokenizer import Detokenizer
 from anabranch.tokenizer.tokenizer import Tokenizer
-
-Part = Literal["main", "plan", "path", "summary"]
-_PART_AFTER: dict[str, Part] = {PLAN: "plan", NEXT: "plan", PATH: "path", SUMMARY: "summary", SUMMARY_END: "main"}
 
 
 class Piece(NamedTuple):
@@ -58,7 +56,7 @@ Watch = Callable[[Mapping[Request, list[Token]]], None]
 class _BranchCursor:
     branch: Branch
     detokenizer: Detokenizer
-    part: Part | None
+    walker: Walker
     position: int = 0
 
 
@@ -68,9 +66,8 @@ class TokenStream:
     def __init__(self, sequence: Sequence, tokenizer: Tokenizer) -> None:
         self.sequence = sequence
         self._tokenizer = tokenizer
-        self._trunk = _BranchCursor(sequence.response.trunk, Detokenizer(tokenizer), "main")
+        self._trunk = _BranchCursor(sequence.response.trunk, Detokenizer(tokenizer), Walker(tokenizer.grammar))
         self._paths: list[_BranchCursor] = []
-        self._block = self._item = 0
         self._forced_start = self._read_branches()
 
     def read(self) -> list[Token]:
@@ -82,12 +79,15 @@ class TokenStream:
         response = self.sequence.response
         tokens = [token for path in self._paths for token in self._read_branch(path)]
         if self._paths and not response.paths:  # The join copied the paths onto the trunk.
-            self._trunk.position += sum(path.position for path in self._paths)
+            for path in self._paths:
+                for token in path.branch.ids:
+                    self._trunk.walker.read(token)
+                self._trunk.position += path.position
             self._paths = []
         tokens += self._read_branch(self._trunk)
         for branch in response.paths[len(self._paths) :]:
             detokenizer = Detokenizer(self._tokenizer, after=response.trunk.ids[-1])
-            self._paths.append(_BranchCursor(branch, detokenizer, None))
+            self._paths.append(_BranchCursor(branch, detokenizer, self._trunk.walker.for_path(branch.path)))
             tokens += self._read_branch(self._paths[-1])
         return tokens
 
@@ -101,24 +101,14 @@ class TokenStream:
             text = cursor.detokenizer.add(token)
             if self.sequence.finished and cursor is self._trunk and cursor.position == len(branch.ids):
                 text += cursor.detokenizer.flush()
-            if tag == PLAN:
-                self._item = 1
-            # A tag belongs to the part that it closes, or else to the part that it opens.
-            part = cursor.part or _PART_AFTER.get(tag or "")
+            closed = tag is not None and cursor.walker.state in FREE_STATES
+            part, block, number = cursor.walker.read(token)
             piece = None
-            if part and text and (tag or not forced):
-                number = self._item if part == "plan" else branch.path
-                closed = bool(tag and cursor.part)
+            if part and text:
                 cut = closed and forced and part != "main"
-                piece = Piece(self._block, part, number, text.removesuffix(tag or ""), closed, cut)
+                piece = Piece(block, part, number, text.removesuffix(tag or ""), closed, cut)
             alternatives = [] if forced else self.sequence.alternatives.get(branch, [])
-            tokens.append(Token(token, logprob, alternatives, text, tag, self._block, branch.path, piece))
-            if tag:
-                cursor.part = _PART_AFTER.get(tag)
-            if tag == PARALLEL:
-                self._block += 1
-            elif tag == NEXT:
-                self._item += 1
+            tokens.append(Token(token, logprob, alternatives, text, tag, block, branch.path, piece))
         return tokens
 
 

@@ -94,8 +94,7 @@ class UserFunction:
         if not self._is_batched or not traces:
             return self._call_all([(pair, locate(*pair)) for pair in zip(traces, problems, strict=True)])
         where = f"on a batch of {len(traces)} traces that starts with problem {problems[0].id}"
-        results = self(list(traces), list(problems), where=where)
-        results = results.tolist() if hasattr(results, "tolist") else results
+        results = as_python(self(list(traces), list(problems), where=where))
         if not isinstance(results, list | tuple):
             raise self.bad_result(results, where, "a list with one result for each trace")
         if len(results) != len(traces):
@@ -149,6 +148,11 @@ class UserFunction:
 
     def _too_slow(self, where: str, overdue: BaseException) -> FunctionError:
         return self.error(f"took more than reward_timeout = {self._timeout:g} s {where}.{_users_lines(overdue)}")
+
+
+def as_python(value: Any) -> Any:
+    """NumPy's and PyTorch's arrays and scalars become Python's lists and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def is_number(value: Any) -> bool:

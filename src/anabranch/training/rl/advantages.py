@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from anabranch.core.trace import Trace
-from anabranch.grading.functions import UserFunction, is_number
+from anabranch.grading.functions import UserFunction, as_python, is_number
 from anabranch.model.model import Model
 from anabranch.training.rl.distill import distill, load_teacher
 from anabranch.training.rl.pass_at_k import pass_at_k
@@ -68,7 +68,7 @@ def weigh(traces: Sequence[Trace], advantage: UserFunction) -> list[WeightedTrac
         return []
     where = f"on problem {traces[0].id}"
     given = list(traces)  # If the function sorts them, its results are in that order too.
-    values = _plain(advantage(given, where=where))
+    values = as_python(advantage(given, where=where))
     if not isinstance(values, list | tuple) or not len(values) == len(given) == len(traces):
         found = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
         raise advantage.error(f"returned {found} {where}; it must return a list of {len(traces)}, one for each trace.")
@@ -83,7 +83,7 @@ def teaches(weighted: Sequence[WeightedTrace]) -> bool:
 
 def _by_token(trace: Trace, result: Any, advantage: UserFunction) -> list[float]:
     where = f"on problem {trace.id} (sample {trace.sample})"
-    value = _plain(result)
+    value = as_python(result)
     if not isinstance(value, list | tuple):
         if not _is_finite(value):
             raise advantage.bad_result(result, where, "a finite number, or a list with one for each id")
@@ -94,17 +94,12 @@ def _by_token(trace: Trace, result: Any, advantage: UserFunction) -> list[float]
             f"trace's {len(trace.ids)} ids, forced ones included."
         )
     sampled = []
-    for index, (each, logprob) in enumerate(zip(map(_plain, value), trace.logprobs, strict=True)):
+    for index, (each, logprob) in enumerate(zip(map(as_python, value), trace.logprobs, strict=True)):
         if not _is_finite(each) and not (each is None and logprob is None):
             raise advantage.bad_result(each, f"for id {index} {where}", "a finite number")
         if logprob is not None:
             sampled.append(float(each))
     return sampled
-
-
-def _plain(value: Any) -> Any:
-    """NumPy's and PyTorch's arrays and scalars become Python's lists and numbers."""
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _is_finite(value: Any) -> bool:
