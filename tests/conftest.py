@@ -40,6 +40,15 @@ def browser():
 
 
 @pytest.fixture
+def no_reports():
+    """Runs write no report, which takes longer than a tiny model's training."""
+    import forked
+
+    with forked.without_reports():
+        yield
+
+
+@pytest.fixture
 def cli(capsys):
     """Run the command in this process, and return its exit code, standard output and standard error."""
     from anabranch.cli.main import main

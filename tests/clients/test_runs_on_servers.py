@@ -20,10 +20,7 @@ from anabranch.training.settings import GrpoStage, LearnerSettings
 ROWS = [{"problem": str(i), "answer": 1} for i in range(3)]
 
 
-@pytest.fixture(autouse=True)
-def _no_reports():
-    with forked.without_reports():
-        yield
+pytestmark = pytest.mark.usefixtures("no_reports")
 
 
 def by_sample(trace, problem):

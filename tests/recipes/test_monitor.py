@@ -28,10 +28,7 @@ def mostly_even(trace, problem):
     return 2 * sum(token % 2 for token in trace.ids) <= len(trace.ids)
 
 
-@pytest.fixture(autouse=True)
-def _no_reports():
-    with forked.without_reports():
-        yield
+pytestmark = pytest.mark.usefixtures("no_reports")
 
 
 @pytest.fixture(scope="module")

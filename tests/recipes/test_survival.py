@@ -25,10 +25,7 @@ from anabranch.training.sft import Sft
 KILLS = 20 if forked.FULL else 3
 
 
-@pytest.fixture(autouse=True)
-def _no_reports():
-    with forked.without_reports():
-        yield
+pytestmark = pytest.mark.usefixtures("no_reports")
 
 
 @pytest.fixture(scope="module")

@@ -23,10 +23,7 @@ CPU = torch.device("cpu")
 ROWS = [{"problem": str(i), "answer": 1, "response": f"{forked.BLOCK}1"} for i in range(4)]
 
 
-@pytest.fixture(autouse=True)
-def _no_reports():
-    with forked.without_reports():
-        yield
+pytestmark = pytest.mark.usefixtures("no_reports")
 
 
 def recipe(folder, **shape):

@@ -17,10 +17,7 @@ from clients.stand_ins import Vllm
 PROBLEMS = [{"problem": str(i)} for i in range(8)]
 
 
-@pytest.fixture(autouse=True)
-def _no_reports():
-    with forked.without_reports():
-        yield
+pytestmark = pytest.mark.usefixtures("no_reports")
 
 
 def recipe(student, teacher, **settings):
