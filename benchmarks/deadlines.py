@@ -11,8 +11,8 @@ from matplotlib import pyplot
 import anabranch
 
 LINES = {
-    "planned forks, with path credit": {32: "path-credit-32", 64: "path-credit", 104: "path-credit-104"},
-    "one chain": {32: "sequential-32", 64: "sequential", 104: "sequential-104"},
+    "planned forks, with path credit": {64: "path-credit", 84: "path-credit-84", 104: "path-credit-104"},
+    "one chain": {64: "sequential", 84: "sequential-84", 104: "sequential-104"},
 }
 
 

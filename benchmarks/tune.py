@@ -36,7 +36,7 @@ GRIDS = {
     ),
     "search": Grid(
         "lock@validation",
-        (1e-4, 2e-4, 4e-4, 8e-4),
+        (2e-4, 4e-4, 8e-4),
         {name: ["rl"] for name in ("sequential", "votes", "unplanned", "planned", "path-credit")},
     ),
 }
