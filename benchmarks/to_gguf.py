@@ -1,4 +1,4 @@
-"""Writes a Llama model as an fp32 GGUF file, so that llama.cpp computes with exactly the same weights.
+"""Writes a Llama model as a GGUF file, in fp32 unless told otherwise, so that llama.cpp has the same weights.
 
     python benchmarks/to_gguf.py HuggingFaceTB/SmolLM2-135M-Instruct smollm2.gguf
 
@@ -15,7 +15,7 @@ import torch
 from anabranch.model.loading import load_model
 
 
-def write_gguf(model_folder_or_id, out_path):
+def write_gguf(model_folder_or_id, out_path, precision="fp32"):
     model = load_model(model_folder_or_id, device="cpu", precision="fp32")
     transformer = model.network.transformer
     config = transformer.config
@@ -23,7 +23,7 @@ def write_gguf(model_folder_or_id, out_path):
         raise SystemExit(f"{model_folder_or_id} is not a Llama model with plain rotary embeddings.")
 
     writer = gguf.GGUFWriter(Path(out_path), "llama")
-    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16 if precision == "bf16" else gguf.LlamaFileType.ALL_F32)
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -43,7 +43,10 @@ def write_gguf(model_folder_or_id, out_path):
     for name, weight in transformer.named_parameters():
         if ".q_proj." in name or ".k_proj." in name:
             weight = interleaved(weight, config.head_dim)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), weight.detach().numpy())
+        kinds = gguf.GGMLQuantizationType
+        kind = kinds.BF16 if precision == "bf16" and weight.ndim > 1 else kinds.F32
+        stored = gguf.quantize(weight.detach().float().numpy(), kind)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), stored, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -84,5 +87,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", help="a Hub id, a model's folder or a run's folder")
     parser.add_argument("out", help="the GGUF file to write")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     arguments = parser.parse_args()
-    write_gguf(arguments.model, arguments.out)
+    write_gguf(arguments.model, arguments.out, arguments.precision)

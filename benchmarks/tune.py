@@ -36,7 +36,7 @@ GRIDS = {
     ),
     "search": Grid(
         "lock@validation",
-        (2e-4, 4e-4, 8e-4),
+        (3e-4, 6e-4, 1.2e-3),
         {name: ["rl"] for name in ("sequential", "votes", "unplanned", "planned", "path-credit")},
     ),
 }

@@ -4,7 +4,7 @@ import tempfile
 from dataclasses import replace
 from unittest.mock import patch
 
-from work import LR, MODEL, prompts_of, reward_of
+from work import LR, prompts_of, reward_of
 
 import anabranch
 from anabranch.core.grammar import PATH_END, SUMMARY_END, State
@@ -40,7 +40,9 @@ def step(work, data, turns, **settings):
         "lr": LR,
         **settings,
     }
-    model = {"name": MODEL, "device": "cpu", "prompt": "raw"}
+    model = {"name": work.model, "device": "cpu", "precision": work.precision, "prompt": "raw"}
+    if work.lora_rank:
+        model["lora"] = {"rank": work.lora_rank}
     with tempfile.TemporaryDirectory() as folder, patch.object(Engine, "sample", in_turn):
         anabranch.run({"model": model, "sampling": {"fork": "never"}, "stage": [stage]}, out=folder)
 
@@ -52,8 +54,13 @@ def _clear_cache(engine):
     return engine
 
 
-def sample(work, data, turns):
-    engine = Engine(anabranch.load_model(MODEL, device="cpu"))
+def sample(work, data, turns, *, trained=False):
+    """The published weights fit bf16. With `trained` they are nudged, so that they need fp32 as trained ones do."""
+    model = anabranch.load_model(work.model, device="cpu", precision=work.precision, trainable=trained)
+    if trained:
+        for weight in model.network.parameters():
+            weight.data *= 1 + LR
+    engine = Engine(model)
     requests = [
         _with_length(Request(anabranch.Problem("", ""), ids, engine.model.sampling, number), length)
         for ids in prompts_of(work, data)[1]
@@ -71,7 +78,7 @@ def branch(work, data, turns, *, paths, path_tokens, summary_tokens):
     """Time one response of one block. The model has no say in when a path or the summary closes."""
     from anabranch.core.response import ResponseBuilder
 
-    model = anabranch.load_model(MODEL, device="cpu")
+    model = anabranch.load_model(work.model, device="cpu")
     model.add_tags()
     engine = Engine(model)
     grammar = model.tokenizer.grammar

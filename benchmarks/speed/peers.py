@@ -1,17 +1,36 @@
-"""The peers' sides."""
+"""The peers' sides, and the processor's own peak."""
 
 import subprocess
 import sys
 import tempfile
+import timeit
 from functools import partial
 from pathlib import Path
 
-from work import LR, MODEL, prompts_of, reward_of
+from work import LR, prompts_of, reward_of
+
+
+def peak(work, data, turns):
+    """The best rate of PyTorch or oneDNN on one product of the model's size, in FLOP a second."""
+    import torch
+
+    rows, inner, columns = 1024, 576, 1536
+    states, weight = (torch.randn(size, inner, dtype=work.dtype) for size in (rows, columns))
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    routines = [partial(torch.mm, states, weight.T)]
+    routines += [partial(torch.ops.mkldnn._linear_pointwise, states, w, None, "none", [], "") for w in (weight, packed)]
+
+    def action():
+        seconds = min(min(timeit.repeat(routine, number=10, repeat=5)) / 10 for routine in routines)
+        turns.note("rate", 2 * rows * inner * columns / seconds)
+
+    turns.repeat(action)
 
 
 def trl(work, data, turns, *, micro_batch):
     import torch
     from datasets import Dataset
+    from peft import LoraConfig
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
@@ -43,7 +62,7 @@ def trl(work, data, turns, *, micro_batch):
             output_dir=folder,
             use_cpu=True,
             bf16=False,
-            model_init_kwargs={"dtype": torch.float32, "attn_implementation": "sdpa"},
+            model_init_kwargs={"dtype": work.dtype, "attn_implementation": "sdpa"},
             gradient_checkpointing=False,
             optim="adamw_torch_fused",
             per_device_train_batch_size=micro_batch,
@@ -58,17 +77,17 @@ def trl(work, data, turns, *, micro_batch):
             disable_tqdm=True,
         )
         rows = Dataset.from_list([{"prompt": text} for text in texts])
-        trainer = GRPOTrainer(MODEL, reward, config, rows, callbacks=[InTurn()])
+        lora = LoraConfig(r=work.lora_rank, target_modules="all-linear") if work.lora_rank else None
+        trainer = GRPOTrainer(work.model, reward, config, rows, callbacks=[InTurn()], peft_config=lora)
         assert trainer.processing_class(texts).input_ids == prompts
         trainer.model.generate = partial(trainer.model.generate, logits_processor=[EndOnTime()])
         trainer.train()
 
 
 def _transformer(work):
-    import torch
     from transformers import AutoModelForCausalLM, GenerationConfig
 
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, attn_implementation="sdpa")
+    model = AutoModelForCausalLM.from_pretrained(work.model, dtype=work.dtype, attn_implementation="sdpa")
     (length,) = set(work.lengths)
     model.generation_config = GenerationConfig(do_sample=True, top_k=0, max_new_tokens=length, pad_token_id=0)
     return model
@@ -106,21 +125,22 @@ def continuous(work, data, turns, *, page_size):
 
 
 def llama_cpp(work, data, turns, *, unified, flash, threads):
-    """Weights and KV in fp32. A prompt is computed once for its samples, which then decode in one batch."""
+    """A prompt is computed once for its samples, which then decode in one batch. Beside bf16 weights, KV is in fp16."""
     import llama_cpp as api
 
     prompts, samples = prompts_of(work, data)[1], len(work.lengths)
     (length,), count = set(work.lengths), work.problems * samples
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.gguf")
-        subprocess.run([sys.executable, Path(__file__).parents[1] / "to_gguf.py", MODEL, path], check=True)
+        converter = Path(__file__).parents[1] / "to_gguf.py"
+        subprocess.run([sys.executable, converter, work.model, path, "--precision", work.precision], check=True)
         api.llama_backend_init()
         model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
     settings = api.llama_context_default_params()
     settings.n_ctx = count * (max(map(len, prompts)) + length)
     settings.n_seq_max, settings.kv_unified = count, unified
     settings.n_threads = settings.n_threads_batch = threads
-    settings.type_k = settings.type_v = api.GGML_TYPE_F32
+    settings.type_k = settings.type_v = api.GGML_TYPE_F32 if work.precision == "fp32" else api.GGML_TYPE_F16
     settings.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else api.LLAMA_FLASH_ATTN_TYPE_DISABLED
     context, batch = api.llama_init_from_model(model, settings), api.llama_batch_init(settings.n_batch, 0, 1)
     memory, sampler = api.llama_get_memory(context), api.llama_sampler_init_dist(0)

@@ -8,7 +8,6 @@ import time
 import zlib
 from typing import NamedTuple
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LR = 1e-6
 
 
@@ -18,6 +17,19 @@ class Work(NamedTuple):
     """Of the samples of each problem. Every side makes exactly these many tokens."""
     prompt_tokens: int | None = None
     """Cut bare problems to this length. By default they stand under the parallel prompt, at about 280 tokens."""
+    size: str = "135M"
+    precision: str = "fp32"
+    lora_rank: int | None = None
+
+    @property
+    def model(self):
+        return f"HuggingFaceTB/SmolLM2-{self.size}-Instruct"
+
+    @property
+    def dtype(self):
+        import torch
+
+        return {"fp32": torch.float32, "bf16": torch.bfloat16}[self.precision]
 
     @property
     def tokens(self):
@@ -30,7 +42,7 @@ def prompts_of(work, data):
     from anabranch.data import Data, load_problems
     from anabranch.model.loading import load_tokenizer
 
-    tokenizer = load_tokenizer(MODEL)
+    tokenizer = load_tokenizer(work.model)
     problems = load_problems(Data(source=data, limit=100 + work.problems), purpose="train")
     if work.prompt_tokens:
         whole = (tokenizer.encode(problem.text) for problem in problems)
@@ -63,7 +75,10 @@ class Turns:
         self._started = time.perf_counter()
 
     def mark(self, name):
-        self._notes[name] = time.perf_counter() - self._started
+        self.note(name, time.perf_counter() - self._started)
+
+    def note(self, name, value):
+        self._notes[name] = value
 
     def repeat(self, action):
         while True:

@@ -2,11 +2,13 @@
 
 import copy
 import gc
+import itertools
+import platform
 import shutil
 import sys
 import weakref
 from functools import cache
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -18,11 +20,14 @@ from anabranch import EngineSettings
 from anabranch.core import scoring
 from anabranch.engine.engine import Engine
 from anabranch.engine.sampler import _narrow
-from anabranch.kernels import attention, check
+from anabranch.kernels import attention, check, products
 from anabranch.kernels.cpu import attention as cpu_attention
-from anabranch.kernels.cpu import build, ops, training_layers
+from anabranch.kernels.cpu import build, native, ops, paged_attention, training_layers
 from anabranch.kernels.cpu.attention import CpuAttention
+from anabranch.kernels.cpu.decoder import FusedDecoder
+from anabranch.kernels.cpu.paged_attention import CpuPagedAttention
 from anabranch.kernels.interface import Heads
+from anabranch.kernels.kv_pool import KVPool
 from anabranch.kernels.plain import PlainAttention
 from anabranch.model import inference
 from anabranch.training import packing
@@ -36,6 +41,21 @@ def test_the_kernels_pass_their_checks_and_so_do_not_fall_back():
     assert cpu_attention.available(Heads(4, 2, 8, torch.float32, torch.device("cpu")))
 
 
+@cache
+def library_without(flag):
+    with patch.object(build, "_compiler", lambda compiler=build._compiler: [*compiler(), flag]):
+        return build.load()
+
+
+@pytest.fixture(params=["all", "-mno-avx512bf16", "-mno-avx512f"])
+def instructions(request, monkeypatch):
+    """The kernels as this processor runs them, and as those with fewer instructions would."""
+    if request.param != "all":
+        if platform.machine() != "x86_64":
+            pytest.skip("these are the variants for x86-64")
+        monkeypatch.setattr(native, "library", lambda: library_without(request.param))
+
+
 @pytest.fixture(params=[1, 3])
 def threads(request):
     before = torch.get_num_threads()
@@ -44,56 +64,123 @@ def threads(request):
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 7, 17), (6, 8, 16), (13, 289, 33), (200, 40, 1600), (97, 600, 5)])
+FP32, BF16 = torch.float32, torch.bfloat16
+SHAPES = [(1, 1, 1), (5, 7, 17), (12, 16, 32), (13, 577, 33), (300, 41, 1300), (97, 1801, 5), (25, 1730, 1250)]
+
+
+def rounded(tensor, precision):
+    return tensor.to(precision).float()
+
+
+@pytest.mark.parametrize("precision", [FP32, BF16])
+@pytest.mark.parametrize("shape", SHAPES)
 @torch.no_grad()
-def test_products_of_any_shape_and_layout(shape, threads):
+def test_products_of_any_shape_layout_and_storage(shape, precision, threads, instructions):
     rows, inner, columns = shape
     torch.manual_seed(0)
-    for left in (torch.randn(rows, inner), torch.randn(inner, rows).T, torch.randn(rows, inner, 2)[..., 0]):
-        for right in (torch.randn(inner, columns + 3)[:, :columns], torch.randn(columns, inner).T):
-            torch.testing.assert_close(ops.product(left, right), left @ right, atol=1e-3, rtol=0)
-            added = ops.product(left, right, torch.ones(rows, columns), add=True)
-            torch.testing.assert_close(added, left @ right + 1, atol=1e-3, rtol=0)
-    gate, up, states = nn.Linear(inner, columns), nn.Linear(inner, columns, bias=False), torch.randn(rows, inner)
-    torch.testing.assert_close(ops.PanelLinear(gate, up)(states), torch.cat([gate(states), up(states)], 1))
-    torch.testing.assert_close(ops.PanelLinear(up, gate=gate)(states), F.silu(gate(states)) * up(states))
+    lefts = torch.randn(rows, inner), torch.randn(inner, rows).T, torch.randn(rows, inner, 2)[..., 0]
+    rights = torch.randn(inner, columns + 3)[:, :columns], torch.randn(columns, inner).T
+    pairs = [*itertools.product(lefts, rights), (lefts[0].bfloat16(), rights[0].bfloat16())]
+    for left, right in [*pairs, (lefts[1].bfloat16(), rights[1].bfloat16())]:
+        expected = rounded(left, precision) @ rounded(right, precision)
+        assert (ops.product(left, right, precision) - expected).abs().max() < 1e-3
+        assert (
+            ops.product(left, right, precision, torch.ones(rows, columns), add=True) - 1 - expected
+        ).abs().max() < 1e-3
+    layers = [nn.Linear(inner, columns), nn.Linear(inner, 3, bias=False)]
+    expected = [F.linear(rounded(lefts[0], precision), rounded(each.weight, precision), each.bias) for each in layers]
+    torch.testing.assert_close(ops.PanelLinear(layers, precision)(lefts[0]), torch.cat(expected, 1))
 
 
+@pytest.mark.parametrize("shape", SHAPES[1:5])
 @torch.no_grad()
+def test_weights_that_fit_bf16_are_packed_in_it_and_give_the_same_bits_for_any_batch(shape, instructions):
+    rows, inner, columns = shape
+    layer, states = nn.Linear(inner, columns, bias=False), torch.randn(rows, inner)
+    wide = ops.PanelLinear([layer], FP32)
+    layer.weight.copy_(rounded(layer.weight, BF16))
+    narrow = ops.PanelLinear([layer], FP32)
+    assert inner < 32 or narrow.panels.nbytes < 0.7 * wide.panels.nbytes
+    assert torch.equal(narrow(states), ops.product(states, layer.weight.T, FP32))
+    assert torch.equal(narrow(states[-1:]), narrow(states)[-1:])
+
+
+def test_rounding_to_bf16_is_pytorchs(instructions):
+    halfway = 1 + torch.arange(8.0) * 2**-8
+    nan_with_every_bit = torch.tensor([-1], dtype=torch.int32).view(FP32)
+    values = torch.cat([halfway, -halfway, torch.tensor([0, torch.inf, 3.4e38]), nan_with_every_bit])[:, None]
+    one = torch.ones(1, 1)
+    for found in (ops.product(values, one, BF16), ops.product(one, values.T, BF16).T):
+        torch.testing.assert_close(found, rounded(values, BF16), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("add", [False, True])
+def test_a_processor_with_matrix_units_gives_large_bf16_products_to_onednn(add, monkeypatch):
+    monkeypatch.setattr(products, "_processor", lambda: {"amx_bf16"})
+    monkeypatch.setattr(products, "_MIN_MULTIPLICATIONS", 0)
+    left, right = torch.randn(9, 33), torch.randn(33, 7)
+    found = products.product(left, right, BF16, torch.ones(9, 7), add)
+    assert torch.equal(found, (left.bfloat16() @ right.bfloat16()).float() + add)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (7, 17), (37, 1001)])
+def test_the_norm_and_the_gate_and_their_gradients_on_odd_shapes(shape, threads, instructions):
+    torch.manual_seed(0)
+    gate, up = (torch.randn(shape, requires_grad=True) for _ in range(2))
+    weight = torch.randn(3, shape[1], requires_grad=True)
+    norms = training_layers._RmsNormFunction.apply(up, weight[0], 0.1), F.rms_norm(up, shape[1:], weight[0], 0.1)
+    gated = training_layers._SwigluFunction.apply(gate, up, weight), (F.silu(gate) * up) @ weight.T
+    for outputs, inputs in ((norms, [up, weight]), (gated, [gate, up, weight])):
+        results = [[each, *torch.autograd.grad(each, inputs, outputs[1].detach().cos())] for each in outputs]
+        assert all((found - expected).norm() < 1e-5 * expected.norm() for found, expected in zip(*results, strict=True))
+
+
 def test_the_gate_is_right_far_from_zero():
-    gate, up = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
-    gate.weight.fill_(1), up.weight.fill_(1)
     states = torch.linspace(-200, 200, 4001)[:, None]
-    torch.testing.assert_close(ops.PanelLinear(up, gate=gate)(states), F.silu(states) * states, atol=1e-25, rtol=2e-6)
+    found = training_layers._SwigluFunction.apply(states, states, torch.ones(1, 1))
+    torch.testing.assert_close(found, F.silu(states) * states, atol=1e-25, rtol=2e-6)
 
 
 @pytest.mark.parametrize("decoding", [False, True])
 @pytest.mark.parametrize("shape", [(1, 1, 8), (4, 4, 24), (9, 3, 64), (8, 2, 128), (7, 1, 104)])
-def test_attention_in_place_equals_the_dense_mask(shape, decoding, threads):
-    heads = Heads(*shape, torch.float32, torch.device("cpu"))
-    torch.testing.assert_close(*check.pool_trial(ops.CpuPagedAttention, heads, decoding=decoding)[0])
+def test_attention_in_place_equals_the_dense_mask(shape, decoding, threads, instructions):
+    heads = Heads(*shape, FP32, torch.device("cpu"))
+    torch.testing.assert_close(*check.pool_trial(CpuPagedAttention, heads, decoding=decoding)[0])
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 8), (4, 4, 24), (9, 3, 64)])
+def test_a_bf16_pool_changes_only_the_rounding_of_keys_and_values(shape, instructions):
+    heads = Heads(*shape, FP32, torch.device("cpu"))
+    slices, keys = tiny.random_batch(shape[0], heads.device)
+    size = sum(stop - start for _, start, stop in slices)
+    query, key, value = check.random_states(heads, size)
+    found = CpuPagedAttention(slices, keys, KVPool(size, heads._replace(dtype=BF16)))(0, query, key, value, None)
+    expected = PlainAttention(slices, keys, heads.device)(0, query, rounded(key, BF16), rounded(value, BF16), None)
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize(
     ("kind", "changes", "fuses"),
     [
-        ("llama", {"attention_bias": True, "mlp_bias": True}, [True, True]),
-        ("qwen2", {}, [True, True]),
-        ("qwen3", {}, [True, True]),
-        ("llama", {"hidden_act": "gelu"}, [False, False]),
-        ("granite", {"residual_multiplier": 0.9}, [False, False]),
-        ("smollm3", {"no_rope_layers": [1, 0]}, [True, False]),
-        ("gemma", {}, [False, False]),
+        ("llama", {"attention_bias": True, "mlp_bias": True}, True),
+        ("qwen2", {}, True),
+        ("qwen3", {}, True),
+        ("mistral", {}, True),
+        ("llama", {"hidden_act": "gelu"}, False),
+        ("granite", {"residual_multiplier": 0.9}, False),
+        ("smollm3", {"no_rope_layers": [1, 0]}, True),
+        ("gemma", {}, False),
     ],
 )
-def test_only_layers_of_llamas_form_are_fused_and_every_kernel_draws_the_same(kind, changes, fuses, monkeypatch):
+def test_only_decoders_of_llamas_form_are_fused_and_every_kernel_draws_the_same(kind, changes, fuses, monkeypatch):
     monkeypatch.setattr(inference, "_SMALLEST_PACKED", 0)  # Or no layer of so small a model would be packed.
     model = tiny.model(kind, **changes)
     with torch.no_grad():
         for each in model.network.parameters():
             each.add_(0.3 * torch.randn_like(each) * (each.ndim == 1))
-    layers = inference.prepare_for_inference(model.network, "compiled").transformer.model.layers
-    assert ["forward" in vars(layer) for layer in layers] == fuses
+    assert (
+        isinstance(inference.prepare_for_inference(model.network, "compiled").transformer.model, FusedDecoder) == fuses
+    )
     assert inference.prepare_for_inference(model.network, "packed").output._packed is not None
     asked = tiny.requests(model, 2, 2, fork="always", paths=3, max_tokens=60)
     plain = tiny.sample(model, asked, kernel="plain")
@@ -113,7 +200,7 @@ def test_heads_that_do_not_fill_whole_vectors_take_the_plain_kernel():
 @pytest.fixture
 def rebuilding(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    for module, name in ((ops, "library"), (ops, "available"), (cpu_attention, "available")):
+    for module, name in ((native, "library"), *((each, "available") for each in (ops, cpu_attention, paged_attention))):
         monkeypatch.setattr(module, name, cache(getattr(module, name).__wrapped__))
 
 
@@ -126,7 +213,8 @@ def test_without_a_compiler_sampling_warns_and_goes_on(compiler, rebuilding, mon
     assert "without the compiled CPU kernels" in capsys.readouterr().err
 
 
-def test_a_damaged_library_is_built_again(rebuilding, tmp_path):
+def test_a_damaged_library_is_built_again(rebuilding, tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "_compiler", lambda compiler=build._compiler: [*compiler(), "-O0"])  # It is quicker.
     path = tmp_path / "anabranch" / build.name()
     path.parent.mkdir()
     path.write_text("cut short")
@@ -163,8 +251,8 @@ def test_the_training_layers_give_the_plain_gradients_and_save_fewer_activations
         return {name: parameter.grad for name, parameter in model.network.named_parameters()}, sum(kept.values())
 
     expected, more = gradient(plain)
-    monkeypatch.setattr(training_layers, "_MIN_MULTIPLICATIONS", 0)
-    monkeypatch.setattr(training_layers, "_outruns_blas", lambda: True)
+    monkeypatch.setattr(products, "_MIN_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(products, "_outruns_blas", lambda: True)
     monkeypatch.setattr(ops, "product", Mock(wraps=ops.product))
     found, less = gradient(fast)
     assert ops.product.call_count > 20 and less < 0.75 * more
@@ -174,7 +262,7 @@ def test_the_training_layers_give_the_plain_gradients_and_save_fewer_activations
 
 @pytest.mark.parametrize("shape", [(2, 2, 8), (6, 2, 24), (7, 1, 64)])
 @pytest.mark.parametrize("kernel", ["compiled", "tiles", "long tiles", "tiles without logsumexp"])
-def test_training_attention_equals_the_dense_mask_on_random_graphs(kernel, shape, threads, monkeypatch):
+def test_training_attention_equals_the_dense_mask_on_random_graphs(kernel, shape, threads, instructions, monkeypatch):
     monkeypatch.setattr(attention, "_returns_logsumexp", lambda query: kernel != "tiles without logsumexp")
     monkeypatch.setattr(attention, "_SMALL_PLAN_PAIRS", 0 if kernel == "long tiles" else 10**9)
     heads = Heads(*shape, torch.float32, torch.device("cpu"))

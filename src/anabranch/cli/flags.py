@@ -79,9 +79,13 @@ class Machine(NamedTuple):
     precision: Annotated[str, typer.Option(metavar="P", help="auto, fp32, bf16 or fp16.")] = "auto"
 
     def load(self, name: str) -> "Model":
+        from anabranch.model.inference import suggest_bf16
         from anabranch.model.loading import load_model
 
-        return load_model(name, device=self.device, precision=self.precision)
+        model = load_model(name, device=self.device, precision=self.precision)
+        if self.precision == "auto":
+            suggest_bf16(model.network)
+        return model
 
     def load_unless_served(self, name: str, engine: EngineSettings) -> "Model | str":
         if not engine.remote:

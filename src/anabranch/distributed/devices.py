@@ -33,7 +33,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_precision(name: str, device: torch.device) -> torch.dtype:
-    """A CPU without bf16 instructions is a hundred times slower in it, so `auto` chooses bf16 only on a GPU."""
+    """`auto` chooses bf16 only on a GPU, so that results on a CPU do not depend on its instructions."""
     if name == "auto":
         native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float32
@@ -59,6 +59,12 @@ def keep_freed_memory() -> None:
         if not libc.mallopt(_M_MMAP_THRESHOLD, 2**27):
             libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # Older versions allow no more.
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def return_freed_memory() -> None:
+    """Give the system back the holes in glibc's heap."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def free_bytes(device: torch.device) -> int:

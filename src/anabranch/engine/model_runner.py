@@ -11,7 +11,7 @@ from anabranch.engine.sampler import sample_tokens, top_logprobs
 from anabranch.engine.scheduler import SchedulerOutput
 from anabranch.engine.sequence import Sequence
 from anabranch.errors import AnabranchError
-from anabranch.kernels.cpu import ops
+from anabranch.kernels.cpu.paged_attention import CpuPagedAttention
 from anabranch.kernels.kv_pool import KVPool, PoolAttention, gathering
 from anabranch.kernels.tiles import Keys
 from anabranch.model import head, inference
@@ -35,7 +35,7 @@ class ModelRunner:
         self._replayer: cuda_graphs.Replayer | None = None
         with self._on_device:
             if kernel != "plain" and inference.compiles(network):
-                self._attention = ops.CpuPagedAttention
+                self._attention = CpuPagedAttention
             elif kernel == "compiled" and on_gpu and cuda_graphs.available(network.heads):
                 self._attention = cuda_graphs.unrecorded
                 self._replayer = cuda_graphs.Replayer(self.network, self._pool, cuda_graphs.CudaRecorder())

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from anabranch.core.grammar import ALLOW_ALL, Grammar
-from anabranch.kernels.cpu import ops
-from anabranch.kernels.cpu.training_layers import product
+from anabranch.kernels.cpu import native
+from anabranch.kernels.products import accumulator, is_mixed, product
 
 _CHUNK_LOGITS = 2**26
 
@@ -61,7 +61,7 @@ def logprobs(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targe
 def _logits(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets, bans: Bans, chunk: slice, buffer: Tensor
 ) -> Tensor:
-    logits = product(hidden[chunk], weight.T, buffer[: len(hidden[chunk])])
+    logits = product(hidden[chunk], weight.T, hidden.dtype, buffer[: len(hidden[chunk])])
     if bias is not None:
         logits.add_(bias)
     return bans.apply(logits, targets.allowed[chunk], targets.temperature[chunk])
@@ -79,7 +79,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         ctx.targets = targets
         ctx.bans = bans
         ctx.last_chunk = None
-        weight = weight.to(hidden.dtype)
+        weight = _as_factor(weight, hidden)
         scores = torch.empty(len(hidden), dtype=torch.float32, device=hidden.device)
         buffer = _buffer(hidden, weight)
         for chunk in chunks(len(hidden), len(weight)):
@@ -95,11 +95,13 @@ class _ChunkedLogprobs(torch.autograd.Function):
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         hidden, master_weight, bias = ctx.saved_tensors
         targets = ctx.targets
-        weight = master_weight.to(hidden.dtype)
+        weight = _as_factor(master_weight, hidden)
         buffer, probabilities = ctx.last_chunk or (_buffer(hidden, weight), None)
         ctx.last_chunk = None  # The buffer is about to be overwritten, so a second backward pass must start anew.
-        grad_hidden = hidden.new_empty(hidden.shape)
-        grad_weight = master_weight.new_zeros(master_weight.shape) if ctx.needs_input_grad[1] else None
+        grad_hidden = buffer.new_empty(hidden.shape)
+        grad_weight = total = accumulator(master_weight)
+        if total is None and ctx.needs_input_grad[1]:
+            grad_weight = master_weight.new_zeros(master_weight.shape)
         grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for chunk in reversed(chunks(len(hidden), len(weight))):
             if probabilities is None:
@@ -108,18 +110,22 @@ class _ChunkedLogprobs(torch.autograd.Function):
             # The gradient of a log-probability in the logits is (one-hot - probabilities) / temperature.
             scale = (grad_outputs[0][chunk] / targets.temperature[chunk])[:, None]
             labels = targets.labels[chunk, None]
-            grad_logits = probabilities.mul_(-scale).scatter_add_(1, labels, scale).to(hidden.dtype)
+            grad_logits = probabilities.mul_(-scale).scatter_add_(1, labels, scale).to(buffer.dtype)
             probabilities = None
-            product(grad_logits, weight, grad_hidden[chunk])
+            product(grad_logits, weight, hidden.dtype, grad_hidden[chunk])
             if grad_weight is not None and grad_weight.dtype == grad_logits.dtype:
-                product(grad_logits.T, hidden[chunk], grad_weight, add=True)
+                product(grad_logits.T, hidden[chunk], hidden.dtype, grad_weight, add=True)
             elif grad_weight is not None:
-                grad_weight += grad_logits.T @ hidden[chunk]
+                grad_weight += product(grad_logits.T, hidden[chunk], hidden.dtype)
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0)
-        return grad_hidden, grad_weight, grad_bias, None, None
+        return grad_hidden, grad_weight if total is None else None, grad_bias, None, None
+
+
+def _as_factor(weight: Tensor, hidden: Tensor) -> Tensor:
+    return weight if is_mixed(hidden.device, hidden.dtype) else weight.to(hidden.dtype)
 
 
 def _buffer(hidden: Tensor, weight: Tensor) -> Tensor:
     shape = min(len(hidden), _chunk_rows(len(weight))), len(weight)
-    return ops.empty(*shape) if hidden.is_cpu and hidden.dtype == torch.float32 else hidden.new_empty(shape)
+    return native.empty(*shape) if is_mixed(hidden.device, hidden.dtype) else hidden.new_empty(shape)

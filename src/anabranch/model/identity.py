@@ -111,8 +111,8 @@ def describe_end_tokens(tokenizer: Tokenizer) -> str:
 
 
 def describe_precision(compute: torch.dtype, weights: Iterable[Tensor]) -> str:
-    """For example "bf16", or "bf16 with fp32 weights"."""
-    others = sorted({precision_name(weight.dtype) for weight in weights if weight.dtype != compute})
+    """For example "bf16", or "bf16 with fp32 weights". Weights that are kept narrower change no result."""
+    others = sorted({precision_name(weight.dtype) for weight in weights if weight.itemsize > compute.itemsize})
     if not others:
         return precision_name(compute)
     return f"{precision_name(compute)} with {' and '.join(others)} weights"

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from anabranch.core.progress import log
 from anabranch.distributed.devices import free_bytes
-from anabranch.kernels.cpu import decoder_layer, ops
+from anabranch.kernels.cpu import decoder, native, ops, paged_attention, training_layers
 from anabranch.model.network import Network
 
 Kernel = Literal["plain", "packed", "compiled"]
@@ -35,6 +36,7 @@ class _InferenceLinear(nn.Module):
             self._packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, _TYPICAL_ROWS)
 
     def forward(self, states: Tensor) -> Tensor:
+        states = states.to(self.weight.dtype)
         if self._packed is None:
             return F.linear(states, self.weight, self.bias)
         return torch.ops.mkldnn._linear_pointwise(states, self._packed, self.bias, "none", [], "")
@@ -57,13 +59,26 @@ def prepare_for_inference(network: Network, kernel: Kernel) -> Network:
 def _inference_module(module: nn.Module, network: Network, kernel: Kernel) -> nn.Module | None:
     """What takes the module's place in the copy, or None if the module stays."""
     compiled = kernel == "compiled" and network.device.type == "cpu"
-    if type(module) is nn.Linear:
-        return ops.PanelLinear(module) if compiled else _InferenceLinear(module, network.precision, kernel == "packed")
-    return decoder_layer.fused(module, network.heads, network.transformer.base_model) if compiled else None
+    if compiled and module is network.transformer.base_model:
+        return decoder.fused(module, network.heads)
+    if type(module) is not nn.Linear:
+        return None
+    if compiled:
+        return ops.PanelLinear([module], network.precision)
+    if kernel == "plain" and module.weight.itemsize < network.precision.itemsize:
+        return None  # The plain kernel is the way to sample with no second copy of the weights.
+    return _InferenceLinear(module, network.precision, kernel == "packed")
 
 
 def can_pack(network: Network) -> bool:
-    return network.device.type == "cpu" and network.precision == torch.float32
+    return network.device.type == "cpu" and network.precision in native.PRECISIONS
+
+
+def suggest_bf16(network: Network) -> None:
+    """Tell a user who left the precision to us that bf16 would be faster, if it would."""
+    on_cpu_in_fp32 = network.device.type == "cpu" and network.precision == torch.float32
+    if on_cpu_in_fp32 and training_layers.suits(network.transformer) and ops.multiplies_bf16():
+        log.info("Computing in fp32. This processor is faster with the precision bf16, which changes results a little.")
 
 
 def has_room_to_pack(network: Network) -> bool:
@@ -73,7 +88,7 @@ def has_room_to_pack(network: Network) -> bool:
 
 def compiles(network: Network) -> bool:
     """Whether the compiled CPU kernels can run this network."""
-    return can_pack(network) and network.heads.width % ops.LANES == 0 and ops.available()
+    return paged_attention.available(network.heads)
 
 
 def usable(network: Network, kernel: Kernel) -> Kernel:
@@ -81,7 +96,7 @@ def usable(network: Network, kernel: Kernel) -> Kernel:
     if kernel == "compiled" and (network.device.type == "cuda" or compiles(network)):
         return kernel
     if kernel == "packed" and can_pack(network) and torch.backends.mkldnn.is_available():
-        return kernel
+        return kernel if network.precision == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported() else "plain"
     return "plain"
 
 
@@ -95,15 +110,16 @@ def choose_kernel(network: Network) -> Kernel:
     if not trial or usable(network, "packed") == "plain":
         return best
     inputs = [torch.ones(_TRIAL_ROWS, layer.in_features) for layer in trial]
+    plain = [_InferenceLinear(layer, network.precision, packed=False) for layer in trial]
     try:
         packed = [_InferenceLinear(layer, network.precision, packed=True) for layer in trial]
-        agrees = torch.allclose(packed[0](inputs[0]), trial[0](inputs[0]), rtol=1e-3, atol=1e-3)
+        agrees = torch.allclose(packed[0](inputs[0]), plain[0](inputs[0]), rtol=1e-2, atol=1e-2)
     except (AttributeError, RuntimeError):  # These operators are private, and not in every build.
         return best
     if best == "compiled":
-        to_beat = _seconds([ops.PanelLinear(layer) for layer in trial], inputs) / _FUSION_GAIN
+        to_beat = _seconds([ops.PanelLinear([layer], network.precision) for layer in trial], inputs) / _FUSION_GAIN
     else:
-        to_beat = _seconds(trial, inputs)
+        to_beat = _seconds(plain, inputs)
     return "packed" if agrees and _seconds(packed, inputs) < to_beat else best
 
 

@@ -32,6 +32,7 @@ def load_model(name: str | Path, *, device: str = "auto", precision: str = "auto
         model = load_for_training(name, mesh, dtype, lora=stored.settings if stored else None)
     else:
         model = _load(name, mesh, dtype, dtype)
+        model.network.narrow_weights(only_frozen=False)
     if model.needs_tags(model.tokenizer.tags):
         log.warning(f"Some tags of {name} have the same embedding, so it cannot tell them apart. Training mends that.")
     return model
@@ -68,6 +69,8 @@ def load_for_training(
     restore_defaults(model, name)
     if mesh.sharded:
         model.shard(mesh)
+    else:
+        model.network.narrow_weights(only_frozen=True)
     return model
 
 

@@ -103,7 +103,7 @@ def merged(network: Network) -> Network:
     replacements = {}
     for layer in _adapted_layers(network):
         base = layer.get_base_layer()
-        weight = (base.weight + layer.get_delta_weight("default")).to("cpu", base.weight.dtype)
+        weight = (base.weight + layer.get_delta_weight("default")).to("cpu", network.precision)
         replacements[layer] = _with_weight(base, nn.Parameter(weight, requires_grad=False))
     return network.replacing(replacements)
 

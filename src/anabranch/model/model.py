@@ -145,8 +145,9 @@ class Model(Defaults):
         def write() -> None:
             if self.adapter and self.adapter.has_base_in(path):
                 raise AnabranchError(f"{folder} holds the base model that this adapter needs. Name another folder.")
+            whole = network if self.adapter else network.widened()
             with writing_model(path) as temporary:
-                write_model(temporary, network, self.tokenizer, self, self.adapter)
+                write_model(temporary, whole, self.tokenizer, self, self.adapter)
 
         self.mesh.world.on_first(write)
 

@@ -20,6 +20,7 @@ from anabranch.evaluation.behaviour import path_disagreement
 from anabranch.evaluation.scores import Score
 from anabranch.grading.functions import Function
 from anabranch.model import lora
+from anabranch.model.inference import suggest_bf16
 from anabranch.model.loading import load_for_training, read_defaults
 from anabranch.model.model import Model
 from anabranch.model.scratch import scratch_model
@@ -219,7 +220,10 @@ class _Runner:
         with memory.advising("loading the model", f"To hold it, {memory.TO_HOLD_THE_MODEL}."):
             if source:
                 precision = choose_precision(settings.precision, mesh.device)
-                return load_for_training(source, mesh, precision, tags=tags, lora=settings.lora, seed=recipe.seed)
+                model = load_for_training(source, mesh, precision, tags=tags, lora=settings.lora, seed=recipe.seed)
+                if settings.precision == "auto" and not after:
+                    suggest_bf16(model.network)
+                return model
             assert settings.scratch is not None
             shape = settings.scratch.model_dump(exclude={"data"})
             texts = self._inputs.texts()

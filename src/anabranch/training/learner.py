@@ -11,6 +11,7 @@ from torch import Tensor
 from anabranch.core.scoring import Example
 from anabranch.distributed.sharding import local
 from anabranch.errors import AnabranchError
+from anabranch.kernels.products import accumulating
 from anabranch.model.model import Model
 from anabranch.training import passes
 from anabranch.training.settings import LearnerSettings
@@ -78,11 +79,12 @@ class Learner:
         Return that loss, and the log-probabilities of each of this rank's examples.
         """
         model, mesh = self.model, self.model.mesh
-        if model.device.type == "cpu" and not model.shards:
+        in_place = model.device.type == "cpu" and not model.shards
+        if in_place:
             self._fill_gradients()  # Gradients that are allocated during the pass would fragment the heap.
         scores: dict[int, Tensor] = {}
         losses = []
-        with self._offloading_activations():
+        with self._offloading_activations(), accumulating() if in_place else nullcontext():
             for indices, logprobs in passes.passes(model, examples, self._settings.micro_batch_tokens):
                 with mesh.world.failing_together():
                     part = loss(logprobs, indices) / denominator if indices else 0 * logprobs.sum()

@@ -12,32 +12,18 @@ from pathlib import Path
 
 from anabranch.storage.files import atomic
 
-_SOURCES = [Path(__file__).with_name(name) for name in ("products.c", "decode.c", "train.c")]
-_HEADERS = [Path(__file__).with_name(name) for name in ("vectors.h", "query_block.h")]
-_ARGUMENTS = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
-# Each function's arguments, by their letters above. Spaces only group them.
-_SIGNATURES = {
-    "linear": "pppp iiiii",
-    "product": "pii pii pp iiiii",
-    "attend": "pii pii pii pp pppp p iiii di",
-    "layer": "pdd ppp pp pppp pp ii",
-    "attend_forward": "ppppp ppi iiid i",
-    "attend_backward": "ppppp pppp ii ppi iiid i",
-}
+_SOURCES = sorted(Path(__file__).parent.glob("*.c"))
+_HEADERS = sorted(Path(__file__).parent.glob("*.h"))
 
 
 def load() -> ctypes.CDLL:
     """Raises `OSError` where there is no compiler with OpenMP."""
     file = name()
     try:
-        library = _open(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "anabranch", file))
+        return _open(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "anabranch", file))
     except (OSError, RuntimeError):  # There is no home, or it is read-only.
         with tempfile.TemporaryDirectory() as folder:
-            library = _open(Path(folder, file))
-    for function, signature in _SIGNATURES.items():
-        getattr(library, function).argtypes = [_ARGUMENTS[code] for code in signature if code != " "]
-        getattr(library, function).restype = None
-    return library
+            return _open(Path(folder, file))
 
 
 def name() -> str:

@@ -1,32 +1,18 @@
-"""The matrix products and the attention that the C kernels compute. They take fp32 on a CPU, and have no gradient."""
+"""The matrix products that `products.c` computes. They take fp32 or bf16, return fp32, and have no gradient."""
 
-import ctypes
-import math
 import sys
 import threading
-from collections.abc import Sequence
+from array import array
 from functools import cache, lru_cache
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from anabranch.core.graph import SegmentSlice
 from anabranch.kernels import check
-from anabranch.kernels.cpu import build
-from anabranch.kernels.interface import Heads, Keys
-from anabranch.kernels.kv_pool import AttentionMetadata, KVPool
+from anabranch.kernels.cpu import native
 
-LANES = 8
-"""Widths of heads and layers must be multiples of this."""
-_PANEL = 2 * LANES
-_SCRATCH = 288 * 96 * _PANEL  # This is `DEPTH * BREADTH` in `products.c`.
-
-
-@cache
-def library() -> ctypes.CDLL:
-    return build.load()
+_SCRATCH = 2**21  # Floats, for the weights that `product` packs at a time.
+_HUGE_PAGE = 2**21
 
 
 @cache
@@ -35,114 +21,92 @@ def available() -> bool:
     return sys.platform == "linux" and check.passes("the compiled CPU kernels", _trial, torch.float32)
 
 
+def multiplies_bf16() -> bool:
+    """Whether the processor has instructions that make a product faster in bf16."""
+    return available() and bool(native.call("multiplies_bf16"))
+
+
 @torch.no_grad()
 def _trial() -> check.Pairs:
     with torch.random.fork_rng(devices=[]):
-        gate, up = nn.Linear(40, 27), nn.Linear(40, 27)
-        states = torch.randn(101, 40)
-    return [
-        (PanelLinear(up)(states), up(states)),
-        (PanelLinear(up, gate=gate)(states[:3]), F.silu(gate(states[:3])) * up(states[:3])),
-        (product(states.T, states), states.T @ states),
-        (product(states, states.T), states @ states.T),
-        *check.pool_trial(CpuPagedAttention, Heads(6, 2, 64, torch.float32, torch.device("cpu"))),
-    ]
+        layer = nn.Linear(40, 27, device="cpu")
+        states = torch.randn(101, 40, device="cpu")
+    rounded = states.bfloat16().float()
+    with torch.autocast("cpu", enabled=False):
+        return [
+            (PanelLinear([layer], torch.float32)(states), layer(states)),
+            (product(states.T, states, torch.float32), states.T @ states),
+            (product(states, states.T, torch.bfloat16), rounded @ rounded.T),
+        ]
 
 
-def empty(*shape: int) -> Tensor:
-    """An fp32 tensor from plain `malloc`, which fills the holes that PyTorch's tensors leave in the heap.
-
-    PyTorch asks for aligned memory, for which glibc cannot reuse a freed block of the same size.
-    """
-    return torch.from_numpy(np.empty(shape, dtype=np.float32))
-
-
-def product(left: Tensor, right: Tensor, out: Tensor | None = None, *, add: bool = False) -> Tensor:
-    """`left @ right`, written or added to `out`."""
+def product(
+    left: Tensor, right: Tensor, precision: torch.dtype, out: Tensor | None = None, add: bool = False
+) -> Tensor:
+    """`left @ right`, written or added to `out`. In bf16, both factors are rounded first."""
     rows, inner = left.shape
     columns = right.shape[1]
-    out = empty(rows, columns) if out is None else out
-    assert inner == len(right) > 0 and out.shape == (rows, columns) and out.is_contiguous()
-    assert left.dtype == right.dtype == out.dtype == torch.float32
-    left, right = (matrix if 1 in matrix.stride() else matrix.contiguous() for matrix in (left, right))
-    inputs = left.data_ptr(), *left.stride(), right.data_ptr(), *right.stride()
+    out = native.empty(rows, columns) if out is None else out
+    assert inner == len(right) > 0 and out.shape == (rows, columns)
+    assert out.is_contiguous() and out.dtype == torch.float32
+    left, right = _with_a_unit_stride(left), _with_a_unit_stride(right.T)
     scratch = _scratch(threading.get_ident())
-    library().product(*inputs, out.data_ptr(), scratch.data_ptr(), rows, inner, columns, add, torch.get_num_threads())
+    in_bf16 = precision == torch.bfloat16
+    native.call("product", _lines(left), _lines(right), out, scratch, _SCRATCH, rows, inner, columns, add, in_bf16)
     return out
 
 
-@lru_cache(maxsize=8)
-def _scratch(thread: int) -> Tensor:
-    return torch.empty(_SCRATCH)
+def fits_bf16(weight: Tensor) -> bool:
+    """Whether bf16 holds every value exactly, as it does for most published checkpoints."""
+    if weight.dtype == torch.bfloat16:
+        return True
+    return not any((part.view(torch.int32) << 16).any() for part in weight.detach().flatten().split(2**16))
 
 
 class PanelLinear(nn.Module):
     """A copy of linear layers in the layout of `products.c`, which returns their outputs side by side.
 
-    With `gate`, it computes `silu(gate(x)) * source(x)`.
+    The copy is in bf16 whenever that changes no result, since each token must read all of it.
     """
 
-    def __init__(self, *sources: nn.Linear, gate: nn.Linear | None = None) -> None:
+    def __init__(self, sources: list[nn.Linear], precision: torch.dtype) -> None:
         super().__init__()
         self.weight = sources[0].weight.detach()
-        sides = [sources] if gate is None else [[gate], sources]
-        self.panels = _in_panels([[layer.weight.detach() for layer in side] for side in sides])
-        self.biases = _in_panels([[_bias(layer)[:, None] for layer in side] for side in sides])
-        self._inputs = self.weight.shape[1]
-        self._outputs = sum(len(layer.weight) for layer in sources)
-        self._gated = gate is not None
+        weight = self.weight if len(sources) == 1 else torch.cat([layer.weight.detach() for layer in sources])
+        self.out_features, self.in_features = weight.shape
+        self._in_bf16 = precision == torch.bfloat16
+        self._bias = None
+        if any(layer.bias is not None for layer in sources):
+            self._bias = torch.cat([_bias(layer) for layer in sources])
+        layout = self.in_features, self.out_features, self._in_bf16 or fits_bf16(weight)
+        self.panels = _buffer(native.call("packed_bytes", *layout))
+        self.struct = native.struct(self.panels, self._bias, *layout)
+        weight = _with_a_unit_stride(weight)
+        native.call("pack_weights", _lines(weight), self.struct)
 
     def forward(self, states: Tensor) -> Tensor:
-        *leading, inputs = states.shape
-        assert inputs == self._inputs and states.dtype == torch.float32
-        states = states.contiguous()
-        output = states.new_empty((*leading, self._outputs))
-        pointers = states.data_ptr(), self.panels.data_ptr(), self.biases.data_ptr(), output.data_ptr()
-        rows = states.numel() // inputs
-        library().linear(*pointers, rows, inputs, self._outputs, self._gated, torch.get_num_threads())
+        rows = _with_a_unit_stride(states.reshape(-1, self.in_features))
+        output = native.empty(*states.shape[:-1], self.out_features)
+        native.call("linear", _lines(rows), self.struct, output, self.out_features, len(rows), False, self._in_bf16)
         return output
 
 
 def _bias(layer: nn.Linear) -> Tensor:
-    return torch.zeros(len(layer.weight)) if layer.bias is None else layer.bias.detach()
+    return torch.zeros(len(layer.weight)) if layer.bias is None else layer.bias.detach().float()
 
 
-def _in_panels(sides: Sequence[Sequence[Tensor]]) -> Tensor:
-    """Weights as [panels, K, 16]. Each side lists the parts of one [N, K] matrix, and the sides split every panel."""
-    matrices = [side[0] if len(side) == 1 else torch.cat(list(side)) for side in sides]
-    outputs, inputs = matrices[0].shape
-    width = _PANEL // len(sides)
-    panels = torch.empty(math.ceil(outputs / width), inputs, len(sides), width)
-    for side, matrix in enumerate(matrices):
-        padded = F.pad(matrix, (0, 0, 0, -outputs % width)) if outputs % width else matrix
-        panels[:, :, side] = padded.unflatten(0, (-1, width)).transpose(1, 2)
-    return panels
+def _with_a_unit_stride(matrix: Tensor) -> Tensor:
+    return matrix if 1 in matrix.stride() else matrix.clone(memory_format=torch.contiguous_format)
 
 
-class CpuPagedAttention:
-    """A `PoolAttention` that reads the keys in place."""
+def _lines(matrix: Tensor) -> "array[int]":
+    return native.struct(*native.numbers(matrix), *matrix.stride())
 
-    def __init__(self, slices: Sequence[SegmentSlice], keys: Keys, pool: KVPool) -> None:
-        self._metadata = AttentionMetadata.of(slices, keys)
-        self._pool = pool
-        self.rows = len(self._metadata.written)
 
-    def pointers(self, layer: int) -> list[int]:
-        """The layer's keys and values, and the metadata, as the kernels take them."""
-        return [
-            *(states.data_ptr() for states in self._pool[layer]),
-            *(values.buffer_info()[0] for values in self._metadata),
-        ]
+def _buffer(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8)
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        heads, groups, width, *_ = self._pool.heads
-        assert query.shape == (self.rows, heads, width) and key.shape == value.shape == (self.rows, groups, width)
-        query, key, value = (states if states.stride(2) == 1 else states.contiguous() for states in (query, key, value))
-        inputs: list[int] = []
-        for states in (query, key, value):
-            inputs += states.data_ptr(), *states.stride()[:2]
-        output = query.new_empty(query.shape)
-        shape = self.rows, groups, heads // groups, width
-        scale = scale or width**-0.5
-        library().attend(*inputs, *self.pointers(layer), output.data_ptr(), *shape, scale, torch.get_num_threads())
-        return output
+
+@lru_cache(maxsize=8)
+def _scratch(thread: int) -> Tensor:
+    return _buffer(4 * _SCRATCH)

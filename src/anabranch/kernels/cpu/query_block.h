@@ -1,14 +1,14 @@
 // Attention for a block of queries that see the same keys, each up to its own limit. Every query has a lane, so
-// keys and values are read in place, and the softmax never adds across a vector.
+// fp32 keys and values are read in place, and the softmax never adds across a vector.
 //
-// Shapes: D head width. Key j is at keys + slots[j] * stride.
+// Shapes: D head width, which is a multiple of 8. Key j is at keys + slots[j] * stride.
 
-#include "vectors.h"
+#include "kernels.h"
 
-enum { WIDE = 3, QUERY_BLOCK = WIDE * LANES, DEEP = 4, SPAN = 12 * DEEP };
+// WIDE vectors of queries times DEEP keys fill the registers.
+enum { WIDE = LANES == 16 ? 2 : 3, QUERY_BLOCK = WIDE * LANES, DEEP = LANES / 2, SPAN = 48 };
 
 typedef struct { vec part[WIDE]; } Lanes;
-#define EACH(i, count) UNROLLED for (int i = 0; i < (count); i++)
 #define LANE(lanes, q) (((float *)&(lanes))[q])
 
 // The offsets of up to SPAN keys from `done`, with the last one repeated to fill the rest. Returns how many are real.
@@ -17,27 +17,37 @@ INLINE i64 locate(const i64 *slots, i64 stride, i64 done, i64 longest, i64 at[SP
     return MIN(SPAN, longest - done);
 }
 
+// Slots are scattered, so the processor cannot guess the next ones.
+INLINE void prefetch_slots(Numbers states, const i64 *slots, i64 stride, i64 first, i64 end, i64 D) {
+    for (i64 j = first; j < end; j++) {
+        const char *row = address(states, slots[j] * stride), *row_end = address(states, slots[j] * stride + D);
+        for (; row < row_end; row += LINE) __builtin_prefetch(row, 0, 2);
+    }
+}
+
+// Point to the `count` rows at the offsets `at`, with the last one repeated. Rows in bf16 are widened into `spare`.
+INLINE void find_rows(Numbers states, const i64 at[SPAN], i64 count, i64 D, float *spare, const float *rows[SPAN]) {
+    for (i64 j = 0; j < SPAN; j++) rows[j] = states.is_bf16 ? spare + MIN(j, count - 1) * D : address(states, at[j]);
+    for (i64 j = 0; j < count && states.is_bf16; j++)
+        for (i64 d = 0; d < D; d += LANES) store(spare + j * D + d, load_number(states, at[j] + d, D - d), D - d);
+}
+
 // out[j] = the sum over d of rows[j][d] * queries[d].
-static void dots(const Lanes *queries, i64 D, const float *rows, const i64 *at, i64 count, Lanes *out) {
+static void dots(const Lanes *queries, i64 D, const float *const *rows, i64 count, Lanes *out) {
     for (i64 j = 0; j < count; j += DEEP) {
-        vec sums[DEEP][WIDE] = {0};
-        const float *row[DEEP] = {rows + at[j], rows + at[j + 1], rows + at[j + 2], rows + at[j + 3]};
-        if (j + DEEP < count)
-            EACH(i, DEEP) for (i64 d = 0; d < D; d += LINE) __builtin_prefetch(rows + at[j + DEEP + i] + d);
-        for (i64 d = 0; d < D; d++) EACH(i, DEEP) EACH(w, WIDE) sums[i][w] += splat(row[i][d]) * queries[d].part[w];
+        vec sums[DEEP][WIDE];
+        EACH(i, DEEP) EACH(w, WIDE) sums[i][w] = splat(0);
+        for (i64 d = 0; d < D; d++) EACH(i, DEEP) EACH(w, WIDE) sums[i][w] += splat(rows[j + i][d]) * queries[d].part[w];
         EACH(i, DEEP) EACH(w, WIDE) out[j + i].part[w] = sums[i][w];
     }
 }
 
 // out[d] += the sum over j of rows[j][d] * weights[j].
-static void add_weighted_rows(const Lanes *weights, i64 D, const float *rows, const i64 *at, i64 count, Lanes *out) {
+static void add_weighted_rows(const Lanes *weights, i64 D, const float *const *rows, i64 count, Lanes *out) {
     for (i64 d = 0; d < D; d += DEEP) {
         vec sums[DEEP][WIDE];
         EACH(i, DEEP) EACH(w, WIDE) sums[i][w] = out[d + i].part[w];
-        for (i64 j = 0; j < count; j++) {
-            const float *row = rows + at[j] + d;
-            EACH(i, DEEP) EACH(w, WIDE) sums[i][w] += splat(row[i]) * weights[j].part[w];
-        }
+        for (i64 j = 0; j < count; j++) EACH(i, DEEP) EACH(w, WIDE) sums[i][w] += splat(rows[j][d + i]) * weights[j].part[w];
         EACH(i, DEEP) EACH(w, WIDE) out[d + i].part[w] = sums[i][w];
     }
 }
@@ -51,29 +61,54 @@ INLINE void mask_scores(Lanes *scores, i64 done, i64 count, const Lanes *limits)
 
 // `queries` and `out` are [D], and the queries are scaled already. `out` is left to be divided by `total`, the sum of
 // the weights under `peak`. Every limit is at least 1, and at most `longest`.
-static void attend_query_block(const Lanes *queries, const Lanes *limits, i64 D, const float *keys,
-                               const float *values, const i64 *slots, i64 stride, i64 longest, Lanes *peak,
-                               Lanes *total, Lanes *out) {
+static void attend_query_block(const Lanes *queries, const Lanes *limits, i64 D, Numbers keys, Numbers values,
+                               const i64 *slots, i64 stride, i64 longest, Lanes *peak, Lanes *total, Lanes *out) {
     memset(out, 0, D * sizeof(Lanes));
     EACH(w, WIDE) peak->part[w] = splat(-INFINITY), total->part[w] = splat(0);
+    prefetch_slots(keys, slots, stride, 0, MIN(SPAN, longest), D);
     for (i64 done = 0; done < longest; done += SPAN) {
-        Lanes scores[SPAN];
+        Lanes scores[SPAN] ALIGNED;
+        float spare[SPAN * D] ALIGNED;
+        const float *rows[SPAN];
         i64 at[SPAN];
         const i64 count = locate(slots, stride, done, longest, at);
-        dots(queries, D, keys, at, count, scores);
+        find_rows(keys, at, count, D, spare, rows);
+        for (i64 j = 0; j < count; j += DEEP) {
+            prefetch_slots(values, slots + done, stride, j, MIN(j + DEEP, count), D);
+            prefetch_slots(keys, slots + done + SPAN, stride, j, MIN(j + DEEP, longest - done - SPAN), D);
+            dots(queries, D, rows + j, DEEP, scores + j);
+        }
         mask_scores(scores, done, count, limits);
         EACH(w, WIDE) {
             vec new_peak = peak->part[w];
             for (i64 j = 0; j < count; j++) new_peak = larger(new_peak, scores[j].part[w]);
             const vec decay = exponential(peak->part[w] - new_peak);
             vec sum = total->part[w] * decay;
-            for (i64 j = 0; j < count; j++) {
-                for (i64 d = w * LINE; d < D; d += WIDE * LINE) __builtin_prefetch(values + at[j] + d);
-                sum += scores[j].part[w] = exponential(scores[j].part[w] - new_peak);
-            }
+            for (i64 j = 0; j < count; j++) sum += scores[j].part[w] = exponential(scores[j].part[w] - new_peak);
             for (i64 d = 0; d < D; d++) out[d].part[w] *= decay;
             peak->part[w] = new_peak, total->part[w] = sum;
         }
-        add_weighted_rows(scores, D, values, at, count, out);
+        find_rows(values, at, count, D, spare, rows);
+        add_weighted_rows(scores, D, rows, count, out);
+    }
+}
+
+// Give the queries at these addresses a lane each.
+INLINE void to_lanes(const float *const heads[QUERY_BLOCK], i64 D, float scale, Lanes *lanes) {
+    for (i64 d = 0; d < D; d += LANES) EACH(w, WIDE) {
+        vec v[LANES];
+        EACH(i, LANES) v[i] = load(heads[w * LANES + i] + d, D - d) * scale;
+        transpose(v);
+        EACH(i, LANES) if (d + i < D) lanes[d + i].part[w] = v[i];
+    }
+}
+
+// The reverse, for the first `count` lanes.
+INLINE void from_lanes(const Lanes *lanes, const Lanes *scale, i64 count, i64 D, float *const heads[QUERY_BLOCK]) {
+    for (i64 d = 0; d < D; d += LANES) EACH(w, WIDE) {
+        vec v[LANES];
+        EACH(i, LANES) v[i] = lanes[MIN(d + i, D - 1)].part[w] * scale->part[w];
+        transpose(v);
+        EACH(i, LANES) if (w * LANES + i < count) store(heads[w * LANES + i] + d, v[i], D - d);
     }
 }

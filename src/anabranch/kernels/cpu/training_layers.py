@@ -1,51 +1,30 @@
-"""Training on a CPU in fp32: the fastest matrix product, and common layers that keep half of their activations.
+"""Linear layers, norms and gated MLPs for a CPU, which are faster than PyTorch's and keep fewer activations.
 
 The layers keep their classes and parameters. Only their forward functions change, and those read the parameters when
-called, so sharding, adapters and copies work as before.
+called, so sharding, adapters and copies work as before. Under bf16 autocast they round the factors of each product
+without copying any weight, and all that passes between the products stays in fp32.
 """
 
 from collections.abc import Callable
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from anabranch.kernels import layers
-from anabranch.kernels.cpu import ops
+from anabranch.kernels import layers, products
+from anabranch.kernels.cpu import native
 
 _MIN_HIDDEN_SIZE = 256  # In a narrower model, the Python overhead of these functions outweighs what they save.
-_MIN_MULTIPLICATIONS = 2**24
+_NORM_PARTS = 16
 
 
-@cache
-def _outruns_blas() -> bool:
-    """MKL is slow on AMD's processors. This is a rule and not a timing, so that a resumed run rounds the same way."""
-    try:
-        with Path("/proc/cpuinfo").open() as info:
-            amd = "AuthenticAMD" in info.read(200)
-    except OSError:
-        return False
-    return amd and torch.backends.mkl.is_available() and ops.available()
-
-
-def _on_cpu_in_fp32(*tensors: Tensor) -> bool:
-    in_fp32 = all(each.is_cpu and each.dtype == torch.float32 for each in tensors)
-    return in_fp32 and not torch.is_autocast_enabled("cpu")
-
-
-def product(left: Tensor, right: Tensor, out: Tensor | None = None, *, add: bool = False) -> Tensor:
-    """`left @ right`, written or added to `out`, on any device. It has no gradient."""
-    if left.numel() * right.shape[1] >= _MIN_MULTIPLICATIONS and _on_cpu_in_fp32(left, right) and _outruns_blas():
-        return ops.product(left, right, out, add=add)
-    if add and out is not None:
-        return out.addmm_(left, right)
-    return torch.mm(left, right, out=out)
+def suits(transformer: Any) -> bool:
+    return transformer.config.hidden_size >= _MIN_HIDDEN_SIZE
 
 
 def install(transformer: Any) -> None:
-    if transformer.config.hidden_size < _MIN_HIDDEN_SIZE:
+    if not suits(transformer):
         return
     for module in transformer.modules():
         if type(module) is nn.Linear:
@@ -61,9 +40,14 @@ def _override(module: nn.Module, function: Callable[[Any, Tensor], Tensor]) -> N
 
 
 def _forward(function: Callable[[Any, Tensor], Tensor], module: Any, states: Tensor) -> Tensor:
-    if states.ndim > 1 and _on_cpu_in_fp32(states, *module.parameters(recurse=False)):
-        return function(module, states.flatten(0, -2)).unflatten(0, states.shape[:-1])
+    takes = all(each.dtype in native.PRECISIONS for each in (states, *module.parameters(recurse=False)))
+    if takes and states.ndim > 1 and states.numel() and products.is_mixed(states.device, _precision()):
+        return function(module, states.flatten(0, -2).float()).unflatten(0, states.shape[:-1])
     return type(module).forward(module, states)
+
+
+def _precision() -> torch.dtype:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
 
 
 def _linear(module: nn.Linear, states: Tensor) -> Tensor:
@@ -72,55 +56,58 @@ def _linear(module: nn.Linear, states: Tensor) -> Tensor:
 
 
 def _rms_norm(module: Any, states: Tensor) -> Tensor:
-    return _RmsNormFunction.apply(states, module.weight, module.variance_epsilon)
+    return _RmsNormFunction.apply(states.contiguous(), module.weight.float(), float(module.variance_epsilon))
 
 
 def _swiglu(module: Any, states: Tensor) -> Tensor:
     down = module.down_proj
     if type(down) is not nn.Linear or down.bias is not None:
         return type(module).forward(module, states)
-    return _SwigluFunction.apply(module.gate_proj(states), module.up_proj(states), down.weight)
+    gate, up = module.gate_proj(states), module.up_proj(states)
+    return _SwigluFunction.apply(gate.float().contiguous(), up.float().contiguous(), down.weight)
 
 
-def _times(states: Tensor, factor: Tensor) -> Tensor:
-    return torch.mul(states, factor, out=ops.empty(*states.shape))
+def _weight_gradient(weight: Tensor, grad_output: Tensor, states: Tensor, precision: torch.dtype) -> Tensor | None:
+    total = products.accumulator(weight)
+    gradient = products.product(grad_output.T, states, precision, total, add=total is not None)
+    return gradient if total is None else None
 
 
-def _silu(states: Tensor) -> Tensor:
-    return torch.ops.aten.silu(states, out=ops.empty(*states.shape))
+def _to_keep(states: Tensor, precision: torch.dtype) -> Tensor:
+    return states if states.dtype == precision else native.empty(*states.shape, dtype=precision).copy_(states)
 
 
 class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(states if ctx.needs_input_grad[1] else None, weight)
-        return product(states, weight.T)
+        ctx.precision = _precision()
+        return products.product(states, weight.T, ctx.precision)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         states, weight = ctx.saved_tensors
-        grad_states = product(grad_output, weight) if ctx.needs_input_grad[0] else None
-        grad_weight = None if states is None else product(grad_output.T, states)
-        return grad_states, grad_weight
+        grad_states = products.product(grad_output, weight, ctx.precision) if ctx.needs_input_grad[0] else None
+        return grad_states, None if states is None else _weight_gradient(weight, grad_output, states, ctx.precision)
 
 
 class _RmsNormFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        mean_square = torch.linalg.vector_norm(states, dim=1, keepdim=True).square_() / len(weight)
-        scale = (mean_square + epsilon).rsqrt_()
-        ctx.save_for_backward(states, weight, scale)
-        return _times(states, scale).mul_(weight)
+        assert weight.shape == states.shape[1:]
+        ctx.save_for_backward(states, weight)
+        ctx.epsilon = epsilon
+        output = native.empty(*states.shape)
+        native.call("rms_norm", states, weight, output, *states.shape, epsilon)
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        states, weight, scale = ctx.saved_tensors
-        normed = _times(states, scale)
-        grad_weight_by_row = _times(grad_output, normed)
-        # Normalising ignores a change of length, so the gradient loses its component along the states.
-        projection = (grad_weight_by_row @ weight)[:, None] / len(weight)
-        grad_states = normed.mul_(-projection).addcmul_(grad_output, weight).mul_(scale)
-        return grad_states, grad_weight_by_row.sum(0), None
+        states, weight = ctx.saved_tensors
+        grad_states, grad_weight = native.empty(*states.shape), torch.zeros(_NORM_PARTS, len(weight))
+        tensors = states, weight, grad_output.contiguous(), grad_states, grad_weight
+        native.call("rms_norm_backward", *tensors, _NORM_PARTS, *states.shape, ctx.epsilon)
+        return grad_states, grad_weight.sum(0), None
 
 
 class _SwigluFunction(torch.autograd.Function):
@@ -128,15 +115,20 @@ class _SwigluFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up, weight)
-        return product(_silu(gate).mul_(up), weight.T)
+        assert gate.shape == up.shape
+        ctx.precision = _precision()
+        if any(ctx.needs_input_grad):
+            ctx.save_for_backward(_to_keep(gate, ctx.precision), _to_keep(up, ctx.precision), weight)
+        inner = native.empty(*gate.shape)
+        native.call("swiglu", gate, up, gate.shape[1], inner, *gate.shape)
+        return products.product(inner, weight.T, ctx.precision)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, weight = ctx.saved_tensors
-        activation = _silu(gate)
-        grad_inner = product(grad_output, weight)
-        grad_weight = product(grad_output.T, _times(activation, up)) if ctx.needs_input_grad[2] else None
-        grad_up = activation.mul_(grad_inner)
-        grad_gate = torch.ops.aten.silu_backward(grad_inner.mul_(up), gate, grad_input=grad_inner)
+        grad_gate, grad_up = native.empty(*gate.shape), native.empty(*up.shape)
+        inner = products.product(grad_output, weight, ctx.precision)  # The kernel turns this gradient into the value.
+        kept = [native.struct(*native.numbers(each)) for each in (gate, up)]
+        native.call("swiglu_backward", *kept, inner, grad_gate, grad_up, gate.numel())
+        grad_weight = _weight_gradient(weight, grad_output, inner, ctx.precision) if ctx.needs_input_grad[2] else None
         return grad_gate, grad_up, grad_weight

@@ -1,62 +1,85 @@
-// Vectors of eight floats. They are the compiler's own, so no processor needs intrinsics.
+// Vectors as wide as the processor's: sixteen floats with AVX-512, and eight elsewhere.
+//
+// They are the compiler's own types. Intrinsics appear only beside a portable version that does the same.
 
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
 
-enum { LANES = 8, LINE = 16 };  // Floats in a vector, and in a cache line.
+#ifdef __AVX512BW__
+#include <immintrin.h>
+#define LANES 16
+#define FOR_LANES(f, x) \
+    f(0, x), f(1, x), f(2, x), f(3, x), f(4, x), f(5, x), f(6, x), f(7, x), \
+    f(8, x), f(9, x), f(10, x), f(11, x), f(12, x), f(13, x), f(14, x), f(15, x)
+#define FOR_DISTANCES(step) step(1) step(2) step(4) step(8)
+#else
+#define LANES 8
+#define FOR_LANES(f, x) f(0, x), f(1, x), f(2, x), f(3, x), f(4, x), f(5, x), f(6, x), f(7, x)
+#define FOR_DISTANCES(step) step(1) step(2) step(4)
+#endif
+
+enum { LINE = 64 };  // Bytes in a cache line.
 
 typedef int64_t i64;
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+typedef uint16_t bf16vec __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 8")
+#define ALIGNED __attribute__((aligned(LINE)))
+#define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 #define AT(pointer) (*(vec *)(pointer))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
-#ifdef __clang__
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (ivec){__VA_ARGS__})
-#endif
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-INLINE vec splat(float x) { return (vec){x, x, x, x, x, x, x, x}; }
+INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+
+// Lane i of a shuffle is entry `source(i, x)` of the two vectors laid end to end.
+#ifdef __clang__
+#define SHUFFLE(a, b, source, x) __builtin_shufflevector(a, b, FOR_LANES(source, x))
+#else
+#define SHUFFLE(a, b, source, x) __builtin_shuffle(a, b, (ivec){FOR_LANES(source, x)})
+#endif
+#define SAME(i, x) (x)
+#define PLUS(i, x) (i + x)
+#define ALTERNATE(i, first) (2 * i + first)
+#define PARTNER(i, distance) (i ^ distance)
+#define FIRSTS(i, distance) (i & distance ? LANES + i - distance : i)
+#define SECONDS(i, distance) (i & distance ? LANES + i : i + distance)
+
+INLINE vec splat(float x) { return (vec){FOR_LANES(SAME, x)}; }
+INLINE ivec lanes_below(i64 count) { return (ivec){FOR_LANES(PLUS, 0)} < (int32_t)count; }
 INLINE vec where(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
 INLINE vec larger(vec a, vec b) { return where(a > b, a, b); }
-INLINE float sum_of(vec v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
 
+INLINE float sum_of(vec v) {
+#define ADD_PARTNER(distance) v += SHUFFLE(v, v, PARTNER, distance);
+    FOR_DISTANCES(ADD_PARTNER)
+    return v[0];
+}
+
+// Every lane of the result holds the largest.
 INLINE vec largest_of(vec v) {
-    v = larger(v, SHUFFLE(v, v, 4, 5, 6, 7, 0, 1, 2, 3));
-    v = larger(v, SHUFFLE(v, v, 2, 3, 0, 1, 6, 7, 4, 5));
-    return larger(v, SHUFFLE(v, v, 1, 0, 3, 2, 5, 4, 7, 6));
+#define BEAT_PARTNER(distance) v = larger(v, SHUFFLE(v, v, PARTNER, distance));
+    FOR_DISTANCES(BEAT_PARTNER)
+    return v;
 }
 
-INLINE vec pair_sums(vec a, vec b) {
-    return SHUFFLE(a, b, 0, 2, 8, 10, 4, 6, 12, 14) + SHUFFLE(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
-}
-
-// Lane i of the result is the sum of v[i].
-INLINE vec sums_of(const vec v[LANES]) {
-    vec low = pair_sums(pair_sums(v[0], v[1]), pair_sums(v[2], v[3]));
-    vec high = pair_sums(pair_sums(v[4], v[5]), pair_sums(v[6], v[7]));
-    return SHUFFLE(low, high, 0, 1, 2, 3, 8, 9, 10, 11) + SHUFFLE(low, high, 4, 5, 6, 7, 12, 13, 14, 15);
+// Lane i of the result is the sum of v[i]. It overwrites `v`.
+INLINE vec sums_of(vec v[LANES]) {
+#define ADD_PAIRS(distance) EACH(i, LANES) if (i % (2 * distance) == 0) \
+    v[i] = SHUFFLE(v[i], v[i + distance], FIRSTS, distance) + SHUFFLE(v[i], v[i + distance], SECONDS, distance);
+    FOR_DISTANCES(ADD_PAIRS)
+    return v[0];
 }
 
 INLINE void transpose(vec v[LANES]) {
-    vec a[LANES], b[LANES];
-    UNROLLED for (int i = 0; i < LANES; i += 2) {
-        a[i] = SHUFFLE(v[i], v[i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
-        a[i + 1] = SHUFFLE(v[i], v[i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
-    }
-    UNROLLED for (int i = 0; i < 4; i++) {
-        const int from = i / 2 * 4 + i % 2;
-        b[2 * i] = SHUFFLE(a[from], a[from + 2], 0, 1, 8, 9, 4, 5, 12, 13);
-        b[2 * i + 1] = SHUFFLE(a[from], a[from + 2], 2, 3, 10, 11, 6, 7, 14, 15);
-    }
-    UNROLLED for (int i = 0; i < 4; i++) {
-        v[i] = SHUFFLE(b[i], b[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
-        v[i + 4] = SHUFFLE(b[i], b[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
-    }
+#define SWAP_BLOCKS(distance) EACH(i, LANES) if (!(i & distance)) { \
+    const vec a = v[i], b = v[i | distance]; \
+    v[i] = SHUFFLE(a, b, FIRSTS, distance), v[i | distance] = SHUFFLE(a, b, SECONDS, distance); }
+    FOR_DISTANCES(SWAP_BLOCKS)
 }
 
 // e^x = 2^n e^r with |r| <= ln(2)/2, where seven Taylor terms reach fp32's precision. x is at most 80, and under -80
@@ -68,4 +91,49 @@ INLINE vec exponential(vec x) {
     vec tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
     vec series = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * tail)));
     return where(x < -80.f, splat(0), series * (vec)((((ivec)shifted & 0x1ff) + 127) << 23));
+}
+
+// Loads and stores touch only the first `count` entries where that is less than a vector. Other lanes load as zero.
+
+#ifdef __AVX512BW__
+INLINE vec load_bytes(const void *from, i64 bytes) { return (vec)_mm512_maskz_loadu_epi8((1ull << bytes) - 1, from); }
+INLINE void store_bytes(void *to, vec v, i64 bytes) { _mm512_mask_storeu_epi8(to, (1ull << bytes) - 1, (__m512i)v); }
+#else
+INLINE vec load_bytes(const void *from, i64 bytes) { vec v = {0}; memcpy(&v, from, bytes); return v; }
+INLINE void store_bytes(void *to, vec v, i64 bytes) { memcpy(to, &v, bytes); }
+#endif
+
+INLINE vec load(const float *from, i64 count) { return count >= LANES ? AT(from) : load_bytes(from, 4 * MAX(count, 0)); }
+
+INLINE void store(float *to, vec v, i64 count) {
+    if (count >= LANES) AT(to) = v;
+    else store_bytes(to, v, 4 * MAX(count, 0));
+}
+
+// A bf16 number is the upper half of an fp32 one.
+
+typedef struct { void *data; i64 is_bf16; } Numbers;
+
+INLINE void *address(Numbers numbers, i64 index) { return (char *)numbers.data + index * (numbers.is_bf16 ? 2 : 4); }
+INLINE Numbers offset(Numbers numbers, i64 index) { return (Numbers){address(numbers, index), numbers.is_bf16}; }
+
+INLINE vec round_to_bf16(vec v) {
+    const uvec bits = (uvec)v, nearest_even = bits + 0x7fff + (bits >> 16 & 1);
+    return (vec)((uvec)where(v == v, (vec)nearest_even, splat(NAN)) & 0xffff0000);
+}
+
+INLINE vec load_number(Numbers from, i64 index, i64 count) {
+    if (!from.is_bf16) return load(address(from, index), count);
+    union { vec whole; bf16vec halves; } read;
+    if (count >= LANES) read.halves = *(bf16vec *)address(from, index);
+    else read.whole = load_bytes(address(from, index), 2 * MAX(count, 0));
+    return (vec)(__builtin_convertvector(read.halves, uvec) << 16);
+}
+
+INLINE void store_number(Numbers to, i64 index, vec v, i64 count) {
+    if (!to.is_bf16) return store(address(to, index), v, count);
+    union { vec whole; bf16vec halves; } written = {0};
+    written.halves = __builtin_convertvector((uvec)round_to_bf16(v) >> 16, bf16vec);
+    if (count >= LANES) *(bf16vec *)address(to, index) = written.halves;
+    else store_bytes(address(to, index), written.whole, 2 * count);
 }

@@ -9,6 +9,8 @@
 // in row n / S. Row r sees the first r + `ahead` of the keys that are listed in `slots` from `start`.
 typedef struct { i64 first, end, start, ahead; } Tile;
 
+i64 query_block(void) { return QUERY_BLOCK; }
+
 // Where each query is among the [T, G * S] heads, and its limit. Spare lanes repeat the last.
 INLINE i64 locate_queries(Tile tile, i64 g, i64 G, i64 S, i64 heads[QUERY_BLOCK], Lanes *limits) {
     for (i64 q = 0; q < QUERY_BLOCK; q++) {
@@ -18,64 +20,64 @@ INLINE i64 locate_queries(Tile tile, i64 g, i64 G, i64 S, i64 heads[QUERY_BLOCK]
     return (tile.end - 1) / S + tile.ahead;
 }
 
-INLINE void to_lanes(const float *states, const i64 heads[QUERY_BLOCK], i64 D, float scale, Lanes *lanes) {
-    for (i64 d = 0; d < D; d += LANES) EACH(w, WIDE) {
-        vec v[LANES];
-        EACH(i, LANES) v[i] = AT(states + heads[w * LANES + i] * D + d) * scale;
-        transpose(v);
-        EACH(i, LANES) lanes[d + i].part[w] = v[i];
-    }
+static void read_heads(const float *states, const i64 heads[QUERY_BLOCK], i64 D, float scale, Lanes *lanes) {
+    const float *addresses[QUERY_BLOCK];
+    for (i64 q = 0; q < QUERY_BLOCK; q++) addresses[q] = states + heads[q] * D;
+    to_lanes(addresses, D, scale, lanes);
 }
 
-INLINE void from_lanes(const Lanes *lanes, const Lanes *scale, const i64 heads[QUERY_BLOCK], i64 count, i64 D,
-                       float *states) {
-    for (i64 d = 0; d < D; d += LANES) EACH(w, WIDE) {
-        vec v[LANES];
-        EACH(i, LANES) v[i] = lanes[d + i].part[w] * scale->part[w];
-        transpose(v);
-        EACH(i, LANES) if (w * LANES + i < count) AT(states + heads[w * LANES + i] * D + d) = v[i];
-    }
+static void write_heads(const Lanes *lanes, const Lanes *scale, const i64 heads[QUERY_BLOCK], i64 count, i64 D,
+                        float *states) {
+    float *addresses[QUERY_BLOCK];
+    for (i64 q = 0; q < QUERY_BLOCK; q++) addresses[q] = states + heads[q] * D;
+    from_lanes(lanes, scale, count, D, addresses);
 }
 
 // `lse` is [T, G * S], each query's log-sum-exp.
-void attend_forward(const float *query, const float *key, const float *value, float *out, float *lse,
-                    const Tile *tiles, const i64 *slots, i64 count, i64 G, i64 S, i64 D, double scale, i64 threads) {
+void attend_forward(const float *query, float *key, float *value, float *out, float *lse, const Tile *tiles,
+                    const i64 *slots, i64 count, i64 G, i64 S, i64 D, double scale, i64 threads) {
 #pragma omp parallel for collapse(2) schedule(dynamic, 4) num_threads(threads)
     for (i64 g = 0; g < G; g++)
         for (i64 t = 0; t < count; t++) {
-            Lanes queries[D], mixed[D], limits, peak, total;
+            Lanes queries[D] ALIGNED, mixed[D] ALIGNED, limits, peak, total;
             i64 heads[QUERY_BLOCK];
             const i64 longest = locate_queries(tiles[t], g, G, S, heads, &limits), real = tiles[t].end - tiles[t].first;
-            to_lanes(query, heads, D, scale, queries);
-            attend_query_block(queries, &limits, D, key + g * D, value + g * D, slots + tiles[t].start, G * D, longest,
-                         &peak, &total, mixed);
+            read_heads(query, heads, D, scale, queries);
+            attend_query_block(queries, &limits, D, (Numbers){key + g * D}, (Numbers){value + g * D},
+                               slots + tiles[t].start, G * D, longest, &peak, &total, mixed);
             for (i64 q = 0; q < real; q++) lse[heads[q]] = LANE(peak, q) + logf(LANE(total, q));
             EACH(w, WIDE) total.part[w] = 1 / total.part[w];
-            from_lanes(mixed, &total, heads, real, D, out);
+            write_heads(mixed, &total, heads, real, D, out);
         }
 }
 
-INLINE void spread_part(const int deep, const int wide, const Lanes *weights, const float *states, const i64 *heads,
+enum { SPREAD_KEYS = 6, SPREAD_VECTORS = LANES / 4 };
+
+INLINE void spread_part(const int vectors, const i64 width, const Lanes *weights, const float *states, const i64 *heads,
                         i64 real, i64 D, const i64 *at, float *rows) {
-    vec sums[6][2] = {0};
-    for (i64 q = 0; q < real; q++)
-        EACH(i, deep) EACH(w, wide) sums[i][w] += splat(LANE(weights[i], q)) * AT(states + heads[q] * D + w * LANES);
-    EACH(i, deep) EACH(w, wide) AT(rows + at[i] + w * LANES) += sums[i][w];
+    vec sums[SPREAD_KEYS][SPREAD_VECTORS];
+    EACH(i, SPREAD_KEYS) EACH(v, vectors) sums[i][v] = splat(0);
+    for (i64 q = 0; q < real; q++) EACH(i, SPREAD_KEYS) EACH(v, vectors)
+        sums[i][v] += splat(LANE(weights[i], q)) * load(states + heads[q] * D + v * LANES, width);
+    EACH(i, SPREAD_KEYS) EACH(v, vectors) {
+        float *row = rows + at[i] + v * LANES;
+        store(row, load(row, width) + sums[i][v], width);
+    }
 }
 
 // rows[j] += the sum over the real queries q of weights[j][q] * states[q]. Weights past `count` are zero.
 static void spread(const Lanes *weights, const float *states, const i64 *heads, i64 real, i64 D, const i64 *at,
                    i64 count, float *rows) {
-    for (i64 j = 0; j < count; j += 6) {
+    for (i64 j = 0; j < count; j += SPREAD_KEYS) {
         i64 d = 0;
-        for (; d + 2 * LANES <= D; d += 2 * LANES)
-            spread_part(6, 2, weights + j, states + d, heads, real, D, at + j, rows + d);
-        if (d < D) spread_part(6, 1, weights + j, states + d, heads, real, D, at + j, rows + d);
+        for (; d + SPREAD_VECTORS * LANES <= D; d += SPREAD_VECTORS * LANES)
+            spread_part(SPREAD_VECTORS, LANES, weights + j, states + d, heads, real, D, at + j, rows + d);
+        for (; d < D; d += LANES) spread_part(1, D - d, weights + j, states + d, heads, real, D, at + j, rows + d);
     }
 }
 
 // The tiles are divided into `splits`, each of which adds to its own zeroed grad_key and grad_value, [splits, T, G, D].
-// So no two threads add to one locate_queries, and the order of the additions is fixed.
+// So no two threads add to one place, and the order of the additions is fixed.
 void attend_backward(const float *query, const float *key, const float *value, const float *out, const float *lse,
                      const float *grad_out, float *grad_query, float *grad_key, float *grad_value, i64 T, i64 splits,
                      const Tile *tiles, const i64 *slots, i64 count, i64 G, i64 S, i64 D, double scale, i64 threads) {
@@ -83,31 +85,33 @@ void attend_backward(const float *query, const float *key, const float *value, c
     for (i64 g = 0; g < G; g++)
         for (i64 split = 0; split < splits; split++)
             for (i64 t = split; t < count; t += splits) {
-                Lanes queries[D], grads[D], mixed[D], limits, sum, delta = {0}, one;
+                Lanes queries[D] ALIGNED, grads[D] ALIGNED, mixed[D] ALIGNED, limits, sum, delta = {0}, one;
                 i64 heads[QUERY_BLOCK], at[SPAN];
                 const i64 longest = locate_queries(tiles[t], g, G, S, heads, &limits);
                 const i64 real = tiles[t].end - tiles[t].first;
-                to_lanes(query, heads, D, scale, queries);
-                to_lanes(grad_out, heads, D, 1, grads);
-                to_lanes(out, heads, D, 1, mixed);
+                read_heads(query, heads, D, scale, queries);
+                read_heads(grad_out, heads, D, 1, grads);
+                read_heads(out, heads, D, 1, mixed);
                 for (i64 d = 0; d < D; d++) EACH(w, WIDE) delta.part[w] += grads[d].part[w] * mixed[d].part[w];
                 for (i64 q = 0; q < QUERY_BLOCK; q++) LANE(sum, q) = lse[heads[q]], LANE(one, q) = 1;
                 memset(mixed, 0, sizeof mixed);
                 for (i64 done = 0; done < longest; done += SPAN) {
-                    Lanes weights[SPAN], grad_scores[SPAN];
+                    Lanes weights[SPAN] ALIGNED, grad_scores[SPAN] ALIGNED;
+                    const float *keys[SPAN], *values[SPAN];
                     const i64 seen = locate(slots + tiles[t].start, G * D, done, longest, at);
-                    dots(queries, D, key + g * D, at, seen, weights);
-                    dots(grads, D, value + g * D, at, seen, grad_scores);
+                    for (i64 j = 0; j < SPAN; j++) keys[j] = key + g * D + at[j], values[j] = value + g * D + at[j];
+                    dots(queries, D, keys, seen, weights);
+                    dots(grads, D, values, seen, grad_scores);
                     mask_scores(weights, done, seen, &limits);
                     for (i64 j = 0; j < seen; j++) EACH(w, WIDE) {
                         const vec weight = weights[j].part[w] = exponential(weights[j].part[w] - sum.part[w]);
                         grad_scores[j].part[w] = weight * (grad_scores[j].part[w] - delta.part[w]) * (float)scale;
                     }
-                    for (i64 j = seen; j < MIN(SPAN, seen + 5); j++) weights[j] = grad_scores[j] = (Lanes){0};
-                    add_weighted_rows(grad_scores, D, key + g * D, at, seen, mixed);
+                    for (i64 j = seen; j < MIN(SPAN, seen + SPREAD_KEYS - 1); j++) weights[j] = grad_scores[j] = (Lanes){0};
+                    add_weighted_rows(grad_scores, D, keys, seen, mixed);
                     spread(grad_scores, query, heads, real, D, at, seen, grad_key + (split * T * G + g) * D);
                     spread(weights, grad_out, heads, real, D, at, seen, grad_value + (split * T * G + g) * D);
                 }
-                from_lanes(mixed, &one, heads, real, D, grad_query);
+                write_heads(mixed, &one, heads, real, D, grad_query);
             }
 }

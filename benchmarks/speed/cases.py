@@ -1,0 +1,116 @@
+"""What is compared with what. A case is a list of sides, and the first is what the others are divided by."""
+
+import os
+from typing import NamedTuple
+
+from work import Work
+
+THREADS = int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count())
+
+REFERENCE = Work(4, [128] * 8)
+LONG = Work(2, list(range(64, 513, 64)), prompt_tokens=40)
+LORA = Work(2, [128] * 8, prompt_tokens=40, size="360M", lora_rank=16)
+WIDE = Work(32, [32] * 8, prompt_tokens=20, size="360M")
+SINGLE = Work(1, [256])
+BLOCK = Work(1, [4 * 128 + 32 + 5])  # `<Parallel>`, the join's three tokens and the end token make five.
+BOTH = (False, True)
+
+STEP_FLOP = 5.3e12
+WIDE_FLOP = 2 * 362e6 * WIDE.tokens  # The prompts and attention are not counted.
+
+
+class Side(NamedTuple):
+    name: str
+    function: str
+    work: Work
+    options: dict = {}  # noqa: RUF012
+    keeping: bool = False
+    """Whether glibc keeps freed memory, as Anabranch tells it to."""
+    flop: float | None = None
+    """The arithmetic in one round, where the side's share of the processor's peak is wanted."""
+
+
+def in_bf16(work):
+    return work._replace(precision="bf16")
+
+
+def ours(function, work, name="Anabranch", flop=None, **options):
+    return Side(name, f"ours.{function}", work, options, flop=flop)
+
+
+def peak(work):
+    return Side("the processor's peak", "peers.peak", work, keeping=True)
+
+
+def trl(work, micro_batch=2, keeping=False):
+    return Side(f"TRL, micro-batch {micro_batch}", "peers.trl", work, {"micro_batch": micro_batch}, keeping)
+
+
+def generate(work, keeping=True):
+    return Side("generate", "peers.generate", work, keeping=keeping)
+
+
+def continuous(page_size):
+    name = f"continuous batching, pages of {page_size}"
+    return Side(name, "peers.continuous", REFERENCE, {"page_size": page_size}, keeping=True)
+
+
+def llama_cpp(work, unified=True, flash=True):
+    name = f"llama.cpp, {work.precision}" + ", unified KV" * unified + ", flash attention" * flash
+    return Side(name, "peers.llama_cpp", work, {"unified": unified, "flash": flash, "threads": THREADS})
+
+
+def in_both_precisions(name, work, sides):
+    return {name: sides(work), f"{name}-bf16": sides(in_bf16(work))}
+
+
+def step_sides(work):
+    return [ours("step", work, flop=STEP_FLOP), peak(work), trl(work)]
+
+
+def sampling_sides(work):
+    return [ours("sample", work, trained=True), llama_cpp(work), generate(work)]
+
+
+def wide_sides(work):
+    return [ours("sample", work, flop=WIDE_FLOP), peak(work), llama_cpp(work)]
+
+
+CASES = {
+    **in_both_precisions("step", REFERENCE, step_sides),
+    "long-step": [ours("step", LONG), trl(LONG)],
+    "lora": [ours("step", LORA), trl(LORA)],
+    **in_both_precisions("sampling", REFERENCE, sampling_sides),
+    **in_both_precisions("360m", WIDE, wide_sides),
+    "single": [
+        ours("sample", SINGLE, "Anabranch, fp32 from bf16 weights"),
+        ours("sample", SINGLE, "Anabranch, fp32", trained=True),
+        ours("sample", in_bf16(SINGLE), "Anabranch, bf16"),
+        llama_cpp(SINGLE),
+        llama_cpp(in_bf16(SINGLE)),
+    ],
+    "branching": [
+        ours("branch", BLOCK, "4 paths and a summary", paths=4, path_tokens=128, summary_tokens=32),
+        ours("sample", BLOCK, "as many tokens in sequence"),
+    ],
+    "many-requests": [ours("sample", Work(n, [32] * 8), f"{8 * n} requests") for n in (4, 40)],
+    "large-batch": [ours("step", Work(n, [32] * 8, 40), f"{8 * n} responses", micro_batch_tokens=600) for n in (2, 20)],
+}
+
+
+def trl_trials(work):
+    return [trl(work._replace(problems=1), size, keeping) for size in (1, 2, 4, 8) for keeping in BOTH]
+
+
+def llama_cpp_trials(work):
+    return [llama_cpp(work, unified, flash) for unified in BOTH for flash in BOTH]
+
+
+TRIED = {
+    **in_both_precisions("step", REFERENCE, trl_trials),
+    **in_both_precisions("sampling", REFERENCE, llama_cpp_trials),
+    **in_both_precisions("360m", WIDE, llama_cpp_trials),
+    **in_both_precisions("single", SINGLE, lambda work: [llama_cpp(work, flash=flash) for flash in BOTH]),
+    "transformers": [*(generate(REFERENCE, keeping) for keeping in BOTH), *map(continuous, (32, 256))],
+}
+"""The settings that a peer might do better with."""

@@ -1,0 +1,24 @@
+// The types and functions that the kernels' files share. Python builds these structs as arrays of 64-bit integers.
+
+#include "vectors.h"
+
+// A matrix whose entry k of line i is at i * across + k * along. One of those two strides is 1.
+typedef struct { Numbers numbers; i64 across, along; } Lines;
+
+// N lines of K weights, as `pack_weights` lays them out. `bias` may be missing.
+typedef struct { const vec *panels; const float *bias; i64 K, N, is_bf16; } Weights;
+
+// Head h of row r starts at r * row + h * head.
+typedef struct { const float *data; i64 row, head; } Heads;
+
+// Row r is kept in the slot written[r] of the KV pool. It sees the runs from bounds[r] up to bounds[r + 1], and a run
+// is `length` entries of `slots` from `start`.
+typedef struct { i64 start, length; } Run;
+typedef struct { const i64 *written, *bounds; const Run *runs; const i64 *slots; } Metadata;
+
+void linear(const Lines *x, const Weights *weights, float *y, i64 y_row, i64 M, i64 add, i64 in_bf16, i64 threads);
+void normalise(const float *x, const float *weight, float *y, i64 K, float epsilon);
+void rms_norm(const float *x, const float *weight, float *y, i64 M, i64 K, double epsilon, i64 threads);
+void swiglu(const float *gate, const float *up, i64 row, float *y, i64 M, i64 K, i64 threads);
+void attend(const Heads *query, const Heads *key, const Heads *value, const Numbers pool[2], const Metadata *metadata,
+            float *out, i64 M, i64 G, i64 S, i64 D, double scale, i64 threads);

@@ -1,0 +1,71 @@
+// The small operations between a layer's products, with the backward passes that training needs.
+//
+// Shapes: M rows of K numbers.
+
+#include "kernels.h"
+
+enum { WORTH_THREADS = 1 << 15 };
+
+INLINE float inverse_rms(const float *x, i64 K, float epsilon) {
+    vec squares = splat(0);
+    for (i64 k = 0; k < K; k += LANES) squares += load(x + k, K - k) * load(x + k, K - k);
+    return 1 / sqrtf(sum_of(squares) / K + epsilon);
+}
+
+void normalise(const float *x, const float *weight, float *y, i64 K, float epsilon) {
+    const float scale = inverse_rms(x, K, epsilon);
+    for (i64 k = 0; k < K; k += LANES) store(y + k, load(x + k, K - k) * scale * load(weight + k, K - k), K - k);
+}
+
+void rms_norm(const float *x, const float *weight, float *y, i64 M, i64 K, double epsilon, i64 threads) {
+#pragma omp parallel for num_threads(threads) if (M * K > WORTH_THREADS)
+    for (i64 r = 0; r < M; r++) normalise(x + r * K, weight, y + r * K, K, epsilon);
+}
+
+// Each of `parts` equal shares of the rows adds to its own zeroed row of `grad_weight`, so the order of sums is fixed.
+void rms_norm_backward(const float *x, const float *weight, const float *grad_y, float *grad_x, float *grad_weight,
+                       i64 parts, i64 M, i64 K, double epsilon, i64 threads) {
+#pragma omp parallel for num_threads(threads)
+    for (i64 part = 0; part < parts; part++)
+        for (i64 r = M * part / parts; r < M * (part + 1) / parts; r++) {
+            const float scale = inverse_rms(x + r * K, K, epsilon);
+            vec along = splat(0);
+            for (i64 k = 0; k < K; k += LANES) {
+                const vec grad = load(grad_y + r * K + k, K - k) * load(x + r * K + k, K - k) * scale;
+                store(grad_weight + part * K + k, load(grad_weight + part * K + k, K - k) + grad, K - k);
+                along += grad * load(weight + k, K - k);
+            }
+            // Normalising ignores a change of length, so the gradient loses its component along x.
+            const float projection = sum_of(along) / K * scale;
+            for (i64 k = 0; k < K; k += LANES) {
+                const vec grad = load(grad_y + r * K + k, K - k) * load(weight + k, K - k);
+                store(grad_x + r * K + k, (grad - load(x + r * K + k, K - k) * projection) * scale, K - k);
+            }
+        }
+}
+
+INLINE vec sigmoid(vec x) { return 1 / (1 + exponential(-larger(splat(-80), x))); }
+
+// y = silu(gate) * up. The rows of `gate` and `up` are `row` apart.
+void swiglu(const float *gate, const float *up, i64 row, float *y, i64 M, i64 K, i64 threads) {
+#pragma omp parallel for num_threads(threads) if (M * K > WORTH_THREADS)
+    for (i64 r = 0; r < M; r++)
+        for (i64 k = 0; k < K; k += LANES) {
+            const vec g = load(gate + r * row + k, K - k);
+            store(y + r * K + k, g * sigmoid(g) * load(up + r * row + k, K - k), K - k);
+        }
+}
+
+// `y` holds the gradient of the result, and is overwritten with the result, which the forward pass need not keep.
+void swiglu_backward(const Numbers *gate, const Numbers *up, float *y, float *grad_gate, float *grad_up, i64 count,
+                     i64 threads) {
+#pragma omp parallel for num_threads(threads) if (count > WORTH_THREADS)
+    for (i64 i = 0; i < count; i += LANES) {
+        const i64 left = count - i;
+        const vec g = load_number(*gate, i, left), u = load_number(*up, i, left), grad = load(y + i, left);
+        const vec open = sigmoid(g), silu = g * open;
+        store(y + i, silu * u, left);
+        store(grad_up + i, grad * silu, left);
+        store(grad_gate + i, grad * u * (open + silu * (1 - open)), left);
+    }
+}

@@ -1,0 +1,58 @@
+"""Calls the C kernels. Every integer that they take or return has 64 bits, and every real number is a double."""
+
+import ctypes
+from array import array
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anabranch.kernels.cpu import build
+
+PRECISIONS = (torch.float32, torch.bfloat16)
+HEAD_WIDTH_STEP = 8
+"""The width of an attention head must be a multiple of this."""
+
+Field: TypeAlias = "Tensor | array[int] | int | None"
+
+
+@cache
+def library() -> ctypes.CDLL:
+    return build.load()
+
+
+def call(name: str, *arguments: "Field | float") -> int:
+    """A tensor or an array is passed as its address, and the number of threads is added as the last argument."""
+    function = getattr(library(), name)
+    function.restype = ctypes.c_int64
+    passed = [ctypes.c_double(each) if isinstance(each, float) else ctypes.c_int64(_word(each)) for each in arguments]
+    return function(*passed, ctypes.c_int64(torch.get_num_threads()))
+
+
+def struct(*fields: Field) -> "array[int]":
+    """One of the structs in `kernels.h`, or several in a row. It does not keep alive what it points to."""
+    return array("q", map(_word, fields))
+
+
+def numbers(tensor: Tensor) -> tuple[Tensor, bool]:
+    """The fields of a `Numbers`."""
+    assert tensor.dtype in PRECISIONS
+    return tensor, tensor.dtype == torch.bfloat16
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A tensor from plain `malloc`, which fills the holes that PyTorch's tensors leave in the heap.
+
+    PyTorch asks for aligned memory, for which glibc cannot reuse a freed block of the same size.
+    """
+    return torch.from_numpy(np.empty(shape, dtype=f"i{dtype.itemsize}")).view(dtype)
+
+
+def _word(field: Any) -> int:
+    if isinstance(field, int):
+        return field
+    if isinstance(field, array):
+        return field.buffer_info()[0]
+    return 0 if field is None else field.data_ptr()
