@@ -102,8 +102,10 @@ class Scheduler:
         for segment in sequence.response.segments:
             start = len(self.cache.slots.get(segment, ()))
             missing = len(segment.ids) - start
+            if not missing:
+                continue
             count = min(missing, self._max_rows - batch.rows)
-            if not self._make_room(count, sequence):
+            if count > self.cache.free and not self._make_room(count, sequence):
                 return False
             self.cache.grow(segment, count)
             if count:

@@ -51,22 +51,25 @@ class AttentionMetadata(NamedTuple):
 
     @classmethod
     def of(cls, slices: Sequence[SegmentSlice], keys: Keys) -> Self:
-        written, runs, slots = array("q"), array("q"), array("q")
-        bounds = array("q", [0])
-        starts: dict[Segment, int] = {}
-        for segment, start, stop in slices:
-            row_runs = array("q")
+        seen: dict[Segment, int] = {}
+        slots = array("q")
+        for segment, _, _ in slices:
             for each in (*segment.ancestors, segment):
-                if each not in starts:
-                    starts[each] = len(slots)
+                if each not in seen:
+                    seen[each] = len(slots)
                     slots += keys[each]
-                row_runs.extend((starts[each], len(each.ids)))
-            written += keys[segment][start:stop]
-            for length in range(start + 1, stop + 1):
-                row_runs[-1] = length
-                runs += row_runs
+        inherited: dict[tuple[Segment, ...], list[int]] = {}  # Siblings have the same ancestors.
+        written, bounds, runs = [], [0], []
+        for segment, start, stop in slices:
+            ancestors, first = segment.ancestors, seen[segment]
+            if ancestors not in inherited:
+                inherited[ancestors] = [field for each in ancestors for field in (seen[each], len(each.ids))]
+            for offset in range(start, stop):
+                written.append(slots[first + offset])
+                runs += inherited[ancestors]
+                runs += first, offset + 1
                 bounds.append(len(runs) // 2)
-        return cls(written, bounds, runs, slots)
+        return cls(array("q", written), array("q", bounds), array("q", runs), slots)
 
 
 def as_tensor(values: "array[int]") -> Tensor:

@@ -99,7 +99,7 @@ void attend_backward(const float *query, const float *key, const float *value, c
                     Lanes weights[SPAN] ALIGNED, grad_scores[SPAN] ALIGNED;
                     const float *keys[SPAN], *values[SPAN];
                     const i64 seen = locate(slots + tiles[t].start, G * D, done, longest, at);
-                    for (i64 j = 0; j < SPAN; j++) keys[j] = key + g * D + at[j], values[j] = value + g * D + at[j];
+                    for (i64 j = 0; j < padded(seen); j++) keys[j] = key + g * D + at[j], values[j] = value + g * D + at[j];
                     dots(queries, D, keys, seen, weights);
                     dots(grads, D, values, seen, grad_scores);
                     mask_scores(weights, done, seen, &limits);
@@ -107,7 +107,7 @@ void attend_backward(const float *query, const float *key, const float *value, c
                         const vec weight = weights[j].part[w] = exponential(weights[j].part[w] - sum.part[w]);
                         grad_scores[j].part[w] = weight * (grad_scores[j].part[w] - delta.part[w]) * (float)scale;
                     }
-                    for (i64 j = seen; j < MIN(SPAN, seen + SPREAD_KEYS - 1); j++) weights[j] = grad_scores[j] = (Lanes){0};
+                    for (i64 j = seen; j % SPREAD_KEYS; j++) weights[j] = grad_scores[j] = (Lanes){0}, at[j] = at[0];
                     add_weighted_rows(grad_scores, D, keys, seen, mixed);
                     spread(grad_scores, query, heads, real, D, at, seen, grad_key + (split * T * G + g) * D);
                     spread(weights, grad_out, heads, real, D, at, seen, grad_value + (split * T * G + g) * D);

@@ -147,7 +147,8 @@ void attend(const Heads *query, const Heads *key, const Heads *value, const Numb
                 const Metadata own = {NULL, metadata->bounds + r, metadata->runs, metadata->slots};
 #define ATTEND_TILE(width) attend_tile(width, queries, offset(pool[0], g * D), offset(pool[1], g * D), own, \
                                        MIN(TILE, M - r), G, S, scale, out + (r * G + g) * S * D)
-                if (D == 64) ATTEND_TILE(64);
+                if (D == 8) ATTEND_TILE(8);
+                else if (D == 64) ATTEND_TILE(64);
                 else if (D == 128) ATTEND_TILE(128);
                 else ATTEND_TILE(D);
             }

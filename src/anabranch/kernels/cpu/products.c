@@ -35,7 +35,7 @@ INLINE vec pair_neighbours(vec low, vec high) {
 i64 multiplies_bf16(void) { return BF16_INPUTS == PAIRED; }
 
 INLINE i64 words_in(i64 inputs, Form form) { return form == PAIRED ? ceil_div(inputs, 2) : inputs; }
-INLINE i64 padded_words_in(i64 inputs, Form form) { return ceil_div(words_in(inputs, form), LANES) * LANES; }
+INLINE i64 padded_words_in(i64 inputs, Form form) { return padded(words_in(inputs, form)); }
 
 INLINE Lines from_entry(Lines lines, i64 line, i64 k) {
     return (Lines){offset(lines.numbers, line * lines.across + k * lines.along), lines.across, lines.along};

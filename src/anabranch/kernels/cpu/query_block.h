@@ -11,10 +11,11 @@ enum { WIDE = LANES == 16 ? 2 : 3, QUERY_BLOCK = WIDE * LANES, DEEP = LANES / 2,
 typedef struct { vec part[WIDE]; } Lanes;
 #define LANE(lanes, q) (((float *)&(lanes))[q])
 
-// The offsets of up to SPAN keys from `done`, with the last one repeated to fill the rest. Returns how many are real.
+// The offsets of up to SPAN keys from `done`, with the last one repeated to fill a vector. Returns how many are real.
 INLINE i64 locate(const i64 *slots, i64 stride, i64 done, i64 longest, i64 at[SPAN]) {
-    for (i64 j = 0; j < SPAN; j++) at[j] = slots[MIN(done + j, longest - 1)] * stride;
-    return MIN(SPAN, longest - done);
+    const i64 count = MIN(SPAN, longest - done);
+    for (i64 j = 0; j < padded(count); j++) at[j] = slots[done + MIN(j, count - 1)] * stride;
+    return count;
 }
 
 // Slots are scattered, so the processor cannot guess the next ones.
@@ -27,7 +28,7 @@ INLINE void prefetch_slots(Numbers states, const i64 *slots, i64 stride, i64 fir
 
 // Point to the `count` rows at the offsets `at`, with the last one repeated. Rows in bf16 are widened into `spare`.
 INLINE void find_rows(Numbers states, const i64 at[SPAN], i64 count, i64 D, float *spare, const float *rows[SPAN]) {
-    for (i64 j = 0; j < SPAN; j++) rows[j] = states.is_bf16 ? spare + MIN(j, count - 1) * D : address(states, at[j]);
+    for (i64 j = 0; j < padded(count); j++) rows[j] = states.is_bf16 ? spare + MIN(j, count - 1) * D : address(states, at[j]);
     for (i64 j = 0; j < count && states.is_bf16; j++)
         for (i64 d = 0; d < D; d += LANES) store(spare + j * D + d, load_number(states, at[j] + d, D - d), D - d);
 }

@@ -35,6 +35,7 @@ typedef uint16_t bf16vec __attribute__((vector_size(2 * LANES), aligned(2), may_
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+INLINE i64 padded(i64 count) { return (count + LANES - 1) & -LANES; }
 
 // Lane i of a shuffle is entry `source(i, x)` of the two vectors laid end to end.
 #ifdef __clang__
