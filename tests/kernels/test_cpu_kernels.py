@@ -7,8 +7,8 @@ import platform
 import shutil
 import sys
 import weakref
-from functools import cache
-from unittest.mock import Mock, patch
+from functools import cache, partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -43,8 +43,7 @@ def test_the_kernels_pass_their_checks_and_so_do_not_fall_back():
 
 @cache
 def library_without(flag):
-    with patch.object(build, "_compiler", lambda compiler=build._compiler: [*compiler(), flag]):
-        return build.load()
+    return build.kernels(flag).load()
 
 
 @pytest.fixture(params=["all", "-mno-avx512bf16", "-mno-avx512f"])
@@ -214,8 +213,8 @@ def test_without_a_compiler_sampling_warns_and_goes_on(compiler, rebuilding, mon
 
 
 def test_a_damaged_library_is_built_again(rebuilding, tmp_path, monkeypatch):
-    monkeypatch.setattr(build, "_compiler", lambda compiler=build._compiler: [*compiler(), "-O0"])  # It is quicker.
-    path = tmp_path / "anabranch" / build.name()
+    monkeypatch.setattr(build, "kernels", partial(build.kernels, "-O0"))  # It is quicker.
+    path = tmp_path / "anabranch" / build.kernels().name()
     path.parent.mkdir()
     path.write_text("cut short")
     assert ops.available() and path.stat().st_size > 1000

@@ -47,14 +47,17 @@ def precision_name(dtype: torch.dtype) -> str:
     return names.get(dtype, str(dtype))
 
 
+def user_tunes_malloc() -> bool:
+    return "MALLOC_MMAP_THRESHOLD_" in os.environ or "MALLOC_TRIM_THRESHOLD_" in os.environ
+
+
 @cache
 def keep_freed_memory() -> None:
     """Make glibc reuse the memory of freed tensors, unless the user has set its `MALLOC_` variables.
 
     By default it returns each large block to the system, and the next tensor then faults on every page.
     """
-    set_by_user = "MALLOC_MMAP_THRESHOLD_" in os.environ or "MALLOC_TRIM_THRESHOLD_" in os.environ
-    if platform.libc_ver()[0] == "glibc" and not set_by_user:
+    if platform.libc_ver()[0] == "glibc" and not user_tunes_malloc():
         libc = ctypes.CDLL(None)
         if not libc.mallopt(_M_MMAP_THRESHOLD, 2**27):
             libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # Older versions allow no more.

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from anabranch.core.grammar import ALLOW_ALL, Grammar
-from anabranch.kernels.cpu import native
 from anabranch.kernels.products import accumulator, is_mixed, product
 
 _CHUNK_LOGITS = 2**26
@@ -128,4 +127,4 @@ def _as_factor(weight: Tensor, hidden: Tensor) -> Tensor:
 
 def _buffer(hidden: Tensor, weight: Tensor) -> Tensor:
     shape = min(len(hidden), _chunk_rows(len(weight))), len(weight)
-    return native.empty(*shape) if is_mixed(hidden.device, hidden.dtype) else hidden.new_empty(shape)
+    return hidden.new_empty(shape, dtype=torch.float32 if is_mixed(hidden.device, hidden.dtype) else hidden.dtype)

@@ -17,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from anabranch.core.graph import SegmentSlice
 from anabranch.distributed.devices import keep_freed_memory, return_freed_memory
 from anabranch.kernels.attention import Attend, Heads, TiledAttention
+from anabranch.kernels.cpu import arena, decoder, ops, training_layers
 from anabranch.kernels.cpu import attention as cpu_attention
-from anabranch.kernels.cpu import decoder, ops, training_layers
 from anabranch.kernels.cuda import flex
 from anabranch.kernels.kv_pool import as_tensor
 from anabranch.kernels.layers import Override
@@ -77,6 +77,8 @@ class Network(nn.Module):
         self.precision = precision
         if self.device.type == "cpu":
             keep_freed_memory()
+            if training_layers.suits(transformer):
+                arena.install()
         training_layers.install(transformer)
         config = transformer.config
         queries = config.num_attention_heads
@@ -152,6 +154,7 @@ class Network(nn.Module):
                 if not (only_frozen and weight.requires_grad) and ops.fits_bf16(weight):
                     weight.data = weight.data.bfloat16()
         return_freed_memory()
+        arena.release()
 
     def widened(self) -> Self:
         """A copy in which the weights that were narrowed are as wide as the embeddings again."""

@@ -14,7 +14,7 @@ from anabranch.kernels.attention import Attend, TiledAttention
 from anabranch.model.head import Targets
 from anabranch.model.network import Batch, Network
 
-_MIN_SAVED_TOKENS = 256  # An extra pass costs about as much as half this many tokens.
+_MIN_SAVED_TOKENS = 256  # The extra passes cost about as much as this many tokens.
 
 
 def worth_sharing(examples: Sequence[Example], micro_batches: int) -> list[int]:
@@ -25,19 +25,20 @@ def worth_sharing(examples: Sequence[Example], micro_batches: int) -> list[int]:
 
 
 class SharedPrefix:
-    """Micro-batches attend to detached copies of its keys and values, and `backward` passes their gradients on."""
+    """Micro-batches attend to detached copies of its keys and values, and `backward` passes their gradients on.
+
+    That computes the prefix a second time, so that its activations need not be kept beside those of each micro-batch.
+    """
 
     def __init__(self, network: Network, ids: list[int]) -> None:
+        self._network = network
+        self._ids = ids
         self._length = len(ids)
-        self._states: dict[int, Tensor] = {}  # Each layer's keys and values, [2, tokens, heads, head width].
-        segment = Segment(ids)
-        slices = [SegmentSlice(segment, 0, len(ids))]
-        attention = TiledAttention(slices, {segment: array("q", range(len(ids)))}, network.device)
-        network.hidden(replace(Batch.of(slices, attention, network.device), wrap=self._record), None)
-        self._copies = {  # They are in fp32, since many micro-batches add to their gradients.
-            layer: states.detach().float().requires_grad_(states.requires_grad)
-            for layer, states in self._states.items()
-        }
+        trains = torch.is_grad_enabled()
+        with torch.no_grad():
+            states = self._compute()
+        # They are in fp32, since many micro-batches add to their gradients.
+        self._copies = {layer: each.float().requires_grad_(trains) for layer, each in states.items()}
 
     def remove_from(self, batch: Batch, targets: Targets) -> tuple[Batch, Targets]:
         """Cut the prefix off the front of a packed batch, whose other tokens then attend to the copies."""
@@ -48,15 +49,26 @@ class SharedPrefix:
     def backward(self) -> None:
         gradients = {layer: copy.grad for layer, copy in self._copies.items() if copy.grad is not None}
         if gradients:
-            states = [self._states[layer] for layer in gradients]
-            torch.autograd.backward(states, [each.to(self._states[layer].dtype) for layer, each in gradients.items()])
+            states = self._compute()
+            trained = [layer for layer in gradients if states[layer].requires_grad]
+            torch.autograd.backward([states[i] for i in trained], [gradients[i].to(states[i].dtype) for i in trained])
 
-    def _record(self, attend: Attend) -> Attend:
-        def recording(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-            self._states.setdefault(layer, torch.stack([key, value]))  # Checkpointing comes here a second time.
-            return attend(layer, query, key, value, scale)
+    def _compute(self) -> dict[int, Tensor]:
+        """Each layer's keys and values, [2, tokens, heads, head width]."""
+        states: dict[int, Tensor] = {}
 
-        return recording
+        def record(attend: Attend) -> Attend:
+            def recording(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+                states.setdefault(layer, torch.stack([key, value]))  # Checkpointing comes here a second time.
+                return attend(layer, query, key, value, scale)
+
+            return recording
+
+        segment, device = Segment(self._ids), self._network.device
+        slices = [SegmentSlice(segment, 0, self._length)]
+        attention = TiledAttention(slices, {segment: array("q", range(self._length))}, device)
+        self._network.hidden(replace(Batch.of(slices, attention, device), wrap=record), None)
+        return states
 
     def _prepend(self, attend: Attend) -> Attend:
         def prepending(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:

@@ -54,8 +54,7 @@ class CpuAttention:
         assert rows == self._rows and key.shape == value.shape == (rows, groups, width)
         tiles = self._tiles(heads // groups)
         layout = tiles, self._slots, len(tiles) // 4, groups, heads // groups, width, float(scale or width**-0.5)
-        states = [each.float().contiguous() for each in (query, key, value)]
-        return _CpuAttentionFunction.apply(*states, layout).to(query.dtype)
+        return _CpuAttentionFunction.apply(query, key, value, layout).to(query.dtype)
 
     def _tiles(self, group_size: int) -> "array[int]":
         """An array of `attention.c`'s `Tile`, which is four numbers."""
@@ -72,8 +71,9 @@ class CpuAttention:
 class _CpuAttentionFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: Any) -> Tensor:
+        query, key, value = (each.float().contiguous() for each in (query, key, value))
         output = native.empty(*query.shape)
-        logsumexp = query.new_empty(query.shape[:2])
+        logsumexp = native.empty(*query.shape[:2])
         ctx.save_for_backward(query, key, value, output, logsumexp)
         ctx.layout = layout
         native.call("attend_forward", query, key, value, output, logsumexp, *layout)

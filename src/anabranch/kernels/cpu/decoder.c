@@ -28,7 +28,7 @@ void decode(const Decoder *decoder, double epsilon, double scale, float *x, cons
 #define LINEAR(weights, y, add) \
     linear(&(Lines){{narrow, 0}, weights->K, 1}, weights, y, weights->N, M, add, decoder->in_bf16, threads)
     for (const Layer *l = decoder->layers; l < decoder->layers + decoder->count; l++, pools += 2) {
-        rms_norm(x, l->first_norm, narrow, M, W, epsilon, threads);
+        rms_norm(x, l->first_norm, narrow, NULL, M, W, epsilon, threads);
         LINEAR(l->qkv, wide, 0);
 #pragma omp parallel for num_threads(threads) if (M > 16)
         for (i64 r = 0; r < M; r++)
@@ -40,7 +40,7 @@ void decode(const Decoder *decoder, double epsilon, double scale, float *x, cons
         const Heads query = {wide, row, D}, key = {wide + H * D, row, D}, value = {wide + (H + G) * D, row, D};
         attend(&query, &key, &value, pools, metadata, narrow, M, G, H / G, D, scale, threads);
         LINEAR(l->output, x, 1);
-        rms_norm(x, l->second_norm, narrow, M, W, epsilon, threads);
+        rms_norm(x, l->second_norm, narrow, NULL, M, W, epsilon, threads);
         LINEAR(l->gate_up, wide, 0);
         swiglu(wide, wide + l->down->K, l->gate_up->N, narrow, M, l->down->K, threads);
         LINEAR(l->down, x, 1);

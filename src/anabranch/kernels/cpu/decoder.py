@@ -79,8 +79,9 @@ class FusedDecoder(nn.Module):
         self._layer_structs = native.struct(*self._fields)
         shape = len(self._layers), len(self._final_norm), heads.queries, heads.groups, heads.width
         self._struct = native.struct(self._layer_structs, *shape, heads.dtype == torch.bfloat16)
-        self._most_inputs = max(each.in_features for each in self._products)
-        self._most_outputs = max(each.out_features for each in self._products)
+        linears: list[Any] = list(self._products)
+        self._most_inputs = max(each.in_features for each in linears)
+        self._most_outputs = max(each.out_features for each in linears)
 
     def forward(self, input_ids: Tensor, position_ids: Tensor, attend: CpuPagedAttention, **_: Any) -> Any:
         rows = attend.rows
@@ -90,7 +91,7 @@ class FusedDecoder(nn.Module):
         scratch = native.empty(rows, self._most_inputs), native.empty(rows, self._most_outputs)
         inputs = states, *self._angles(position_ids[0]), pools, attend.struct
         native.call("decode", self._struct, self._epsilon, self._scale, *inputs, *scratch, rows)
-        native.call("rms_norm", states, self._final_norm, states, rows, len(self._final_norm), self._epsilon)
+        native.call("rms_norm", states, self._final_norm, states, None, rows, len(self._final_norm), self._epsilon)
         return SimpleNamespace(last_hidden_state=states)
 
     def _angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:

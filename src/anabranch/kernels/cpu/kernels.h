@@ -17,8 +17,8 @@ typedef struct { i64 start, length; } Run;
 typedef struct { const i64 *written, *bounds; const Run *runs; const i64 *slots; } Metadata;
 
 void linear(const Lines *x, const Weights *weights, float *y, i64 y_row, i64 M, i64 add, i64 in_bf16, i64 threads);
-void normalise(const float *x, const float *weight, float *y, i64 K, float epsilon);
-void rms_norm(const float *x, const float *weight, float *y, i64 M, i64 K, double epsilon, i64 threads);
+float normalise(const float *x, const float *weight, float *y, i64 K, float epsilon);
+void rms_norm(const float *x, const float *weight, float *y, float *scales, i64 M, i64 K, double epsilon, i64 threads);
 void swiglu(const float *gate, const float *up, i64 row, float *y, i64 M, i64 K, i64 threads);
 void attend(const Heads *query, const Heads *key, const Heads *value, const Numbers pool[2], const Metadata *metadata,
             float *out, i64 M, i64 G, i64 S, i64 D, double scale, i64 threads);

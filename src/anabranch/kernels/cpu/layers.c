@@ -6,40 +6,44 @@
 
 enum { WORTH_THREADS = 1 << 15 };
 
-INLINE float inverse_rms(const float *x, i64 K, float epsilon) {
+// Returns the factor that gave x a mean square of 1.
+float normalise(const float *x, const float *weight, float *y, i64 K, float epsilon) {
     vec squares = splat(0);
     for (i64 k = 0; k < K; k += LANES) squares += load(x + k, K - k) * load(x + k, K - k);
-    return 1 / sqrtf(sum_of(squares) / K + epsilon);
-}
-
-void normalise(const float *x, const float *weight, float *y, i64 K, float epsilon) {
-    const float scale = inverse_rms(x, K, epsilon);
+    const float scale = 1 / sqrtf(sum_of(squares) / K + epsilon);
     for (i64 k = 0; k < K; k += LANES) store(y + k, load(x + k, K - k) * scale * load(weight + k, K - k), K - k);
+    return scale;
 }
 
-void rms_norm(const float *x, const float *weight, float *y, i64 M, i64 K, double epsilon, i64 threads) {
+// `scales` gets each row's factor, and may be missing.
+void rms_norm(const float *x, const float *weight, float *y, float *scales, i64 M, i64 K, double epsilon, i64 threads) {
 #pragma omp parallel for num_threads(threads) if (M * K > WORTH_THREADS)
-    for (i64 r = 0; r < M; r++) normalise(x + r * K, weight, y + r * K, K, epsilon);
+    for (i64 r = 0; r < M; r++) {
+        const float scale = normalise(x + r * K, weight, y + r * K, K, epsilon);
+        if (scales) scales[r] = scale;
+    }
 }
 
-// Each of `parts` equal shares of the rows adds to its own zeroed row of `grad_weight`, so the order of sums is fixed.
-void rms_norm_backward(const float *x, const float *weight, const float *grad_y, float *grad_x, float *grad_weight,
-                       i64 parts, i64 M, i64 K, double epsilon, i64 threads) {
+// It works from y, which the next layer keeps anyway, and so needs 1 / weight. Each of `parts` equal shares of the
+// rows adds to its own zeroed row of `grad_weight`, so that the order of the sums is fixed.
+void rms_norm_backward(const float *y, const float *scales, const float *weight, const float *inverse_weight,
+                       const float *grad_y, float *grad_x, float *grad_weight, i64 parts, i64 M, i64 K, i64 threads) {
 #pragma omp parallel for num_threads(threads)
     for (i64 part = 0; part < parts; part++)
         for (i64 r = M * part / parts; r < M * (part + 1) / parts; r++) {
-            const float scale = inverse_rms(x + r * K, K, epsilon);
             vec along = splat(0);
             for (i64 k = 0; k < K; k += LANES) {
-                const vec grad = load(grad_y + r * K + k, K - k) * load(x + r * K + k, K - k) * scale;
-                store(grad_weight + part * K + k, load(grad_weight + part * K + k, K - k) + grad, K - k);
-                along += grad * load(weight + k, K - k);
+                const vec both = load(grad_y + r * K + k, K - k) * load(y + r * K + k, K - k);
+                float *sums = grad_weight + part * K + k;
+                store(sums, load(sums, K - k) + both * load(inverse_weight + k, K - k), K - k);
+                along += both;
             }
             // Normalising ignores a change of length, so the gradient loses its component along x.
-            const float projection = sum_of(along) / K * scale;
+            const float projection = sum_of(along) / K;
             for (i64 k = 0; k < K; k += LANES) {
                 const vec grad = load(grad_y + r * K + k, K - k) * load(weight + k, K - k);
-                store(grad_x + r * K + k, (grad - load(x + r * K + k, K - k) * projection) * scale, K - k);
+                const vec normal = load(y + r * K + k, K - k) * load(inverse_weight + k, K - k);
+                store(grad_x + r * K + k, (grad - normal * projection) * scales[r], K - k);
             }
         }
 }

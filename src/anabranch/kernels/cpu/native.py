@@ -5,7 +5,6 @@ from array import array
 from functools import cache
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +19,7 @@ Field: TypeAlias = "Tensor | array[int] | int | None"
 
 @cache
 def library() -> ctypes.CDLL:
-    return build.load()
+    return build.kernels().load()
 
 
 def call(name: str, *arguments: "Field | float") -> int:
@@ -42,12 +41,9 @@ def numbers(tensor: Tensor) -> tuple[Tensor, bool]:
     return tensor, tensor.dtype == torch.bfloat16
 
 
-def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """A tensor from plain `malloc`, which fills the holes that PyTorch's tensors leave in the heap.
-
-    PyTorch asks for aligned memory, for which glibc cannot reuse a freed block of the same size.
-    """
-    return torch.from_numpy(np.empty(shape, dtype=f"i{dtype.itemsize}")).view(dtype)
+def empty(*shape: int) -> Tensor:
+    """Room for a kernel's results, whatever PyTorch's default dtype and device are."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
 
 
 def _word(field: Any) -> int:

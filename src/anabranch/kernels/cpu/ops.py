@@ -12,7 +12,6 @@ from anabranch.kernels import check
 from anabranch.kernels.cpu import native
 
 _SCRATCH = 2**21  # Floats, for the weights that `product` packs at a time.
-_HUGE_PAGE = 2**21
 
 
 @cache
@@ -79,7 +78,7 @@ class PanelLinear(nn.Module):
         if any(layer.bias is not None for layer in sources):
             self._bias = torch.cat([_bias(layer) for layer in sources])
         layout = self.in_features, self.out_features, self._in_bf16 or fits_bf16(weight)
-        self.panels = _buffer(native.call("packed_bytes", *layout))
+        self.panels = native.empty(native.call("packed_bytes", *layout) // 4)
         self.struct = native.struct(self.panels, self._bias, *layout)
         weight = _with_a_unit_stride(weight)
         native.call("pack_weights", _lines(weight), self.struct)
@@ -103,10 +102,6 @@ def _lines(matrix: Tensor) -> "array[int]":
     return native.struct(*native.numbers(matrix), *matrix.stride())
 
 
-def _buffer(size: int) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8)
-
-
 @lru_cache(maxsize=8)
 def _scratch(thread: int) -> Tensor:
-    return _buffer(4 * _SCRATCH)
+    return native.empty(_SCRATCH)

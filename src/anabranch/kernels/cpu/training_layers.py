@@ -17,6 +17,7 @@ from anabranch.kernels.cpu import native
 
 _MIN_HIDDEN_SIZE = 256  # In a narrower model, the Python overhead of these functions outweighs what they save.
 _NORM_PARTS = 16
+_SMALLEST_DIVISOR = 1e-12
 
 
 def suits(transformer: Any) -> bool:
@@ -56,6 +57,8 @@ def _linear(module: nn.Linear, states: Tensor) -> Tensor:
 
 
 def _rms_norm(module: Any, states: Tensor) -> Tensor:
+    if module.weight.abs().min() < _SMALLEST_DIVISOR:
+        return type(module).forward(module, states)
     return _RmsNormFunction.apply(states.contiguous(), module.weight.float(), float(module.variance_epsilon))
 
 
@@ -73,10 +76,6 @@ def _weight_gradient(weight: Tensor, grad_output: Tensor, states: Tensor, precis
     return gradient if total is None else None
 
 
-def _to_keep(states: Tensor, precision: torch.dtype) -> Tensor:
-    return states if states.dtype == precision else native.empty(*states.shape, dtype=precision).copy_(states)
-
-
 class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor) -> Tensor:
@@ -92,21 +91,22 @@ class _LinearFunction(torch.autograd.Function):
 
 
 class _RmsNormFunction(torch.autograd.Function):
+    """It keeps its output, which the next layer keeps too, in place of its input. That takes a division by `weight`."""
+
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         assert weight.shape == states.shape[1:]
-        ctx.save_for_backward(states, weight)
-        ctx.epsilon = epsilon
-        output = native.empty(*states.shape)
-        native.call("rms_norm", states, weight, output, *states.shape, epsilon)
+        output, scales = native.empty(*states.shape), native.empty(len(states))
+        native.call("rms_norm", states, weight, output, scales, *states.shape, epsilon)
+        ctx.save_for_backward(output, scales, weight)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        states, weight = ctx.saved_tensors
-        grad_states, grad_weight = native.empty(*states.shape), torch.zeros(_NORM_PARTS, len(weight))
-        tensors = states, weight, grad_output.contiguous(), grad_states, grad_weight
-        native.call("rms_norm_backward", *tensors, _NORM_PARTS, *states.shape, ctx.epsilon)
+        output, scales, weight = ctx.saved_tensors
+        grad_states, grad_weight = native.empty(*output.shape), torch.zeros(_NORM_PARTS, len(weight))
+        tensors = output, scales, weight, 1 / weight, grad_output.contiguous(), grad_states, grad_weight
+        native.call("rms_norm_backward", *tensors, _NORM_PARTS, *output.shape)
         return grad_states, grad_weight.sum(0), None
 
 
@@ -118,7 +118,7 @@ class _SwigluFunction(torch.autograd.Function):
         assert gate.shape == up.shape
         ctx.precision = _precision()
         if any(ctx.needs_input_grad):
-            ctx.save_for_backward(_to_keep(gate, ctx.precision), _to_keep(up, ctx.precision), weight)
+            ctx.save_for_backward(gate.to(ctx.precision), up.to(ctx.precision), weight)
         inner = native.empty(*gate.shape)
         native.call("swiglu", gate, up, gate.shape[1], inner, *gate.shape)
         return products.product(inner, weight.T, ctx.precision)
