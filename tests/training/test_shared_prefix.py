@@ -12,7 +12,7 @@ from anabranch.training.settings import LearnerSettings
 @pytest.mark.parametrize("problems", [1, 3])
 @pytest.mark.parametrize("checkpoint", [False, True])
 @pytest.mark.parametrize("variant", ["fp32", "bf16", "lora"])
-def test_a_shared_start_is_computed_once_and_changes_no_score_or_gradient(variant, checkpoint, problems, monkeypatch):
+def test_a_shared_start_saves_rows_and_changes_no_score_or_gradient(variant, checkpoint, problems, monkeypatch):
     model = tiny.model("qwen3", precision=torch.bfloat16 if variant == "bf16" else torch.float32)
     traces = tiny.sample(model, tiny.requests(model, problems, 2, fork="always", max_tokens=40))
     if variant == "lora":
@@ -31,6 +31,8 @@ def test_a_shared_start_is_computed_once_and_changes_no_score_or_gradient(varian
 
     rows_apart, expected = outcome(10**6)
     rows_shared, found = outcome(1)
-    assert rows_apart - rows_shared >= len("1+2+3+4+5+6 ") * (len(examples) - 1)
+    shared = len(shared_prefix.worth_sharing(examples, len(examples)))
+    assert shared >= len("1+2+3+4+5+6 ")
+    assert rows_apart - rows_shared == shared * (len(examples) - 2)  # The backward pass computes it again.
     for one, other in zip(found, expected, strict=True):
         assert tiny.relative_error(one, other) < (0.05 if variant == "bf16" else 1e-5)

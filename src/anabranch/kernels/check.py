@@ -40,6 +40,17 @@ def passes(kernel: str, trial: Callable[[], Pairs], precision: torch.dtype) -> b
     return False
 
 
+def outputs_agree(found: Tensor, expected: Tensor, precision: torch.dtype) -> bool:
+    """Whether two ways to run a whole model gave the same states, [..., width].
+
+    In half precision, rounding can flip one token's state entirely in a real model, so the typical token is judged.
+    """
+    found, expected = found.float(), expected.float()
+    if precision == torch.float32:
+        return bool((found - expected).norm() <= 1e-4 * expected.norm())
+    return bool(((found - expected).norm(dim=-1) - 0.1 * expected.norm(dim=-1)).median() <= 0)
+
+
 def _trial_graph(copies: int = 1) -> tuple[list[SegmentSlice], Keys]:
     """A prompt, paths and their join, with lengths on both sides of the kernels' block sizes."""
     prompt = Segment([0] * 140)

@@ -8,6 +8,7 @@ import torch
 from anabranch.core.graph import Segment, SegmentSlice
 from anabranch.errors import AnabranchError
 from anabranch.kernels.attention import IMPLEMENTATION, TiledAttention
+from anabranch.kernels.check import outputs_agree
 from anabranch.model.network import Batch, Network
 
 _UNLIMITED = 2**31
@@ -61,8 +62,7 @@ def install_attention(network: Network) -> None:
         found = network.output(network.hidden(batch, None)[last].to(network.output.weight.dtype))
     except (AttributeError, RuntimeError, TypeError, ValueError) as error:
         _refuse(transformer.config, f"it does not run under graph attention ({error})")
-    tolerance = 1e-4 if network.precision == torch.float32 else 0.1
-    if not (found.float() - expected.float()).norm() <= tolerance * expected.float().norm():
+    if not outputs_agree(found, expected, network.precision):
         _refuse(transformer.config, "it is not a plain causal decoder: its logits change under graph attention")
 
 

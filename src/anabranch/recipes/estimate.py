@@ -55,8 +55,10 @@ class Estimator:
         self._sharded = self._ranks > 1 or recipe.sharding.offload
         device, precision = _target(recipe)
         self._on_cpu = device.type == "cpu"
-        self._cpu_kernels = self._on_cpu and precision == torch.float32
+        self._cpu_kernels = self._on_cpu and precision != torch.float16
         self._itemsize = precision.itemsize
+        self._cast_size = 0 if self._cpu_kernels or precision == torch.float32 else precision.itemsize
+        """The bytes that a weight or a logit takes again in the compute precision."""
         with torch.device("meta"):
             network = Network(AutoModelForCausalLM.from_config(config), precision)
         self._network = network
@@ -102,11 +104,16 @@ class Estimator:
         linears = [module for module in modules.values() if isinstance(module, nn.Linear)]
         mlp_width = max(layer.in_features for layer in linears)
         queries, keys = heads.queries * heads.width, heads.groups * heads.width
-        normalised = 2 * self._width + (queries + keys if "q_norm" in modules else 0)
-        attention = 2 * queries + 4 * keys  # Keys and values are gathered for each tile that sees them.
+        normalised = 2 * self._width + (queries + keys if "self_attn.q_norm" in modules else 0)
         if self._cpu_kernels:  # Our CPU layers keep the least that they can, except where an adapter is in the way.
-            mlp = (4 if self._adapted else 2) * mlp_width
-            return self._itemsize * (attention + normalised + 2 * self._width + queries + mlp)
+            kept = _FP32 * (2 * queries + 2 * keys + normalised)
+            if not self._adapted:
+                return kept + self._itemsize * 2 * mlp_width
+            if self._itemsize == _FP32:
+                return kept + _FP32 * 4 * mlp_width
+            adapter_inputs = sum(layer.in_features for layer in linears if layer in self._adapted)
+            return kept + _FP32 * 3 * mlp_width + self._itemsize * adapter_inputs
+        attention = 2 * queries + 4 * keys  # Keys and values are gathered for each tile that sees them.
         # Under autocast each linear layer casts its input for itself, and keeps that if it or its adapter trains.
         casts = sum(layer.in_features for layer in linears if not self._adapted or layer in self._adapted)
         return self._itemsize * (attention + casts + 3 * mlp_width) + _FP32 * normalised * (1 if self._adapted else 2)
@@ -127,7 +134,7 @@ class Estimator:
     def _logit_bytes(self, tokens: int) -> float:
         vocabulary = len(self._network.output.weight)
         rows = min(tokens, head.chunks(1, vocabulary)[0].stop)
-        return rows * vocabulary * (_FP32 + (2 * self._itemsize if self._itemsize < _FP32 else 0))
+        return rows * vocabulary * (_FP32 + 2 * self._cast_size)
 
     def _weights(self) -> float:
         frozen = self._itemsize * self._parameters if self._adapted else 0
@@ -136,12 +143,11 @@ class Estimator:
     def _pass_overhead(self, tokens: int, stage: Stage) -> float:
         """What a pass holds besides the activations of its layers."""
         embedding = self._network.output.weight
-        cast_size = self._itemsize if self._itemsize < _FP32 else 0
         total = self._logit_bytes(tokens)
         if self._adapted:  # The embeddings are copied to put their trained rows in, and the copies have gradients.
             total += 3 * self._itemsize * embedding.numel()
         else:  # The head's gradient and the embedding's exist beside their sum.
-            total += (2 * _FP32 + cast_size) * embedding.numel()
+            total += (2 * _FP32 + self._cast_size) * embedding.numel()
         if self._sharded:  # The weights outside the layers are gathered, and so are three layers at a time.
             total += (self._itemsize if self._adapted else _FP32) * self._outside_layers
             total += 3 * self._itemsize * self._in_one_layer
@@ -149,7 +155,7 @@ class Estimator:
                 total += _FP32 * (self._outside_layers + 2 * self._in_one_layer)
         elif not self._adapted:  # Autocast keeps each weight's cast for the backward pass.
             in_all_layers = self._parameters - self._outside_layers
-            total += cast_size * (self._in_one_layer if stage.checkpoint_activations else in_all_layers)
+            total += self._cast_size * (self._in_one_layer if stage.checkpoint_activations else in_all_layers)
         return total
 
     def _sampling(self, longest: int) -> float:

@@ -1,4 +1,4 @@
-"""Computes the start that all prompts share, such as an instruction, once for all the micro-batches of an update."""
+"""Computes the start that all prompts share, such as an instruction, apart from the micro-batches of an update."""
 
 from array import array
 from collections.abc import Sequence

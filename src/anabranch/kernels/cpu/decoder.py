@@ -5,6 +5,7 @@ cold. With one row in a pass, they would take longer than the products do.
 """
 
 from array import array
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from anabranch.core.graph import Segment, SegmentSlice
-from anabranch.kernels import layers
+from anabranch.kernels import check, layers
 from anabranch.kernels.cpu import native
 from anabranch.kernels.cpu.ops import PanelLinear
 from anabranch.kernels.cpu.paged_attention import CpuPagedAttention
@@ -21,7 +22,7 @@ from anabranch.kernels.kv_pool import KVPool
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 """The model types whose layers have Llama's form."""
-_TRIAL_POSITIONS = [0, 1, 7, 300]
+_TRIAL_POSITIONS = [0, 1, 2, 7, 300]
 
 
 def fused(backbone: Any, heads: Heads) -> nn.Module | None:
@@ -29,9 +30,7 @@ def fused(backbone: Any, heads: Heads) -> nn.Module | None:
     if backbone.config.model_type not in FAMILIES or not all(map(_is_plain, backbone.layers)):
         return None
     decoder = FusedDecoder(backbone, heads)
-    found, expected = _trial(decoder, heads), _trial(backbone, heads)
-    tolerance = 1e-4 if heads.dtype == torch.float32 else 0.1
-    return decoder if (found - expected).norm() <= tolerance * expected.norm() else None
+    return decoder if check.outputs_agree(_trial(decoder, heads), _trial(backbone, heads), heads.dtype) else None
 
 
 def _is_plain(layer: Any) -> bool:
@@ -53,7 +52,7 @@ def _trial(backbone: nn.Module, heads: Heads) -> Tensor:
     attend = CpuPagedAttention([SegmentSlice(segment, 0, rows)], slots, KVPool(rows, heads))
     ids, positions = torch.arange(rows)[None], torch.tensor([_TRIAL_POSITIONS])
     with torch.autocast("cpu", heads.dtype, enabled=heads.dtype != torch.float32):
-        return backbone(input_ids=ids, position_ids=positions, use_cache=False, attend=attend).last_hidden_state.float()
+        return backbone(input_ids=ids, position_ids=positions, use_cache=False, attend=attend).last_hidden_state
 
 
 class FusedDecoder(nn.Module):
@@ -61,6 +60,7 @@ class FusedDecoder(nn.Module):
         super().__init__()
         self.embed_tokens = backbone.embed_tokens
         self._rotary = backbone.rotary_emb
+        self._pool: KVPool | None = None
         self._cos = self._sin = torch.empty(0)
         self._final_norm = _weight(backbone.norm)
         self._epsilon = float(backbone.norm.variance_epsilon)
@@ -87,9 +87,11 @@ class FusedDecoder(nn.Module):
         rows = attend.rows
         states = self.embed_tokens(input_ids).float()
         assert states.shape == (1, rows, len(self._final_norm))
-        pools = native.struct(*(field for layer in self._layers for field in attend.pool_fields(layer)))
+        if self._pool is not attend.pool:
+            self._pool = attend.pool
+            self._pool_structs = native.struct(*chain.from_iterable(map(attend.pool_fields, self._layers)))
         scratch = native.empty(rows, self._most_inputs), native.empty(rows, self._most_outputs)
-        inputs = states, *self._angles(position_ids[0]), pools, attend.struct
+        inputs = states, *self._angles(position_ids[0]), self._pool_structs, attend.struct
         native.call("decode", self._struct, self._epsilon, self._scale, *inputs, *scratch, rows)
         native.call("rms_norm", states, self._final_norm, states, None, rows, len(self._final_norm), self._epsilon)
         return SimpleNamespace(last_hidden_state=states)

@@ -23,16 +23,16 @@ class CpuPagedAttention:
 
     def __init__(self, slices: Sequence[SegmentSlice], keys: Keys, pool: KVPool) -> None:
         self._metadata = AttentionMetadata.of(slices, keys)
-        self._pool = pool
+        self.pool = pool
         self.rows = len(self._metadata.written)
         self.struct = native.struct(*self._metadata)
 
     def pool_fields(self, layer: int) -> tuple[native.Field, ...]:
-        keys, values = self._pool[layer]
+        keys, values = self.pool[layer]
         return *native.numbers(keys), *native.numbers(values)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        heads, groups, width, *_ = self._pool.heads
+        heads, groups, width, *_ = self.pool.heads
         assert query.shape == (self.rows, heads, width) and key.shape == value.shape == (self.rows, groups, width)
         states = [each.float() if each.stride(2) == 1 else each.float().contiguous() for each in (query, key, value)]
         inputs = [native.struct(each, *each.stride()[:2]) for each in states]
