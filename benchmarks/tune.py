@@ -19,6 +19,8 @@ class Grid(NamedTuple):
     rates: tuple[float, ...]
     methods: dict[str, list[str]]
     """The stages that the rate applies to. The other arms take the rate of the arm that they are like."""
+    groups: tuple[dict[str, int], ...] = ({},)
+    """The ways to divide a step's responses among problems."""
 
 
 GRIDS = {
@@ -36,8 +38,9 @@ GRIDS = {
     ),
     "search": Grid(
         "lock@validation",
-        (3e-4, 6e-4, 1.2e-3),
+        (3e-4, 6e-4),
         {name: ["rl"] for name in ("sequential", "votes", "unplanned", "planned", "path-credit")},
+        ({"batch": 64, "samples": 2}, {"batch": 32, "samples": 4}),
     ),
 }
 
@@ -50,9 +53,14 @@ def main() -> None:
     arguments = parser.parse_args()
     grid = GRIDS[arguments.study]
     arms = [
-        {"name": f"{method}-{round(rate * 1e6)}e-6", "like": method, "set": {f"stage.{s}.lr": rate for s in stages}}
+        {
+            "name": "-".join([method, f"{round(rate * 1e6)}e-6", *map(str, group.values())]),
+            "like": method,
+            "set": {f"stage.{stage}.{key}": value for stage in stages for key, value in {"lr": rate, **group}.items()},
+        }
         for method, stages in grid.methods.items()
         for rate in grid.rates
+        for group in grid.groups
         if method in (arguments.methods or grid.methods)
     ]
     study = tomllib.loads(STUDIES.text(arguments.study))

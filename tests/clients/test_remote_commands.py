@@ -7,7 +7,7 @@ from remote_checks import branching_model, gap
 from stand_ins import Sglang, Vllm
 
 import tiny
-from anabranch import read_traces
+from anabranch import Trace, read_traces
 from anabranch.cli import live
 from anabranch.clients.remote_model import ServedModel
 from anabranch.clients.weight_check import PROBE_SAMPLES
@@ -30,6 +30,16 @@ def test_generate_needs_no_weights(cli, start, model, bare, tmp_path, caplog):
     assert trace.blocks and trace.remote.server == "vllm"
     assert gap(model, [trace]) < 1e-4
     assert "Nothing checks that the servers hold the weights" in caplog.text
+
+
+@pytest.mark.parametrize("strategy", ["vote", "confidence", "aggregate"])
+def test_a_strategy_runs_on_a_server(cli, start, model, bare, strategy):
+    flags = ["--remote", start(Vllm).url, "--fork", "never", "--min-tokens", 24, "--max-tokens", 24, "--json"]
+    code, out, _ = cli("generate", "--model", bare, "1+2", "--strategy", strategy, "--samples", 8, *flags)
+    trace = Trace.from_row(json.loads(out))
+    assert code == 0 and gap(model, [trace]) < 1e-4
+    assert len(trace.decision.candidates) == (24 if strategy == "aggregate" else 8)
+    assert any(each.total_tokens < 24 for each in trace.decision.candidates) == (strategy == "confidence")
 
 
 def test_an_evaluation_outlives_its_only_server(cli, start, bare, data, tmp_path):

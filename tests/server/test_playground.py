@@ -84,6 +84,21 @@ def test_paths_fill_in_side_by_side_and_join_and_fit_a_phone(page):
     assert min(box["width"] for box in boxes(page)) > 140
 
 
+def test_a_strategys_candidates_stand_side_by_side_with_the_winner_and_the_stopped_marked(page):
+    sampling = anabranch.Sampling(seed=1, fork="never", min_tokens=48)
+    (trace,) = anabranch.generate(serving.model(), "1+2", samples=8, strategy="confidence", sampling=sampling)
+    with serving.start(sampling=sampling) as server:
+        page.goto(server.url)
+        page.select_option("[name=strategy]", "confidence")
+        run(page, fork="never")
+        finished(page)
+    marks = [" · stopped" * each.stopped for each in trace.decision.candidates]
+    marks[trace.decision.winner] = " · winner"
+    assert " · stopped" in marks
+    assert page.locator(".candidate h2").all_text_contents() == [f"candidate {i}{m}" for i, m in enumerate(marks, 1)]
+    assert len(set(page.locator(".candidate").evaluate_all("all => all.map(e => e.getBoundingClientRect().top)"))) == 2
+
+
 def test_a_plans_items_head_their_paths(page):
     model = tiny.model(plan=True, num_hidden_layers=1)
     asked = (model.sampling.replace(fork="always", max_blocks=1, seed=seed) for seed in range(20))

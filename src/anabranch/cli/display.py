@@ -1,7 +1,8 @@
 """Tables of results, and traces with their paths side by side, on standard output."""
 
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 
 from rich import box
 from rich.console import Console, Group, RenderableType
@@ -9,16 +10,18 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
+from anabranch.core.decision import Decision
 from anabranch.core.markup import Block
 from anabranch.core.trace import Trace
 from anabranch.data.row import counted
 from anabranch.evaluation.scores import Score, with_average
 from anabranch.report import tables
 from anabranch.report.tables import Cell, TextTable, estimate, number, percent
-from anabranch.report.typeset import visible
+from anabranch.report.typeset import shortened, visible
 
 _NARROWEST_PATH = 24
 _WIDEST_PANEL = 120
+_SHOWN_OF_A_CANDIDATE = 240
 _TONES = {"good": "green", "bad": "red", "": ""}
 
 
@@ -71,6 +74,8 @@ def show_trace(trace: Trace) -> None:
         facts.append("cut short")
     console = _console()
     footer = " · ".join(filter(None, facts))
+    if trace.decision:
+        console.print(*_candidates(trace.decision, min(console.width, _WIDEST_PANEL)))
     console.print(response_panel(trace.problem, trace.parts, trace.cuts, footer, console.width))
 
 
@@ -89,6 +94,25 @@ def response_panel(
         elif part.strip():
             drawn.append(_text(part))
     return Panel(Group(*drawn), subtitle=footer, width=width)
+
+
+def _candidates(decision: Decision, width: int) -> Iterator[Table]:
+    """Each wave's candidates side by side, with only the end of each."""
+    across = max(1, width // _NARROWEST_PATH)
+    for _, members in groupby(enumerate(decision.candidates), lambda pair: pair[1].wave):
+        wave = list(members)
+        for first in range(0, len(wave), across):
+            table = Table(box=box.ROUNDED, width=width, border_style="cyan")
+            for index, each in wave[first : first + across]:
+                mark = (" (winner)", "green") if index == decision.winner else (" (stopped)" * each.stopped, "red")
+                answer = f": {shortened(each.extracted, _NARROWEST_PATH)}" if each.extracted else ""
+                table.add_column(Text.assemble(_text(f"candidate {index + 1}{answer}"), mark), ratio=1, overflow="fold")
+            table.add_row(*(_text(_ending(each.text.strip())) for _, each in wave[first : first + across]))
+            yield table
+
+
+def _ending(text: str) -> str:
+    return text if len(text) <= _SHOWN_OF_A_CANDIDATE else f"…{text[-_SHOWN_OF_A_CANDIDATE:]}"
 
 
 def _figures(score: Score) -> dict[str, str]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
+from anabranch.core.decision import StrategyName
 from anabranch.core.settings import EngineSettings, Prompt, Remote, Settings, read_template
 from anabranch.errors import AnabranchError
 
@@ -22,6 +23,11 @@ Source = Annotated[
 ]
 Out = Annotated[Path, typer.Option(metavar="FILE", help="The JSON Lines file to write.")]
 ModelName = Annotated[str, typer.Option("--model", metavar="M", help="A Hub id, a model's folder or a run's folder.")]
+Strategy = Annotated[
+    StrategyName | None,
+    typer.Option(metavar="NAME", help="Make one answer of the samples: vote, confidence or aggregate."),
+]
+Rounds = Annotated[int, typer.Option(min=1, metavar="N", help="How many times aggregate writes new answers.")]
 GraderName = Annotated[
     str | None,
     typer.Option("--grader", metavar="NAME|FILE.py:FUNCTION", help="math (the default), exact, or your own."),

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from anabranch.cli import flags
+from anabranch.core.decision import DEFAULT_ROUNDS
 from anabranch.core.settings import Sampling
 from anabranch.errors import AnabranchError
 
@@ -20,6 +21,8 @@ def generate(
     data: Annotated[str | None, typer.Option(metavar="SRC", help="Answer a data set instead.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the traces here, as JSON Lines.")] = None,
     samples: Annotated[int, typer.Option(min=1, metavar="N", help="Responses to each problem.")] = 1,
+    strategy: flags.Strategy = None,
+    rounds: flags.Rounds = DEFAULT_ROUNDS,
     grader: flags.GraderName = None,
     sampling: Sampling,
     asking: flags.Asking,
@@ -43,6 +46,8 @@ def generate(
         problem,
         data=source,
         samples=samples,
+        strategy=strategy,
+        rounds=rounds,
         grader=grader or "math",
         prompt=prompt,
         sampling=sampling,
@@ -76,6 +81,8 @@ def evaluate(
     vote_tokens: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Vote among the first samples that fit in N tokens.")
     ] = None,
+    strategy: flags.Strategy = None,
+    rounds: flags.Rounds = DEFAULT_ROUNDS,
     grader: flags.GraderName = None,
     reward: Annotated[str | None, typer.Option(metavar="NAME|FILE.py:FUNCTION", help="Also report a reward.")] = None,
     reward_timeout: Annotated[
@@ -100,6 +107,8 @@ def evaluate(
         *sources,
         protocol=protocol,
         samples=samples,
+        strategy=strategy,
+        rounds=rounds,
         k=k,
         vote_tokens=vote_tokens,
         limit=reading.limit,

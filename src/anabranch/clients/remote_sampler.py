@@ -1,6 +1,7 @@
 """Sampling on vLLM, SGLang or llama.cpp. A response is built as in the local engine, from several completions."""
 
 import hashlib
+import math
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -190,6 +191,8 @@ class RemoteSampler:
             )
         else:
             room = branch.limit - used - 1  # The closing tag is forced after it.
+        if sequence.confidence and sequence.request.min_confidence:  # A server is stopped only between completions.
+            room = min(room, sequence.confidence.window)
         stops = frozenset(token for token, needs in grammar.needs.items() if needs & allowed)
         path_ids = [] if branch is response.trunk else branch.ids
         digest = hashlib.blake2b(repr(sequence.random_key(branch)).encode(), digest_size=4).digest()
@@ -222,7 +225,9 @@ class RemoteSampler:
         others = set(sequence.response.open) - {branch}
         for token, logprob in completion:
             sequence.response.push(branch, token, logprob)
-            sequence.end_at_stop_string(self.model.tokenizer)
+            if sequence.confidence:  # A server reports no alternatives, so the token's own probability stands in.
+                sequence.confidence.add(branch, math.exp(logprob))
+            sequence.end_if_due(self.model.tokenizer)
             if sequence.finished:
                 break
         return [each for each in sequence.response.open if each not in others]

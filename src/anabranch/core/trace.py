@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from anabranch.core import markup
 from anabranch.core.budget import Budget, Limit, Spent
+from anabranch.core.decision import Decision
 from anabranch.core.grammar import PLAN, FormatError, Grammar
 from anabranch.core.problem import Problem
 from anabranch.core.settings import Join, Sampling
@@ -61,6 +62,10 @@ class Trace:
     verdict: str | None = None
     """`correct`, `wrong`, `no_answer` or `timeout`, once graded."""
     reward: float | None = None
+    confidence: float | None = None
+    """How sure the model was where it was least sure. Only the strategy `confidence` measures it."""
+    decision: Decision | None = None
+    """This is set if a strategy chose the response. The two counts of tokens then cover all of its candidates."""
 
     @property
     def join(self) -> Join:
@@ -100,12 +105,12 @@ class Trace:
 
     @property
     def total_tokens(self) -> int:
-        return len(self.ids)
+        return self.decision.total_tokens if self.decision else len(self.ids)
 
     @property
     def critical_tokens(self) -> int:
         """How many tokens must be written one after another. Of each block's paths, only the longest counts."""
-        return Spent.before(len(self.ids), self.spans).critical
+        return self.decision.critical_tokens if self.decision else Spent.before(len(self.ids), self.spans).critical
 
     @property
     def cut_paths(self) -> int:
@@ -144,6 +149,10 @@ class Trace:
     def to_row(self, problem: Problem | None = None) -> dict[str, Any]:
         """The trace as a line of a traces file. With its `problem`, it keeps the columns that a grader may read."""
         stored = {each.name: getattr(self, each.name) for each in fields(self)}
+        if self.confidence is None:
+            del stored["confidence"]
+        if decision := stored.pop("decision"):
+            stored["decision"] = decision.to_row()
         if problem and problem.extra:
             stored["extra"] = dict(problem.extra)
         return {"version": VERSION, **stored} | {
@@ -166,6 +175,8 @@ class Trace:
             remote = row.get("remote")
             if remote:
                 stored["remote"] = Provenance(remote["server"], remote["logprobs"])
+            if row.get("decision"):
+                stored["decision"] = Decision.from_row(row["decision"])
             return cls(**stored)
         except (KeyError, TypeError) as error:
             raise AnabranchError(f"The trace of problem {row.get('id')} is incomplete: {error}") from None

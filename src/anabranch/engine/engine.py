@@ -61,7 +61,7 @@ class Engine:
         advanced: dict[Sequence, None] = {}
         for (sequence, branch), (token, logprob) in zip(batch.branches, sampled, strict=True):
             scheduler.append_token(sequence, branch, token, logprob)
-            sequence.end_at_stop_string(self.model.tokenizer)
+            sequence.end_if_due(self.model.tokenizer)
             if sequence.finished:
                 scheduler.remove(sequence)
             advanced[sequence] = None

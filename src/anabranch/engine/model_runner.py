@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from anabranch.core.response import Branch
-from anabranch.engine import cuda_graphs
+from anabranch.engine import confidence, cuda_graphs
 from anabranch.engine.sampler import sample_tokens, top_logprobs
 from anabranch.engine.scheduler import SchedulerOutput
 from anabranch.engine.sequence import Sequence
@@ -67,6 +67,7 @@ class ModelRunner:
             torch.tensor(allowed, device=self._device),
             torch.tensor([each.temperature or 1.0 for each in settings], device=self._device),
         )
+        _measure_confidence(logits, branches)
         keys, unpenalised = [], {}
         for row, (sequence, branch) in enumerate(branches):
             keys.append(sequence.random_key(branch))
@@ -81,3 +82,13 @@ class ModelRunner:
         if not all(logprob <= 0 for logprob in logprobs):
             raise AnabranchError("The model's logits are not finite: its weights are damaged, or training diverged.")
         return list(zip(tokens, logprobs, strict=True))
+
+
+def _measure_confidence(logits: Tensor, branches: list[tuple[Sequence, Branch]]) -> None:
+    measured = [
+        (row, sequence.confidence, branch) for row, (sequence, branch) in enumerate(branches) if sequence.confidence
+    ]
+    if measured:
+        values = confidence.of_tokens(logits[[row for row, _, _ in measured]])
+        for (_, so_far, branch), value in zip(measured, values, strict=True):
+            so_far.add(branch, value)

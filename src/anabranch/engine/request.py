@@ -27,6 +27,8 @@ class Request:
     tag_names: dict[str, str] = field(default_factory=dict)
     alternatives: int = 0
     """How many of the likeliest tokens the engine reports beside each one that it samples."""
+    min_confidence: float | None = None
+    """If this is set, the response's confidence is measured, and the response is dropped when it falls below."""
 
 
 class ModelInfo(Protocol):
@@ -57,7 +59,10 @@ class Sampler(Protocol):
 
 def check_sampling(grammar: Grammar, sampling: Sampling) -> None:
     if sampling.fork != "never" and not grammar.tags:
-        raise AnabranchError(f"This model has no tags, so fork cannot be '{sampling.fork}'. Train it first.")
+        raise AnabranchError(
+            f"This model has no tags, so fork cannot be '{sampling.fork}'. Train it first, or let several responses "
+            "decide with --strategy vote --samples 8."
+        )
     if not grammar.has(tags_for(sampling)):
         raise AnabranchError("This model has not learnt to plan. Train it with plan = true first.")
     if sampling.fork == "always" and not Budget(grammar, sampling).can_fork():

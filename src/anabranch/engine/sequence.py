@@ -7,6 +7,7 @@ from anabranch.core.grammar import Grammar, State
 from anabranch.core.graph import Segment
 from anabranch.core.response import Branch, ResponseBuilder
 from anabranch.core.trace import Provenance, Trace
+from anabranch.engine.confidence import Confidence
 from anabranch.engine.penalties import Penalties
 from anabranch.engine.request import Request
 from anabranch.tokenizer.tokenizer import Tokenizer
@@ -30,6 +31,7 @@ class Sequence:
         self.seed = int.from_bytes(hashlib.blake2b(repr(named).encode(), digest_size=8).digest())
         self.alternatives: dict[Branch, Alternatives] = {}
         """The alternatives to the token that each branch sampled last, if the request asks for them."""
+        self.confidence = None if request.min_confidence is None else Confidence(request.sampling.max_tokens)
 
     @property
     def finished(self) -> bool:
@@ -39,10 +41,19 @@ class Sequence:
         """What selects the random numbers for the branch's next token."""
         return self.seed, self.response.blocks, branch.path, len(branch.ids)
 
-    def end_at_stop_string(self, tokenizer: Tokenizer) -> None:
-        """End the response if its newest token completes one of `stop` in the main chain."""
+    def end_if_due(self, tokenizer: Tokenizer) -> None:
+        """End the response at a stop string, or for lack of confidence. A block is always finished first."""
+        if self.confidence and self._in_main_chain() and self.confidence.worst < (self.request.min_confidence or 0):
+            self.response.end("length")
+        elif self.request.sampling.stop and self._in_main_chain():
+            self._end_at_stop_string(tokenizer)
+
+    def _in_main_chain(self) -> bool:
+        return self.response.trunk.state is State.MAIN and not self.response.paths
+
+    def _end_at_stop_string(self, tokenizer: Tokenizer) -> None:
         response, sampling, trunk = self.response, self.request.sampling, self.response.trunk
-        if not sampling.stop or trunk.state is not State.MAIN or len(trunk.ids) < sampling.min_tokens:
+        if len(trunk.ids) < sampling.min_tokens:
             return
         longest = max(len(stop.encode()) for stop in sampling.stop)  # No token is shorter than a byte.
         since_tag = takewhile(lambda token: token not in response.grammar.tag_of, reversed(trunk.ids[-longest:]))
@@ -69,4 +80,5 @@ class Sequence:
             tag_names=request.tag_names,
             remote=remote,
             benchmark=request.problem.benchmark,
+            confidence=self.confidence.value if self.confidence else None,
         )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from anabranch.clients.opening import open_sampler
 from anabranch.core import dates
+from anabranch.core.decision import DEFAULT_ROUNDS, StrategyName
 from anabranch.core.problem import Problem
 from anabranch.core.settings import EngineSettings, Prompt, Sampling
 from anabranch.data import Source
@@ -26,6 +27,8 @@ def evaluate(
     samples: int | None = None,
     k: int | None = None,
     vote_tokens: int | None = None,
+    strategy: StrategyName | None = None,
+    rounds: int = DEFAULT_ROUNDS,
     limit: int | None = None,
     grader: Function | None = None,
     reward: Function | None = None,
@@ -42,6 +45,7 @@ def evaluate(
     the settings. Calling again with the same folder resumes.
     """
     given = {"protocol": protocol, "samples": samples, "k": k, "vote_tokens": vote_tokens, "limit": limit}
+    given |= {"strategy": strategy, "rounds": rounds}
     functions = {"grader": grader, "reward": reward, "reward_timeout": reward_timeout}
     settings = EvalSettings.parse({"data": data, **given, **functions})
     scorer = Scorer(settings)

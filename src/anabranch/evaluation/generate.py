@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 
 from anabranch.clients.opening import open_sampler
+from anabranch.core.decision import DEFAULT_ROUNDS, StrategyName
 from anabranch.core.problem import Problem
 from anabranch.core.settings import EngineSettings, Prompt, Sampling
 from anabranch.core.trace import Trace
@@ -14,7 +15,8 @@ from anabranch.engine.request import requests_for
 from anabranch.engine.stream import Watch
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.behaviour import warn_of_cut_paths
-from anabranch.evaluation.sampling import grade_sampled, sample_share
+from anabranch.evaluation.sampling import grade_sampled, sample_share, with_strategy
+from anabranch.evaluation.settings import EvalSettings
 from anabranch.grading.functions import Function
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.model import Model
@@ -27,6 +29,8 @@ def generate(
     *,
     data: Source | None = None,
     samples: int = 1,
+    strategy: StrategyName | None = None,
+    rounds: int = DEFAULT_ROUNDS,
     grader: Function = "math",
     prompt: Prompt | str | None = None,
     sampling: Sampling | None = None,
@@ -36,6 +40,7 @@ def generate(
 ) -> list[Trace]:
     """Answer one problem or a data set. The traces come in order, graded where there is a gold or a user's grader.
 
+    With a `strategy`, each problem's samples become one trace.
     The keys that `sampling` sets replace the model's own. With `engine.remote`, servers sample, and no weights are
     loaded. On the local engine, a `view` takes the progress bar's place and is shown each step's tokens.
     """
@@ -45,13 +50,16 @@ def generate(
         raise AnabranchError("A problem is one string. Give several, or rows, as `data`.")
     if samples < 1:
         raise AnabranchError(f"samples must be at least 1, not {samples}.")
+    choosing = EvalSettings.parse({"samples": samples, "strategy": strategy, "rounds": rounds})
     trace_grader = TraceGrader(grader)
     source = None if data is None else Data.parse(data)
     if out is not None:
         outputs.check_output(Path(out), outputs.TRACES, source and source.source)
     problems = load_problems(source, need_answer=False) if source else [Problem("0", problem or "")]
     info, sampler = open_sampler(model, engine)
-    requests = requests_for(info, problems, info.prompt_with(prompt), info.sampling_with(sampling), samples)
+    asked = info.prompt_with(prompt)
+    requests = requests_for(info, problems, asked, info.sampling_with(sampling), 1 if strategy else samples)
+    sampler = with_strategy(sampler, info, asked, trace_grader, choosing)
     with trace_grader, ExitStack() as shown:
         if view and isinstance(sampler, Engine):
             sampler.watch = shown.enter_context(view)

@@ -20,7 +20,7 @@ from anabranch.distributed import interrupts
 from anabranch.distributed.mesh import Mesh
 from anabranch.engine.request import ModelInfo, Request, Sampler, fitting, requests_for
 from anabranch.evaluation.behaviour import warn_of_cut_paths
-from anabranch.evaluation.sampling import sample_share
+from anabranch.evaluation.sampling import sample_share, with_strategy
 from anabranch.evaluation.scorer import Evaluation, Scorer
 from anabranch.evaluation.scores import Score
 from anabranch.storage.evaluation_folder import EvaluationFolder
@@ -47,20 +47,29 @@ class Evaluator:
         """The ids of each benchmark's problems that are not scored."""
         for name, problems in benchmarks.items():
             kept = fitting(model.tokenizer, model.context, problems, prompt, sampling)
-            self._requests[name] = requests_for(model, kept, prompt, sampling, scorer.settings.samples_for(name))
+            samples = 1 if scorer.settings.strategy else scorer.settings.samples_for(name)
+            self._requests[name] = requests_for(model, kept, prompt, sampling, samples)
             kept_ids = {problem.id for problem in kept}
             self._too_long[name] = [problem.id for problem in problems if problem.id not in kept_ids]
-        self._model, self._asked = model, {"prompt": prompt.identity(), "sampling": sampling.identity()}
+        self._model = model
+        self._prompt = prompt
+        self._sampling = sampling
 
     @cached_property
     def identity(self) -> Identity:
-        return Identity.of(self._model, **self._asked)
+        sampling, settings = self._sampling.identity(), self._scorer.settings
+        if settings.strategy:
+            sampling |= settings.model_dump(include={"strategy", "rounds"})
+            sampling["candidates"] = max(map(settings.samples_for, self._requests))
+            sampling["answers_are"] = "maths" if self._scorer.grader.is_maths else "text"
+        return Identity.of(self._model, prompt=self._prompt.identity(), sampling=sampling)
 
     def run(
         self, sampler: Sampler, folder: EvaluationFolder | None, title: str = "eval", mesh: Mesh | None = None
     ) -> Evaluation:
         """All ranks get the scores, and the first gets the traces too. The caller has claimed and locked `folder`."""
         mesh = mesh or Mesh(torch.device("cpu"))
+        sampler = with_strategy(sampler, self._model, self._prompt, self._scorer.grader, self._scorer.settings)
         for name, ids in self._too_long.items():
             if ids:
                 log.warning(
@@ -108,4 +117,8 @@ def _key(prompt_ids: list[int], sample: int) -> str:
 
 
 def _by_key(rows: Iterable[dict[str, Any]]) -> _Rows:
-    return {_key(row["prompt_ids"], row["sample"]): row for row in rows}
+    """A strategy's answer is its problem's only one, whichever sample won."""
+    return {
+        _key(row["decision"]["prompt_ids"], 0) if "decision" in row else _key(row["prompt_ids"], row["sample"]): row
+        for row in rows
+    }

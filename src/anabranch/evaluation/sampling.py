@@ -4,10 +4,14 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 
 from anabranch.core import progress
 from anabranch.core.problem import Problem
+from anabranch.core.progress import log
+from anabranch.core.settings import Prompt
 from anabranch.core.trace import Trace
 from anabranch.distributed.ranks import Ranks
-from anabranch.engine.request import Request, Sampler
+from anabranch.engine.request import ModelInfo, Request, Sampler
+from anabranch.evaluation.settings import EvalSettings
 from anabranch.grading.verdicts import TraceGrader
+from anabranch.strategies.sampler import StrategySampler
 
 
 def grade_sampled(sampled: Iterable[tuple[Request, Trace]], grader: TraceGrader) -> dict[Request, Trace]:
@@ -21,6 +25,25 @@ def grade_sampled(sampled: Iterable[tuple[Request, Trace]], grader: TraceGrader)
 
     traces = grader.grade(pairs())
     return dict(zip(requests, traces, strict=True))
+
+
+def with_strategy(
+    sampler: Sampler, model: ModelInfo, prompt: Prompt, grader: TraceGrader, settings: EvalSettings
+) -> Sampler:
+    """A sampler that answers each request by the settings' strategy, if they have one."""
+    if settings.strategy is None:
+        return sampler
+    if settings.samples_for("") == 1 and settings.strategy != "aggregate":
+        log.warning(f"With one sample, the strategy {settings.strategy} has nothing to choose from. Raise samples.")
+    return StrategySampler(
+        sampler=sampler,
+        model=model,
+        prompt=prompt,
+        grader=grader,
+        strategy=settings.strategy,
+        samples_for=settings.samples_for,
+        rounds=settings.rounds,
+    )
 
 
 def sample_share(

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
+from anabranch.core.decision import DEFAULT_ROUNDS, StrategyName
 from anabranch.core.problem import Problem
 from anabranch.core.settings import Decoding, Prompt, Settings
 from anabranch.data import Data, load_problems
@@ -56,6 +57,10 @@ class EvalSettings(Settings):
     """The k of pass@k; by default the number of samples."""
     vote_tokens: int | None = Field(default=None, ge=1)
     """Let into each problem's vote only the first samples that fit in this many tokens."""
+    strategy: StrategyName | None = Field(default=None, exclude_if=lambda value: value is None)
+    """Turn each problem's samples into one answer, and score that: `vote`, `confidence` or `aggregate`."""
+    rounds: int = Field(default=DEFAULT_ROUNDS, ge=1, exclude_if=lambda value: value == DEFAULT_ROUNDS)
+    """How many times `aggregate` writes new answers from the last ones."""
     limit: int | None = Field(default=None, ge=1)
     """The `limit` of each data set that has none of its own."""
     holdout: float | None = Field(default=None, ge=0, lt=1)
@@ -75,6 +80,14 @@ class EvalSettings(Settings):
     @classmethod
     def _one_or_many(cls, data: Any) -> Any:
         return data if isinstance(data, list | tuple) else [data]
+
+    @model_validator(mode="after")
+    def _check_strategy(self) -> Self:
+        if self.strategy and ((self.k or 1) > 1 or self.vote_tokens):
+            raise ValueError("a strategy leaves one answer to each problem, so it takes no k or vote_tokens")
+        if self.rounds != DEFAULT_ROUNDS and self.strategy != "aggregate":
+            raise ValueError("only the strategy aggregate has rounds")
+        return self
 
     @property
     def sources(self) -> list[Data]:

@@ -38,7 +38,7 @@ class Tally:
         return "\n".join([*lines, *(f"  {name}: {count:,}" for name, count in self.notes.items())])
 
 
-class Candidate(NamedTuple):
+class ProblemRow(NamedTuple):
     row: Row
     problem: Problem
 
@@ -75,7 +75,7 @@ def sign_of(columns: Mapping[str, Any], where: str) -> int | None:
     return sign
 
 
-def read_candidates(sources: Iterable[Data], problems: Iterable[Problem] = ()) -> Iterator[Candidate]:
+def read_candidates(sources: Iterable[Data], problems: Iterable[Problem] = ()) -> Iterator[ProblemRow]:
     """A response may be empty, but a source in which every one is has none.
 
     A row whose problem is among `problems` gets that one's other columns, which may hold what a file cannot.
@@ -85,7 +85,7 @@ def read_candidates(sources: Iterable[Data], problems: Iterable[Problem] = ()) -
         reader, any_response = Reader(data, "train"), False
         for row, problem in islice(reader.with_rows(), data.limit):
             any_response |= problem.response is not None
-            yield Candidate(
+            yield ProblemRow(
                 row, replace(problem, extra=extras.get(problem.text) or problem_columns(row, problem.extra))
             )
         reader.finish()
@@ -93,7 +93,7 @@ def read_candidates(sources: Iterable[Data], problems: Iterable[Problem] = ()) -
             raise reader.lacks("response", "a response")
 
 
-def token_counter(tokenizer: str | Path | None) -> Callable[[Candidate], int]:
+def token_counter(tokenizer: str | Path | None) -> Callable[[ProblemRow], int]:
     """A trace knows its length. Other rows need a model's tokenizer, which is loaded when the first comes."""
 
     @cache
@@ -102,7 +102,7 @@ def token_counter(tokenizer: str | Path | None) -> Callable[[Candidate], int]:
 
         return load_tokenizer(str(tokenizer)).encode
 
-    def count(candidate: Candidate) -> int:
+    def count(candidate: ProblemRow) -> int:
         if isinstance(known := candidate.row.values.get("total_tokens"), int):
             return known
         if tokenizer is None:

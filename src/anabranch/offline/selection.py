@@ -11,7 +11,7 @@ from anabranch.data import Data, Source
 from anabranch.errors import AnabranchError
 from anabranch.grading.functions import Function
 from anabranch.grading.verdicts import TraceGrader
-from anabranch.offline.rows import SIGNS, Candidate, Tally, read_candidates, token_counter
+from anabranch.offline.rows import SIGNS, ProblemRow, Tally, read_candidates, token_counter
 from anabranch.storage import files, outputs
 
 
@@ -74,8 +74,8 @@ def select_with(
 
 
 def _signed(
-    candidates: Iterable[Candidate], grader: TraceGrader, regrade: bool
-) -> Iterator[tuple[Candidate, int | None]]:
+    candidates: Iterable[ProblemRow], grader: TraceGrader, regrade: bool
+) -> Iterator[tuple[ProblemRow, int | None]]:
     """Each response with +1 or -1, or None where that is unknown."""
     for is_known, some in groupby(candidates, lambda candidate: not regrade and candidate.sign is not None):
         if is_known:
@@ -86,7 +86,7 @@ def _signed(
 
 
 def _records(
-    signed: Iterable[tuple[Candidate, int | None]], grader: TraceGrader, count_tokens: Callable[[Candidate], int]
+    signed: Iterable[tuple[ProblemRow, int | None]], grader: TraceGrader, count_tokens: Callable[[ProblemRow], int]
 ) -> list[_Record]:
     records: dict[bytes, _Record] = {}
     for candidate, sign in signed:

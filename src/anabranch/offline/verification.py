@@ -11,7 +11,7 @@ from anabranch.grading import Grade, Verdict
 from anabranch.grading.functions import Function
 from anabranch.grading.verdicts import TraceGrader, as_read
 from anabranch.offline.judge import Case, judge
-from anabranch.offline.rows import Candidate, Tally, read_candidates
+from anabranch.offline.rows import ProblemRow, Tally, read_candidates
 from anabranch.offline.settings import Verification
 from anabranch.storage import files, outputs
 
@@ -68,7 +68,7 @@ def _entry(trace: Trace, method: str) -> _Entry:
     return _Entry(grade, case if case.excerpt else None)
 
 
-def _settle(candidate: Candidate, grade: Grade | None, judged: bool | str | None, tally: Tally) -> dict[str, Any]:
+def _settle(candidate: ProblemRow, grade: Grade | None, judged: bool | str | None, tally: Tally) -> dict[str, Any]:
     outcome: bool | str
     if grade is None:
         outcome = "no gold answer" if candidate.sign is None else candidate.sign > 0

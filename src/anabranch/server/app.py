@@ -91,9 +91,9 @@ def _keyed_routes(deployment: Deployment, queue: RequestQueue) -> APIRouter:
 
     async def answer(request: Request, kind: type[ChatBody | TextBody]) -> Response:
         body = kind.parse(await _read(request, queue.settings))
-        requests = await asyncio.to_thread(deployment.requests, body)  # A long prompt takes a while to tokenise.
+        requests, contest = await asyncio.to_thread(deployment.work, body)  # A long prompt takes a while to tokenise.
         formatter = ResponseFormatter(body, requests, deployment.model.tokenizer, deployment.name)
-        return CompletionResponse(queue, formatter)
+        return CompletionResponse(queue, formatter, contest)
 
     @router.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:

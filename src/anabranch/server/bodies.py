@@ -6,11 +6,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
+from anabranch.core.decision import StrategyName
 from anabranch.core.settings import MAX_PATHS, Join, Sampling, suggest
 from anabranch.server.errors import ApiError
 
 MAX_CHOICES = 128
 _MAX_ALTERNATIVES = 20
+_MAX_ROUNDS = 16
 _SMALLEST = 1e-8  # Far below it, in fp32, a temperature makes logits infinite and a top_p leaves no token.
 
 _IGNORED = {
@@ -56,6 +58,8 @@ class Body(_Strict):
     prompt_field: ClassVar[str]
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
+    strategy: StrategyName | None = None
+    rounds: Annotated[int, Field(ge=1, le=_MAX_ROUNDS)] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     stream_paths: bool = False
@@ -124,6 +128,12 @@ class Body(_Strict):
         if 0 < temperature < _SMALLEST:
             raise ValueError(f"Input should be 0, for the likeliest token, or at least {_SMALLEST}")
         return temperature
+
+    @model_validator(mode="after")
+    def _check_rounds(self) -> Self:
+        if self.rounds and self.strategy != "aggregate":
+            raise ValueError("rounds needs strategy = 'aggregate'")
+        return self
 
     @model_validator(mode="after")
     def _check_paths_stream(self) -> Self:

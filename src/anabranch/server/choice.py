@@ -3,6 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
+from anabranch.core.decision import Decision
 from anabranch.engine.stream import Piece, ReadingOrder, Token, TokenCounts, TokenStream
 from anabranch.tokenizer.detokenizer import settled_length
 
@@ -17,6 +18,8 @@ class Delta(NamedTuple):
     pieces: list[Piece]
     """What the step wrote in every path, including the paths that `text` has not reached yet."""
     finish: str | None
+    decision: Decision | None = None
+    """Under a strategy, the last delta has this."""
 
 
 class ChoiceStream:

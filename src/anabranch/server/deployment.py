@@ -2,15 +2,20 @@
 
 import secrets
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from anabranch.core.decision import DEFAULT_ROUNDS
 from anabranch.core.problem import Problem
 from anabranch.core.settings import Prompt, Sampling
 from anabranch.engine.request import Request, check_sampling
 from anabranch.errors import AnabranchError
+from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.model import Model
 from anabranch.server.bodies import MAX_CHOICES, Body, ChatBody, TextBody
 from anabranch.server.errors import ApiError
+from anabranch.strategies.contest import Contest
+from anabranch.strategies.interface import Brief
+from anabranch.tokenizer.prompts import with_note
 
 _NO_PROBLEM = Problem("request", "")
 _MAX_LOGPROBS = 2**20
@@ -27,10 +32,14 @@ class Deployment:
     samples: int
     context: int
 
-    def requests(self, body: ChatBody | TextBody) -> list[Request]:
-        """Make a request for each choice. They have the stage and step of `generate`, so a seed samples the same."""
+    def work(self, body: ChatBody | TextBody) -> tuple[list[Request], Contest | None]:
+        """Make a request for each response, and under a strategy the contest that decides which of them are sampled.
+
+        The requests have the stage and step of `generate`, so a seed samples the same.
+        """
         try:
-            return self._requests(body)
+            requests = self._requests(body)
+            return requests, body.strategy and Contest(body.strategy, self._brief(body, requests))
         except AnabranchError as error:
             raise ApiError(str(error)) from None
 
@@ -51,19 +60,34 @@ class Deployment:
             raise ApiError(message, param="logprobs")
         return requests
 
-    def _prompts(self, body: ChatBody | TextBody) -> Iterator[list[int]]:
+    def _brief(self, body: ChatBody | TextBody, requests: list[Request]) -> Brief:
+        if isinstance(body, TextBody) and len(body.prompt) != 1:
+            raise ApiError("A strategy takes one prompt.", param="prompt")
+        if body.stop and requests[0].sampling.fork != "never":
+            raise ApiError("With a strategy, stop needs fork = 'never', since it could cut a block.", param="stop")
+        return Brief(
+            request=replace(requests[0], tag_names=self.prompt.tag_names),
+            samples=len(requests),
+            rounds=body.rounds or DEFAULT_ROUNDS,
+            grader=TraceGrader(),
+            context=self.context,
+            prompt_with_note=lambda note: next(self._prompts(body, note)),
+        )
+
+    def _prompts(self, body: ChatBody | TextBody, note: str = "") -> Iterator[list[int]]:
         tokenizer = self.model.tokenizer
         if isinstance(body, ChatBody):
             arguments = self.prompt.chat_arguments | tokenizer.as_template_variables(body.chat_template_kwargs)
             asked = self.prompt.replace(chat_arguments=arguments)
-            yield self._encode(tokenizer.render_conversation(body.turns(), asked, prefilled=body.is_prefilled), body)
+            turns = with_note(body.turns(), note)
+            yield self._encode(tokenizer.render_conversation(turns, asked, prefilled=body.is_prefilled), body)
             return
         for prompt in body.prompt:
             if isinstance(prompt, str):
-                turns = [{"role": "user", "content": prompt}]
+                turns = [{"role": "user", "content": prompt + note}]
                 yield self._encode(tokenizer.render_conversation(turns, Prompt(template="raw")), body)
             elif all(0 <= token < tokenizer.size for token in prompt):
-                yield prompt
+                yield prompt + tokenizer.encode(note)
             else:
                 raise ApiError(f"Token ids must be from 0 to {tokenizer.size - 1}.", param="prompt")
 

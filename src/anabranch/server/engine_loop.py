@@ -9,6 +9,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
 
+from anabranch.core.decision import Decision
 from anabranch.core.progress import log
 from anabranch.engine.engine import Engine
 from anabranch.engine.request import Request
@@ -17,6 +18,7 @@ from anabranch.engine.stream import TokenStream
 from anabranch.server.choice import ChoiceStream, Delta
 from anabranch.server.errors import ApiError, internal_error, shutting_down
 from anabranch.server.metrics import ServerMetrics
+from anabranch.strategies.contest import Contest
 
 
 class Usage(NamedTuple):
@@ -32,17 +34,21 @@ Update = list[Delta] | Usage | ApiError
 
 @dataclass(eq=False)
 class Submission:
-    """One HTTP request, with an engine request for each choice. The fields after `deliver` belong to the loop."""
+    """One HTTP request, with an engine request for each response. The fields after `contest` belong to the loop."""
 
     requests: list[Request]
     stop: list[str]
     streams: bool
     deliver: Callable[[Update], None]
     """This is called on the engine's thread, and must not block."""
+    contest: Contest | None = None
+    """If there is one, its waves are sampled in place of `requests`, and only the winner is delivered."""
     accepted: float = field(default_factory=time.monotonic)
     choices: dict[Sequence, ChoiceStream] = field(default_factory=dict)
     unsent: list[Delta] = field(default_factory=list)
     has_tokens: bool = False
+    wave: list[Sequence] = field(default_factory=list)
+    decision: Decision | None = None
 
 
 class EngineLoop:
@@ -90,14 +96,19 @@ class EngineLoop:
 
     def _add(self, submission: Submission) -> None:
         try:
-            for index, request in enumerate(submission.requests):
-                sequence = self.engine.add(request)
-                tokens = TokenStream(sequence, self.engine.model.tokenizer)
-                submission.choices[sequence] = ChoiceStream(index, tokens, submission.stop)
-                self._unfinished[sequence] = submission
+            self._start(submission, submission.contest.wave if submission.contest else submission.requests)
         except Exception as error:
             _log_failure("A request could not start", error)
             self._end(submission, internal_error())
+
+    def _start(self, submission: Submission, requests: list[Request]) -> None:
+        submission.wave = []
+        for request in requests:
+            sequence = self.engine.add(request)
+            tokens = TokenStream(sequence, self.engine.model.tokenizer)
+            submission.choices[sequence] = ChoiceStream(len(submission.choices), tokens, submission.stop)
+            submission.wave.append(sequence)
+            self._unfinished[sequence] = submission
 
     def _step(self) -> list[Sequence] | None:
         """Step the engine and deliver its tokens. Return the sequences that advanced, or None if the pass failed."""
@@ -133,21 +144,29 @@ class EngineLoop:
             submission.has_tokens = True
             self._metrics.first_token.observe(seconds)
         finished = not any(sequence in self._unfinished for sequence in submission.choices)
-        if submission.streams or finished:
+        if finished and submission.contest:
+            finished = self._advance(submission, submission.contest)
+        if finished or (submission.streams and not submission.contest):
             submission.deliver(submission.unsent)
             submission.unsent = []
         if finished:
-            usage = Usage(
-                sum(len(request.prompt_ids) for request in submission.requests if request.sample == 0),
-                sum(choice.counts.total for choice in submission.choices.values()),
-                sum(choice.counts.critical for choice in submission.choices.values()),
-                sum(choice.counts.cut_paths for choice in submission.choices.values()),
-            )
+            usage = _usage(submission)
             self._metrics.prompt_tokens.inc(usage.prompt_tokens)
             self._metrics.completion_tokens.inc(usage.completion_tokens)
             self._metrics.critical_tokens.inc(usage.critical_tokens)
             self._metrics.duration.observe(seconds)
             self._end(submission, usage)
+
+    def _advance(self, submission: Submission, contest: Contest) -> bool:
+        """Start the contest's next wave, or keep only its winner's deltas and say that it is over."""
+        winner = contest.advance([self.engine.trace(sequence) for sequence in submission.wave])
+        if not winner or not winner.decision:
+            self._start(submission, contest.wave)
+            return False
+        submission.decision = decision = winner.decision
+        *earlier, last = [each._replace(choice=0) for each in submission.unsent if each.choice == decision.winner]
+        submission.unsent = [*earlier, last._replace(decision=decision)]
+        return True
 
     def _recover(self) -> None:
         """After a failed pass, run each sequence alone until it samples a token. Those that fail again are lost."""
@@ -162,6 +181,7 @@ class EngineLoop:
             if advanced is None:
                 self._end(submission, internal_error())
         for sequence in self._unfinished:
+            self.engine.abort(sequence)  # A contest may have started a wave meanwhile.
             self.engine.resume(sequence)
 
     def _end(self, submission: Submission, outcome: Usage | ApiError) -> None:
@@ -173,6 +193,20 @@ class EngineLoop:
         for sequence in submission.choices:
             if self._unfinished.pop(sequence, None):
                 self.engine.abort(sequence)
+
+
+def _usage(submission: Submission) -> Usage:
+    """A prompt that several responses share counts once."""
+    choices, decision = submission.choices.values(), submission.decision
+    prompts = [request.prompt_ids for request in submission.requests if request.sample == 0]
+    if decision:
+        prompts += [each.request.prompt_ids for each in submission.choices if each.request.prompt_ids != prompts[0]]
+    return Usage(
+        sum(map(len, prompts)),
+        sum(choice.counts.total for choice in choices),
+        decision.critical_tokens if decision else sum(choice.counts.critical for choice in choices),
+        sum(choice.counts.cut_paths for choice in choices),
+    )
 
 
 def _log_failure(what: str, error: Exception) -> None:

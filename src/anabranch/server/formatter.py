@@ -4,6 +4,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from functools import cache
 from typing import Any
 
@@ -19,11 +20,12 @@ Json = dict[str, Any]
 
 
 class ResponseFormatter:
-    """Formats the answer to one body. `requests` has the engine's request for each choice."""
+    """Formats the answer to one body. `requests` has the engine's request for each response."""
 
     def __init__(self, body: Body, requests: list[Request], tokenizer: Tokenizer, model: str) -> None:
         self.body = body
         self.requests = requests
+        self._choices = 1 if body.strategy else len(requests)
         self._chat = isinstance(body, ChatBody)
         self._hidden = tokenizer.hidden
         self._bytes_of = cache(tokenizer.bytes_of)
@@ -40,20 +42,20 @@ class ResponseFormatter:
             self._head["warning"] = warning
 
     def whole(self, deltas: Iterable[Delta], usage: Usage) -> Json:
-        by_choice: list[list[Delta]] = [[] for _ in self.requests]
+        by_choice: list[list[Delta]] = [[] for _ in range(self._choices)]
         for delta in deltas:
             by_choice[delta.choice].append(delta)
         choices = []
         for index, own in enumerate(by_choice):
             text = "".join(delta.text for delta in own)
             tokens = [token for delta in own for token in delta.tokens]
-            choices.append(self._choice(Delta(index, text, tokens, [], own[-1].finish)))
+            choices.append(self._choice(Delta(index, text, tokens, [], own[-1].finish, own[-1].decision)))
         return self._head | {"choices": choices, "usage": _usage(usage)}
 
     def opening(self) -> Iterator[Json]:
         if self._chat:
             first = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-            for index in range(len(self.requests)):
+            for index in range(self._choices):
                 yield self._head | {"choices": [{"index": index} | first]}
 
     def chunks(self, deltas: Iterable[Delta]) -> Iterator[Json]:
@@ -78,6 +80,9 @@ class ResponseFormatter:
             choice["logprobs"] = self._chat_logprobs(shown) if self._chat else self._text_logprobs(shown, delta.choice)
         if self.body.stream_paths:
             choice["pieces"] = [piece._asdict() for piece in delta.pieces]
+        if delta.decision:
+            choice["candidates"] = [asdict(each) for each in delta.decision.candidates]
+            choice["winner"] = delta.decision.winner
         return choice
 
     def _chat_logprobs(self, tokens: Sequence[Token]) -> Json:

@@ -14,6 +14,7 @@ from anabranch.server.errors import ApiError
 from anabranch.server.formatter import Json, ResponseFormatter
 from anabranch.server.metrics import ServerMetrics
 from anabranch.server.settings import ServerSettings
+from anabranch.strategies.contest import Contest
 
 CLIENT_LEFT = 499  # This is the status that nginx logs.
 _WRITE_BYTES = 2**16
@@ -48,10 +49,11 @@ class RequestQueue:
 class CompletionResponse(Response):
     """A response that notices when its client disconnects. Starlette's own responses do so only while they stream."""
 
-    def __init__(self, queue: RequestQueue, formatter: ResponseFormatter) -> None:
+    def __init__(self, queue: RequestQueue, formatter: ResponseFormatter, contest: Contest | None) -> None:
         super().__init__()
         self._queue = queue
         self._formatter = formatter
+        self._contest = contest
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -68,7 +70,7 @@ class CompletionResponse(Response):
         status = CLIENT_LEFT
         body = self._formatter.body
         answer = self._stream if body.stream else self._answer
-        with self._queue.admit(Submission(self._formatter.requests, body.stop, body.stream, deliver)):
+        with self._queue.admit(Submission(self._formatter.requests, body.stop, body.stream, deliver, self._contest)):
             answering = asyncio.create_task(answer(send_in_time))
             watching = asyncio.create_task(_until_disconnect(receive))
             try:

@@ -44,6 +44,14 @@ def messages(problem: Problem, prompt: Prompt, escape: Callable[[str], str]) -> 
     return conversation([{"role": "user", "content": problem.text}], prompt, escape, escape)
 
 
+def with_note(turns: Iterable[Mapping[str, str]], note: str) -> list[dict[str, str]]:
+    """The chat with some text added to the user's last turn."""
+    chat = [dict(turn) for turn in turns]
+    asked = [turn for turn in chat if turn["role"] == "user"] or chat
+    asked[-1]["content"] += note
+    return chat
+
+
 def conversation(
     turns: Iterable[Mapping[str, str]],
     prompt: Prompt,

@@ -1,6 +1,7 @@
 // Streams a response with `stream_paths` and draws its pieces. A model's text only ever goes into text nodes.
 
 const NARROWEST_PATH = 150;
+const CANDIDATES = 8;
 const CONTROL = /[\x00-\x08\x0b-\x1f\x7f-\x9f]/g;
 
 const byId = (id) => document.getElementById(id);
@@ -124,12 +125,28 @@ class Drawing {
   }
 }
 
+// A strategy's candidates go above the response that won, with a row for each wave.
+function drawCandidates({ candidates, winner }) {
+  const waves = new Map();
+  candidates.forEach(({ wave, text, extracted, stopped }, index) => {
+    if (!waves.has(wave)) waves.set(wave, element("div", "block joined"));
+    const card = waves.get(wave).appendChild(element("div", "card part candidate"));
+    const heading = element("h2", "", `candidate ${index + 1}`);
+    if (index === winner) heading.append(element("span", "winner", " · winner"));
+    if (stopped) heading.append(element("span", "cut", " · stopped"));
+    card.style.setProperty("--path", index);
+    card.append(heading, element("div", "text item", visible(extracted ?? "")), element("div", "text", visible(text).trim()));
+  });
+  response.prepend(...waves.values());
+  waves.forEach(arrange);
+}
+
 function requestBody(problem) {
   const chosen = settings.filter(isChosen);
   return JSON.stringify({
     ...Object.fromEntries(chosen.map((field) => [field.name, field.type === "number" ? +field.value : field.value])),
     messages: [{ role: "user", content: problem.toWellFormed() }],
-    n: 1,
+    n: form.strategy.value ? +form.n.value || CANDIDATES : 1,
     stream: true,
     stream_paths: true,
     stream_options: { include_usage: true },
@@ -149,6 +166,7 @@ async function write(problem, facts, signal) {
     if (warning) facts.warning = warning;
     if (seed !== undefined) facts.seed = `seed ${seed}`;
     choices[0]?.pieces?.forEach((piece) => drawing.add(piece));
+    if (choices[0]?.candidates) drawCandidates(choices[0]);
     finish ??= choices[0]?.finish_reason;
     if (usage) {
       facts.totals = [
@@ -207,6 +225,7 @@ form.addEventListener("keydown", (event) => {
 form.addEventListener("focusout", ({ target }) => {
   if (target.name in defaults && !target.validity.badInput) target.value ||= defaults[target.name];
 });
+form.strategy.addEventListener("change", () => (byId("samples").hidden = !form.strategy.value));
 byId("run").addEventListener("click", (event) => {
   event.preventDefault();
   if (event.detail > 1) return; // The second click of a double click would undo the first.

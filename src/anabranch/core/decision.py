@@ -1,0 +1,52 @@
+"""The record of how a strategy turned several responses to a problem into one answer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, Self
+
+StrategyName = Literal["vote", "confidence", "aggregate"]
+DEFAULT_ROUNDS = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """One of the responses that a strategy sampled."""
+
+    wave: int
+    """Counts from 1. The candidates of a wave are written at the same time, after those of the wave before."""
+    text: str
+    extracted: str | None
+    total_tokens: int
+    critical_tokens: int
+    confidence: float | None = None
+    stopped: bool = False
+    """Whether it was dropped before its end, and so has no say."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    strategy: StrategyName
+    prompt_ids: list[int]
+    """The problem's own prompt. Under `aggregate`, the winner had a longer one."""
+    candidates: Sequence[Candidate]
+    winner: int
+    """An index into `candidates`."""
+
+    @property
+    def total_tokens(self) -> int:
+        return sum(each.total_tokens for each in self.candidates)
+
+    @property
+    def critical_tokens(self) -> int:
+        """The longest critical path of each wave, added up."""
+        longest: dict[int, int] = {}
+        for each in self.candidates:
+            longest[each.wave] = max(longest.get(each.wave, 0), each.critical_tokens)
+        return sum(longest.values())
+
+    def to_row(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> Self:
+        return cls(row["strategy"], row["prompt_ids"], [Candidate(**each) for each in row["candidates"]], row["winner"])

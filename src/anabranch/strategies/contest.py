@@ -1,0 +1,54 @@
+"""One problem's way through a strategy, which keeps the record of its candidates."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from anabranch.core.decision import Candidate, Decision, StrategyName
+from anabranch.core.trace import Trace
+from anabranch.engine.request import Request
+from anabranch.grading import extract
+from anabranch.grading.verdicts import as_read
+from anabranch.strategies.aggregate import aggregate
+from anabranch.strategies.confidence import confidence
+from anabranch.strategies.interface import Brief, Strategy
+from anabranch.strategies.vote import vote
+
+STRATEGIES: dict[StrategyName, Strategy] = {"vote": vote, "confidence": confidence, "aggregate": aggregate}
+
+
+class Contest:
+    """Sample the requests in `wave` and pass their traces to `advance`, until that returns the winner."""
+
+    def __init__(self, strategy: StrategyName, brief: Brief) -> None:
+        self._strategy = strategy
+        self._prompt_ids = brief.request.prompt_ids
+        self._waves = STRATEGIES[strategy](brief)
+        self._traces: list[Trace] = []
+        self._candidates: list[Candidate] = []
+        self.wave = next(self._waves)
+
+    def advance(self, traces: Sequence[Trace]) -> Trace | None:
+        number = self._candidates[-1].wave + 1 if self._candidates else 1
+        new = [_candidate(request, trace, number) for request, trace in zip(self.wave, traces, strict=True)]
+        self._traces += traces
+        self._candidates += new
+        try:
+            self.wave = self._waves.send(new)
+        except StopIteration as end:
+            winner = next(index for index, each in enumerate(self._candidates) if each is end.value)
+            decision = Decision(self._strategy, self._prompt_ids, self._candidates, winner)
+            return replace(self._traces[winner], decision=decision)
+        return None
+
+
+def _candidate(request: Request, trace: Trace, wave: int) -> Candidate:
+    stopped = (trace.confidence or 0) < (request.min_confidence or 0)
+    return Candidate(
+        wave=wave,
+        text=trace.text,
+        extracted=None if stopped else extract(as_read(trace)),
+        total_tokens=trace.total_tokens,
+        critical_tokens=trace.critical_tokens,
+        confidence=trace.confidence,
+        stopped=stopped,
+    )

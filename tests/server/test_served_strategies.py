@@ -1,0 +1,56 @@
+import pytest
+import serving
+
+import anabranch
+from anabranch import EngineSettings, Sampling
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serving.start() as started:
+        yield started
+
+
+@pytest.mark.parametrize("strategy", ["vote", "confidence", "aggregate"])
+def test_one_choice_returns_which_is_that_of_generate(server, strategy):
+    options = {
+        "samples": 6,
+        "strategy": strategy,
+        "sampling": Sampling(seed=3),
+        "engine": EngineSettings(kernel="plain"),
+    }
+    (trace,) = anabranch.generate(serving.model(), "1+2", **options)
+    body = serving.chat(strategy=strategy, n=6, seed=3)
+    _, answer = serving.ask(server, body)
+    (choice,) = answer["choices"]
+    assert (choice["index"], choice["message"]["content"], choice["winner"]) == (0, trace.text, trace.decision.winner)
+    assert [each["text"] for each in choice["candidates"]] == [each.text for each in trace.decision.candidates]
+    usage = answer["usage"]
+    assert (usage["completion_tokens"], usage["critical_tokens"]) == (trace.total_tokens, trace.critical_tokens)
+
+    streamed = [chunk["choices"][0] for chunk in serving.events(serving.ask(server, body | {"stream": True})[1])]
+    assert {each["index"] for each in streamed} == {0} and streamed[-1]["winner"] == choice["winner"]
+    assert "".join(each["delta"]["content"] for each in streamed) == trace.text
+    serving.wait_until_whole(server)
+
+
+@pytest.mark.parametrize("prompt", ["1+2", [1, 2, 3]])
+def test_a_text_completion_may_have_a_single_candidate_and_a_stop(server, prompt):
+    body = {"prompt": prompt, "strategy": "aggregate", "rounds": 1, "fork": "never", "stop": "1", "seed": 0}
+    (choice,) = serving.ask(server, body, "/v1/completions")[1]["choices"]
+    assert len(choice["candidates"]) == 2 and "1" not in choice["text"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"strategy": "best"}, "'vote', 'confidence' or 'aggregate'"),
+        ({"rounds": 2}, "rounds needs"),
+        ({"strategy": "vote", "stop": "1"}, "stop needs"),
+        ({"strategy": "vote", "prompt": ["1", "2"]}, "one prompt"),
+        ({"strategy": "aggregate", "max_tokens": 1000}, "Lower max_tokens"),
+    ],
+)
+def test_what_a_strategy_cannot_do_is_refused(server, fields, message):
+    status, answer = serving.ask(server, {"prompt": "1+2"} | fields, "/v1/completions")
+    assert status == 400 and message in answer["error"]["message"]
