@@ -9,7 +9,7 @@ THREADS = int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count())
 
 REFERENCE = Work(4, [128] * 8)
 LONG = Work(2, list(range(64, 513, 64)), prompt_tokens=40)
-LORA = Work(2, [128] * 8, prompt_tokens=40, size="360M", lora_rank=16)
+LORA = Work(1, [64] * 8, prompt_tokens=40, size="360M", lora_rank=16)
 WIDE = Work(32, [32] * 8, prompt_tokens=20, size="360M")
 SINGLE = Work(1, [256])
 BLOCK = Work(1, [4 * 128 + 32 + 5])  # `<Parallel>`, the join's three tokens and the end token make five.

@@ -107,7 +107,8 @@ void attend_backward(const float *query, const float *key, const float *value, c
                         const vec weight = weights[j].part[w] = exponential(weights[j].part[w] - sum.part[w]);
                         grad_scores[j].part[w] = weight * (grad_scores[j].part[w] - delta.part[w]) * (float)scale;
                     }
-                    for (i64 j = seen; j % SPREAD_KEYS; j++) weights[j] = grad_scores[j] = (Lanes){0}, at[j] = at[0];
+                    for (i64 j = seen; j % SPREAD_KEYS; j++)
+                        weights[j] = grad_scores[j] = (Lanes){0}, at[j] = at[0];
                     add_weighted_rows(grad_scores, D, keys, seen, mixed);
                     spread(grad_scores, query, heads, real, D, at, seen, grad_key + (split * T * G + g) * D);
                     spread(weights, grad_out, heads, real, D, at, seen, grad_value + (split * T * G + g) * D);

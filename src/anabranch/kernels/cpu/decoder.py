@@ -29,6 +29,8 @@ def fused(backbone: Any, heads: Heads) -> nn.Module | None:
     """A stand-in for a transformers backbone, or None if it is of another form or has adapters."""
     if backbone.config.model_type not in FAMILIES or not all(map(_is_plain, backbone.layers)):
         return None
+    if 2 * len(backbone.rotary_emb.inv_freq) != heads.width:  # The C code would read past the end of its angles.
+        return None
     decoder = FusedDecoder(backbone, heads)
     return decoder if check.outputs_agree(_trial(decoder, heads), _trial(backbone, heads), heads.dtype) else None
 

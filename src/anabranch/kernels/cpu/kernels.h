@@ -6,7 +6,7 @@
 typedef struct { Numbers numbers; i64 across, along; } Lines;
 
 // N lines of K weights, as `pack_weights` lays them out. `bias` may be missing.
-typedef struct { const vec *panels; const float *bias; i64 K, N, is_bf16; } Weights;
+typedef struct { vec *panels; const float *bias; i64 K, N, is_bf16; } Weights;
 
 // Head h of row r starts at r * row + h * head.
 typedef struct { const float *data; i64 row, head; } Heads;

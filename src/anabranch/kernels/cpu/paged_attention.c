@@ -45,7 +45,8 @@ INLINE void attend_span(const i64 D, Query one, const float *const *keys, const 
     for (i64 v = 0; v < vectors; v++) total += scores[v] = exponential(scores[v] - peak);
     *one.state = (Softmax){peak, total};
     i64 d = 0;
-    for (; d + 4 * LANES <= D; d += 4 * LANES) weigh(4, d, d + 4 * LANES, (float *)scores, values, count, decay, one.out);
+    for (; d + 4 * LANES <= D; d += 4 * LANES)
+        weigh(4, d, d + 4 * LANES, (float *)scores, values, count, decay, one.out);
     for (; d < D; d += LANES) weigh(1, d, D, (float *)scores, values, count, decay, one.out);
 }
 
@@ -74,15 +75,17 @@ static void attend_together(i64 D, const Query *pending, i64 count, Visible run,
         query_of[q] = one.query, result_of[q] = results[q], LANE(limits, q) = one.length, LANE(ones, q) = 1;
     }
     to_lanes(query_of, D, scale, queries);
-    attend_query_block(queries, &limits, D, run.keys, run.values, run.slots, run.stride, run.longest, &peak, &total, mixed);
+    attend_query_block(queries, &limits, D, run.keys, run.values, run.slots, run.stride, run.longest, &peak, &total,
+                       mixed);
     from_lanes(mixed, &ones, count, D, result_of);
     for (i64 q = 0; q < count; q++) {
         Softmax *state = pending[q].state;
         const vec new_peak = larger(state->peak, splat(LANE(peak, q)));
         const vec decay = exponential(state->peak - new_peak), weight = exponential(LANE(peak, q) - new_peak);
         *state = (Softmax){new_peak, state->total * decay + LANE(total, q) * weight / LANES};
+        float *out = pending[q].out;
         for (i64 d = 0; d < D; d += LANES)
-            store(pending[q].out + d, load(pending[q].out + d, D - d) * decay + load(results[q] + d, D - d) * weight, D - d);
+            store(out + d, load(out + d, D - d) * decay + load(results[q] + d, D - d) * weight, D - d);
     }
 }
 

@@ -28,7 +28,8 @@ INLINE void prefetch_slots(Numbers states, const i64 *slots, i64 stride, i64 fir
 
 // Point to the `count` rows at the offsets `at`, with the last one repeated. Rows in bf16 are widened into `spare`.
 INLINE void find_rows(Numbers states, const i64 at[SPAN], i64 count, i64 D, float *spare, const float *rows[SPAN]) {
-    for (i64 j = 0; j < padded(count); j++) rows[j] = states.is_bf16 ? spare + MIN(j, count - 1) * D : address(states, at[j]);
+    for (i64 j = 0; j < padded(count); j++)
+        rows[j] = states.is_bf16 ? spare + MIN(j, count - 1) * D : address(states, at[j]);
     for (i64 j = 0; j < count && states.is_bf16; j++)
         for (i64 d = 0; d < D; d += LANES) store(spare + j * D + d, load_number(states, at[j] + d, D - d), D - d);
 }
@@ -38,7 +39,8 @@ static void dots(const Lanes *queries, i64 D, const float *const *rows, i64 coun
     for (i64 j = 0; j < count; j += DEEP) {
         vec sums[DEEP][WIDE];
         EACH(i, DEEP) EACH(w, WIDE) sums[i][w] = splat(0);
-        for (i64 d = 0; d < D; d++) EACH(i, DEEP) EACH(w, WIDE) sums[i][w] += splat(rows[j + i][d]) * queries[d].part[w];
+        for (i64 d = 0; d < D; d++)
+            EACH(i, DEEP) EACH(w, WIDE) sums[i][w] += splat(rows[j + i][d]) * queries[d].part[w];
         EACH(i, DEEP) EACH(w, WIDE) out[j + i].part[w] = sums[i][w];
     }
 }
@@ -48,7 +50,8 @@ static void add_weighted_rows(const Lanes *weights, i64 D, const float *const *r
     for (i64 d = 0; d < D; d += DEEP) {
         vec sums[DEEP][WIDE];
         EACH(i, DEEP) EACH(w, WIDE) sums[i][w] = out[d + i].part[w];
-        for (i64 j = 0; j < count; j++) EACH(i, DEEP) EACH(w, WIDE) sums[i][w] += splat(rows[j][d + i]) * weights[j].part[w];
+        for (i64 j = 0; j < count; j++)
+            EACH(i, DEEP) EACH(w, WIDE) sums[i][w] += splat(rows[j][d + i]) * weights[j].part[w];
         EACH(i, DEEP) EACH(w, WIDE) out[d + i].part[w] = sums[i][w];
     }
 }

@@ -104,7 +104,9 @@ INLINE vec load_bytes(const void *from, i64 bytes) { vec v = {0}; memcpy(&v, fro
 INLINE void store_bytes(void *to, vec v, i64 bytes) { memcpy(to, &v, bytes); }
 #endif
 
-INLINE vec load(const float *from, i64 count) { return count >= LANES ? AT(from) : load_bytes(from, 4 * MAX(count, 0)); }
+INLINE vec load(const float *from, i64 count) {
+    return count >= LANES ? AT(from) : load_bytes(from, 4 * MAX(count, 0));
+}
 
 INLINE void store(float *to, vec v, i64 count) {
     if (count >= LANES) AT(to) = v;
