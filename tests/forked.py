@@ -42,9 +42,11 @@ _CONTEXT.set_forkserver_preload(
 )
 
 
-def write_study(folder):
+def write_study(folder, random=None):
     """A model without tags that answers 1 or 2, and a recipe with every kind of stage, none of which splits evenly."""
-    tiny.model(tags=False, spare_rows=0, tie_word_embeddings=True, num_hidden_layers=1).save(folder / "random")
+    random = random or tiny.model(tags=False, spare_rows=0, tie_word_embeddings=True, num_hidden_layers=1)
+    random.prompt, random.sampling = tiny.BARE, random.sampling.replace(max_tokens=120)
+    random.save(folder / "random")
     guesses = [{"problem": str(i), "response": answer} for i in range(10) for answer in "12"]
     stage = {"kind": "sft", "data": guesses, "steps": 25, "batch": 20, "lr": 1e-2}
     teaching = {"model": {"name": str(folder / "random")}, "stage": [stage]}

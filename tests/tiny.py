@@ -22,6 +22,7 @@ from anabranch.training import packing
 from anabranch.training.learner import Learner
 
 LETTERS = "0123456789+= \n<>/"
+FEATURES = [(), ("window", "softcap", "sinks")]
 BARE = Prompt(template="{problem}")
 
 
@@ -78,7 +79,7 @@ def stock(made):
     plain = copy.deepcopy(made.network.transformer)
     for module in plain.modules():
         vars(module).pop("forward", None)
-    plain.set_attn_implementation("sdpa")
+    plain.set_attn_implementation("eager" if getattr(plain.config, "attn_logit_softcapping", None) else "sdpa")
     return plain
 
 

@@ -26,7 +26,7 @@ from anabranch.kernels.cpu import build, native, ops, paged_attention, training_
 from anabranch.kernels.cpu.attention import CpuAttention
 from anabranch.kernels.cpu.decoder import FusedDecoder
 from anabranch.kernels.cpu.paged_attention import CpuPagedAttention
-from anabranch.kernels.interface import Heads
+from anabranch.kernels.interface import Heads, Variant
 from anabranch.kernels.kv_pool import KVPool
 from anabranch.kernels.plain import PlainAttention
 from anabranch.model import inference
@@ -142,8 +142,9 @@ def test_the_gate_is_right_far_from_zero():
 
 @pytest.mark.parametrize("decoding", [False, True])
 @pytest.mark.parametrize("shape", [(1, 1, 8), (4, 4, 24), (9, 3, 64), (8, 2, 128), (7, 1, 104)])
-def test_attention_in_place_equals_the_dense_mask(shape, decoding, threads, instructions):
-    heads = Heads(*shape, FP32, torch.device("cpu"))
+@pytest.mark.parametrize("features", tiny.FEATURES)
+def test_attention_in_place_equals_the_dense_mask(features, shape, decoding, threads, instructions):
+    heads = Heads(*shape, FP32, torch.device("cpu"), features)
     torch.testing.assert_close(*check.pool_trial(CpuPagedAttention, heads, decoding=decoding)[0])
 
 
@@ -152,9 +153,11 @@ def test_a_bf16_pool_changes_only_the_rounding_of_keys_and_values(shape, instruc
     heads = Heads(*shape, FP32, torch.device("cpu"))
     slices, keys = tiny.random_batch(shape[0], heads.device)
     size = sum(stop - start for _, start, stop in slices)
-    query, key, value = check.random_states(heads, size)
-    found = CpuPagedAttention(slices, keys, KVPool(size, heads._replace(dtype=BF16)))(0, query, key, value, None)
-    expected = PlainAttention(slices, keys, heads.device)(0, query, rounded(key, BF16), rounded(value, BF16), None)
+    (query, key, value), variant = check.random_states(heads, size), check.trial_variant(heads)
+    found = CpuPagedAttention(slices, keys, KVPool(size, {0: heads._replace(dtype=BF16)}))(
+        0, query, key, value, variant
+    )
+    expected = PlainAttention(slices, keys, heads.device)(0, query, rounded(key, BF16), rounded(value, BF16), variant)
     torch.testing.assert_close(found, expected)
 
 
@@ -164,7 +167,8 @@ def test_a_bf16_pool_changes_only_the_rounding_of_keys_and_values(shape, instruc
         ("llama", {"attention_bias": True, "mlp_bias": True}, True),
         ("qwen2", {}, True),
         ("qwen3", {}, True),
-        ("mistral", {}, True),
+        ("mistral", {"sliding_window": 9}, True),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}, True),
         ("llama", {"hidden_act": "gelu"}, False),
         ("granite", {"residual_multiplier": 0.9}, False),
         ("smollm3", {"no_rope_layers": [1, 0]}, True),
@@ -193,7 +197,7 @@ def test_only_decoders_of_llamas_form_are_fused_and_every_kernel_draws_the_same(
 def test_heads_that_do_not_fill_whole_vectors_take_the_plain_kernel():
     model = tiny.model(head_dim=6)
     assert inference.usable(model.network, "compiled") == "plain"
-    assert not cpu_attention.available(model.network.heads)
+    assert not cpu_attention.available(model.network.heads[0])
 
 
 @pytest.fixture
@@ -270,9 +274,29 @@ def test_training_attention_equals_the_dense_mask_on_random_graphs(kernel, shape
     states = [(3 * each).requires_grad_() for each in states]
     results = []
     for kind in (CpuAttention if kernel == "compiled" else attention.TiledAttention, PlainAttention):
-        output = kind(slices, keys, heads.device)(0, *states, 0.1)
+        output = kind(slices, keys, heads.device)(0, *states, Variant(0.1))
         results.append([output, *torch.autograd.grad(output, states, states[0].cos())])
     assert all((found - expected).norm() < 1e-5 * expected.norm() for found, expected in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 8), (6, 2, 24)])
+@pytest.mark.parametrize("features", [("window",), ("softcap",), ("sinks",), ("window", "softcap", "sinks")])
+@pytest.mark.parametrize("kernel", [CpuAttention, attention.TiledAttention])
+def test_training_attention_has_windows_caps_and_sinks(kernel, features, shape, instructions):
+    for found, expected in check.training_trial(kernel, Heads(*shape, FP32, torch.device("cpu"), features)):
+        assert (found - expected).norm() < 1e-5 * expected.norm()
+
+
+@pytest.mark.parametrize("window", [1, 2, 16, 33, 129, 10**6])
+def test_a_window_of_any_size_holds_on_random_graphs(window, threads, instructions):
+    heads = Heads(6, 2, 24, FP32, torch.device("cpu"))
+    slices, keys = tiny.random_batch(window, heads.device)
+    size = sum(stop - start for _, start, stop in slices)
+    inputs = 0, *check.random_states(heads, size), Variant(0.3, window)
+    expected = PlainAttention(slices, keys, heads.device)(*inputs)
+    for kernel in (CpuAttention, attention.TiledAttention):
+        torch.testing.assert_close(kernel(slices, keys, heads.device)(*inputs), expected)
+    torch.testing.assert_close(CpuPagedAttention(slices, keys, KVPool(size, {0: heads}))(*inputs), expected)
 
 
 @pytest.mark.parametrize("top_p", [0.1, 0.9, 0.999])

@@ -24,10 +24,10 @@ DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no CUDA device")
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_the_block_mask_is_the_graphs_rule_and_lists_exactly_the_blocks_in_use(seed):
+@pytest.mark.parametrize(("seed", "window"), [(0, None), (1, None), (2, None), (3, 1), (4, 100), (0, 256), (1, 300)])
+def test_the_block_mask_is_the_graphs_rule_and_lists_exactly_the_blocks_in_use(seed, window):
     slices, keys = tiny.random_batch(seed, DEVICE)
-    mask, visible = flex.block_mask(slices, keys, DEVICE), PlainAttention(slices, keys, DEVICE).visible
+    mask, visible = flex.block_mask(slices, keys, DEVICE, window), PlainAttention(slices, keys, DEVICE).visible(window)
     every = torch.arange(mask.shape[-1], device=DEVICE)
     dense = mask.mask_mod(None, None, every[:, None], every[None])
     assert [row.nonzero()[:, 0].tolist() for row in dense[: len(visible)]] == [sorted(row) for row in visible]
@@ -43,27 +43,30 @@ def test_the_block_mask_is_the_graphs_rule_and_lists_exactly_the_blocks_in_use(s
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("features", tiny.FEATURES)
 @torch.no_grad()
-def test_flex_attentions_forward_pass_equals_the_dense_mask(monkeypatch):
+def test_flex_attentions_forward_pass_equals_the_dense_mask(features, monkeypatch):
     from torch.nn.attention.flex_attention import flex_attention
 
     if not HAS_GPU and not os.environ.get("ANABRANCH_TEST_COMPILE"):  # Compiling for a CPU takes a minute.
         monkeypatch.setattr(flex, "_compiled", lambda: flex_attention)
     slices, keys = tiny.random_batch(0, DEVICE)
     rows = sum(stop - start for _, start, stop in slices)
-    states = check.random_states(Heads(4, 2, 16, torch.float32, DEVICE), rows)
-    found, expected = (kind(slices, keys, DEVICE)(0, *states, 0.2) for kind in (flex.FlexAttention, PlainAttention))
+    heads = Heads(4, 2, 16, torch.float32, DEVICE, features)
+    inputs = *check.random_states(heads, rows), check.trial_variant(heads)
+    found, expected = (kind(slices, keys, DEVICE)(0, *inputs) for kind in (flex.FlexAttention, PlainAttention))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("features", tiny.FEATURES)
 @pytest.mark.parametrize(("shape", "programs"), [((4, 2, 24), 1), ((3, 1, 16), 12)])
-def test_the_triton_kernel_equals_the_dense_mask(shape, programs, monkeypatch):
+def test_the_triton_kernel_equals_the_dense_mask(shape, programs, features, monkeypatch):
     pytest.importorskip("triton")
     from anabranch.kernels.cuda import triton_decode
 
     monkeypatch.setattr(triton_decode, "_PROGRAMS", programs)
     ((found, expected),) = check.pool_trial(
-        triton_decode.paged_attention, Heads(*shape, torch.float32, DEVICE), decoding=True
+        triton_decode.paged_attention, Heads(*shape, torch.float32, DEVICE, features), decoding=True
     )
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
@@ -114,14 +117,17 @@ def on_device(model, precision):
 @pytest.mark.parametrize("checkpoint", [False, True])
 @pytest.mark.parametrize("join", ["merge", "reencode"])
 @pytest.mark.parametrize(("precision", "limit"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05)])
-def test_on_a_gpu_no_kernel_falls_back_and_sampler_and_trainer_agree(precision, limit, join, checkpoint, capsys):
-    model = on_device(tiny.model("qwen3", head_dim=64), precision)
+@pytest.mark.parametrize(("kind", "changes"), [("qwen3", {}), ("gemma2", {"sliding_window": 64})])
+def test_on_a_gpu_no_kernel_falls_back_and_sampler_and_trainer_agree(
+    kind, changes, precision, limit, join, checkpoint, capsys
+):
+    model = on_device(tiny.model(kind, head_dim=64, **changes), precision)
     traces = tiny.sample(model, tiny.requests(model, 8, 4, join=join, paths=3, min_tokens=200, max_tokens=320))
     examples = [scoring.as_sampled(trace) for trace in traces]
     model.network.checkpoint_activations(checkpoint)
     gradients = []
-    for kind in ({}, {"attention": PlainAttention}):
-        scores = model.network(*packing.pack(examples, DEVICE, **kind), model.bans)
+    for how in ({}, {"attention": PlainAttention}):
+        scores = model.network(*packing.pack(examples, DEVICE, **how), model.bans)
         scores.sum().backward()
         gradients.append(tiny.gradient(model))
         assert (scores.cpu() - torch.cat([tiny.sampled_logprobs(trace) for trace in traces])).abs().mean() < limit
@@ -134,10 +140,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from anabranch.kernels.cuda.triton_decode import _attend
 
-types = ["*bf16"] * 3 + ["*i64"] * 3 + ["*fp32"] * 2 + ["fp32", "i32"] + ["constexpr"] * 6
-constants = dict(zip(_attend.arg_names[-6:], (8, 4, 128, 16, 128, 64)))
-source = triton.compiler.ASTSource(_attend, dict(zip(_attend.arg_names, types)), constants)
-print(triton.compile(source, GPUTarget("cuda", 90, 32)).metadata.shared)
+types = ["*bf16"] * 3 + ["*i64"] * 3 + ["*fp32"] * 2 + ["fp32", "i32"] + ["constexpr"] * 8
+for window, softcap in ((0, 0), (128, 50.0)):
+    constants = dict(zip(_attend.arg_names[-8:], (8, 4, 128, 16, 128, 64, window, softcap)))
+    source = triton.compiler.ASTSource(_attend, dict(zip(_attend.arg_names, types)), constants)
+    print(triton.compile(source, GPUTarget("cuda", 90, 32)).metadata.shared)
 """
 
 
@@ -146,4 +153,4 @@ def test_the_triton_kernel_compiles_for_an_h100_within_any_cards_shared_memory(t
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", _COMPILE], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert 0 < int(done.stdout) <= 48 * 1024
+    assert [0 < int(shared) <= 48 * 1024 for shared in done.stdout.split()] == [True, True]

@@ -21,11 +21,12 @@ from anabranch.model.network import Batch
 )
 def test_the_devices_kernel_replaces_only_tiled_attention_that_is_not_kept(asked, keep_attention, used):
     network = tiny.model(head_dim=16).network
-    if not cpu_attention.available(network.heads):
+    if not cpu_attention.available(network.heads[0]):
         pytest.skip("the CPU kernels are not compiled")
     segment = Segment([1, 2, 3])
     slices = [SegmentSlice(segment, 0, 3)]
-    batch = Batch.of(slices, asked(slices, {segment: array("q", range(3))}, network.device), network.device)
+    keys = {segment: array("q", range(3))}
+    batch = Batch.of(slices, keys, asked(slices, keys, network.device), network.device)
     wrap = mock.Mock(side_effect=lambda attend: attend)
     network.hidden(replace(batch, wrap=wrap, keep_attention=keep_attention), None)
     assert type(wrap.call_args.args[0]) is used

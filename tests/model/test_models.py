@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import tiny
-from anabranch import AnabranchError, Model, Prompt, Sampling, load_model
+from anabranch import AnabranchError, Prompt, Sampling, load_model
 from anabranch.core.grammar import TAGS
 from anabranch.model import inference
 
@@ -60,28 +60,6 @@ def test_a_model_without_tags_is_sequential_whatever_its_generation_config_says(
     assert (loaded.prompt.template, loaded.sampling.model_dump()) == ("baseline", Sampling(fork="never").model_dump())
     with pytest.raises(AnabranchError, match="other files"):
         loaded.save(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("kind", "changes", "message"),
-    [
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "llama.*dynamic"),
-        ("gemma2", {}, "gemma2.*caps its logits"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "lfm2.*conv layers"),
-        ("bloom", {}, "bloom.*cannot be replaced"),
-        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "gpt_oss.*logits change"),
-    ],
-)
-def test_what_the_graph_cannot_express_is_refused_by_name(kind, changes, message):
-    with pytest.raises(AnabranchError, match=message):
-        Model(tiny.transformer(kind, 30, **changes), tiny.tokenizer())
-
-
-def test_a_sliding_window_must_hold_the_whole_context():
-    model = tiny.model("mistral", sliding_window=100)
-    assert tiny.requests(model, max_tokens=60)
-    with pytest.raises(AnabranchError, match="context of 100"):
-        tiny.requests(model, max_tokens=99)
 
 
 @pytest.mark.parametrize(

@@ -180,7 +180,7 @@ def random_example(rng, vocabulary):
 @pytest.mark.parametrize(("seed", "kernel"), list(enumerate(["compiled", "tiles", "long tiles"] * 2)))
 def test_attention_kernels_and_the_chunked_head_equal_their_plain_twins(model, seed, kernel, monkeypatch):
     compiled = kernel == "compiled"
-    if compiled and not cpu_attention.available(model.network.heads):
+    if compiled and not cpu_attention.available(model.network.heads[0]):
         pytest.skip("the CPU kernels are not compiled")
     rng = random.Random(seed)
     examples = [random_example(rng, model.tokenizer.size) for _ in range(3)]

@@ -17,13 +17,15 @@ class ServedModel(Defaults):
         if isinstance(model, Model):
             config = model.network.transformer.config
             self.tokenizer = model.tokenizer
-            self.prompt, self.sampling = model.prompt, model.sampling
         else:
             config = sources.read_config(model)
             self.tokenizer = load_tokenizer(model)
-            super().__init__(has_tags=bool(self.tokenizer.grammar.tags))
+        super().__init__(has_tags=bool(self.tokenizer.grammar.tags), is_recurrent=architecture.is_recurrent(config))
+        if isinstance(model, Model):
+            self.prompt, self.sampling = model.prompt, model.sampling
+        else:
             restore_defaults(self, model)
-        self.context = architecture.context_length(config.get_text_config())
+        self.context = architecture.context_length(config)
         self.rows: int = config.get_text_config().vocab_size
         """The number of rows in the embedding, which may exceed the number of tokens."""
         self.served_as = ""

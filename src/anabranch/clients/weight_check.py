@@ -76,7 +76,8 @@ def _score(model: Model, prompt_ids: list[int], ids: list[int]) -> Tensor:
     """The log-probabilities of `ids` after the prompt."""
     text = Segment(prompt_ids + ids[:-1])
     slices = [SegmentSlice(text, 0, len(text.ids))]
-    attend = PlainAttention(slices, {text: array("q", range(len(text.ids)))}, model.device)
+    keys = {text: array("q", range(len(text.ids)))}
+    batch = Batch.of(slices, keys, PlainAttention(slices, keys, model.device), model.device)
     with model.network.autocast():
-        logits = model.network.output(model.network.hidden(Batch.of(slices, attend, model.device), None)[-len(ids) :])
+        logits = model.network.logits(model.network.hidden(batch, None)[-len(ids) :])
     return logits.float().log_softmax(1)[range(len(ids)), ids].cpu()

@@ -1,7 +1,8 @@
 """The graph of token segments that the sampler's cache and the trainer's mask both come from.
 
 A token sees its segment's ancestors and the earlier tokens of its own segment. A segment's positions start after the
-largest position among its parents.
+largest position among its parents. In a layer with a sliding window, a token sees only those of them whose positions
+are within the window.
 """
 
 from collections.abc import Iterable, Sequence
@@ -26,6 +27,10 @@ class SegmentSlice(NamedTuple):
     segment: Segment
     start: int
     stop: int
+
+    @property
+    def positions(self) -> range:
+        return range(self.segment.start + self.start, self.segment.start + self.stop)
 
 
 def join(paths: Sequence[Segment], how: Literal["merge", "reencode"]) -> Segment:

@@ -62,6 +62,12 @@ class ResponseBuilder:
         """What the trunk holds, which leaves out the paths of an open block."""
         return Spent(len(self.trunk.ids), len(self.trunk.ids) - self._off_critical_path)
 
+    @property
+    def most_segments(self) -> int:
+        """How long `segments` can grow under `reencode`, where a block leaves its first path and a new trunk."""
+        blocks = 0 if self.sampling.fork == "never" else self.sampling.max_blocks
+        return 2 * blocks + max(2, self.sampling.paths) if blocks else 2
+
     def allowed(self, branch: Branch) -> int:
         """The `ALLOW_` bits for the branch's next token."""
         items_left = self._max_items - 1 - len(self._items)

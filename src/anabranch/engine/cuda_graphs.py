@@ -12,6 +12,7 @@ from torch import Tensor
 from anabranch.core.graph import Segment, SegmentSlice
 from anabranch.kernels import check
 from anabranch.kernels.attention import Attend, Heads
+from anabranch.kernels.interface import Variant
 from anabranch.kernels.kv_pool import AttentionMetadata, KVPool, as_tensor, gathering
 from anabranch.kernels.tiles import Keys
 from anabranch.model.network import Batch, Network, tokens_of
@@ -46,9 +47,9 @@ def unrecorded(slices: Sequence[SegmentSlice], keys: Keys, pool: KVPool) -> Atte
         attends.append(gathering(part, keys, pool) if long else paged_attention(part, keys, pool))
         rows.append(sum(stop - start for _, start, stop in part))
 
-    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
         shares = zip(attends, query.split(rows), key.split(rows), value.split(rows), strict=True)
-        return torch.cat([own(layer, queries, keys, values, scale) for own, queries, keys, values in shares])
+        return torch.cat([own(layer, queries, keys, values, variant) for own, queries, keys, values in shares])
 
     return attend
 
@@ -88,7 +89,7 @@ class Replayer:
         self._unchecked = _CHECKED_PASSES
         # The inputs are the ids, the positions and the fields of `AttentionMetadata`. The last lists a shared slot once
         # for each prompt that owns it, so it may be longer than the pool.
-        sizes = (MOST_ROWS, MOST_ROWS, MOST_ROWS, MOST_ROWS + 1, 2 * _RUNS_PER_ROW * MOST_ROWS, 2 * pool.slots)
+        sizes = (MOST_ROWS, MOST_ROWS, MOST_ROWS, MOST_ROWS + 1, 3 * _RUNS_PER_ROW * MOST_ROWS, 2 * pool.slots)
         self._inputs = [torch.zeros(size, dtype=torch.int64, device=network.device) for size in sizes]
 
     def hidden(self, slices: Sequence[SegmentSlice], slots: Keys) -> Tensor | None:

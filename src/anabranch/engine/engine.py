@@ -119,7 +119,9 @@ class Engine:
         if self._started is None:
             settings, grammar = self.settings, self.model.tokenizer.grammar
             capacity = settings.pool_tokens or pool_tokens(self.model)
-            scheduler = Scheduler(grammar, capacity, settings.max_responses, settings.max_pass_tokens)
+            network = self.model.network
+            max_states = capacity * network.token_bytes // network.shapes.state_bytes if network.is_recurrent else None
+            scheduler = Scheduler(grammar, capacity, settings.max_responses, settings.max_pass_tokens, max_states)
             self._started = scheduler, ModelRunner(self.model, self.kernel, capacity)
         return self._started
 
@@ -131,6 +133,5 @@ def pool_tokens(model: Model, reserved_bytes: int = 0) -> int:
     free = free_bytes(network.device) - reserved_bytes
     if has_room_to_pack(network) or network.output.weight.dtype != network.precision:
         free -= itemsize * sum(parameter.numel() for parameter in network.parameters())
-    layers = network.transformer.config.num_hidden_layers
-    token_bytes = 2 * layers * network.heads.groups * network.heads.width * itemsize
+    token_bytes = network.token_bytes * (2 if network.is_recurrent else 1)  # States get as much room as the pool has.
     return max(1, min(int(_POOL_SHARE * free / token_bytes), _MAX_POOL_TOKENS))

@@ -15,10 +15,14 @@ _MAX_IDLE_PROMPTS = 1024
 
 
 class SlotAllocator:
-    """Maps segments to slots. A prompt stays cached after its responses, and shares slots with similar prompts."""
+    """Maps segments to slots. A prompt stays cached after its responses, and shares slots with similar prompts.
 
-    def __init__(self, capacity: int) -> None:
+    Without `reuse` it does neither. A recurrent model keeps one large state for a prompt, and only that of its end.
+    """
+
+    def __init__(self, capacity: int, reuse: bool = True) -> None:
         self.capacity = capacity
+        self._reuse = reuse
         self.slots: dict[Segment, array[int]] = {}
         """For each segment, the slots of its tokens that are computed, or will be by the pass being scheduled."""
         self._untouched = 0  # Slots from here on were never used, so on a CPU they cost no memory yet.
@@ -43,7 +47,7 @@ class SlotAllocator:
         self._idle.pop(prompt, None)
         if prompt not in self.slots:
             at = bisect_left(self._cached, prompt.ids, key=lambda other: other.ids)
-            neighbours = self._cached[max(at - 1, 0) : at + 1]
+            neighbours = self._cached[max(at - 1, 0) : at + 1] if self._reuse else []
             prefixes = [self.slots[other][: shared_length(prompt.ids, other.ids)] for other in neighbours]
             self.slots[prompt] = max(prefixes, key=len, default=array("q"))
             self._extra_owners.update(self.slots[prompt])
@@ -54,7 +58,7 @@ class SlotAllocator:
         if not self._pins[prompt]:
             del self._pins[prompt]
             self._idle[prompt] = None
-            if len(self._idle) > _MAX_IDLE_PROMPTS:
+            if len(self._idle) > _MAX_IDLE_PROMPTS or not self._reuse:
                 self._evict_oldest()
 
     def make_room(self, count: int) -> bool:

@@ -13,6 +13,7 @@ from anabranch.engine.sequence import Sequence
 from anabranch.errors import AnabranchError
 from anabranch.kernels.cpu.paged_attention import CpuPagedAttention
 from anabranch.kernels.kv_pool import KVPool, PoolAttention, gathering
+from anabranch.kernels.recurrence import StatePool
 from anabranch.kernels.tiles import Keys
 from anabranch.model import head, inference
 from anabranch.model.model import Model
@@ -31,14 +32,16 @@ class ModelRunner:
         # Triton and CUDA graphs launch on the current device, wherever their tensors are.
         self._on_device = torch.cuda.device(self._device) if on_gpu else nullcontext()
         self._pool = KVPool(capacity + 1, network.heads)  # Padding rows write to the last slot.
+        self._states = StatePool()
         self._attention: PoolAttention = gathering
         self._replayer: cuda_graphs.Replayer | None = None
         with self._on_device:
             if kernel != "plain" and inference.compiles(network):
                 self._attention = CpuPagedAttention
-            elif kernel == "compiled" and on_gpu and cuda_graphs.available(network.heads):
+            elif kernel == "compiled" and on_gpu and all(map(cuda_graphs.available, network.heads.values())):
                 self._attention = cuda_graphs.unrecorded
-                self._replayer = cuda_graphs.Replayer(self.network, self._pool, cuda_graphs.CudaRecorder())
+                if not network.is_recurrent:  # A recording needs its inputs in fixed places, and states have none.
+                    self._replayer = cuda_graphs.Replayer(self.network, self._pool, cuda_graphs.CudaRecorder())
 
     @torch.inference_mode()
     def run(self, batch: SchedulerOutput, slots: Keys) -> list[tuple[int, float]]:
@@ -57,13 +60,16 @@ class ModelRunner:
         if replayed is not None:
             return replayed[wanted]
         attend = self._attention(batch.slices, slots, self._pool)
-        return self.network.hidden(Batch.of(batch.slices, attend, self._device), wanted)
+        hidden = self.network.hidden(Batch.of(batch.slices, slots, attend, self._device, self._states), wanted)
+        if self._states:
+            self._states.keep_only_ends(slots)
+        return hidden
 
     def _sample(self, hidden: Tensor, branches: list[tuple[Sequence, Branch]]) -> list[tuple[int, float]]:
         settings = [sequence.request.sampling for sequence, _ in branches]
         allowed = [sequence.response.allowed(branch) for sequence, branch in branches]
         logits = self._bans.apply(
-            self.network.output(hidden),
+            self.network.logits(hidden),
             torch.tensor(allowed, device=self._device),
             torch.tensor([each.temperature or 1.0 for each in settings], device=self._device),
         )

@@ -31,14 +31,19 @@ class SchedulerOutput:
 
 
 class Scheduler:
-    def __init__(self, grammar: Grammar, capacity: int, max_running: int, max_rows: int) -> None:
-        self.cache = SlotAllocator(capacity)
+    """A recurrent model holds a state for each segment. `max_states` bounds those, unless one sequence needs more."""
+
+    def __init__(
+        self, grammar: Grammar, capacity: int, max_running: int, max_rows: int, max_states: int | None = None
+    ) -> None:
+        self.cache = SlotAllocator(capacity, reuse=max_states is None)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
         self._grammar = grammar
         self._max_running = max_running
         self._max_rows = max_rows
+        self._max_states = max_states
 
     def add(self, request: Request) -> Sequence:
         needed = len(request.prompt_ids) + request.sampling.max_tokens
@@ -86,6 +91,10 @@ class Scheduler:
         """Start the first waiting sequence, and say whether there was one and room for it."""
         if not self.waiting or len(self.running) >= self._max_running:
             return False
+        if self.running and self._max_states is not None:
+            wanted = sum(sequence.response.most_segments for sequence in (*self.running, self.waiting[0]))
+            if wanted > self._max_states:
+                return False
         segments = self.waiting[0].response.segments
         prefix = segments[0]
         self.cache.pin(prefix)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anabranch.core.graph import Segment, SegmentSlice
 from anabranch.core.progress import log
-from anabranch.kernels.interface import Heads, Keys, MakeAttention
+from anabranch.kernels.interface import Heads, Keys, MakeAttention, Variant
 from anabranch.kernels.kv_pool import KVPool, PoolAttention, gathering
 from anabranch.kernels.plain import PlainAttention
 
@@ -21,6 +21,12 @@ def random_states(heads: Heads, rows: int) -> list[Tensor]:
     generator = torch.Generator().manual_seed(rows)
     counts = (heads.queries, heads.groups, heads.groups)
     return [torch.randn(rows, n, heads.width, generator=generator).to(heads.device, heads.dtype) for n in counts]
+
+
+def trial_variant(heads: Heads) -> Variant:
+    """The heads' features, with values that matter in a trial."""
+    values = {"window": 70, "softcap": 2.0, "sinks": torch.linspace(-1, 4, heads.queries, device=heads.device)}
+    return Variant(heads.width**-0.5)._replace(**{name: values[name] for name in heads.features})  # type: ignore[arg-type]
 
 
 def passes(kernel: str, trial: Callable[[], Pairs], precision: torch.dtype) -> bool:
@@ -43,12 +49,13 @@ def passes(kernel: str, trial: Callable[[], Pairs], precision: torch.dtype) -> b
 def outputs_agree(found: Tensor, expected: Tensor, precision: torch.dtype) -> bool:
     """Whether two ways to run a whole model gave the same states, [..., width].
 
-    In half precision, rounding can flip one token's state entirely in a real model, so the typical token is judged.
+    A real model magnifies rounding at a few tokens, and in half precision may flip their states entirely. So the
+    typical token is judged.
     """
-    found, expected = found.float(), expected.float()
+    errors, sizes = (found.float() - expected.float()).norm(dim=-1), expected.float().norm(dim=-1)
     if precision == torch.float32:
-        return bool((found - expected).norm() <= 1e-4 * expected.norm())
-    return bool(((found - expected).norm(dim=-1) - 0.1 * expected.norm(dim=-1)).median() <= 0)
+        return bool((errors - 1e-4 * sizes).median() <= 0 and (errors <= 1e-2 * sizes).all())
+    return bool((errors - 0.1 * sizes).median() <= 0)
 
 
 def _trial_graph(copies: int = 1) -> tuple[list[SegmentSlice], Keys]:
@@ -69,27 +76,30 @@ def pool_trial(kernel: PoolAttention, heads: Heads, *, decoding: bool = False) -
     size = sum(map(len, rows_of.values()))
     # The slots run backwards, so that a kernel cannot pass by taking a row's number for its slot.
     slots = {segment: array("q", (size - 1 - row for row in rows)) for segment, rows in rows_of.items()}
-    pool = KVPool(size, heads)
+    pool, variant = KVPool(size, {0: heads}), trial_variant(heads)
     query, key, value = random_states(heads, size)
-    expected = gathering(slices, slots, pool, PlainAttention)(0, query, key, value, None)
+    expected = gathering(slices, slots, pool, PlainAttention)(0, query, key, value, variant)
     if not decoding:
-        return [(kernel(slices, slots, KVPool(size, heads))(0, query, key, value, None), expected)]
+        return [(kernel(slices, slots, KVPool(size, {0: heads}))(0, query, key, value, variant), expected)]
     tips = [SegmentSlice(segment, stop - 1, stop) for segment, _, stop in slices[1:]]
     last = [rows_of[tip.segment][-1] for tip in tips]
     for states in pool[0]:
         states[[slots[tip.segment][-1] for tip in tips]] = 0  # The kernel must write these itself.
-    return [(kernel(tips, slots, pool)(0, query[last], key[last], value[last], None), expected[last])]
+    return [(kernel(tips, slots, pool)(0, query[last], key[last], value[last], variant), expected[last])]
 
 
 @torch.inference_mode(False)
 @torch.enable_grad()
 def training_trial(kernel: MakeAttention, heads: Heads, copies: int = 1) -> Pairs:
-    """The output, and the gradients of the queries, keys and values."""
+    """The output, and the gradients of the queries, keys, values and any sinks."""
     slices, keys = _trial_graph(copies)
     states = [each.requires_grad_() for each in random_states(heads, sum(map(len, keys.values())))]
+    variant = trial_variant(heads)
+    if variant.sinks is not None:
+        states.append(variant.sinks.requires_grad_())
     results = []
     for attention in (kernel, PlainAttention):
         with torch.autocast(heads.device.type, heads.dtype, enabled=heads.dtype != torch.float32):
-            output = attention(slices, keys, heads.device)(0, states[0], states[1], states[2], heads.width**-0.5)
+            output = attention(slices, keys, heads.device)(0, states[0], states[1], states[2], variant)
         results.append([output.detach(), *torch.autograd.grad(output, states, states[0].detach().cos())])
     return list(zip(*results, strict=True))

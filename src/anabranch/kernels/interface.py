@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
@@ -22,23 +23,47 @@ IMPLEMENTATION = "anabranch"
 Keys = Mapping[Segment, "array[int]"]
 """Where each segment's keys are: rows of the batch in training, and slots of the KV pool in decoding."""
 
+_POSITIONS = ("position_ids", "cache_position")  # Layers pass these on, having used them already.
+
+
+class Variant(NamedTuple):
+    """How one layer turns the products of its queries and keys into weights."""
+
+    scale: float
+    window: int | None = None
+    """A row sees only the keys that are less than this many positions behind it."""
+    softcap: float | None = None
+    """A score s becomes softcap · tanh(s / softcap)."""
+    sinks: Tensor | None = None
+    """[H], one more score in each head's softmax, whose value is zero."""
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return tuple(name for name in ("window", "softcap", "sinks") if getattr(self, name) is not None)
+
 
 class Heads(NamedTuple):
-    """Everything that an attention kernel is specialised for. The first three fields are H, G and D."""
+    """Everything that a layer's attention kernel is specialised for. The first three fields are H, G and D."""
 
     queries: int
     groups: int
     width: int
     dtype: torch.dtype
     device: torch.device
+    features: tuple[str, ...] = ()
+    """Those of the layer's `Variant`."""
 
 
 class Attend(Protocol):
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
         """[T, H, D], [L, G, D], [L, G, D] -> [T, H, D]."""
 
 
 MakeAttention = Callable[[Sequence[SegmentSlice], Keys, torch.device], Attend]
+
+
+class Unsupported(Exception):
+    """A model asks for something that no kernel computes. The message can follow "cannot run this model:"."""
 
 
 def _hook(
@@ -48,15 +73,28 @@ def _hook(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    attend: Attend,
+    attend: Attend | None = None,
     scaling: float | None = None,
-    **_: Any,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
 ) -> tuple[Tensor, None]:
+    if attend is None:
+        raise Unsupported("its layers do not pass arguments on to their attention")
+    for name, argument in (("a mask of its own", attention_mask), *others.items()):
+        if isinstance(argument, Tensor) and name not in _POSITIONS:
+            raise Unsupported(f"its attention takes {name}")
     # Under autocast the rotary embedding leaves queries and keys in fp32.
     if query.dtype != value.dtype or key.dtype != value.dtype:
         query, key = query.to(value.dtype), key.to(value.dtype)
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    return attend(module.layer_idx, query, key, value, scaling).unsqueeze(0), None
+    width, value_width = key.shape[2], value.shape[2]
+    variant = Variant(scaling or width**-0.5, sliding_window or None, softcap or None, s_aux)
+    if value_width >= width:
+        return attend(module.layer_idx, query, key, value, variant)[None], None
+    value = F.pad(value, (0, width - value_width))  # Latent attention has values that are narrower than its keys.
+    return attend(module.layer_idx, query, key, value, variant)[None, ..., :value_width], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _hook)

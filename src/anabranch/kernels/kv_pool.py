@@ -3,7 +3,7 @@
 import math
 import mmap
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -11,18 +11,19 @@ from torch import Tensor
 
 from anabranch.core.graph import Segment, SegmentSlice
 from anabranch.kernels.attention import TiledAttention
-from anabranch.kernels.interface import Attend, Heads, Keys, MakeAttention
+from anabranch.kernels.interface import Attend, Heads, Keys, MakeAttention, Variant
 
 
 class KVPool(dict[int, tuple[Tensor, Tensor]]):
     """Each layer's keys and values, [slots, G, D], which are allocated on first use."""
 
-    def __init__(self, slots: int, heads: Heads) -> None:
+    def __init__(self, slots: int, heads: Mapping[int, Heads]) -> None:
         self.slots = slots
         self.heads = heads
+        self.device = next(iter(heads.values())).device
 
     def __missing__(self, layer: int) -> tuple[Tensor, Tensor]:
-        _, groups, width, dtype, device = self.heads
+        _, groups, width, dtype, device, _ = self.heads[layer]
         shape = (2, self.slots, groups, width)
         if device.type == "cpu":
             # Memory that is mapped outside the heap costs nothing until a slot is used.
@@ -46,7 +47,7 @@ class AttentionMetadata(NamedTuple):
     bounds: "array[int]"
     """[T + 1], where each row's runs begin."""
     runs: "array[int]"
-    """A run is a start in `slots` and a length. A row has one for each ancestor, and one for its own segment."""
+    """A run is a start in `slots`, a length and a first position. A row has one for each ancestor, and then its own."""
     slots: "array[int]"
 
     @classmethod
@@ -63,12 +64,12 @@ class AttentionMetadata(NamedTuple):
         for segment, start, stop in slices:
             ancestors, first = segment.ancestors, seen[segment]
             if ancestors not in inherited:
-                inherited[ancestors] = [field for each in ancestors for field in (seen[each], len(each.ids))]
+                inherited[ancestors] = [n for each in ancestors for n in (seen[each], len(each.ids), each.start)]
             for offset in range(start, stop):
                 written.append(slots[first + offset])
                 runs += inherited[ancestors]
-                runs += first, offset + 1
-                bounds.append(len(runs) // 2)
+                runs += first, offset + 1, segment.start
+                bounds.append(len(runs) // 3)
         return cls(array("q", written), array("q", bounds), array("q", runs), slots)
 
 
@@ -80,16 +81,16 @@ def gathering(
     slices: Sequence[SegmentSlice], keys: Keys, pool: KVPool, attention: MakeAttention = TiledAttention
 ) -> Attend:
     """A `PoolAttention` for any device. It is slower than a paged kernel, since it copies the keys out of the pool."""
-    over_pool = attention(slices, keys, pool.heads.device)
+    over_pool = attention(slices, keys, pool.device)
     slots = array("q")
     for segment, start, stop in slices:
         slots += keys[segment][start:stop]
-    written = as_tensor(slots).to(pool.heads.device)
+    written = as_tensor(slots).to(pool.device)
 
-    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
         all_keys, all_values = pool[layer]
         all_keys.index_copy_(0, written, key)
         all_values.index_copy_(0, written, value)
-        return over_pool(layer, query, all_keys, all_values, scale)
+        return over_pool(layer, query, all_keys, all_values, variant)
 
     return attend

@@ -37,11 +37,14 @@ class TileStack:
     key_segment: Tensor  # [N, K]
     key_offset: Tensor  # [N, K], within that segment
     seen: Tensor  # [N, R, S], how many leading keys of each segment a row sees
+    row_position: Tensor  # [N, R]
+    key_position: Tensor  # [N, K]
 
-    def mask(self) -> Tensor:
+    def mask(self, window: int | None) -> Tensor:
         """[N, R, K], true where a row sees a key."""
         segments = self.key_segment[:, None, :].expand(-1, self.rows.shape[1], -1)
-        return self.key_offset[:, None, :] < self.seen.gather(2, segments)
+        mask = self.key_offset[:, None, :] < self.seen.gather(2, segments)
+        return mask & (self.key_position[:, None, :] > self.row_position[:, :, None] - window) if window else mask
 
 
 @dataclass
@@ -126,23 +129,23 @@ def _similar_tiles(tiles: list[_QueryTile]) -> Iterator[list[_QueryTile]]:
 def _stack(tiles: list[_QueryTile], keys: Keys, device: torch.device) -> TileStack:
     """Gather everything in flat lists first, since a call of NumPy for each tile would outweigh a small model."""
     flat_keys = array("q")
-    segments: list[tuple[int, int]] = []  # number in its tile, length
-    slices: list[tuple[int, int, int]] = []  # its segment's number, start, length
+    segments: list[tuple[int, int, int]] = []  # number in its tile, length, first position
+    slices: list[tuple[int, int, int, int]] = []  # its segment's number, start, length, first position
     # The slice descendants[i] sees the whole of the segment ancestors[i].
     descendants: list[int] = []
     ancestors: list[int] = []
     for tile in tiles:
         numbers = {segment: number for number, segment in enumerate(tile.lengths)}
-        segments += enumerate(tile.lengths.values())
         for segment, length in tile.lengths.items():
+            segments.append((numbers[segment], length, segment.start))
             flat_keys += keys[segment][:length]
         for segment, start, stop in tile.slices:
             descendants += [len(slices)] * len(segment.ancestors)
             ancestors += [numbers[ancestor] for ancestor in segment.ancestors]
-            slices.append((numbers[segment], start, stop - start))
+            slices.append((numbers[segment], start, stop - start, segment.start + start))
 
-    number, length = np.array(segments).T
-    slice_segment, first, rows = np.array(slices).T
+    number, length, segment_position = np.array(segments).T
+    slice_segment, first, rows, slice_position = np.array(slices).T
     seen = np.zeros((len(slices), number.max() + 1), dtype=np.int32)
     seen[descendants, ancestors] = _ALL
     seen = seen.repeat(rows, axis=0)
@@ -156,6 +159,8 @@ def _stack(tiles: list[_QueryTile], keys: Keys, device: torch.device) -> TileSta
         number.repeat(length)[key_index],
         np.where(real_key, _offsets(length)[key_index], _ALL).astype(np.int32),
         seen[row_index],
+        (slice_position.repeat(rows) + _offsets(rows))[row_index],
+        (segment_position.repeat(length) + _offsets(length))[key_index],
     )
     return TileStack(*(torch.from_numpy(values).to(device) for values in arrays))
 

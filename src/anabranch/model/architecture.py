@@ -1,73 +1,102 @@
-"""Which transformers architectures the graph can express."""
+"""What a transformers config says about its architecture: whether the graph can express it, and within what limits."""
 
-from array import array
+import math
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
-import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from anabranch.core.graph import Segment, SegmentSlice
 from anabranch.errors import AnabranchError
-from anabranch.kernels.attention import IMPLEMENTATION, TiledAttention
-from anabranch.kernels.check import outputs_agree
-from anabranch.model.network import Batch, Network
 
 _UNLIMITED = 2**31
+_NO_LIMIT = (0, math.inf)
+_ATTENTION = {"full_attention", "sliding_attention", "attention"}
+_RECURRENT = {"linear_attention", "conv", "mamba", "hybrid"}
+_NO_MIXING = {"mlp", "moe"}
+# These show in a family's code and not in its config. `self_check` would find most of them, but only after loading.
+_KNOWN_OBSTACLES = {
+    "it was built as an encoder": "bert bert-generation camembert data2vec-text electra ernie modernbert-decoder "
+    "roberta roberta-prelayernorm roc_bert xlm-roberta xlm-roberta-xl xmod",
+    "it attends twice in each layer": "diffllama",
+    "it uses a layer more than once": "dory hrm_text zamba zamba2",
+    "its recurrent layers cannot go on from a copied state": "jamba recurrent_gemma zaya",
+    "it only drafts tokens for another model": "gemma4_assistant gemma4_unified_assistant",
+    "it learns its attention mask": "doge",
+    "it has lightning attention": "minimax",
+    "it has no attention at all": "xlstm",
+    "it groups bytes into patches": "blt",
+    "it reads images or sound inside its decoder": "emu3 git mllama phi4_multimodal",
+    "its layers do not pass arguments on to their attention": "falcon nemotron stablelm",
+}
+
+
+def decoder_config(config: Any) -> Any:
+    """For a model with a vision or audio tower, the config of its text decoder. For any other, the config itself."""
+    text = getattr(config, "text_config", None)
+    if type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING or any(_obstacles_of_the_whole(config)):
+        return config
+    for name in ("tie_word_embeddings", "quantization_config", "dtype"):
+        if getattr(config, name, None) is not None:
+            setattr(text, name, getattr(config, name))
+    return text
 
 
 def check_config(config: Any) -> None:
     """Refuse an architecture whose config already shows that it cannot work, before any weights are loaded."""
+    for reason in _obstacles(config):
+        refuse(config, reason)
+
+
+def _obstacles_of_the_whole(config: Any) -> Iterator[str]:
     if getattr(config, "is_encoder_decoder", False):
-        _refuse(config, "it has an encoder")
-    others = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if others:
-        _refuse(config, f"it has {' and '.join(sorted(others))} layers, whose state cannot fork and join")
-    rope = getattr(config, "rope_parameters", None) or {}
-    for parameters in (rope, *rope.values()):  # Some models have one set for each kind of layer.
-        if isinstance(parameters, dict) and parameters.get("rope_type") in ("dynamic", "longrope"):
-            _refuse(config, f"its {parameters['rope_type']} rotary scaling depends on what else is in the batch")
-    if getattr(config, "attn_logit_softcapping", None) or getattr(config, "final_logit_softcapping", None):
-        _refuse(config, "it caps its logits")
+        yield "it has an encoder"
+    yield from (reason for reason, families in _KNOWN_OBSTACLES.items() if config.model_type in families.split())
+
+
+def _obstacles(config: Any) -> Iterator[str]:
+    yield from _obstacles_of_the_whole(config)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        yield "transformers has no causal language model for its text alone"
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if not model_class._can_set_attn_implementation():
+        yield "its attention cannot be replaced"
+    config = config.get_text_config()
+    kinds = _layer_types(config)
+    if others := kinds - _ATTENTION - _RECURRENT - _NO_MIXING:
+        yield f"it has {' and '.join(sorted(others))} layers"
+    if kinds == {"linear_attention"} and not hasattr(config, "num_attention_heads"):
+        yield "it has no attention at all"
+    if tuple(getattr(config, "time_step_limit", None) or _NO_LIMIT) != _NO_LIMIT:
+        yield "transformers applies its time_step_limit in training and not in decoding"
+
+
+def is_recurrent(config: Any) -> bool:
+    """Whether some layers carry a state from token to token, in place of keys and values."""
+    return not _RECURRENT.isdisjoint(_layer_types(config.get_text_config()))
+
+
+def _layer_types(config: Any) -> set[str]:
+    return set(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ())
 
 
 def context_length(config: Any) -> int:
-    """The most tokens that a prompt and its response may have together. A sliding window must hold them all."""
-    windowed = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    window = getattr(config, "sliding_window", None) if windowed else None
-    return min(getattr(config, "max_position_embeddings", None) or _UNLIMITED, window or _UNLIMITED)
+    """The most tokens that a prompt and its response may have together."""
+    config = config.get_text_config()
+    limits = [getattr(config, "max_position_embeddings", None) or _UNLIMITED]
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in (rope, *rope.values()):  # Some models have one set for each kind of layer.
+        # One longer sequence would change the rotation of every token in its batch.
+        if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":
+            limits.append(parameters["original_max_position_embeddings"])
+    return min(limits)
 
 
-@torch.no_grad()
-def install_attention(network: Network) -> None:
-    """Switch to graph attention, and check on a small fork that the model still computes what it did.
-
-    The check catches what a config does not show, such as recurrent layers, attention sinks and ALiBi.
-    """
-    transformer = network.transformer
-    device = network.device
-    if not transformer._supports_attention_backend:
-        _refuse(transformer.config, "its attention cannot be replaced")
-    prefix = Segment([3, 1, 4])
-    sibling = Segment([1, 5, 9, 2], [prefix])
-    branch = Segment([6, 5, 3], [prefix])
-    last = slice(-len(branch.ids), None)
-    with network.autocast():
-        expected = transformer(torch.tensor([prefix.ids + branch.ids], device=device), use_cache=False).logits[0, last]
-    if not expected.isfinite().all():
-        raise AnabranchError("The model's logits are not finite: its weights are damaged, or overflow this precision.")
-    rows = {prefix: array("q", [0, 1, 2]), sibling: array("q", [3, 4, 5, 6]), branch: array("q", [7, 8, 9])}
-    slices = [SegmentSlice(segment, 0, len(segment.ids)) for segment in rows]
-    batch = Batch.of(slices, TiledAttention(slices, rows, device), device)
-    transformer.set_attn_implementation(IMPLEMENTATION)
-    try:
-        found = network.output(network.hidden(batch, None)[last].to(network.output.weight.dtype))
-    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
-        _refuse(transformer.config, f"it does not run under graph attention ({error})")
-    if not outputs_agree(found, expected, network.precision):
-        _refuse(transformer.config, "it is not a plain causal decoder: its logits change under graph attention")
+def logit_scale(config: Any) -> float:
+    """Cohere and Falcon-H1 multiply their logits, and Granite divides them."""
+    multiplier: float = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1
+    return multiplier / (getattr(config, "logits_scaling", None) or 1)
 
 
-def _refuse(config: Any, reason: str) -> NoReturn:
+def refuse(config: Any, reason: str) -> NoReturn:
     name = (config.architectures or [config.model_type])[0]
-    raise AnabranchError(
-        f"Anabranch cannot run {name}: {reason}. Use a full-attention decoder, such as Llama or Qwen3."
-    )
+    raise AnabranchError(f"Anabranch cannot run {name}: {reason}. docs/models.md lists the families that it can.")

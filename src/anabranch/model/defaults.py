@@ -3,12 +3,16 @@
 from pathlib import Path
 
 from anabranch.core.settings import Prompt, Sampling, read_template
+from anabranch.kernels.recurrence import refuse_merge
 
 
 class Defaults:
-    def __init__(self, *, has_tags: bool) -> None:
+    def __init__(self, *, has_tags: bool, is_recurrent: bool) -> None:
+        self._is_recurrent = is_recurrent
         self.prompt = Prompt(template="parallel" if has_tags else "baseline")
         self.sampling = Sampling(fork="model" if has_tags else "never")
+        if is_recurrent:
+            self.sampling = self.sampling.replace(join="reencode")
 
     def prompt_with(self, changes: Prompt | str | None) -> Prompt:
         """The model's prompt with a caller's changes. A string is a name, file or text that replaces the template."""
@@ -17,4 +21,7 @@ class Defaults:
         return self.prompt.replace(**changes.given()) if changes else self.prompt
 
     def sampling_with(self, changes: Sampling | None) -> Sampling:
-        return self.sampling.replace(**changes.given()) if changes else self.sampling
+        sampling = self.sampling.replace(**changes.given()) if changes else self.sampling
+        if self._is_recurrent:
+            refuse_merge(sampling)
+        return sampling

@@ -52,29 +52,41 @@ class Targets:
     temperature: Tensor
 
 
-def logprobs(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets, bans: Bans) -> Tensor:
-    """[P, W], [V, W], [V] -> [P]. The products run in the precision of `hidden`."""
-    return _ChunkedLogprobs.apply(hidden, weight, bias, targets, bans)
+def capped(logits: Tensor, softcap: float | None) -> Tensor:
+    """Bound the logits smoothly, if the model does. It may overwrite them."""
+    return logits.float().div_(softcap).tanh_().mul_(softcap) if softcap else logits
 
 
-def _logits(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets, bans: Bans, chunk: slice, buffer: Tensor
+def logprobs(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None, targets: Targets, bans: Bans
 ) -> Tensor:
-    logits = product(hidden[chunk], weight.T, hidden.dtype, buffer[: len(hidden[chunk])])
-    if bias is not None:
-        logits.add_(bias)
-    return bans.apply(logits, targets.allowed[chunk], targets.temperature[chunk])
+    """[P, W], [V, W], [V] -> [P]. The products run in the precision of `hidden`."""
+    return _ChunkedLogprobs.apply(hidden, weight, bias, softcap, targets, bans)
+
+
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None, buffer: Tensor) -> Tensor:
+    logits = product(hidden, weight.T, hidden.dtype, buffer[: len(hidden)])
+    return capped(logits if bias is None else logits.add_(bias), softcap)
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
     """All chunks share one buffer, and the backward pass starts from the probabilities that the last one left there.
 
-    So a micro-batch of one chunk computes its logits once.
+    So a micro-batch of one chunk computes its logits once, unless they are capped: the cap's slope needs them again.
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets, bans: Bans) -> Tensor:
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        softcap: float | None,
+        targets: Targets,
+        bans: Bans,
+    ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias)
+        ctx.softcap = softcap
         ctx.targets = targets
         ctx.bans = bans
         ctx.last_chunk = None
@@ -82,18 +94,19 @@ class _ChunkedLogprobs(torch.autograd.Function):
         scores = torch.empty(len(hidden), dtype=torch.float32, device=hidden.device)
         buffer = _buffer(hidden, weight)
         for chunk in chunks(len(hidden), len(weight)):
-            logits = _logits(hidden, weight, bias, targets, bans, chunk, buffer)
+            logits = _logits(hidden[chunk], weight, bias, softcap, buffer)
+            logits = bans.apply(logits, targets.allowed[chunk], targets.temperature[chunk])
             # A label's probability may be too small for fp32, so start from that of the likeliest token.
             below_likeliest = logits.gather(1, targets.labels[chunk, None])[:, 0] - logits.amax(1)
             probabilities = torch.softmax(logits, 1, out=logits)
             scores[chunk] = below_likeliest + probabilities.amax(1).log()
-            ctx.last_chunk = buffer, probabilities
+            ctx.last_chunk = None if softcap else (buffer, probabilities)
         return scores
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         hidden, master_weight, bias = ctx.saved_tensors
-        targets = ctx.targets
+        targets, softcap = ctx.targets, ctx.softcap
         weight = _as_factor(master_weight, hidden)
         buffer, probabilities = ctx.last_chunk or (_buffer(hidden, weight), None)
         ctx.last_chunk = None  # The buffer is about to be overwritten, so a second backward pass must start anew.
@@ -103,13 +116,17 @@ class _ChunkedLogprobs(torch.autograd.Function):
             grad_weight = master_weight.new_zeros(master_weight.shape)
         grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for chunk in reversed(chunks(len(hidden), len(weight))):
+            slope = None
             if probabilities is None:
-                logits = _logits(hidden, weight, bias, targets, ctx.bans, chunk, buffer)
+                logits = _logits(hidden[chunk], weight, bias, softcap, buffer)
+                slope = logits.div(softcap).square_().neg_().add_(1) if softcap else None
+                logits = ctx.bans.apply(logits, targets.allowed[chunk], targets.temperature[chunk])
                 probabilities = torch.softmax(logits, 1, out=logits)
             # The gradient of a log-probability in the logits is (one-hot - probabilities) / temperature.
             scale = (grad_outputs[0][chunk] / targets.temperature[chunk])[:, None]
             labels = targets.labels[chunk, None]
-            grad_logits = probabilities.mul_(-scale).scatter_add_(1, labels, scale).to(buffer.dtype)
+            grad_logits = probabilities.mul_(-scale).scatter_add_(1, labels, scale)
+            grad_logits = (grad_logits if slope is None else grad_logits.mul_(slope)).to(buffer.dtype)
             probabilities = None
             product(grad_logits, weight, hidden.dtype, grad_hidden[chunk])
             if grad_weight is not None and grad_weight.dtype == grad_logits.dtype:
@@ -118,7 +135,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 grad_weight += product(grad_logits.T, hidden[chunk], hidden.dtype)
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0)
-        return grad_hidden, grad_weight if total is None else None, grad_bias, None, None
+        return grad_hidden, grad_weight if total is None else None, grad_bias, None, None, None
 
 
 def _as_factor(weight: Tensor, hidden: Tensor) -> Tensor:

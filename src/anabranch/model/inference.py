@@ -88,7 +88,7 @@ def has_room_to_pack(network: Network) -> bool:
 
 def compiles(network: Network) -> bool:
     """Whether the compiled CPU kernels can run this network."""
-    return paged_attention.available(network.heads)
+    return all(map(paged_attention.available, network.heads.values()))
 
 
 def usable(network: Network, kernel: Kernel) -> Kernel:

@@ -13,7 +13,7 @@ from anabranch.core.grammar import TAGS
 from anabranch.distributed.mesh import Mesh
 from anabranch.distributed.sharding import Shards
 from anabranch.errors import AnabranchError
-from anabranch.model import architecture, checks, identity, lora, sources
+from anabranch.model import architecture, checks, identity, lora, self_check, sources
 from anabranch.model.defaults import Defaults
 from anabranch.model.head import Bans
 from anabranch.model.network import Network
@@ -40,12 +40,12 @@ class Model(Defaults):
         self.shards: Shards | None = None
         self._for_sharding = for_sharding
         if not for_sharding:
-            architecture.install_attention(self.network)
+            self_check.install_attention(self.network, hf_tokenizer)
         self.context = architecture.context_length(transformer.config)
         self._set_tokenizer(Tokenizer(hf_tokenizer, sources.as_ids(transformer.generation_config.eos_token_id)))
         checks.check_tokenizer(self.tokenizer, rows=len(self.network.output.weight))
         self._alike_tags = {tag for table in self._embeddings() for tag in _alike_rows(table, self.tokenizer)}
-        super().__init__(has_tags=self.has_tags)
+        super().__init__(has_tags=self.has_tags, is_recurrent=self.network.is_recurrent)
 
     @property
     def has_tags(self) -> bool:
@@ -116,7 +116,8 @@ class Model(Defaults):
         self._skeleton = network.with_weights(no_weights)  # FSDP2 changes the modules, so plain copies start from this.
         self.shards = Shards(network, network.layers, network.precision, mesh)
         if self._for_sharding:
-            self.shards.as_forward(lambda: architecture.install_attention(network))
+            self.shards.as_forward(lambda: self_check.install_attention(network, self.tokenizer.hf))
+            self._skeleton.shapes = network.shapes
         self._set_tokenizer(self.tokenizer)  # The bans move to the mesh's device.
 
     def settle(self) -> None:

@@ -5,10 +5,10 @@ Shapes: T tokens in a batch, P scored tokens, W model width.
 
 import copy
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,14 +16,17 @@ from torch.utils.checkpoint import checkpoint
 
 from anabranch.core.graph import SegmentSlice
 from anabranch.distributed.devices import keep_freed_memory, return_freed_memory
+from anabranch.kernels import recurrence
 from anabranch.kernels.attention import Attend, Heads, TiledAttention
 from anabranch.kernels.cpu import arena, decoder, ops, training_layers
 from anabranch.kernels.cpu import attention as cpu_attention
 from anabranch.kernels.cuda import flex
+from anabranch.kernels.interface import Keys
 from anabranch.kernels.kv_pool import as_tensor
 from anabranch.kernels.layers import Override
 from anabranch.kernels.products import is_mixed
-from anabranch.model import head
+from anabranch.kernels.recurrence import Recurrence, StatePool
+from anabranch.model import architecture, head
 from anabranch.model.head import Bans, Targets
 
 
@@ -34,15 +37,30 @@ class Batch:
     ids: Tensor  # [T]
     positions: Tensor  # [T]
     attend: Attend
+    recurrence: Recurrence | None = None
     wrap: Callable[[Attend], Attend] | None = None
     """A function that wraps the attention, after any faster kernel has taken the place of `attend`."""
     keep_attention: bool = False
     """Use `attend` itself. Otherwise the device's own kernel takes the place of a `TiledAttention`, where it can."""
 
     @classmethod
-    def of(cls, slices: Sequence[SegmentSlice], attend: Attend, device: torch.device) -> Self:
+    def of(
+        cls,
+        slices: Sequence[SegmentSlice],
+        keys: Keys,
+        attend: Attend,
+        device: torch.device,
+        states: StatePool | None = None,
+    ) -> Self:
         ids, positions = tokens_of(slices)
-        return cls(as_tensor(ids).to(device), as_tensor(positions).to(device), attend)
+        return cls(as_tensor(ids).to(device), as_tensor(positions).to(device), attend, Recurrence(slices, keys, states))
+
+
+class LayerShapes(NamedTuple):
+    heads: Mapping[int, Heads]
+    """Those of each layer that attends, by its number."""
+    state_bytes: int = 0
+    """What all the recurrent layers remember of one segment."""
 
 
 def tokens_of(slices: Sequence[SegmentSlice]) -> tuple["array[int]", "array[int]"]:
@@ -54,16 +72,12 @@ def tokens_of(slices: Sequence[SegmentSlice]) -> tuple["array[int]", "array[int]
     return ids, positions
 
 
-def _choose_attention(batch: Batch, heads: Heads) -> Attend:
+def _fastest(attend: TiledAttention, heads: Collection[Heads], device: torch.device) -> Attend:
     """A device's own kernel is available only once it has passed a check against the plain one."""
-    attend = batch.attend
-    if batch.keep_attention or not isinstance(attend, TiledAttention):
-        return attend
-    device = heads.device
-    if device.type == "cpu" and cpu_attention.available(heads):
+    if device.type == "cpu" and all(map(cpu_attention.available, heads)):
         return cpu_attention.CpuAttention(attend.slices, attend.keys, device)
     worth_compiling = sum(stop - start for _, start, stop in attend.slices) >= 2 * flex.BLOCK
-    if device.type == "cuda" and worth_compiling and flex.available(heads):
+    if device.type == "cuda" and worth_compiling and all(map(flex.available, heads)):
         return flex.FlexAttention(attend.slices, attend.keys, device)
     return attend
 
@@ -81,12 +95,13 @@ class Network(nn.Module):
                 arena.install()
         training_layers.install(transformer)
         config = transformer.config
-        queries = config.num_attention_heads
-        width = getattr(config, "head_dim", None) or config.hidden_size // queries
-        groups = getattr(config, "num_key_value_heads", None) or queries
-        self._head_shape: tuple[int, int, int] = queries, groups, width
-        # Cohere multiplies its logits, and Granite divides them.
-        self._logit_scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self.is_recurrent = architecture.is_recurrent(config)
+        if self.is_recurrent:
+            recurrence.install(transformer)
+        self.shapes = LayerShapes({})
+        """`self_check` finds them."""
+        self.logit_scale = architecture.logit_scale(config)
+        self._softcap: float | None = getattr(config, "final_logit_softcapping", None)
 
     @property
     def device(self) -> torch.device:
@@ -103,28 +118,41 @@ class Network(nn.Module):
         return [module for module in self.modules() if any(base.__name__ in names for base in type(module).__mro__)]
 
     @property
-    def heads(self) -> Heads:
-        return Heads(*self._head_shape, self.precision, self.device)
+    def heads(self) -> dict[int, Heads]:
+        device = self.device
+        return {layer: each._replace(dtype=self.precision, device=device) for layer, each in self.shapes.heads.items()}
+
+    @property
+    def token_bytes(self) -> int:
+        """The size of one token's keys and values."""
+        return sum(2 * each.groups * each.width for each in self.shapes.heads.values()) * self.precision.itemsize
 
     def forward(self, batch: Batch, targets: Targets, bans: Bans) -> Tensor:
         """The targets' log-probabilities, [P]."""
         # Under LoRA, peft's wrapper gives the weight with the trained rows in it, but hides the bias.
         weight = self.output.weight
         bias = getattr(self.output, "original_module", self.output).bias
-        return head.logprobs(self.hidden(batch, targets.predictors), weight, bias, targets, bans)
+        return head.logprobs(self.hidden(batch, targets.predictors), weight, bias, self._softcap, targets, bans)
 
     def hidden(self, batch: Batch, rows: Tensor | None) -> Tensor:
         """The input of the output embedding at the given rows of the batch, or at all of them, [P, W]."""
-        attend = _choose_attention(batch, self.heads)
+        attend = batch.attend
+        if isinstance(attend, TiledAttention) and not batch.keep_attention:
+            attend = _fastest(attend, set(self.heads.values()), self.device)
         if batch.wrap:
             attend = batch.wrap(attend)
+        mixers = {"attend": attend, "recurrence": batch.recurrence} if self.is_recurrent else {"attend": attend}
         with self.autocast():
             states = self.transformer.base_model(
-                input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False, attend=attend
+                input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False, **mixers
             ).last_hidden_state[0]
         if rows is not None:
             states = states.index_select(0, rows)
-        return (states * self._logit_scale).to(self.precision)
+        return (states * self.logit_scale).to(self.precision)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[P, W] -> [P, rows of the output embedding], with no gradient."""
+        return head.capped(self.output(hidden), self._softcap)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.precision, enabled=self.precision != torch.float32)

@@ -22,6 +22,8 @@ from anabranch.storage.outputs import CHECKPOINT_FILE, DEFAULTS_FILE
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In the order in which transformers tries them.
 _CHECKPOINT_PREFIX = "model.transformer."
+# A decoder's own names for its weights, from those that it has beside a vision tower.
+_DECODER_NAMES = {r"^language_model\.(?=model\.|lm_head\.)": "", r"^model\.language_model\.": "model."}
 
 
 class StoredAdapter(NamedTuple):
@@ -74,10 +76,15 @@ def read_adapter(name: str | Path) -> StoredAdapter | None:
 
 
 def read_config(name: str | Path) -> Any:
-    """For an adapter, this is the config of its base model."""
-    config = _read_any_config(name)
+    """The config of the model's text decoder. For an adapter, the model is its base."""
+    config = architecture.decoder_config(_read_any_config(name))
     architecture.check_config(config)
     return config
+
+
+def is_recurrent(name: str | Path) -> bool:
+    """Whether the model has recurrent layers. One that cannot be reached is left for loading to report."""
+    return bool(find_file(name, "config.json")) and architecture.is_recurrent(_read_any_config(name))
 
 
 def _read_any_config(name: str | Path) -> Any:
@@ -99,7 +106,10 @@ def read_stop_ids(name: str | Path) -> list[int]:
     """The end tokens that the generation config names. A model that has no such file takes those of its config."""
     if path := find_file(name, "generation_config.json"):
         return as_ids(read_json(path).get("eos_token_id"))
-    return as_ids(getattr(_read_any_config(name), "eos_token_id", None))
+    config = _read_any_config(name)
+    return as_ids(getattr(config, "eos_token_id", None)) or as_ids(
+        getattr(config.get_text_config(), "eos_token_id", None)
+    )
 
 
 def as_ids(eos_token_id: int | list[int] | None) -> list[int]:
@@ -127,6 +137,10 @@ def read_transformer(name: str | Path, dtype: torch.dtype | None) -> Any:
     source = locate(name)
     config = read_config(name)
     options: dict[str, Any] = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    if _is_quantised(config):  # No optimiser can move these weights, so the sampler must not use them either.
+        config.quantization_config["dequantize"] = True
+        options["config"] = config
+    has_tower = _read_any_config(name).model_type != config.model_type
     with loading(name), _without_warnings():
         if (Path(source) / CHECKPOINT_FILE).exists():
             model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
@@ -134,10 +148,27 @@ def read_transformer(name: str | Path, dtype: torch.dtype | None) -> Any:
             loaded = model_class.from_pretrained(None, **options)
         else:
             options |= {"dtype": dtype or "auto", "trust_remote_code": False}
+            if has_tower:
+                options |= {"config": config, "key_mapping": _DECODER_NAMES}
             loaded = AutoModelForCausalLM.from_pretrained(source, **options)
     transformer, report = loaded
+    if has_tower:
+        _describe_as_decoder(transformer)
     checks.check_weights(name, transformer, report)
     return transformer
+
+
+def _is_quantised(config: Any) -> bool:
+    """Whether the weights are in a format that models are first published in, as gpt-oss and DeepSeek-V3 are."""
+    return (getattr(config, "quantization_config", None) or {}).get("quant_method") in ("mxfp4", "fp8")
+
+
+def _describe_as_decoder(transformer: Any) -> None:
+    """Make it save as a model that never had a tower. Otherwise transformers would give back the weights' old names."""
+    transformer._weight_conversions = None
+    config = transformer.config
+    config.architectures = [type(transformer).__name__]
+    config.tie_word_embeddings = transformer.get_output_embeddings().weight is transformer.get_input_embeddings().weight
 
 
 def _checkpoint_weights(folder: str) -> dict[str, torch.Tensor]:

@@ -62,6 +62,7 @@ class Estimator:
         with torch.device("meta"):
             network = Network(AutoModelForCausalLM.from_config(config), precision)
         self._network = network
+        self._heads = _typical_heads(network.transformer.config)
         self._width: int = network.transformer.config.hidden_size
         self._layers = network.layers
         self._parameters = _count(network)
@@ -99,11 +100,11 @@ class Estimator:
 
     def layer_bytes(self) -> float:
         """What a decoder layer keeps of each token for the backward pass."""
-        heads = self._network.heads
+        query_heads, groups, width = self._heads
         modules = dict(self._layers[0].named_modules())
         linears = [module for module in modules.values() if isinstance(module, nn.Linear)]
         mlp_width = max(layer.in_features for layer in linears)
-        queries, keys = heads.queries * heads.width, heads.groups * heads.width
+        queries, keys = query_heads * width, groups * width
         normalised = 2 * self._width + (queries + keys if "self_attn.q_norm" in modules else 0)
         if self._cpu_kernels:  # Our CPU layers keep the least that they can, except where an adapter is in the way.
             kept = _FP32 * (2 * queries + 2 * keys + normalised)
@@ -163,8 +164,8 @@ class Estimator:
         engine = self._recipe.engine
         if engine.remote:
             return 0
-        heads = self._network.heads
-        pool = (engine.pool_tokens or longest) * 2 * len(self._layers) * heads.groups * heads.width * self._itemsize
+        _, groups, width = self._heads
+        pool = (engine.pool_tokens or longest) * 2 * len(self._layers) * groups * width * self._itemsize
         weights = self._itemsize * self._parameters
         if self._sharded:
             if self._cpu_kernels:  # The gathered weights are packed into a second copy.
@@ -184,6 +185,13 @@ def _target(recipe: Recipe) -> tuple[torch.device, torch.dtype]:
         return torch.device("cuda"), choose_precision("bf16" if precision == "auto" else precision, torch.device("cpu"))
     device = choose_device(name)
     return device, choose_precision(precision, device)
+
+
+def _typical_heads(config: Any) -> tuple[int, int, int]:
+    """The numbers of query heads and of key-value heads, and their width. Every layer is taken to attend."""
+    queries = config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // queries
+    return queries, getattr(config, "num_key_value_heads", None) or queries, width
 
 
 def _count(module: nn.Module) -> int:

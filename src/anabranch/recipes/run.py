@@ -19,7 +19,8 @@ from anabranch.distributed.mesh import joined
 from anabranch.evaluation.behaviour import path_disagreement
 from anabranch.evaluation.scores import Score
 from anabranch.grading.functions import Function
-from anabranch.model import lora
+from anabranch.kernels.recurrence import refuse_merge
+from anabranch.model import lora, sources
 from anabranch.model.inference import suggest_bf16
 from anabranch.model.loading import load_for_training, read_defaults
 from anabranch.model.model import Model
@@ -122,7 +123,11 @@ def complete_recipe(recipe: str | Path | Mapping[str, Any], changes: Mapping[str
     if settings.model.lora:
         lora.check_installed()
     if settings.model.name and (defaults := read_defaults(settings.model.name)):
-        return settings.inheriting(*defaults)
+        settings = settings.inheriting(*defaults)
+    if settings.model.name and sources.is_recurrent(settings.model.name):
+        settings = settings.replace(model=settings.model.replace(**{"join": "reencode"} | settings.model.given()))
+        for stage in settings.stage:
+            refuse_merge(settings.sampling_of(stage))
     return settings
 
 

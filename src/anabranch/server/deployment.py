@@ -48,7 +48,7 @@ class Deployment:
         if isinstance(body, TextBody) and samples * len(body.prompt) > MAX_CHOICES:
             raise ApiError(f"The prompts and n ask for more than {MAX_CHOICES} choices.", param="n")
         defaults = {"seed": secrets.randbits(31)} | self.sampling.given()
-        sampling = self.sampling.replace(**defaults | body.sampling())
+        sampling = self.model.sampling_with(self.sampling.replace(**defaults | body.sampling()))
         requests = []
         for ids in self._prompts(body):
             fitted = self._fit(sampling, len(ids), body)

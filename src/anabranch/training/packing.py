@@ -74,4 +74,4 @@ def pack(
         column([bits for example in examples for bits in example.allowed]),
         column([example.temperature for example in examples for _ in example.labels], torch.float32),
     )
-    return Batch.of(slices, attention(slices, keys, device), device), targets
+    return Batch.of(slices, keys, attention(slices, keys, device), device), targets

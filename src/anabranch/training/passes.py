@@ -22,7 +22,8 @@ def passes(model: Model, examples: Sequence[Example], max_tokens: int) -> Iterat
     """
     micro_batches = packing.split(examples, max_tokens)
     # FSDP2 needs each backward pass right after its forward pass, and that of a shared prefix would come last.
-    shared_ids = [] if model.shards else worth_sharing(examples, len(micro_batches))
+    # A recurrent state is shared only within a pass.
+    shared_ids = [] if model.shards or model.network.is_recurrent else worth_sharing(examples, len(micro_batches))
     shared_prefix = SharedPrefix(model.network, shared_ids) if shared_ids else None
     idle_passes = max(model.mesh.data.gather(len(micro_batches))) - len(micro_batches)
     try:

@@ -11,6 +11,7 @@ from torch import Tensor
 from anabranch.core.graph import Segment, SegmentSlice, shared_length
 from anabranch.core.scoring import Example
 from anabranch.kernels.attention import Attend, TiledAttention
+from anabranch.kernels.interface import Variant
 from anabranch.model.head import Targets
 from anabranch.model.network import Batch, Network
 
@@ -58,23 +59,24 @@ class SharedPrefix:
         states: dict[int, Tensor] = {}
 
         def record(attend: Attend) -> Attend:
-            def recording(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+            def recording(layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
                 states.setdefault(layer, torch.stack([key, value]))  # Checkpointing comes here a second time.
-                return attend(layer, query, key, value, scale)
+                return attend(layer, query, key, value, variant)
 
             return recording
 
         segment, device = Segment(self._ids), self._network.device
         slices = [SegmentSlice(segment, 0, self._length)]
-        attention = TiledAttention(slices, {segment: array("q", range(self._length))}, device)
-        self._network.hidden(replace(Batch.of(slices, attention, device), wrap=record), None)
+        keys = {segment: array("q", range(self._length))}
+        batch = Batch.of(slices, keys, TiledAttention(slices, keys, device), device)
+        self._network.hidden(replace(batch, wrap=record), None)
         return states
 
     def _prepend(self, attend: Attend) -> Attend:
-        def prepending(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        def prepending(layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
             keys, values = self._copies[layer].to(key.dtype)
             # Kernels expect a query for every key, so the prefix gets queries of zeros, whose results are dropped.
             queries = F.pad(query, (0, 0, 0, 0, self._length, 0))
-            return attend(layer, queries, torch.cat([keys, key]), torch.cat([values, value]), scale)[self._length :]
+            return attend(layer, queries, torch.cat([keys, key]), torch.cat([values, value]), variant)[self._length :]
 
         return prepending

@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor
 from anabranch.core.graph import SegmentSlice
 from anabranch.kernels import check
 from anabranch.kernels.cpu import native, ops
-from anabranch.kernels.interface import Heads, Keys
+from anabranch.kernels.interface import Heads, Keys, Variant
+from anabranch.kernels.plain import beside_sinks
 
 _MAX_SPLITS = 8
 
@@ -33,6 +34,7 @@ class CpuAttention:
     """Keys must be rows of the batch, as `packing.pack` lays them out. The arithmetic is in fp32."""
 
     def __init__(self, slices: Sequence[SegmentSlice], keys: Keys, device: torch.device) -> None:
+        self._segment_slices = slices
         self._slots = array("q")
         self._rows = 0
         self._slices: list[tuple[range, int, int]] = []
@@ -48,13 +50,25 @@ class CpuAttention:
             self._slices.append((rows, first_slot, visible_to_last_row - (rows.stop - 1)))
             self._rows = rows.stop
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
         rows, heads, width = query.shape
         groups = key.shape[1]
         assert rows == self._rows and key.shape == value.shape == (rows, groups, width)
         tiles = self._tiles(heads // groups)
-        layout = tiles, self._slots, len(tiles) // 4, groups, heads // groups, width, float(scale or width**-0.5)
-        return _CpuAttentionFunction.apply(query, key, value, layout).to(query.dtype)
+        positions = self._positions if variant.window else None
+        fields = native.struct(*native.variant_fields(variant._replace(sinks=None)))
+        layout = tiles, self._slots, positions, len(tiles) // 4, groups, heads // groups, width, fields
+        return _CpuAttentionFunction.apply(query, key, value, variant.sinks, layout).to(query.dtype)
+
+    @cached_property
+    def _positions(self) -> "array[int]":
+        """The position of each entry of `_slots`."""
+        positions = array("q")
+        for segment, _, stop in self._segment_slices:
+            for ancestor in segment.ancestors:
+                positions.extend(SegmentSlice(ancestor, 0, len(ancestor.ids)).positions)
+            positions.extend(SegmentSlice(segment, 0, stop).positions)
+        return positions
 
     def _tiles(self, group_size: int) -> "array[int]":
         """An array of `attention.c`'s `Tile`, which is four numbers."""
@@ -70,19 +84,22 @@ class CpuAttention:
 
 class _CpuAttentionFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: Any) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, layout: Any) -> Tensor:
         query, key, value = (each.float().contiguous() for each in (query, key, value))
         output = native.empty(*query.shape)
         logsumexp = native.empty(*query.shape[:2])
-        ctx.save_for_backward(query, key, value, output, logsumexp)
-        ctx.layout = layout
         native.call("attend_forward", query, key, value, output, logsumexp, *layout)
+        if sinks is not None:
+            output *= beside_sinks(logsumexp, sinks)
+            logsumexp = torch.logaddexp(logsumexp, sinks.float())
+        ctx.save_for_backward(query, key, value, output, logsumexp, sinks)
+        ctx.layout = layout
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        query, key = saved[:2]
+        *saved, sinks = ctx.saved_tensors
+        query, key, _, output, logsumexp = saved
         threads = torch.get_num_threads()
         # Each key-value head's work is split until all threads can have an equal amount.
         splits = min(threads // math.gcd(threads, key.shape[1]), _MAX_SPLITS)
@@ -90,4 +107,5 @@ class _CpuAttentionFunction(torch.autograd.Function):
         grad_key_value = native.empty(2, splits, *key.shape).zero_()
         tensors = *saved, grad_output.contiguous(), grad_query, *grad_key_value
         native.call("attend_backward", *tensors, len(key), splits, *ctx.layout)
-        return grad_query, *grad_key_value.sum(1), None
+        grad_sinks = None if sinks is None else -((sinks - logsumexp).exp() * (grad_output * output).sum(2)).sum(0)
+        return grad_query, *grad_key_value.sum(1), grad_sinks, None

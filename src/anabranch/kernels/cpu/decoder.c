@@ -8,6 +8,7 @@ typedef struct {
     const Weights *qkv, *output, *gate_up, *down;
     const float *first_norm, *second_norm, *query_norm, *key_norm;  // The last two may be missing.
     i64 rotates;
+    Variant variant;
 } Layer;
 
 typedef struct { const Layer *layers; i64 count, W, H, G, D, in_bf16; } Decoder;
@@ -22,7 +23,7 @@ static void rotate(float *restrict head, const float *restrict cos, const float 
 
 // Each layer adds attention(norm(x)) to x, and then mlp(norm(x)). `pools` holds the keys and then the values of each
 // layer. `narrow` and `wide` are scratch, with room for M inputs of any product, and for M outputs.
-void decode(const Decoder *decoder, double epsilon, double scale, float *x, const float *cos, const float *sin,
+void decode(const Decoder *decoder, double epsilon, float *x, const float *cos, const float *sin,
             const Numbers *pools, const Metadata *metadata, float *narrow, float *wide, i64 M, i64 threads) {
     const i64 W = decoder->W, H = decoder->H, G = decoder->G, D = decoder->D, row = (H + 2 * G) * D;
 #define LINEAR(weights, y, add) \
@@ -38,7 +39,7 @@ void decode(const Decoder *decoder, double epsilon, double scale, float *x, cons
                 if (l->rotates) rotate(head, cos + r * D, sin + r * D, D / 2);
             }
         const Heads query = {wide, row, D}, key = {wide + H * D, row, D}, value = {wide + (H + G) * D, row, D};
-        attend(&query, &key, &value, pools, metadata, narrow, M, G, H / G, D, scale, threads);
+        attend(&query, &key, &value, pools, metadata, narrow, M, G, H / G, D, &l->variant, threads);
         LINEAR(l->output, x, 1);
         rms_norm(x, l->second_norm, narrow, NULL, M, W, epsilon, threads);
         LINEAR(l->gate_up, wide, 0);

@@ -12,13 +12,16 @@ typedef struct { vec *panels; const float *bias; i64 K, N, is_bf16; } Weights;
 typedef struct { const float *data; i64 row, head; } Heads;
 
 // Row r is kept in the slot written[r] of the KV pool. It sees the runs from bounds[r] up to bounds[r + 1], and a run
-// is `length` entries of `slots` from `start`.
-typedef struct { i64 start, length; } Run;
+// is `length` entries of `slots` from `start`, of which the first has `position`. The row itself ends its last run.
+typedef struct { i64 start, length, position; } Run;
 typedef struct { const i64 *written, *bounds; const Run *runs; const i64 *slots; } Metadata;
+
+// As in `interface.py`. What a layer lacks is zero.
+typedef struct { double scale, softcap; i64 window; const float *sinks; } Variant;
 
 void linear(const Lines *x, const Weights *weights, float *y, i64 y_row, i64 M, i64 add, i64 in_bf16, i64 threads);
 float normalise(const float *x, const float *weight, float *y, i64 K, float epsilon);
 void rms_norm(const float *x, const float *weight, float *y, float *scales, i64 M, i64 K, double epsilon, i64 threads);
 void swiglu(const float *gate, const float *up, i64 row, float *y, i64 M, i64 K, i64 threads);
 void attend(const Heads *query, const Heads *key, const Heads *value, const Numbers pool[2], const Metadata *metadata,
-            float *out, i64 M, i64 G, i64 S, i64 D, double scale, i64 threads);
+            float *out, i64 M, i64 G, i64 S, i64 D, const Variant *variant, i64 threads);

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from anabranch.kernels.cpu import build
+from anabranch.kernels.interface import Variant
 
 PRECISIONS = (torch.float32, torch.bfloat16)
 HEAD_WIDTH_STEP = 8
 """The width of an attention head must be a multiple of this."""
 
-Field: TypeAlias = "Tensor | array[int] | int | None"
+Field: TypeAlias = "Tensor | array[int] | float | None"
 
 
 @cache
@@ -22,7 +23,7 @@ def library() -> ctypes.CDLL:
     return build.kernels().load()
 
 
-def call(name: str, *arguments: "Field | float") -> int:
+def call(name: str, *arguments: Field) -> int:
     """A tensor or an array is passed as its address, and the number of threads is added as the last argument."""
     function = getattr(library(), name)
     function.restype = ctypes.c_int64
@@ -41,6 +42,11 @@ def numbers(tensor: Tensor) -> tuple[Tensor, bool]:
     return tensor, tensor.dtype == torch.bfloat16
 
 
+def variant_fields(variant: Variant) -> tuple[Field, ...]:
+    """The fields of a `Variant`. Its sinks must be in fp32."""
+    return float(variant.scale), float(variant.softcap or 0), variant.window, variant.sinks
+
+
 def empty(*shape: int) -> Tensor:
     """Room for a kernel's results, whatever PyTorch's default dtype and device are."""
     return torch.empty(shape, dtype=torch.float32, device="cpu")
@@ -49,6 +55,8 @@ def empty(*shape: int) -> Tensor:
 def _word(field: Any) -> int:
     if isinstance(field, int):
         return field
+    if isinstance(field, float):
+        return ctypes.c_int64.from_buffer(ctypes.c_double(field)).value
     if isinstance(field, array):
         return field.buffer_info()[0]
     return 0 if field is None else field.data_ptr()

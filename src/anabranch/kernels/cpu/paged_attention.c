@@ -28,7 +28,7 @@ INLINE void weigh(const int vectors, i64 d, i64 D, const float *weights, const f
 
 // One query attends to the first `count` of a span of keys and values.
 INLINE void attend_span(const i64 D, Query one, const float *const *keys, const float *const *values, i64 count,
-                        float scale) {
+                        float scale, float softcap) {
     vec scores[SPAN / LANES], peak = one.state->peak;
     const i64 vectors = ceil_div(count, LANES);
     for (i64 v = 0; v < vectors; v++) {
@@ -36,7 +36,8 @@ INLINE void attend_span(const i64 D, Query one, const float *const *keys, const 
         EACH(j, LANES) sums[j] = splat(0);
         for (i64 d = 0; d < D; d += LANES)
             EACH(j, LANES) sums[j] += load(one.query + d, D - d) * load(keys[v * LANES + j] + d, D - d);
-        scores[v] = where(lanes_below(count - v * LANES), sums_of(sums) * scale, splat(-INFINITY));
+        const vec raw = sums_of(sums) * scale;
+        scores[v] = where(lanes_below(count - v * LANES), softcap ? capped(raw, softcap) : raw, splat(-INFINITY));
         peak = larger(peak, scores[v]);
     }
     peak = largest_of(peak);
@@ -50,7 +51,7 @@ INLINE void attend_span(const i64 D, Query one, const float *const *keys, const 
     for (; d < D; d += LANES) weigh(1, d, D, (float *)scores, values, count, decay, one.out);
 }
 
-INLINE void attend_one_by_one(const i64 D, const Query *pending, i64 count, Visible run, float scale) {
+INLINE void attend_one_by_one(const i64 D, const Query *pending, i64 count, Visible run, float scale, float softcap) {
     for (i64 done = 0; done < run.longest; done += SPAN) {
         const i64 unfetched = done ? done + SPAN : 0, end = MIN(done + 2 * SPAN, run.longest);
         prefetch_slots(run.keys, run.slots, run.stride, unfetched, end, D);
@@ -62,21 +63,23 @@ INLINE void attend_one_by_one(const i64 D, const Query *pending, i64 count, Visi
         find_rows(run.keys, at, seen, D, spare[0], keys);
         find_rows(run.values, at, seen, D, spare[1], values);
         for (const Query *each = pending; each < pending + count; each++)
-            if (done < each->length) attend_span(D, *each, keys, values, MIN(SPAN, each->length - done), scale);
+            if (done < each->length)
+                attend_span(D, *each, keys, values, MIN(SPAN, each->length - done), scale, softcap);
     }
 }
 
-static void attend_together(i64 D, const Query *pending, i64 count, Visible run, float scale) {
-    Lanes queries[D] ALIGNED, mixed[D] ALIGNED, limits, peak, total, ones;
+static void attend_together(i64 D, const Query *pending, i64 count, Visible run, float scale, float softcap) {
+    Lanes queries[D] ALIGNED, mixed[D] ALIGNED, peak, total, ones;
+    Mask mask = {.positions = NULL};
     float results[QUERY_BLOCK][D], *result_of[QUERY_BLOCK];
     const float *query_of[QUERY_BLOCK];
     for (i64 q = 0; q < QUERY_BLOCK; q++) {
         const Query one = pending[MIN(q, count - 1)];
-        query_of[q] = one.query, result_of[q] = results[q], LANE(limits, q) = one.length, LANE(ones, q) = 1;
+        query_of[q] = one.query, result_of[q] = results[q], LANE(mask.limits, q) = one.length, LANE(ones, q) = 1;
     }
     to_lanes(query_of, D, scale, queries);
-    attend_query_block(queries, &limits, D, run.keys, run.values, run.slots, run.stride, run.longest, &peak, &total,
-                       mixed);
+    attend_query_block(queries, &mask, softcap, D, run.keys, run.values, run.slots, run.stride, run.longest, &peak,
+                       &total, mixed);
     from_lanes(mixed, &ones, count, D, result_of);
     for (i64 q = 0; q < count; q++) {
         Softmax *state = pending[q].state;
@@ -89,21 +92,30 @@ static void attend_together(i64 D, const Query *pending, i64 count, Visible run,
     }
 }
 
+// What row r's window leaves of its run at some depth.
+INLINE Run visible_run(Metadata meta, i64 r, i64 depth, i64 window) {
+    if (meta.bounds[r] + depth >= meta.bounds[r + 1]) return (Run){0};
+    const Run run = meta.runs[meta.bounds[r] + depth], own = meta.runs[meta.bounds[r + 1] - 1];
+    const i64 hidden = window ? MIN(run.length, MAX(0, own.position + own.length - window - run.position)) : 0;
+    return (Run){run.start + hidden, run.length - hidden};
+}
+
 // Neighbouring rows whose run at some depth starts at the same place, as a prompt does for its samples and their
 // paths, read it once: as a query block if they fill enough lanes, and else one by one while each span is cached.
 INLINE void attend_tile(const i64 D, Heads query, Numbers keys, Numbers values, Metadata meta, i64 rows, i64 G, i64 S,
-                        float scale, float *out) {
+                        const Variant *variant, const float *sinks, float *out) {
+    const float scale = variant->scale, softcap = variant->softcap;
     Softmax states[TILE][S];
     i64 deepest = 0;
     for (i64 r = 0; r < rows; r++) {
-        for (i64 h = 0; h < S; h++) states[r][h] = (Softmax){splat(-INFINITY), splat(0)};
+        for (i64 h = 0; h < S; h++)
+            states[r][h] = sinks ? (Softmax){splat(sinks[h]), splat(1.f / LANES)} : (Softmax){splat(-INFINITY), splat(0)};
         memset(out + r * G * S * D, 0, S * D * sizeof(float));
         deepest = MAX(deepest, meta.bounds[r + 1] - meta.bounds[r]);
     }
     for (i64 depth = 0; depth < deepest; depth++) {
         Run runs[TILE];
-        for (i64 r = 0; r < rows; r++)
-            runs[r] = meta.bounds[r] + depth < meta.bounds[r + 1] ? meta.runs[meta.bounds[r] + depth] : (Run){0, 0};
+        for (i64 r = 0; r < rows; r++) runs[r] = visible_run(meta, r, depth, variant->window);
         for (i64 first = 0, last; first < rows; first = last) {
             Query pending[TILE * S];
             Visible run = {keys, values, meta.slots + runs[first].start, G * D, 0};
@@ -115,8 +127,8 @@ INLINE void attend_tile(const i64 D, Heads query, Numbers keys, Numbers values, 
                                               &states[last][h], out + (last * G * S + h) * D};
             }
             for (; count - done >= QUERY_BLOCK / 2 && run.longest >= SPAN / 2; done += QUERY_BLOCK)
-                attend_together(D, pending + done, MIN(QUERY_BLOCK, count - done), run, scale);
-            if (done < count) attend_one_by_one(D, pending + done, count - done, run, scale);
+                attend_together(D, pending + done, MIN(QUERY_BLOCK, count - done), run, scale, softcap);
+            if (done < count) attend_one_by_one(D, pending + done, count - done, run, scale, softcap);
         }
     }
     for (i64 r = 0; r < rows; r++)
@@ -135,7 +147,7 @@ INLINE void keep(Heads states, i64 r, i64 G, i64 D, Numbers slot) {
 
 // Write each row's key and value to its slot of the pool, [slots, G, D], and then attend: out is [M, G * S, D].
 void attend(const Heads *query, const Heads *key, const Heads *value, const Numbers pool[2], const Metadata *metadata,
-            float *out, i64 M, i64 G, i64 S, i64 D, double scale, i64 threads) {
+            float *out, i64 M, i64 G, i64 S, i64 D, const Variant *variant, i64 threads) {
 #pragma omp parallel num_threads(threads)
     {
 #pragma omp for
@@ -148,8 +160,9 @@ void attend(const Heads *query, const Heads *key, const Heads *value, const Numb
             for (i64 g = 0; g < G; g++) {
                 const Heads queries = {query->data + r * query->row + g * S * query->head, query->row, query->head};
                 const Metadata own = {NULL, metadata->bounds + r, metadata->runs, metadata->slots};
+                const float *sinks = variant->sinks ? variant->sinks + g * S : NULL;
 #define ATTEND_TILE(width) attend_tile(width, queries, offset(pool[0], g * D), offset(pool[1], g * D), own, \
-                                       MIN(TILE, M - r), G, S, scale, out + (r * G + g) * S * D)
+                                       MIN(TILE, M - r), G, S, variant, sinks, out + (r * G + g) * S * D)
                 if (D == 8) ATTEND_TILE(8);
                 else if (D == 64) ATTEND_TILE(64);
                 else if (D == 128) ATTEND_TILE(128);

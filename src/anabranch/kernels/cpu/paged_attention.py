@@ -8,7 +8,7 @@ from torch import Tensor
 from anabranch.core.graph import SegmentSlice
 from anabranch.kernels import check
 from anabranch.kernels.cpu import attention, native
-from anabranch.kernels.interface import Heads, Keys
+from anabranch.kernels.interface import Heads, Keys, Variant
 from anabranch.kernels.kv_pool import AttentionMetadata, KVPool
 
 
@@ -31,13 +31,17 @@ class CpuPagedAttention:
         keys, values = self.pool[layer]
         return *native.numbers(keys), *native.numbers(values)
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        heads, groups, width, *_ = self.pool.heads
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
+        heads, groups, width, *_ = self.pool.heads[layer]
         assert query.shape == (self.rows, heads, width) and key.shape == value.shape == (self.rows, groups, width)
         states = [each.float() if each.stride(2) == 1 else each.float().contiguous() for each in (query, key, value)]
         inputs = [native.struct(each, *each.stride()[:2]) for each in states]
         output = native.empty(*query.shape)
         pool = native.struct(*self.pool_fields(layer))
         shape = self.rows, groups, heads // groups, width
-        native.call("attend", *inputs, pool, self.struct, output, *shape, float(scale or width**-0.5))
+        if variant.sinks is not None:
+            variant = variant._replace(sinks=variant.sinks.float().contiguous())
+        native.call(
+            "attend", *inputs, pool, self.struct, output, *shape, native.struct(*native.variant_fields(variant))
+        )
         return output.to(query.dtype)

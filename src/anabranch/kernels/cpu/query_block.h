@@ -11,6 +11,10 @@ enum { WIDE = LANES == 16 ? 2 : 3, QUERY_BLOCK = WIDE * LANES, DEEP = LANES / 2,
 typedef struct { vec part[WIDE]; } Lanes;
 #define LANE(lanes, q) (((float *)&(lanes))[q])
 
+// A query sees the keys before its limit. Under a window the keys have `positions`, which must also reach its floor,
+// and no floor is lower than the first. Both are floats, which count exactly up to 2^24.
+typedef struct { Lanes limits, floors; const i64 *positions; } Mask;
+
 // The offsets of up to SPAN keys from `done`, with the last one repeated to fill a vector. Returns how many are real.
 INLINE i64 locate(const i64 *slots, i64 stride, i64 done, i64 longest, i64 at[SPAN]) {
     const i64 count = MIN(SPAN, longest - done);
@@ -56,21 +60,35 @@ static void add_weighted_rows(const Lanes *weights, i64 D, const float *const *r
     }
 }
 
-// Scores of keys at or past a lane's limit become -inf. Limits are floats, which count exactly up to 2^24.
-INLINE void mask_scores(Lanes *scores, i64 done, i64 count, const Lanes *limits) {
-    EACH(w, WIDE) if (-largest_of(-limits->part[w])[0] < done + count)
-        for (i64 j = 0; j < count; j++)
-            scores[j].part[w] = where(splat(done + j) < limits->part[w], scores[j].part[w], splat(-INFINITY));
+INLINE int is_before_every_window(const Mask *mask, i64 done, i64 count) {
+    for (i64 j = 0; j < count; j++)
+        if (!mask->positions || mask->positions[done + j] >= LANE(mask->floors, 0)) return 0;
+    return 1;
+}
+
+// Cap the scores, and make those of unseen keys -inf.
+INLINE void finish_scores(Lanes *scores, i64 done, i64 count, const Mask *mask, float softcap) {
+    EACH(w, WIDE) {
+        const vec limits = mask->limits.part[w], unseen = splat(-INFINITY);
+        for (i64 j = 0; j < count && softcap; j++) scores[j].part[w] = capped(scores[j].part[w], softcap);
+        if (-largest_of(-limits)[0] < done + count)
+            for (i64 j = 0; j < count; j++) scores[j].part[w] = where(splat(done + j) < limits, scores[j].part[w], unseen);
+        for (i64 j = 0; j < count && mask->positions; j++)
+            scores[j].part[w] = where(splat(mask->positions[done + j]) >= mask->floors.part[w], scores[j].part[w], unseen);
+    }
 }
 
 // `queries` and `out` are [D], and the queries are scaled already. `out` is left to be divided by `total`, the sum of
-// the weights under `peak`. Every limit is at least 1, and at most `longest`.
-static void attend_query_block(const Lanes *queries, const Lanes *limits, i64 D, Numbers keys, Numbers values,
-                               const i64 *slots, i64 stride, i64 longest, Lanes *peak, Lanes *total, Lanes *out) {
+// the weights under `peak`. Every query sees a key, and no limit passes `longest`.
+static void attend_query_block(const Lanes *queries, const Mask *mask, float softcap, i64 D, Numbers keys,
+                               Numbers values, const i64 *slots, i64 stride, i64 longest, Lanes *peak, Lanes *total,
+                               Lanes *out) {
     memset(out, 0, D * sizeof(Lanes));
-    EACH(w, WIDE) peak->part[w] = splat(-INFINITY), total->part[w] = splat(0);
+    // The peak starts finite, since a window may hide a whole span from some queries.
+    EACH(w, WIDE) peak->part[w] = splat(-1e30f), total->part[w] = splat(0);
     prefetch_slots(keys, slots, stride, 0, MIN(SPAN, longest), D);
     for (i64 done = 0; done < longest; done += SPAN) {
+        if (is_before_every_window(mask, done, MIN(SPAN, longest - done))) continue;
         Lanes scores[SPAN] ALIGNED;
         float spare[SPAN * D] ALIGNED;
         const float *rows[SPAN];
@@ -82,7 +100,7 @@ static void attend_query_block(const Lanes *queries, const Lanes *limits, i64 D,
             prefetch_slots(keys, slots + done + SPAN, stride, j, MIN(j + DEEP, longest - done - SPAN), D);
             dots(queries, D, rows + j, DEEP, scores + j);
         }
-        mask_scores(scores, done, count, limits);
+        finish_scores(scores, done, count, mask, softcap);
         EACH(w, WIDE) {
             vec new_peak = peak->part[w];
             for (i64 j = 0; j < count; j++) new_peak = larger(new_peak, scores[j].part[w]);

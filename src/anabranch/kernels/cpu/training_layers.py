@@ -40,7 +40,11 @@ def _override(module: nn.Module, function: Callable[[Any, Tensor], Tensor]) -> N
     vars(module)["forward"] = layers.Override(module, partial(_forward, function))
 
 
-def _forward(function: Callable[[Any, Tensor], Tensor], module: Any, states: Tensor) -> Tensor:
+def _forward(
+    function: Callable[[Any, Tensor], Tensor], module: Any, states: Tensor, *more: Any, **options: Any
+) -> Tensor:
+    if more or options:  # A norm may take a gate.
+        return type(module).forward(module, states, *more, **options)
     takes = all(each.dtype in native.PRECISIONS for each in (states, *module.parameters(recurse=False)))
     if takes and states.ndim > 1 and states.numel() and products.is_mixed(states.device, _precision()):
         return function(module, states.flatten(0, -2).float()).unflatten(0, states.shape[:-1])

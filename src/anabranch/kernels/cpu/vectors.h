@@ -94,6 +94,13 @@ INLINE vec exponential(vec x) {
     return where(x < -80.f, splat(0), series * (vec)((((ivec)shifted & 0x1ff) + 127) << 23));
 }
 
+// cap * tanh(x / cap). Near zero, where the quotient would lose digits, five Taylor terms take its place.
+INLINE vec capped(vec x, float cap) {
+    const vec size = larger(x, -x) / cap, s = size * size, e = exponential(-2 * size);
+    const vec series = size * (1 + s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835)))));
+    return where(size < 0.25f, series, (1 - e) / (1 + e)) * where(x < 0.f, splat(-cap), splat(cap));
+}
+
 // Loads and stores touch only the first `count` entries where that is less than a vector. Other lanes load as zero.
 
 #ifdef __AVX512BW__

@@ -4,7 +4,7 @@ Shapes: T rows, S slices, B blocks of rows.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,11 @@ from torch import Tensor
 
 from anabranch.core.graph import SegmentSlice
 from anabranch.kernels import check
-from anabranch.kernels.interface import Heads, Keys
+from anabranch.kernels.interface import Heads, Keys, Variant
+from anabranch.kernels.plain import beside_sinks
 
 BLOCK = 128
+_MAX_COMPILATIONS = 64  # Each variant is compiled with and without gradients, and for one size and then for any.
 
 
 @cache
@@ -33,23 +35,41 @@ class FlexAttention:
     """Keys must be rows of the batch, as `packing.pack` lays them out."""
 
     def __init__(self, slices: Sequence[SegmentSlice], keys: Keys, device: torch.device) -> None:
-        self.mask = block_mask(slices, keys, device)
+        self._mask = cache(partial(block_mask, slices, keys, device))
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
+        from torch.nn.attention.flex_attention import AuxRequest
+
         rows = len(query)
         padded = [F.pad(each, (0, 0, 0, 0, 0, -rows % BLOCK)).transpose(0, 1)[None] for each in (query, key, value)]
-        output = _compiled()(*padded, block_mask=self.mask, scale=scale, enable_gqa=True)
+        options = {"block_mask": self._mask(variant.window), "scale": variant.scale, "enable_gqa": True}
+        if variant.softcap:
+            options["score_mod"] = _capping(variant.softcap)
+        with torch._dynamo.config.patch(recompile_limit=_MAX_COMPILATIONS):
+            if variant.sinks is None:
+                output = _compiled()(*padded, **options)
+            else:
+                output, extras = _compiled()(*padded, **options, return_aux=AuxRequest(lse=True))
+                output = (output * beside_sinks(extras.lse, variant.sinks[:, None])).to(query.dtype)
         return output[0].transpose(0, 1)[:rows]
 
 
 @cache
-def _compiled() -> Callable[..., Tensor]:
+def _capping(softcap: float) -> Callable[..., Tensor]:
+    def score_mod(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return softcap * torch.tanh(score / softcap)
+
+    return score_mod
+
+
+@cache
+def _compiled() -> Callable[..., Any]:
     from torch.nn.attention.flex_attention import flex_attention
 
     return torch.compile(flex_attention, fullgraph=True)  # Uncompiled, it would silently make the dense scores.
 
 
-def block_mask(slices: Sequence[SegmentSlice], keys: Keys, device: torch.device) -> Any:
+def block_mask(slices: Sequence[SegmentSlice], keys: Keys, device: torch.device, window: int | None = None) -> Any:
     """The mask is built in memory that grows with S² and B², and never with T²."""
     from torch.nn.attention.flex_attention import BlockMask
 
@@ -74,7 +94,7 @@ def block_mask(slices: Sequence[SegmentSlice], keys: Keys, device: torch.device)
     row_counts = np.stack([np.bincount(block, minlength=count) for block in slice_of.reshape(blocks, BLOCK)])  # [B, S]
     key_counts = np.stack([np.bincount(visible // BLOCK, minlength=blocks) for visible in visible_keys])  # [S, B]
     pairs = np.tril(row_counts.astype(np.float32) @ key_counts.astype(np.float32))
-    is_full = np.tril(pairs == BLOCK * BLOCK, -1)
+    is_used, is_full = pairs > 0, np.tril(pairs == BLOCK * BLOCK, -1)
 
     def on_device(values: npt.NDArray[Any]) -> Tensor:
         return torch.from_numpy(values.astype(np.int32)).to(device)
@@ -90,6 +110,15 @@ def block_mask(slices: Sequence[SegmentSlice], keys: Keys, device: torch.device)
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (key < flat_ends[query_offset[query] + key_offset[key]])
 
-    partial = counts_and_indices((pairs > 0) & ~is_full)
-    full = counts_and_indices(is_full)
-    return BlockMask.from_kv_blocks(partial[0], partial[1], full[0], full[1], BLOCK_SIZE=BLOCK, mask_mod=sees)
+    def sees_in_window(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return sees(batch, head, query, key) & (key_position[key] > before_window[query])
+
+    if window:
+        positions = np.array([position for each in slices for position in each.positions] + [0] * lengths[-1])
+        key_position, before_window = on_device(positions), on_device(positions - window)
+        first, last = positions.reshape(blocks, BLOCK).min(1), positions.reshape(blocks, BLOCK).max(1)
+        is_used &= first[:, None] - last < window
+        is_full &= last[:, None] - first < window
+    masked, full = counts_and_indices(is_used & ~is_full), counts_and_indices(is_full)
+    mask_mod = sees_in_window if window else sees
+    return BlockMask.from_kv_blocks(masked[0], masked[1], full[0], full[1], BLOCK_SIZE=BLOCK, mask_mod=mask_mod)

@@ -1,4 +1,4 @@
-"""Attention over the KV pool in key_index, in Triton. Importing this needs Triton.
+"""Attention over the KV pool in place, in Triton. Importing this needs Triton.
 
 With few rows, each row's keys are split among several programs, whose results are then combined (split-KV).
 """
@@ -11,8 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from anabranch.core.graph import SegmentSlice
-from anabranch.kernels.interface import Keys
+from anabranch.kernels.interface import Keys, Variant
 from anabranch.kernels.kv_pool import AttentionMetadata, KVPool, as_tensor
+from anabranch.kernels.plain import beside_sinks
 
 _BLOCK = 64
 _PROGRAMS = 256  # About this many programs keep a large GPU busy.
@@ -23,7 +24,7 @@ _MAX_SPLITS = 16
 def _attend(  # type: ignore[no-untyped-def]
     query, keys, values, bounds, runs, slots, output, logsumexp, scale, splits,
     GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, WIDTH: tl.constexpr,
-    HEADS: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
+    HEADS: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
 ):  # fmt: skip
     """A program takes one row, the query heads of one group, and one split of the blocks of keys that the row sees."""
     row, group, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -35,9 +36,12 @@ def _attend(  # type: ignore[no-untyped-def]
     total = tl.zeros([HEADS], tl.float32)
     weighted = tl.zeros([HEADS, LANES], tl.float32)
     run, last = tl.load(bounds + row), tl.load(bounds + row + 1)
+    after_row = tl.load(runs + 3 * last - 1) + tl.load(runs + 3 * last - 2)  # A position. The row ends its last run.
     while run < last:
-        start, length = tl.load(runs + 2 * run), tl.load(runs + 2 * run + 1)
+        start, length = tl.load(runs + 3 * run), tl.load(runs + 3 * run + 1)
         done = split * BLOCK
+        if WINDOW:
+            done += tl.maximum(after_row - WINDOW - tl.load(runs + 3 * run + 2), 0).to(tl.int32)
         while done < length:
             seen = done + key_index < length
             slot = tl.load(slots + start + done + key_index, mask=seen, other=0)
@@ -46,6 +50,8 @@ def _attend(  # type: ignore[no-untyped-def]
             key = tl.load(keys + offsets, mask=key_mask, other=0.0)
             value = tl.load(values + offsets, mask=key_mask, other=0.0)
             scores = tl.dot(queries, tl.trans(key), input_precision="ieee") * scale
+            if SOFTCAP:
+                scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)  # This is tanh.
             scores = tl.where(seen[None, :], scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             decay = tl.exp(peak - new_peak)
@@ -68,7 +74,7 @@ class TritonPagedAttention:
         self._metadata = metadata
         self._pool = pool
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
         rows, heads, width = query.shape
         groups = key.shape[1]
         written, bounds, runs, slots = self._metadata
@@ -81,12 +87,15 @@ class TritonPagedAttention:
         shape = groups, heads // groups, width
         padded = [max(16, triton.next_power_of_2(size)) for size in shape[1:]]  # `tl.dot` takes no less than 16.
         tensors = query.contiguous(), keys, values, bounds, runs, slots, output, logsumexp
-        _attend[rows, groups, splits](*tensors, scale or width**-0.5, splits, *shape, *padded, _BLOCK)
+        constants = *shape, *padded, _BLOCK, variant.window or 0, variant.softcap or 0
+        _attend[rows, groups, splits](*tensors, variant.scale, splits, *constants)
         combined = output[:, :, 0] if splits == 1 else (output * logsumexp.softmax(2)[..., None]).sum(2)
+        if variant.sinks is not None:
+            combined = combined * beside_sinks(logsumexp.logsumexp(2), variant.sinks)
         return combined.to(query.dtype)
 
 
 def paged_attention(slices: Sequence[SegmentSlice], keys: Keys, pool: KVPool) -> TritonPagedAttention:
     """A `PoolAttention`."""
-    metadata = [as_tensor(values).to(pool.heads.device) for values in AttentionMetadata.of(slices, keys)]
+    metadata = [as_tensor(values).to(pool.device) for values in AttentionMetadata.of(slices, keys)]
     return TritonPagedAttention(metadata, pool)

@@ -45,7 +45,10 @@ def check_teacher(name: str, student: Tokenizer, sampling: Sampling, longest: in
             f"The teacher {name} lacks tags that this stage samples, so it cannot judge a block. "
             "Give it a cold start, or set the stage's sampling.fork = 'never'."
         )
-    context = architecture.context_length(sources.read_config(name))
+    config = sources.read_config(name)
+    if architecture.is_recurrent(config) and sampling.join == "merge" and sampling.fork != "never":
+        raise AnabranchError(f"The teacher {name} has recurrent layers, so it needs model.join = 'reencode'.")
+    context = architecture.context_length(config)
     if longest > context:
         raise AnabranchError(
             f"A prompt and its response may have {longest} tokens, which passes the context of {context} of the "
