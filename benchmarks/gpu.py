@@ -9,6 +9,7 @@ with `generate` on a bf16 copy, and trains on padded rows under autocast. A step
 
 import argparse
 import copy
+import os
 import random
 import subprocess
 import sys
@@ -138,7 +139,8 @@ def main():
         parser.error("PyTorch finds no GPU here; only --shape toy runs without one")
     if not arguments.skip_tests:
         tests = Path(__file__).parents[1] / "tests" / "kernels" / "test_gpu_kernels.py"
-        if failed := subprocess.run([sys.executable, "-m", "pytest", tests]).returncode:
+        environment = os.environ | {"ANABRANCH_TEST_GPU": "1"}
+        if failed := subprocess.run([sys.executable, "-m", "pytest", tests], env=environment).returncode:
             sys.exit(failed)
     sides = Sides(make_model(arguments.shape, device), arguments)
     rounds = [

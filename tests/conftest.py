@@ -9,11 +9,16 @@ from chat_server import Server
 
 # Tiny models run faster on one thread, and far faster when the machine is busy.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The tests' tolerances are those of a CPU in fp32. `benchmarks/gpu.py` sets this variable to run the GPU's own.
+if not os.environ.get("ANABRANCH_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_configure():
     import torch
 
+    if not os.environ.get("ANABRANCH_TEST_GPU"):  # Apple's GPU has no such variable.
+        torch.accelerator.current_accelerator = lambda check_available=False: None
     if not torch.cuda.is_available():  # Triton reads this when it is imported, which transformers may do.
         os.environ["TRITON_INTERPRET"] = "1"
 

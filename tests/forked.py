@@ -89,6 +89,7 @@ def run_all(recipe, jobs):
     """
     steady_adam = mock.patch.object(torch.optim, "AdamW", partial(torch.optim.AdamW, eps=1e-4))
     for out, changes in jobs.items():
+        Path(out).parent.mkdir(parents=True, exist_ok=True)
         with without_reports(), steady_adam, tiny.recorded_gradients() as recorded:
             anabranch.run(recipe, out=out, changes=changes)
         if os.environ.get("RANK", "0") == "0":

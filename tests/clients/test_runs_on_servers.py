@@ -50,6 +50,13 @@ def test_the_servers_follow_the_weights_through_training_and_evaluation(start, f
     assert not (tmp_path / "for-servers").exists()
 
 
+def test_under_lag_the_servers_are_probed_with_the_weights_that_they_sample_from(start, folder, tmp_path):
+    anabranch.run(recipe(folder, start(Vllm)), out=tmp_path, changes={"stage.rl.lag": 1})
+    first, *later = rows = forked.metrics(tmp_path)
+    assert max(row["logprob_gap"] for row in rows) < 1e-4
+    assert first["logprob_drift"] < 1e-4 < 1e-2 < min(row["logprob_drift"] for row in later)
+
+
 def test_a_run_with_no_evaluation_leaves_its_final_weights_on_the_servers(start, folder, tmp_path, caplog):
     server = start(Vllm)
     done = anabranch.run(recipe(folder, server) | {"eval": {}}, out=tmp_path)

@@ -151,5 +151,7 @@ def test_one_token_that_rounding_flips_does_not_refuse_a_model_in_half_precision
 )
 def test_bf16_is_suggested_only_where_it_would_be_faster(precision, native, says, monkeypatch, capsys):
     monkeypatch.setattr(ops, "multiplies_bf16", lambda: native)
-    inference.suggest_bf16(tiny.model(precision=precision).network)
-    assert ("faster with the precision bf16" in capsys.readouterr().err) == says
+    inference.announce(tiny.model(precision=precision).network, torch.device("cpu"), chosen_for_user=True)
+    said = capsys.readouterr().err
+    assert f"on the CPU in {'fp32' if precision == FP32 else 'bf16'}" in said
+    assert ("faster with the precision bf16" in said) == says

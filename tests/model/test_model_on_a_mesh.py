@@ -3,7 +3,7 @@ import torch
 import forked
 import tiny
 from anabranch.core.grammar import TAGS
-from anabranch.distributed.mesh import Mesh, joined, ranks_along
+from anabranch.distributed.mesh import Mesh, joined
 from anabranch.distributed.settings import Sharding
 from anabranch.model.loading import load_for_training
 from anabranch.model.settings import Lora
@@ -20,12 +20,14 @@ def identities(folder, mesh):
 def on_two_machines_of_two_ranks(folder, expected):
     with joined("cpu", Sharding(across="node")) as mesh:
         rank = mesh.world.rank
-        assert mesh.device_mesh.mesh_dim_names == ("replicate", "shard")
+        assert mesh.device_mesh.mesh_dim_names == ("replicate", "shard", "tensor")
+        assert mesh.device_mesh.mesh.tolist() == [[[0], [1]], [[2], [3]]]
         assert (mesh.data.rank, mesh.data.gather(rank)) == (rank, [0, 1, 2, 3])
-        shards = ranks_along(mesh.device_mesh, ["shard"], mesh.world)
-        assert (shards.rank, shards.per_node, shards.gather(rank)) == (rank % 2, 2, [[0, 1], [2, 3]][rank // 2])
-        replicas = ranks_along(mesh.device_mesh, ["replicate"], mesh.world)
-        assert (replicas.rank, replicas.per_node, replicas.gather(rank)) == (rank // 2, 1, [[0, 2], [1, 3]][rank % 2])
+        assert identities(folder, mesh) == expected
+    with joined("cpu", Sharding(tensor=2)) as mesh:
+        peers, data = mesh.tensor, mesh.data
+        assert (peers.rank, peers.per_node, peers.gather(rank)) == (rank % 2, 2, [[0, 1], [2, 3]][rank // 2])
+        assert (data.rank, data.per_node, data.gather(rank)) == (rank // 2, 1, [[0, 2], [1, 3]][rank % 2])
         assert identities(folder, mesh) == expected
 
 

@@ -3,6 +3,7 @@ import json
 import pytest
 import tomli_w
 import torch
+import transformers
 
 import tiny
 from anabranch import Problem
@@ -84,3 +85,36 @@ def test_a_layers_activations_are_near_what_autograd_keeps(tmp_path, kind, preci
     model.network(batch, targets, model.bans)
     estimate = Estimator(settings, model.network.transformer.config).layer_bytes()
     assert (tokens, estimate) == (43, pytest.approx(sum(kept.values()) / tokens, rel=0.2))
+
+
+def test_it_says_what_a_run_costs_at_the_given_rates(cli, recipe):
+    options = "--dry-run", "--set", "sampling.max_tokens=900", "--rates", 2, 4, "--nproc", 2
+    stage, evaluation = json.loads(cli("run", recipe, *options, "--json", "--set", "model.prompt={problem}")[1])
+    assert (stage["sampled_tokens"], evaluation["sampled_tokens"]) == (
+        2 * 4 * 8 * 900,
+        2 * 3 * evaluation["samples"] * 900,
+    )
+    assert stage["trained_tokens"] == 2 * 4 * (stage["longest"] + 7 * 900)
+    assert stage["hours"] == round((stage["sampled_tokens"] / 2 + stage["trained_tokens"] / 4) / 2 / 3600, 2)
+    assert "57,600 tokens sampled at 2 a second" in cli("run", recipe, *options, "--set", "model.prompt={problem}")[1]
+    assert "above 0" in cli("run", recipe, "--dry-run", "--rates", 0, 1)[2]
+
+
+def test_a_recipe_that_has_never_run_says_so(cli, recipe):
+    lines = cli("recipes")[1].splitlines()
+    assert {line.split()[0] for line in lines if "Never run" in line} >= {"pcl-reasoner", "seen", "qwen3-lora"}
+    assert "Never run" in cli("run", recipe, "--dry-run", "--set", "description=Never run.")[2]
+
+
+def test_split_layers_fit_the_32b_recipe_in_80_gb_and_its_sampling_goes_to_servers():
+    shape = {"hidden_size": 5120, "intermediate_size": 27648, "num_attention_heads": 40, "num_key_value_heads": 8}
+    config = transformers.Qwen2Config(vocab_size=152064, num_hidden_layers=64, **shape)
+
+    def offline(**changes):
+        endpoint = {"stage.offline.verify.endpoint": "http://127.0.0.1:1"}
+        settings = load_recipe("pcl-reasoner", {"model.device": "cuda"} | endpoint | changes)
+        return Estimator(settings, config, 8, 8).stage(settings.stage[1], Size(1, 1, 51200, 128 * 51200, 67536))
+
+    assert "sharding.tensor" in offline().advice(80e9)
+    assert offline(**{"sharding.tensor": 8}).advice(80e9) == "sample on servers (engine.remote)"
+    assert offline(**{"sharding.tensor": 8, "engine.remote": "http://127.0.0.1:1"}).advice(64e9) is None

@@ -39,3 +39,9 @@ def test_the_gradient_is_clipped_after_its_norm_is_reported():
     assert 1 < learner.update(1)["grad_norm"] == pytest.approx(norm)
     for parameter, gradient in gradients.items():  # With a first beta of 0, AdamW's first moment is what it applied.
         torch.testing.assert_close(learner.optimizer.state[parameter]["exp_avg"], gradient * 0.5 / norm)
+
+
+def test_the_norm_of_a_very_large_gradient_is_right():
+    learner = Learner(tiny.model(), LearnerSettings(lr=0), steps=1)
+    gradient = torch.full((2**14, 2**12), 0.1)
+    assert learner._norm([gradient]) == pytest.approx(0.1 * 2**13, rel=1e-5)

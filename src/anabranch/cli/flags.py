@@ -85,12 +85,11 @@ class Machine(NamedTuple):
     precision: Annotated[str, typer.Option(metavar="P", help="auto, fp32, bf16 or fp16.")] = "auto"
 
     def load(self, name: str) -> "Model":
-        from anabranch.model.inference import suggest_bf16
+        from anabranch.model.inference import announce
         from anabranch.model.loading import load_model
 
         model = load_model(name, device=self.device, precision=self.precision)
-        if self.precision == "auto":
-            suggest_bf16(model.network)
+        announce(model.network, model.device, chosen_for_user=self.precision == "auto")
         return model
 
     def load_unless_served(self, name: str, engine: EngineSettings) -> "Model | str":

@@ -21,6 +21,7 @@ _COMMANDS = {
     "compare": ("report", "compare", "Put runs or evaluations side by side."),
     "export": ("export", "export", "Write a run's model as a plain folder with a model card."),
     "grade": ("grade", "grade", "Grade a file of responses against their gold answers."),
+    "doctor": ("doctor", "doctor", "Try this machine's kernels and a GRPO step, and print a report. No download."),
     "data": ("data", "app", "Inspect, convert, check and make data sets."),
     "offline": ("offline", "app", "Make the data of offline RL, one resumable step at a time."),
 }

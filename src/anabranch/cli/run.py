@@ -21,9 +21,13 @@ def run(
     changes: Changes = None,
     nproc: Nproc = 1,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check the recipe and its data, estimate the memory, and stop.")
+        bool, typer.Option("--dry-run", help="Check the recipe and its data, estimate the memory and cost, and stop.")
     ] = False,
     nodes: Annotated[int, typer.Option(min=1, metavar="N", help="With --dry-run, estimate for N such machines.")] = 1,
+    rates: Annotated[
+        tuple[float, float] | None,
+        typer.Option(metavar="SAMPLED TRAINED", help="With --dry-run, a device's tokens a second, as `doctor` prints."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     from anabranch.recipes.toml import load_recipe
@@ -33,10 +37,12 @@ def run(
     if dry_run:
         from anabranch.recipes.dry_run import dry_run as check
 
-        rows = check(recipe, changes=settings, nproc=nproc, nodes=nodes)
+        rows = check(recipe, changes=settings, nproc=nproc, nodes=nodes, rates=rates)
         print(json.dumps(rows, indent=2) if as_json else "\n".join(map(size_line, rows)))
     elif nodes > 1:
         raise AnabranchError("--nodes is for --dry-run. Start a run on several machines with torchrun.")
+    elif rates:
+        raise AnabranchError("--rates is for --dry-run.")
     elif nproc > 1:
         from anabranch.distributed.launch import launch
 
@@ -83,10 +89,18 @@ def size_line(row: dict[str, Any]) -> str:
     sizes = ", ".join(f"{key} {row[key]}" for key in ("rows", "steps", "samples") if key in row)
     parts = ", ".join(f"{name} {size:.1f}" for name, size in row["parts_gb"].items() if size >= 0.05)
     host = f", and {row['host_gb']:.1f} GB of the host's for each" if "host_gb" in row else ""
-    return (
-        f"{row['name']}: {row['kind']}, {sizes}, at most {row['longest']} tokens each\n"
-        f"  about {row['memory_gb']:.1f} GB a device{host}{f' ({parts})' if parts else ''}"
+    work = " and ".join(
+        f"{row[f'{kind}_tokens']:,} tokens {kind} at {rate:,} a second"
+        for kind, rate in row["rates"].items()
+        if row[f"{kind}_tokens"]
     )
+    lines = [
+        f"{row['name']}: {row['kind']}, {sizes}, at most {row['longest']} tokens each",
+        f"about {row['memory_gb']:.1f} GB a device{host}{f' ({parts})' if parts else ''}",
+        row.get("advice"),
+        f"up to {row['disk_gb']:.1f} GB of disk, and {row['hours']:,.2f} hours for {work} on each device",
+    ]
+    return "\n  ".join(filter(None, lines))
 
 
 def recipes(

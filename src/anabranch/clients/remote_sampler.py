@@ -16,7 +16,7 @@ from anabranch.clients.backend import MAX_GAP, Backend, Completion, CompletionRe
 from anabranch.clients.http import AccessError, HttpClient, ThreadPool, TransientError
 from anabranch.clients.remote_model import ServedModel
 from anabranch.clients.router import Replica, Router, Work
-from anabranch.clients.weight_check import PROBE_SAMPLES, PROBE_TOKENS
+from anabranch.clients.weight_check import PROBE_SAMPLES, as_probe
 from anabranch.core import progress, scoring
 from anabranch.core.budget import Budget
 from anabranch.core.grammar import State
@@ -122,9 +122,7 @@ class RemoteSampler:
 
         `score` is called exactly once. The result is the largest of the servers' mean absolute differences.
         """
-        tokens = min(request.sampling.max_tokens, PROBE_TOKENS)
-        sampling = request.sampling.replace(fork="never", max_tokens=tokens, top_k=0, top_p=1.0)
-        request = replace(request, sampling=sampling, stage="probe", step=0)
+        request = as_probe(request)
 
         def sample(client: HttpClient, backend: Backend) -> list[Trace]:
             sequences = [self._new_sequence(replace(request, sample=i)) for i in range(PROBE_SAMPLES)]

@@ -1,6 +1,7 @@
 """Checks that a server holds the weights of the model that the user named, where those are on this machine too."""
 
 from array import array
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from anabranch.core.graph import Segment, SegmentSlice
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import Decoding, Prompt
+from anabranch.engine.request import Request
 from anabranch.errors import AnabranchError
 from anabranch.kernels.plain import PlainAttention
 from anabranch.model import sources
@@ -26,6 +28,13 @@ PROBE = Problem("probe", "1+2")
 PROBE_SAMPLES = 4
 PROBE_TOKENS = 32
 _FP32_GAP = 1e-3
+
+
+def as_probe(request: Request) -> Request:
+    """The request for a short sequential response from the whole distribution."""
+    tokens = min(request.sampling.max_tokens, PROBE_TOKENS)
+    sampling = request.sampling.replace(fork="never", min_tokens=0, max_tokens=tokens, top_k=0, top_p=1.0)
+    return replace(request, sampling=sampling, stage="probe", step=0)
 
 
 def weight_check(model: Model | str | Path) -> Work[None] | None:

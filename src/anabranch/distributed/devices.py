@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from anabranch.core.progress import log
 from anabranch.core.settings import suggest
 from anabranch.errors import AnabranchError
 
@@ -20,6 +21,11 @@ _M_MMAP_THRESHOLD = -3
 def choose_device(name: str) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if name == "auto":
+        if not accelerator and torch.version.cuda and torch.cuda.device_count():
+            log.warning(
+                f"This machine has a GPU, but PyTorch's build for CUDA {torch.version.cuda} cannot use it, so the CPU "
+                "computes. The driver may be older than the build."
+            )
         return accelerator or torch.device("cpu")
     try:
         device = torch.device(name)
@@ -30,6 +36,14 @@ def choose_device(name: str) -> torch.device:
     if not accelerator or accelerator.type != device.type or (device.index or 0) >= torch.accelerator.device_count():
         raise AnabranchError(f"PyTorch finds no device '{name}' here.")
     return device
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "the CPU"
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return f"{device}, which Anabranch was never tested on,"
 
 
 def choose_precision(name: str, device: torch.device) -> torch.dtype:

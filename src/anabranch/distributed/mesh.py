@@ -1,22 +1,24 @@
 """The device mesh: the ranks of a run, arranged along named dimensions.
 
 Weights are split along `shard` and copied along `replicate`. Together those two make the `data` dimension, whose ranks
-work on different examples. Only `_arrange` knows which rank goes where.
+work on different examples. Along `tensor`, ranks work on parts of the same ones. Ranks that only sample stand outside
+the mesh. Only `_arrange` knows which rank goes where.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import torch
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from anabranch.distributed import rendezvous
 from anabranch.distributed.devices import choose_device
 from anabranch.distributed.launch import launched_size
+from anabranch.distributed.link import Link
 from anabranch.distributed.ranks import ALONE, Ranks
-from anabranch.distributed.settings import Sharding
+from anabranch.distributed.settings import Layout, Sharding
 from anabranch.errors import AnabranchError
 
 DATA_DIMENSIONS = ("replicate", "shard")
@@ -28,16 +30,27 @@ class Mesh:
 
     device: torch.device
     world: Ranks = ALONE
-    """Every process. They agree on errors and interrupts, and the first of them writes files."""
+    """Every process that trains. They agree on errors and interrupts, and the first of them writes files."""
     data: Ranks = ALONE
     """The ranks that work on different examples. Work is shared out, and sums are taken, along this dimension."""
     sharding: Sharding = field(default_factory=Sharding)
     device_mesh: DeviceMesh | None = None
     """PyTorch's mesh, over which tensors are spread. One process needs it only to offload."""
+    tensor: Ranks = ALONE
+    """The ranks that work on the same examples as this one."""
+    link: Link | None = None
+    """The way to the ranks that only sample, where there are any."""
 
     @property
     def sharded(self) -> bool:
         return self.device_mesh is not None
+
+    @property
+    def askers(self) -> Ranks:
+        """The ranks that share out what is to be sampled. Only the first can ask the sampling ranks."""
+        if self.link is None:
+            return self.world
+        return ALONE if self.world.first else Ranks(rank=-1)  # No share is ever dealt to that rank.
 
 
 @contextmanager
@@ -46,32 +59,42 @@ def joined(device: str, sharding: Sharding | None = None) -> Iterator[Mesh]:
     sharding = sharding or Sharding()
     chosen = choose_device(device)
     if launched_size() == 1 and not sharding.offload:
+        sharding.layout(1, 1)
         yield Mesh(chosen, sharding=sharding)
         return
     own = rendezvous.take_device(chosen)
-    with rendezvous.meeting(own.type) as world:
-        device_mesh, data = _arrange(world, own.type, sharding.across)
-        yield Mesh(own, world, data, sharding, device_mesh)
+    with rendezvous.meeting(own.type) as everyone:
+        sizes = everyone.gather(everyone.per_node)
+        if sharding.across == "node" and len(set(sizes)) > 1:
+            raise AnabranchError("sharding.across = 'node' needs the same number of ranks on every machine.")
+        mesh = replace(_arrange(everyone, own, sharding.layout(everyone.size, sizes[0])), sharding=sharding)
+        yield mesh if mesh.world.size > 1 or sharding.offload else replace(mesh, device_mesh=None)
 
 
 @cache  # Process groups are never freed, and a study joins once for each of its runs.
-def _arrange(world: Ranks, device_type: str, across: str) -> tuple[DeviceMesh, Ranks]:
-    shards = world.size
-    if across == "node":
-        if len(set(world.gather(world.per_node))) > 1:
-            raise AnabranchError("sharding.across = 'node' needs the same number of ranks on every machine.")
-        shards = world.per_node
-    sizes = {"replicate": world.size // shards, "shard": shards}
-    device_mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-    return device_mesh, ranks_along(device_mesh, DATA_DIMENSIONS, world)
+def _arrange(everyone: Ranks, device: torch.device, layout: Layout) -> Mesh:
+    places = torch.arange(layout.replicate * layout.shard * layout.tensor).view(layout)
+    trainers = places.numel()
+    world = _among([range(trainers)], everyone)
+
+    def along(groups: torch.Tensor) -> Ranks:
+        if groups.shape[1] == 1:
+            return ALONE
+        # In one process group, an error raised in `world.together` also reaches a nested call.
+        return world if len(groups) == 1 else _among(groups.tolist(), everyone)
+
+    data, tensor = along(places.flatten(0, 1).T), along(places.flatten(0, 1))
+    device_mesh = DeviceMesh(device.type, places, mesh_dim_names=layout._fields)
+    link = Link(range(trainers, everyone.size), everyone.per_node) if trainers < everyone.size else None
+    return Mesh(device, world, data, device_mesh=device_mesh, tensor=tensor, link=link)
 
 
-def ranks_along(device_mesh: DeviceMesh, dimensions: Sequence[str], world: Ranks) -> Ranks:
-    """The ranks whose place in the mesh differs from this one's only in `dimensions`. Every rank must call it."""
-    members = device_mesh[tuple(dimensions)].mesh.flatten().tolist()
-    if len(members) == world.size:
-        return world  # In one process group, an error raised in `world.together` also reaches a nested call.
-    groups = sorted(set(world.gather(tuple(members))))
-    node = world.rank // world.per_node
-    on_this_node = [member for member in members if member // world.per_node == node]
-    return Ranks(members.index(world.rank), len(members), len(on_this_node), rendezvous.own_group(groups))
+def _among(groups: Sequence[Sequence[int]], everyone: Ranks) -> Ranks:
+    """The group that this rank is in. Every rank must call it."""
+    if len(groups[0]) == everyone.size:
+        return everyone
+    group = rendezvous.own_group(groups)
+    members = next((each for each in groups if everyone.rank in each), [everyone.rank])
+    node = everyone.rank // everyone.per_node
+    on_this_node = [member for member in members if member // everyone.per_node == node]
+    return Ranks(members.index(everyone.rank), len(members), len(on_this_node), group)

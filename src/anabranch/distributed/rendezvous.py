@@ -53,6 +53,11 @@ def own_group(groups: Sequence[Sequence[int]]) -> Any:
     return distributed.new_subgroups_by_enumeration(list(map(list, groups)), _TIMEOUT, "gloo")[0]
 
 
+def device_group(members: Sequence[int]) -> Any:
+    """Make a process group for tensors on the ranks' own devices. Every rank must call it."""
+    return distributed.new_group(list(members), _TIMEOUT)
+
+
 @cache  # A launcher's rendezvous cannot be used twice.
 def _connect(device_type: str) -> tuple[Ranks, "_Watchdog"]:
     initialised_by_caller = distributed.is_initialized()

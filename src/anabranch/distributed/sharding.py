@@ -1,6 +1,7 @@
 """Spreads a module's weights over the data ranks with FSDP2, and gathers them again for sampling and saving."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,19 +11,28 @@ from anabranch.distributed.mesh import DATA_DIMENSIONS, Mesh
 
 
 class Shards:
-    """Shards `root` in place, a layer at a time, so that weights which are mapped from disk never load all at once."""
+    """Shards `root` in place, a layer at a time, so that weights which are mapped from disk never load all at once.
 
-    def __init__(self, root: nn.Module, layers: Sequence[nn.Module], precision: torch.dtype, mesh: Mesh) -> None:
+    `split` is first given each layer, and then the root, to spread along the mesh's `tensor` dimension.
+    """
+
+    def __init__(
+        self,
+        root: nn.Module,
+        layers: Sequence[nn.Module],
+        precision: torch.dtype,
+        mesh: Mesh,
+        split: Callable[[nn.Module], None],
+    ) -> None:
         from torch.distributed import fsdp  # It is slow to import, and one device never needs it.
 
         assert mesh.device_mesh is not None
         self.mesh = mesh
-        self.replicas = mesh.device_mesh["replicate"].size()
-        """How many ranks hold each shard."""
+        has_replicas = mesh.device_mesh["replicate"].size() > 1
         self._root: Any = root
         self._precision = precision
         # Given a dimension with a single replica, FSDP2 would still reduce the gradients along it.
-        options: dict[str, Any] = {"mesh": mesh.device_mesh[DATA_DIMENSIONS if self.replicas > 1 else "shard"]}
+        options: dict[str, Any] = {"mesh": mesh.device_mesh[DATA_DIMENSIONS if has_replicas else "shard"]}
         if mesh.sharding.offload:
             options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=mesh.device.type != "cpu")
         # Layers are gathered in the compute precision. The embeddings are not, which keeps the residual stream in fp32.
@@ -30,9 +40,11 @@ class Shards:
         self._in_layers: set[nn.Parameter] = set()
         for layer in layers:
             self._place(layer)
+            split(layer)
             fsdp.fully_shard(layer, mp_policy=mixed_precision, **options)
             self._in_layers.update(layer.parameters())
         self._place(root)
+        split(root)
         fsdp.fully_shard(root, **options)
         self._parameters = dict(root.named_parameters())
 
@@ -55,12 +67,13 @@ class Shards:
         shard: Any = parameter.detach().to(self.mesh.device, dtype)
         return shard.full_tensor()
 
-    def for_sampling(self) -> dict[str, Tensor]:
-        """Gather all weights on every rank, each in the precision in which the trainer computes with it."""
-        return {
-            name: self.whole(parameter, self._precision if parameter in self._in_layers else None)
-            for name, parameter in self._parameters.items()
-        }
+    def for_sampling(self) -> Iterator[tuple[str, Tensor]]:
+        """Gather the weights on every rank, one at a time."""
+        for name, parameter in self._parameters.items():
+            yield name, self.whole(parameter, self.computed_in(parameter))
+
+    def computed_in(self, parameter: Tensor) -> torch.dtype:
+        return self._precision if parameter in self._in_layers else parameter.dtype
 
     def for_saving(self, *, only_trained: bool, dtype: torch.dtype | None) -> dict[str, Tensor]:
         """Gather the weights in the host memory of the rank that writes files. The other ranks get none."""
@@ -84,3 +97,9 @@ def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor. For a tensor that is not sharded, that is all of it."""
     detached: Any = tensor.detach()
     return detached.to_local() if hasattr(detached, "to_local") else detached
+
+
+def copies(tensor: Any) -> int:
+    """How many ranks hold the same part of a tensor as this one."""
+    placements = enumerate(getattr(tensor, "placements", ()))
+    return math.prod(tensor.device_mesh.size(dimension) for dimension, each in placements if each.is_replicate())

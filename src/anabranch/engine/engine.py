@@ -13,10 +13,12 @@ from anabranch.engine.request import Request
 from anabranch.engine.scheduler import Scheduler
 from anabranch.engine.sequence import Sequence
 from anabranch.engine.stream import TokenStream, Watch
-from anabranch.model.inference import choose_kernel, has_room_to_pack, usable
+from anabranch.model.inference import choose_kernel, copied_bytes, usable
 from anabranch.model.model import Model
 
-_POOL_SHARE = 0.5
+_HOST_SHARE = 0.5
+_GPU_SHARE = 0.9
+_PASS_BYTES = 2e9
 _MAX_POOL_TOKENS = 2**22
 
 
@@ -127,11 +129,12 @@ class Engine:
 
 
 def pool_tokens(model: Model, reserved_bytes: int = 0) -> int:
-    """How many tokens fit in half of the memory that is free once the runner has its copy of the weights."""
+    """How many tokens fit in the pool's share of what is free once the runner has its copy of the weights."""
     network = model.network
-    itemsize = network.precision.itemsize
-    free = free_bytes(network.device) - reserved_bytes
-    if has_room_to_pack(network) or network.output.weight.dtype != network.precision:
-        free -= itemsize * sum(parameter.numel() for parameter in network.parameters())
+    free = free_bytes(network.device) - reserved_bytes - copied_bytes(network)
+    # The host's memory has other users. A GPU needs only room for a pass.
+    room = (
+        _HOST_SHARE * free if network.device.type in ("cpu", "mps") else max(_GPU_SHARE * free - _PASS_BYTES, free / 2)
+    )
     token_bytes = network.token_bytes * (2 if network.is_recurrent else 1)  # States get as much room as the pool has.
-    return max(1, min(int(_POOL_SHARE * free / token_bytes), _MAX_POOL_TOKENS))
+    return max(1, min(int(room / token_bytes), _MAX_POOL_TOKENS))

@@ -85,12 +85,12 @@ class Evaluator:
         @interrupts.allowed()
         def sample() -> None:
             clock = time.perf_counter()
-            for _, trace in sample_share(sampler, missing, mesh.data, title, len(wanted) - len(missing)):
+            for _, trace in sample_share(sampler, missing, mesh.askers, title, len(wanted) - len(missing)):
                 # Each row has the wall time since the row before, so those of a benchmark add up to its wall time.
                 previous, clock = clock, time.perf_counter()
-                row = trace.to_row() | {"seconds": (clock - previous) / mesh.data.size}
+                row = trace.to_row() | {"seconds": (clock - previous) / mesh.askers.size}
                 if folder:
-                    folder.traces.append(row, mesh.data.rank)
+                    folder.traces.append(row, mesh.askers.rank)
                 else:
                     unstored.append(row)
 

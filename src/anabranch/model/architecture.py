@@ -91,6 +91,13 @@ def context_length(config: Any) -> int:
     return min(limits)
 
 
+def typical_heads(config: Any) -> tuple[int, int, int]:
+    """The numbers of query heads and of key-value heads, and their width, as most families state them."""
+    queries = config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // queries
+    return queries, getattr(config, "num_key_value_heads", None) or queries, width
+
+
 def logit_scale(config: Any) -> float:
     """Cohere and Falcon-H1 multiply their logits, and Granite divides them."""
     multiplier: float = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1

@@ -3,16 +3,19 @@
 Shapes: P scored tokens, W model width, V rows of the output embedding.
 """
 
+import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from anabranch.core.grammar import ALLOW_ALL, Grammar
 from anabranch.kernels.products import accumulator, is_mixed, product
+from anabranch.model.softmax import Softmax
 
 _CHUNK_LOGITS = 2**26
+_WHOLE = Softmax()
 
 
 def chunks(rows: int, vocabulary: int) -> list[slice]:
@@ -41,6 +44,14 @@ class Bans:
         logits[:, self._ids] += self._bias[allowed]
         return logits
 
+    def within(self, rows: range) -> Self:
+        """The bans for logits that cover only these rows of the vocabulary."""
+        part = copy.copy(self)
+        inside = (rows.start <= self._ids) & (self._ids < rows.stop)
+        part._tokens = max(self._tokens - rows.start, 0)
+        part._ids, part._bias = self._ids[inside] - rows.start, self._bias[:, inside]
+        return part
+
 
 @dataclass(frozen=True)
 class Targets:
@@ -58,10 +69,16 @@ def capped(logits: Tensor, softcap: float | None) -> Tensor:
 
 
 def logprobs(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None, targets: Targets, bans: Bans
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    softcap: float | None,
+    targets: Targets,
+    bans: Bans,
+    softmax: Softmax = _WHOLE,
 ) -> Tensor:
     """[P, W], [V, W], [V] -> [P]. The products run in the precision of `hidden`."""
-    return _ChunkedLogprobs.apply(hidden, weight, bias, softcap, targets, bans)
+    return _ChunkedLogprobs.apply(hidden, weight, bias, softcap, targets, bans, softmax)
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None, buffer: Tensor) -> Tensor:
@@ -84,48 +101,46 @@ class _ChunkedLogprobs(torch.autograd.Function):
         softcap: float | None,
         targets: Targets,
         bans: Bans,
+        softmax: Softmax,
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias)
         ctx.softcap = softcap
         ctx.targets = targets
         ctx.bans = bans
+        ctx.softmax = softmax
         ctx.last_chunk = None
         weight = _as_factor(weight, hidden)
         scores = torch.empty(len(hidden), dtype=torch.float32, device=hidden.device)
-        buffer = _buffer(hidden, weight)
-        for chunk in chunks(len(hidden), len(weight)):
+        buffer = _buffer(hidden, weight, softmax)
+        for chunk in chunks(len(hidden), softmax.width(weight)):
             logits = _logits(hidden[chunk], weight, bias, softcap, buffer)
             logits = bans.apply(logits, targets.allowed[chunk], targets.temperature[chunk])
-            # A label's probability may be too small for fp32, so start from that of the likeliest token.
-            below_likeliest = logits.gather(1, targets.labels[chunk, None])[:, 0] - logits.amax(1)
-            probabilities = torch.softmax(logits, 1, out=logits)
-            scores[chunk] = below_likeliest + probabilities.amax(1).log()
-            ctx.last_chunk = None if softcap else (buffer, probabilities)
+            scores[chunk] = softmax.score(logits, targets.labels[chunk])
+            ctx.last_chunk = None if softcap else (buffer, logits)
         return scores
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         hidden, master_weight, bias = ctx.saved_tensors
-        targets, softcap = ctx.targets, ctx.softcap
+        targets, softcap, softmax = ctx.targets, ctx.softcap, ctx.softmax
         weight = _as_factor(master_weight, hidden)
-        buffer, probabilities = ctx.last_chunk or (_buffer(hidden, weight), None)
+        buffer, probabilities = ctx.last_chunk or (_buffer(hidden, weight, softmax), None)
         ctx.last_chunk = None  # The buffer is about to be overwritten, so a second backward pass must start anew.
         grad_hidden = buffer.new_empty(hidden.shape)
         grad_weight = total = accumulator(master_weight)
         if total is None and ctx.needs_input_grad[1]:
             grad_weight = master_weight.new_zeros(master_weight.shape)
         grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
-        for chunk in reversed(chunks(len(hidden), len(weight))):
+        for chunk in reversed(chunks(len(hidden), softmax.width(weight))):
             slope = None
             if probabilities is None:
                 logits = _logits(hidden[chunk], weight, bias, softcap, buffer)
                 slope = logits.div(softcap).square_().neg_().add_(1) if softcap else None
                 logits = ctx.bans.apply(logits, targets.allowed[chunk], targets.temperature[chunk])
-                probabilities = torch.softmax(logits, 1, out=logits)
+                probabilities = softmax.probabilities(logits)
             # The gradient of a log-probability in the logits is (one-hot - probabilities) / temperature.
-            scale = (grad_outputs[0][chunk] / targets.temperature[chunk])[:, None]
-            labels = targets.labels[chunk, None]
-            grad_logits = probabilities.mul_(-scale).scatter_add_(1, labels, scale)
+            scale = grad_outputs[0][chunk] / targets.temperature[chunk]
+            grad_logits = softmax.add_at(probabilities.mul_(-scale[:, None]), targets.labels[chunk], scale)
             grad_logits = (grad_logits if slope is None else grad_logits.mul_(slope)).to(buffer.dtype)
             probabilities = None
             product(grad_logits, weight, hidden.dtype, grad_hidden[chunk])
@@ -135,13 +150,13 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 grad_weight += product(grad_logits.T, hidden[chunk], hidden.dtype)
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0)
-        return grad_hidden, grad_weight if total is None else None, grad_bias, None, None, None
+        return grad_hidden, grad_weight if total is None else None, grad_bias, None, None, None, None
 
 
 def _as_factor(weight: Tensor, hidden: Tensor) -> Tensor:
     return weight if is_mixed(hidden.device, hidden.dtype) else weight.to(hidden.dtype)
 
 
-def _buffer(hidden: Tensor, weight: Tensor) -> Tensor:
-    shape = min(len(hidden), _chunk_rows(len(weight))), len(weight)
+def _buffer(hidden: Tensor, weight: Tensor, softmax: Softmax) -> Tensor:
+    shape = min(len(hidden), _chunk_rows(softmax.width(weight))), len(weight)
     return hidden.new_empty(shape, dtype=torch.float32 if is_mixed(hidden.device, hidden.dtype) else hidden.dtype)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anabranch.core.progress import log
-from anabranch.distributed.devices import free_bytes
+from anabranch.distributed.devices import describe_device, free_bytes, precision_name
 from anabranch.kernels.cpu import decoder, native, ops, paged_attention, training_layers
 from anabranch.model.network import Network
 
@@ -74,11 +74,22 @@ def can_pack(network: Network) -> bool:
     return network.device.type == "cpu" and network.precision in native.PRECISIONS
 
 
-def suggest_bf16(network: Network) -> None:
-    """Tell a user who left the precision to us that bf16 would be faster, if it would."""
-    on_cpu_in_fp32 = network.device.type == "cpu" and network.precision == torch.float32
-    if on_cpu_in_fp32 and training_layers.suits(network.transformer) and ops.multiplies_bf16():
-        log.info("Computing in fp32. This processor is faster with the precision bf16, which changes results a little.")
+def announce(network: Network, device: torch.device, *, chosen_for_user: bool) -> None:
+    """Say where and how the model computes, and tell a user who left the precision to us if bf16 would be faster."""
+    message = f"Computing on {describe_device(device)} in {precision_name(network.precision)}."
+    could_gain = chosen_for_user and device.type == "cpu" and training_layers.suits(network.transformer)
+    if could_gain and network.precision == torch.float32 and ops.multiplies_bf16():
+        message += " This processor is faster with the precision bf16, which changes results a little."
+    log.info(message)
+
+
+def copied_bytes(network: Network) -> int:
+    """How much more memory the weights take once they are prepared for sampling."""
+    packs = has_room_to_pack(network)
+    weights = [module.weight for module in network.modules() if type(module) is nn.Linear]
+    return network.precision.itemsize * sum(
+        each.numel() for each in weights if packs or each.dtype != network.precision
+    )
 
 
 def has_room_to_pack(network: Network) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
 from typing import Any, Self
@@ -19,6 +19,7 @@ from anabranch.model.head import Bans
 from anabranch.model.network import Network
 from anabranch.model.saving import write_model
 from anabranch.model.settings import Lora
+from anabranch.model.splitting import Splitter
 from anabranch.storage.files import atomic
 from anabranch.storage.outputs import writing_model
 from anabranch.tokenizer.tokenizer import Tokenizer
@@ -114,7 +115,12 @@ class Model(Defaults):
         network = self.network
         no_weights = {name: parameter.to("meta") for name, parameter in network.named_parameters()}
         self._skeleton = network.with_weights(no_weights)  # FSDP2 changes the modules, so plain copies start from this.
-        self.shards = Shards(network, network.layers, network.precision, mesh)
+        split = (
+            Splitter(network, mesh.device_mesh["tensor"])
+            if mesh.device_mesh and mesh.tensor.size > 1
+            else lambda _: None
+        )
+        self.shards = Shards(network, network.layers, network.precision, mesh, split)
         if self._for_sharding:
             self.shards.as_forward(lambda: self_check.install_attention(network, self.tokenizer.hf))
             self._skeleton.shapes = network.shapes
@@ -127,13 +133,23 @@ class Model(Defaults):
 
     def for_sampling(self) -> Self:
         """A view of the model as it is now, with whole weights, so that an engine needs no other rank."""
-        view = copy.copy(self)
-        view.shards = view.adapter = None
-        if self.shards:
-            view.network = self._skeleton.with_weights(self.shards.for_sampling())
+        view = self._view(dict(self.shards.for_sampling()) if self.shards else None)
         if self.adapter:
             view.network = lora.with_plain_embeddings(view.network)
         return view
+
+    def without_weights(self) -> Self:
+        """A view that can be sent to another rank, which then fills it with `weights_for_sampling`."""
+        shards = self.shards
+        return self._view(
+            {
+                name: torch.empty(each.shape, dtype=shards.computed_in(each) if shards else each.dtype, device="meta")
+                for name, each in self.network.named_parameters()
+            }
+        )
+
+    def weights_for_sampling(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return self.shards.for_sampling() if self.shards else self._whole_weights()
 
     def save(self, folder: str | Path) -> None:
         """Write a plain Hugging Face folder, and beside its files the defaults that make the model branch.
@@ -171,6 +187,13 @@ class Model(Defaults):
         self.mesh.world.on_first(
             lambda: write_model(folder, network, self.tokenizer, self, self.adapter, weights=False)
         )
+
+    def _view(self, weights: Mapping[str, torch.Tensor] | None) -> Self:
+        view = copy.copy(self)
+        view.shards = view.adapter = None
+        if weights:
+            view.network = (self._skeleton if self.shards else self.network).with_weights(weights)
+        return view
 
     def _embeddings(self) -> set[torch.Tensor]:
         return {self.network.transformer.get_input_embeddings().weight, self.network.output.weight}

@@ -6,9 +6,10 @@ Shapes: T tokens in a batch, P scored tokens, W model width.
 import copy
 from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,10 @@ from anabranch.kernels.products import is_mixed
 from anabranch.kernels.recurrence import Recurrence, StatePool
 from anabranch.model import architecture, head
 from anabranch.model.head import Bans, Targets
+from anabranch.model.softmax import SplitSoftmax
+
+if TYPE_CHECKING:
+    from anabranch.distributed.tensor_parallel import TensorParallel
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,7 @@ class Network(nn.Module):
             recurrence.install(transformer)
         self.shapes = LayerShapes({})
         """`self_check` finds them."""
+        self.tensor_parallel: TensorParallel | None = None
         self.logit_scale = architecture.logit_scale(config)
         self._softcap: float | None = getattr(config, "final_logit_softcapping", None)
 
@@ -129,10 +135,22 @@ class Network(nn.Module):
 
     def forward(self, batch: Batch, targets: Targets, bans: Bans) -> Tensor:
         """The targets' log-probabilities, [P]."""
-        # Under LoRA, peft's wrapper gives the weight with the trained rows in it, but hides the bias.
-        weight = self.output.weight
-        bias = getattr(self.output, "original_module", self.output).bias
-        return head.logprobs(self.hidden(batch, targets.predictors), weight, bias, self._softcap, targets, bans)
+        with self.local_weights():
+            hidden = self.hidden(batch, targets.predictors)
+            # Under LoRA, peft's wrapper gives the weight with the trained rows in it, but hides the bias.
+            weight, bias = self.output.weight, getattr(self.output, "original_module", self.output).bias
+        if not (ranks := self.tensor_parallel):
+            return head.logprobs(hidden, weight, bias, self._softcap, targets, bans)
+        vocabulary = self.transformer.config.vocab_size
+        own = ranks.own_rows(vocabulary)
+        if len(weight) == vocabulary:
+            weight, bias = weight[own.start : own.stop], None if bias is None else bias[own.start : own.stop]
+        softmax = SplitSoftmax(own, vocabulary, ranks.sum, ranks.max)
+        return head.logprobs(hidden, weight, bias, self._softcap, targets, bans.within(own), softmax)
+
+    def local_weights(self) -> AbstractContextManager[None]:
+        """Where the weights are split, its modules can be called only within this."""
+        return self.tensor_parallel.outside_layers() if self.tensor_parallel else nullcontext()
 
     def hidden(self, batch: Batch, rows: Tensor | None) -> Tensor:
         """The input of the output embedding at the given rows of the batch, or at all of them, [P, W]."""
@@ -155,7 +173,8 @@ class Network(nn.Module):
         return head.capped(self.output(hidden), self._softcap)
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.precision, enabled=self.precision != torch.float32)
+        """Its cache would hold a second copy of all the weights, and each is used only once in a pass."""
+        return torch.autocast(self.device.type, self.precision, self.precision != torch.float32, cache_enabled=False)
 
     def with_weights(self, weights: Mapping[str, Tensor]) -> Self:
         """A copy that holds these weights in place of those with the same names."""
@@ -192,6 +211,8 @@ class Network(nn.Module):
 
     def checkpoint_activations(self, enabled: bool) -> None:
         """Recompute each layer in the backward pass instead of keeping its activations."""
+        if self.tensor_parallel:
+            self.tensor_parallel.gathers_twice = not enabled
         for layer in self.layers:
             # Transformers' own switch works only in training mode, which would also turn dropout on.
             vars(layer).pop("forward", None)

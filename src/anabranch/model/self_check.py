@@ -34,9 +34,9 @@ def install_attention(network: Network, hf_tokenizer: Any) -> None:
     """The check also shows the shapes of the network's layers, which families state in too many ways to read."""
     config = network.transformer.config
     text = islice(cycle(hf_tokenizer.encode(_TEXT)), _SIBLING.stop)
-    ids = [token % len(network.output.weight) for token in text]  # A tokenizer that does not fit is refused later.
+    ids = [token % config.vocab_size for token in text]  # A tokenizer that does not fit is refused later.
     try:
-        with _short_windows(network.transformer):
+        with _short_windows(network.transformer), network.local_weights():
             expected = _as_transformers_computes(network, ids)
             found, network.shapes = _on_a_fork(network, ids)
     except Unsupported as error:
@@ -80,6 +80,7 @@ def _on_a_fork(network: Network, ids: list[int]) -> tuple[Tensor, LayerShapes]:
     slices = [SegmentSlice(segment, 0, len(segment.ids)) for segment in keys]
     tiled, states = TiledAttention(slices, keys, network.device), StatePool()
     heads: dict[int, Heads] = {}
+    ranks = network.tensor_parallel.size if network.tensor_parallel else 1  # Each sees only its share of the heads.
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
         if layer in heads:
@@ -87,7 +88,7 @@ def _on_a_fork(network: Network, ids: list[int]) -> tuple[Tensor, LayerShapes]:
         if key.shape != value.shape:
             raise Unsupported("its values are wider than its keys")
         _, groups, width = key.shape
-        heads[layer] = Heads(query.shape[1], groups, width, key.dtype, key.device, variant.features)
+        heads[layer] = Heads(ranks * query.shape[1], ranks * groups, width, key.dtype, key.device, variant.features)
         return tiled(layer, query, key, value, variant)
 
     network.transformer.set_attn_implementation(IMPLEMENTATION)

@@ -92,11 +92,11 @@ def sample_into(
     identity = Identity.of(model, prompt=prompt_digest, stream=f"{stage} {step}", sampling=sampling.identity())
     origin = {key: value for key, value in identity.values.items() if key != "sampling"}  # The trace has that.
     log = Log(out, outputs.SAMPLES)
-    world, data = (mesh.world, mesh.data) if mesh else (Ranks(), Ranks())
+    world, askers = (mesh.world, mesh.askers) if mesh else (Ranks(), Ranks())
 
     def sample_missing() -> None:
-        for request, trace in sample_share(sampler, missing, data, "sample", len(wanted) - len(missing)):
-            log.append(trace.to_row(request.problem) | {"origin": origin}, data.rank)
+        for request, trace in sample_share(sampler, missing, askers, "sample", len(wanted) - len(missing)):
+            log.append(trace.to_row(request.problem) | {"origin": origin}, askers.rank)
 
     def put_in_order() -> None:
         places = {key: place for place, key in enumerate(wanted)}

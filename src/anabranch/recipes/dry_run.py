@@ -4,17 +4,24 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from anabranch.core.grammar import tags_for
+from anabranch.core.progress import log
 from anabranch.engine.request import fitting
+from anabranch.errors import AnabranchError
 from anabranch.model import architecture, sources
 from anabranch.model.loading import load_tokenizer
 from anabranch.model.scratch import learn_tokenizer, scratch_config
-from anabranch.recipes.estimate import Estimator
+from anabranch.recipes.cost import Costs, Rates
+from anabranch.recipes.estimate import Estimator, MemoryEstimate
 from anabranch.recipes.inputs import Inputs
 from anabranch.recipes.recipe import Recipe
 from anabranch.recipes.run import complete_recipe
-from anabranch.recipes.stages import longest_sampled, prepare
+from anabranch.recipes.stages import Prepared, longest_sampled, prepare
 from anabranch.tokenizer.tokenizer import Tokenizer
+
+_USUAL_GPU_BYTES = 80e9
 
 
 def dry_run(
@@ -23,34 +30,63 @@ def dry_run(
     changes: Mapping[str, Any] | None = None,
     nproc: int = 1,
     nodes: int = 1,
+    rates: tuple[float, float] | None = None,
 ) -> list[dict[str, Any]]:
-    """Check a recipe and its data. Return a row for each stage and benchmark, with its memory on each device.
+    """Check a recipe and its data. Return a row for each stage and benchmark, with its memory and its cost.
 
     The run is taken to have `nproc` devices on each of `nodes` machines. What depends on the samples is left out.
+    `rates` are the tokens that a device samples and trains on in a second. The model's size gives their defaults.
     """
     settings = complete_recipe(recipe, changes)
+    if rates and min(rates) <= 0:
+        raise AnabranchError("The rates must be above 0.")
+    if settings.description:
+        log.info(settings.description)
     inputs = Inputs(settings)
     tokenizer, config = _without_weights(settings, inputs)
     context, estimator = architecture.context_length(config), Estimator(settings, config, nproc, nodes)
     prepared = prepare(settings, inputs, settings.stage, tokenizer, context, None)
+    costs = Costs(estimator, nproc * nodes, settings.sharding.samplers, Rates(*rates) if rates else None)
     rows: list[dict[str, Any]] = []
     for stage in settings.stage:
         size = prepared[stage.name].size
         steps = {"steps": size.steps} if size.steps else {}
-        memory = estimator.stage(stage, size).to_row()
+        memory = _memory(estimator, estimator.stage(stage, size))
         rows.append(
-            {"name": stage.name, "kind": stage.kind, "rows": size.rows, **steps, "longest": size.longest} | memory
+            {"name": stage.name, "kind": stage.kind, "rows": size.rows, **steps, "longest": size.longest}
+            | memory
+            | costs.stage(stage, size)
         )
     tokenizer = tokenizer.with_tags(max((tags_for(settings.sampling_of(stage)) for stage in settings.stage), key=len))
     asked = settings.evaluated_as(settings.stage[-1], tokenizer.grammar)
     for name, problems in inputs.benchmarks.items():
         samples, scored = settings.eval.samples_for(name), fitting(tokenizer, context, problems, *asked)
         longest = longest_sampled(settings, scored, tokenizer, context, *asked)
-        memory = estimator.evaluation(longest).to_row()
+        memory = _memory(estimator, estimator.evaluation(longest))
+        cost = costs.evaluation(_evaluations(settings, prepared) * len(scored) * samples * asked[1].max_tokens)
         rows.append(
-            {"name": name, "kind": "eval", "rows": len(scored), "samples": samples, "longest": longest} | memory
+            {"name": name, "kind": "eval", "rows": len(scored), "samples": samples, "longest": longest} | memory | cost
         )
     return rows
+
+
+def _memory(estimator: Estimator, estimate: MemoryEstimate) -> dict[str, Any]:
+    """A GPU that is not here is taken to have 80 GB."""
+    if estimator.on_cpu:
+        return estimate.to_row()
+    capacity = torch.accelerator.get_memory_info()[1] if torch.cuda.is_available() else _USUAL_GPU_BYTES
+    advice = estimate.advice(capacity)
+    return estimate.to_row() | (
+        {"advice": f"That passes a device's {capacity / 1e9:.0f} GB: {advice}."} if advice else {}
+    )
+
+
+def _evaluations(recipe: Recipe, prepared: Mapping[str, Prepared]) -> int:
+    """There is one before the first stage, one after each, and any during them."""
+    during = sum(
+        (prepared[stage.name].size.steps or 0) // stage.eval_every for stage in recipe.stage if stage.eval_every
+    )
+    return 1 + len(recipe.stage) + during
 
 
 def _without_weights(recipe: Recipe, inputs: Inputs) -> tuple[Tokenizer, Any]:

@@ -103,6 +103,8 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _check_stages(self) -> Self:
+        if self.sharding.samplers and self.engine.remote:
+            raise ValueError("sharding.samplers and engine.remote both say where to sample; set only one")
         names = [stage.name for stage in self.stage]
         for stage in self.stage:
             sampling = self.sampling_of(stage)

@@ -15,13 +15,13 @@ from anabranch.core.progress import log
 from anabranch.core.trace import Trace
 from anabranch.distributed import interrupts
 from anabranch.distributed.devices import choose_precision
-from anabranch.distributed.mesh import joined
+from anabranch.distributed.mesh import Mesh, joined
 from anabranch.evaluation.behaviour import path_disagreement
 from anabranch.evaluation.scores import Score
 from anabranch.grading.functions import Function
 from anabranch.kernels.recurrence import refuse_merge
 from anabranch.model import lora, sources
-from anabranch.model.inference import suggest_bf16
+from anabranch.model.inference import announce
 from anabranch.model.loading import load_for_training, read_defaults
 from anabranch.model.model import Model
 from anabranch.model.scratch import scratch_model
@@ -37,6 +37,7 @@ from anabranch.storage import files
 from anabranch.storage.run_folder import RunFolder
 from anabranch.training import memory
 from anabranch.training.loop import train
+from anabranch.training.rl import sampling_ranks
 from anabranch.training.rl.weight_sync import Samplers
 from anabranch.training.settings import GrpoStage, Stage
 
@@ -85,23 +86,37 @@ def run_in(
 ) -> Run:
     """With `untrained`, it stops after the first evaluation. `cache` is that of `Inputs`."""
     with interrupts.handled(), joined(recipe.model.device, recipe.sharding) as mesh:
-        world = mesh.world
-        if not world.first:
-            log.setLevel(logging.ERROR)  # They would only repeat the first.
-        world.on_first(lambda: bool(Resume(folder, recipe)))  # A changed setting need not wait for the data to load.
-        listening, inputs = Callbacks(callbacks), Inputs(recipe, cache)
-        with world.locked(folder.path), closing(tracking.Trackers()) as trackers:
-            runner = _Runner(RunMonitor(recipe, inputs, folder, mesh, trackers, listening))
-            try:
-                with dates.fixed(world.on_first(folder.date)):
-                    runner.run(untrained)
-            except interrupts.Stopped as stop:
-                runner.report()
-                if world.all_raise(stop):
-                    world.gather(None)  # The end of any rank would end the first, with its report unwritten.
-                log.info(f"Stopped. Running the same command again resumes {folder.path}.")
-                raise
-        return world.on_first(lambda: _outcome(folder, recipe.stage[-1].name))
+        if mesh.link and mesh.link.is_sampler:
+            log.setLevel(logging.ERROR)
+            return sampling_ranks.serve(mesh)
+        return sampling_ranks.served(mesh, lambda: _run_on(mesh, folder, recipe, callbacks, untrained, cache))
+
+
+def _run_on(
+    mesh: Mesh,
+    folder: RunFolder,
+    recipe: Recipe,
+    callbacks: Sequence[Function],
+    untrained: bool,
+    cache: dict[str, Any] | None,
+) -> Run:
+    world = mesh.world
+    if not world.first:
+        log.setLevel(logging.ERROR)  # They would only repeat the first.
+    world.on_first(lambda: bool(Resume(folder, recipe)))  # A changed setting need not wait for the data to load.
+    listening, inputs = Callbacks(callbacks), Inputs(recipe, cache)
+    with world.locked(folder.path), closing(tracking.Trackers()) as trackers:
+        runner = _Runner(RunMonitor(recipe, inputs, folder, mesh, trackers, listening))
+        try:
+            with dates.fixed(world.on_first(folder.date)):
+                runner.run(untrained)
+        except interrupts.Stopped as stop:
+            runner.report()
+            if world.all_raise(stop):
+                world.gather(None)  # The end of any rank would end the first, with its report unwritten.
+            log.info(f"Stopped. Running the same command again resumes {folder.path}.")
+            raise
+    return world.on_first(lambda: _outcome(folder, recipe.stage[-1].name))
 
 
 def _outcome(folder: RunFolder, last: str) -> Run:
@@ -143,9 +158,9 @@ class _Runner:
         self._on_first = mesh.world.on_first
         self._trained: list[str] = []
         """The names of the stages whose models are stored."""
-        remember = partial(folder.remember_engine, ranks=mesh.world.size)
+        remember = partial(folder.remember_engine, ranks=mesh.world.size + recipe.sharding.samplers)
         copies = 2 + any(isinstance(stage, GrpoStage) and stage.kl for stage in recipe.stage)
-        self._samplers = partial(Samplers, recipe.engine, folder.exchange, remember, copies)
+        self._samplers = partial(Samplers, recipe.engine, folder.exchange, remember, copies, mesh.link)
 
     def run(self, untrained: bool) -> None:
         recipe, folder = self._recipe, self._folder
@@ -153,6 +168,7 @@ class _Runner:
         waiting = [] if untrained else recipe.stage[len(trained) :]
         *earlier, current = [None, *recipe.stage][: len(trained) + 1]
         model = self._load(current)
+        announce(model.network, model.device, chosen_for_user=recipe.model.precision == "auto")
         prepared = prepare(recipe, self._inputs, waiting, model.tokenizer, model.context, folder.path)
         learnt = None if recipe.model.name or trained else model.identity()["tokenizer"]
         self._on_first(lambda: self._begin(learnt))
@@ -225,10 +241,7 @@ class _Runner:
         with memory.advising("loading the model", f"To hold it, {memory.TO_HOLD_THE_MODEL}."):
             if source:
                 precision = choose_precision(settings.precision, mesh.device)
-                model = load_for_training(source, mesh, precision, tags=tags, lora=settings.lora, seed=recipe.seed)
-                if settings.precision == "auto" and not after:
-                    suggest_bf16(model.network)
-                return model
+                return load_for_training(source, mesh, precision, tags=tags, lora=settings.lora, seed=recipe.seed)
             assert settings.scratch is not None
             shape = settings.scratch.model_dump(exclude={"data"})
             texts = self._inputs.texts()

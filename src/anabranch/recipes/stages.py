@@ -46,6 +46,10 @@ class Size(NamedTuple):
     """Most tokens that the sampler must hold for one response, and 0 where nothing is sampled."""
     units: int | None = None
     """How many of the things that `batch` counts the data has, where that is known."""
+    all_sampled: int = 0
+    """Most tokens that are sampled in all."""
+    all_trained: int = 0
+    """Most tokens that are trained on in all, with their prompts."""
 
 
 class Prepared(NamedTuple):
@@ -101,9 +105,14 @@ def _prepare(
         longest_prompt = max(len(request.prompt_ids) for request in prompts)
         tokens = stage.batch * (longest_prompt + stage.samples * sampling.max_tokens)
         longest, steps = longest_prompt + sampling.max_tokens, stage.total_steps(len(prompts))
+        if stage.lag and not (recipe.sharding.samplers or recipe.engine.remote):
+            log.warning(f"In stage {stage.name}, lag saves no time without sharding.samplers or engine.remote.")
         if stage.teacher:
             check_teacher(stage.teacher, tokenizer, sampling, longest)
-        size = Size(len(prompts), steps, longest, tokens // stage.mini_batches, longest, len(prompts))
+        sampled = steps * stage.batch * stage.samples * sampling.max_tokens * (1 + stage.dynamic_sampling)
+        size = Size(
+            len(prompts), steps, longest, tokens // stage.mini_batches, longest, len(prompts), sampled, steps * tokens
+        )
         return Prepared(size, lambda model, samplers, grader, _: Grpo(model, stage, prompts, samplers, grader))
 
     pack_tokens = stage.pack_tokens if isinstance(stage, SftStage) else None
@@ -114,7 +123,8 @@ def _prepare(
         longest = max(entry.tokens for entry in dataset.entries)
         packs = packs_of(dataset, pack_tokens, f"{recipe.seed} {stage.name}")
         steps, tokens = stage.total_steps(len(packs)), stage.batch * (pack_tokens or longest)
-        return Size(len(dataset.entries), steps, longest, tokens, units=len(packs))
+        trained = steps * stage.batch * sum(entry.tokens for entry in dataset.entries) // len(packs)
+        return Size(len(dataset.entries), steps, longest, tokens, units=len(packs), all_trained=trained)
 
     if isinstance(stage, SftStage):
         demonstrations = corpus.demonstrations(inputs.rows(stage))
@@ -128,8 +138,10 @@ def _prepare(
     problems = inputs.problems[stage.name]
     longest = longest_sampled(recipe, problems, tokenizer, context, prompt, sampling)
     kept = min(longest, max_length)
+    sampled = len(problems) * (stage.pilot + stage.samples) * sampling.max_tokens
+    trained = stage.total_steps(len(problems) * stage.samples) * stage.batch * kept
     return Prepared(
-        Size(len(problems), stage.steps, kept, stage.batch * kept, longest),
+        Size(len(problems), stage.steps, kept, stage.batch * kept, longest, None, sampled, trained),
         lambda model, *tools: train(model, stage, read(collect(stage, problems, model, *tools))),
     )
 

@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from anabranch.core.progress import log
+from anabranch.core.trace import Trace
 from anabranch.distributed.ranks import Ranks
 from anabranch.errors import AnabranchError, check_version
+from anabranch.model.model import Model
 from anabranch.model.sources import checkpoint_errors
 from anabranch.storage import files
 from anabranch.storage.checkpoints import steps_in
@@ -20,6 +22,7 @@ from anabranch.training.learner import Learner
 
 VERSION = 1
 _READ_BYTES = 2**24
+_NEXT_ROLLOUTS = "next_rollouts.jsonl"
 
 
 class _Damaged(AnabranchError):
@@ -36,7 +39,9 @@ def save(folder: Path, step: int, learner: Learner, score: float | None) -> None
     unfinished = ranks.on_first(lambda: files.temporary_name(path))
     try:
         with checkpoint_errors("writing failed"):
-            checkpoint.save(learner.state(), checkpoint_id=unfinished, no_dist=model.shards is None)
+            checkpoint.save(learner.state(), checkpoint_id=unfinished, **_among(model))
+        if ahead := [trace.to_row() for share in ranks.gather(learner.next_rollouts) for trace in share]:
+            ranks.on_first(lambda: files.write_lines(unfinished / _NEXT_ROLLOUTS, ahead))
         model.describe(unfinished)
         names = ranks.on_first(lambda: sorted(file.name for file in unfinished.iterdir()))
         shares = ranks.together(lambda: _checksums(unfinished, names[ranks.rank :: ranks.size]))
@@ -88,12 +93,19 @@ def load(path: Path, learner: Learner) -> None:
     try:
         ranks.together((path / ".metadata").stat)
         with checkpoint_errors(f"Cannot read the checkpoint {path}"):
-            checkpoint.load(state, checkpoint_id=path, no_dist=learner.model.shards is None)
+            checkpoint.load(state, checkpoint_id=path, **_among(learner.model))
     except (AnabranchError, OSError) as error:
         if has_checksums:  # The files are whole, so an earlier checkpoint would do no better.
             raise AnabranchError(str(error)) from None
         raise _Damaged(str(error)) from None
     learner.scaler.load_state_dict(state["scaler"])
+    ahead = path / _NEXT_ROLLOUTS
+    learner.next_rollouts = [*map(Trace.from_row, files.read_lines(ahead))] if ahead.exists() else []
+
+
+def _among(model: Model) -> dict[str, Any]:
+    """PyTorch would otherwise wait for the ranks that only sample."""
+    return {"no_dist": model.shards is None, "process_group": model.mesh.world.group}
 
 
 def _verify(path: Path, ranks: Ranks) -> None:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from anabranch.core.scoring import Example
-from anabranch.distributed.sharding import local
+from anabranch.core.trace import Trace
+from anabranch.distributed.sharding import copies, local
 from anabranch.errors import AnabranchError
 from anabranch.kernels.products import accumulating
 from anabranch.model.model import Model
@@ -41,6 +42,8 @@ class Learner:
         self.steps = steps
         self.updates = 0
         """How many updates this object has made."""
+        self.next_rollouts: list[Trace] = []
+        """Under `lag`, this rank's responses for the next step. A checkpoint holds them, as their weights are gone."""
         self._settings = settings
         network = model.network
         self._parameters = {name: each for name, each in network.named_parameters() if each.requires_grad}
@@ -54,7 +57,10 @@ class Learner:
         ]
         self._fused = trained[0].device.type in ("cpu", "cuda")
         self.optimizer = torch.optim.AdamW(groups, settings.lr, settings.betas, fused=self._fused)
-        self.scaler = torch.amp.GradScaler(model.device.type, enabled=network.precision == torch.float16)
+        # The scale stays beside the gradients. Under offload, a copy from the device could be read before it arrives.
+        home = trained[0].device
+        self.scaler = torch.amp.GradScaler(home.type, enabled=network.precision == torch.float16)
+        self.scaler.scale(torch.ones((), device=home))  # A scaler that has scaled nothing cannot unscale.
 
     @property
     def allocated_copies(self) -> int:
@@ -100,9 +106,8 @@ class Learner:
     def update(self, step: int) -> dict[str, float | None]:
         """Apply and clear the gradient. Without a gradient, AdamW steps just as if zeros had been computed."""
         self._fill_gradients()
-        self.scaler.scale(torch.ones((), device=self.model.device))  # A scaler that has scaled nothing cannot unscale.
         self.scaler.unscale_(self.optimizer)
-        gradients = [local(each.grad) for each in self._parameters.values() if each.grad is not None]
+        gradients = [each.grad for each in self._parameters.values() if each.grad is not None]
         norm = self._norm(gradients)
         finite = math.isfinite(norm)
         # Under loss scaling an overflow is routine: the update is skipped, and the scaler halves its scale.
@@ -110,7 +115,7 @@ class Learner:
             with self.model.mesh.world.failing_together():
                 raise AnabranchError(f"The gradient of step {step} is not finite, and was not applied. Try a lower lr.")
         if 0 < self._settings.max_grad_norm < norm:
-            torch._foreach_mul_(gradients, self._settings.max_grad_norm / (norm + 1e-6))
+            torch._foreach_mul_([*map(local, gradients)], self._settings.max_grad_norm / (norm + 1e-6))
         rate = learning_rate(self._settings, step, self.steps)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
@@ -143,10 +148,10 @@ class Learner:
         state = self.state()
         moments = [each for by_name in state["optimizer"]["state"].values() for each in by_name.values()]
         tensors = [local(each) for each in (*state["model"].values(), *moments)]
-        copies = [each.to("cpu", copy=True) for each in tensors]
+        on_host = [each.to("cpu", copy=True) for each in tensors]
 
         def restore() -> None:
-            for tensor, copy in zip(tensors, copies, strict=True):
+            for tensor, copy in zip(tensors, on_host, strict=True):
                 tensor.copy_(copy)
             self.scaler.load_state_dict(state["scaler"])
 
@@ -165,14 +170,13 @@ class Learner:
     def _offloading_activations(self) -> AbstractContextManager[Any]:
         """Under offload, the inputs of recomputed layers wait on the host. For long examples they outweigh all else."""
         if self.model.mesh.sharding.offload and self._settings.checkpoint_activations:
-            return torch.autograd.graph.save_on_cpu(pin_memory=self.model.device.type == "cuda")
+            return torch.autograd.graph.save_on_cpu()  # Pinned memory would grow with every new size, and never shrink.
         return nullcontext()
 
     def _norm(self, gradients: list[Tensor]) -> float:
-        """Every rank of the world holds a part of the gradient, and replicas hold the same part."""
-        squares = self.model.mesh.world.gather(torch.nn.utils.get_total_norm(gradients).item() ** 2)
-        replicas = self.model.shards.replicas if self.model.shards else 1
-        return math.sqrt(sum(squares) / replicas)
+        """Rows are taken first, since on a CPU one norm over a very large tensor comes out several percent low."""
+        squares = [torch.linalg.vector_norm(local(each), dim=-1).square().sum() / copies(each) for each in gradients]
+        return math.sqrt(sum(self.model.mesh.world.gather(torch.stack(squares).sum().item())))
 
     def _swap_reference(self) -> None:
         for name, reference in self._reference.items():

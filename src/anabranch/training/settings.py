@@ -152,11 +152,13 @@ class GrpoStage(Stage):
     mask_truncated: bool = False
     """Put no loss on responses that ran out of tokens."""
     importance_cap: float = Field(default=2.0, gt=1)
-    """Under `engine.remote`, the most that a token is weighted up for being likelier to the trainer than the server."""
+    """On servers, under `lag` and in half precision, the most that a token is weighted up to correct the sampler."""
+    lag: int = Field(default=0, ge=0, le=1)
+    """With 1, the next step is sampled while this one trains, on `sharding.samplers` or `engine.remote`."""
     max_prompt_tokens: int | None = Field(default=None, ge=1)
     """Drop problems with a longer prompt."""
     max_logprob_gap: float | None = Field(default=None, gt=0)
-    """Stop if sampler and trainer differ by more; by default 0.001 in fp32, 0.05 in half precision, 0.1 on servers."""
+    """Stop if sampler and trainer differ by more; by default 0.001 in fp32, and 0.1 in half precision or on servers."""
     keep_rollouts: int = Field(default=2, ge=0)
     """Groups of each step whose traces are saved."""
 

@@ -7,6 +7,7 @@ from trainers import grpo
 import tiny
 from anabranch import AnabranchError
 from anabranch.core import scoring
+from anabranch.training import passes
 from anabranch.training.rl import advantages
 
 
@@ -154,3 +155,32 @@ def test_a_stale_sampler_stops_the_run_before_any_update():
 def test_a_problem_that_comes_twice_in_a_batch_gets_new_samples():
     traces = grpo(tiny.model(), {"min_tokens": 20}, batch=9, samples=2).step(1).rollouts
     assert len({(trace.id, *trace.ids) for trace in traces}) == 18
+
+
+@pytest.mark.parametrize("objective", ["gspo", "clip"])
+def test_in_half_precision_nothing_is_clipped_before_the_first_update(objective):
+    """GSPO's range is narrower than the rounding between sampler and trainer."""
+    trainer = grpo(tiny.model(precision=torch.bfloat16), objective=objective, clip_low=3e-4, clip_high=4e-4)
+    metrics = trainer.step(1).metrics
+    assert metrics["logprob_gap"] > 1e-3
+    assert (metrics["clip_share"], metrics["capped_share"]) == (0, 0)
+
+
+def test_under_lag_a_step_trains_on_what_the_weights_before_it_sampled_with_capped_weights():
+    model = tiny.model()
+    trainer = grpo(model, lag=1, lr=3e-2, importance_cap=1.2, reward=lambda trace, _: trace.sample)
+    trainer.step(1)
+    before = tiny.Model(tiny.stock(model), model.tokenizer.hf)
+    with tiny.recorded_gradients() as gradients:
+        result = trainer.step(2)
+    examples = [scoring.as_sampled(trace) for trace in result.rollouts]
+    sampled = [tiny.sampled_logprobs(trace) for trace in result.rollouts]
+    torch.testing.assert_close(passes.score(tiny.model(), examples, 999), sampled, atol=1e-4, rtol=0)
+
+    ratios = [(now - then).exp() for now, then in zip(passes.score(before, examples, 999), sampled, strict=True)]
+    of_responses = standardised(torch.tensor([trace.reward for trace in result.rollouts]).view(4, 4)).flatten()
+    weights = [
+        -each * own.clamp(max=1.2) / sum(map(len, sampled)) for each, own in zip(of_responses, ratios, strict=True)
+    ]
+    assert tiny.relative_error(gradients[0], tiny.plain_gradient(before, examples, weights)) < 1e-4
+    assert result.metrics["capped_share"] > 0.05

@@ -19,6 +19,8 @@ from anabranch.kernels.interface import Heads, Keys, Variant
 from anabranch.kernels.plain import beside_sinks
 
 BLOCK = 128
+
+_Ints = npt.NDArray[np.int64]
 _MAX_COMPILATIONS = 64  # Each variant is compiled with and without gradients, and for one size and then for any.
 
 
@@ -117,8 +119,21 @@ def block_mask(slices: Sequence[SegmentSlice], keys: Keys, device: torch.device,
         positions = np.array([position for each in slices for position in each.positions] + [0] * lengths[-1])
         key_position, before_window = on_device(positions), on_device(positions - window)
         first, last = positions.reshape(blocks, BLOCK).min(1), positions.reshape(blocks, BLOCK).max(1)
-        is_used &= first[:, None] - last < window
+        is_used &= _reaches(visible_keys, slice_of, positions, window)
         is_full &= last[:, None] - first < window
     masked, full = counts_and_indices(is_used & ~is_full), counts_and_indices(is_full)
     mask_mod = sees_in_window if window else sees
     return BlockMask.from_kv_blocks(masked[0], masked[1], full[0], full[1], BLOCK_SIZE=BLOCK, mask_mod=mask_mod)
+
+
+def _reaches(visible_keys: Sequence[_Ints], slice_of: _Ints, positions: _Ints, window: int) -> npt.NDArray[np.bool_]:
+    """[B, B], whether a slice's first row in a block has any of its keys in another block within its window."""
+    blocks = len(positions) // BLOCK
+    reaches = np.zeros((blocks, blocks), dtype=bool)
+    for number, visible in enumerate(visible_keys):
+        rows = np.flatnonzero(slice_of == number)
+        own_blocks, first_rows = np.unique(rows // BLOCK, return_index=True)
+        latest = np.full(blocks, -window)
+        np.maximum.at(latest, visible // BLOCK, positions[visible])
+        reaches[own_blocks] |= positions[rows[first_rows], None] - latest < window
+    return reaches

@@ -40,7 +40,7 @@ def _attend(  # type: ignore[no-untyped-def]
     while run < last:
         start, length = tl.load(runs + 3 * run), tl.load(runs + 3 * run + 1)
         done = split * BLOCK
-        if WINDOW:
+        if WINDOW > 0:
             done += tl.maximum(after_row - WINDOW - tl.load(runs + 3 * run + 2), 0).to(tl.int32)
         while done < length:
             seen = done + key_index < length
@@ -50,7 +50,7 @@ def _attend(  # type: ignore[no-untyped-def]
             key = tl.load(keys + offsets, mask=key_mask, other=0.0)
             value = tl.load(values + offsets, mask=key_mask, other=0.0)
             scores = tl.dot(queries, tl.trans(key), input_precision="ieee") * scale
-            if SOFTCAP:
+            if SOFTCAP > 0:
                 scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)  # This is tanh.
             scores = tl.where(seen[None, :], scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))

@@ -19,6 +19,7 @@ from anabranch.model.model import Model
 from anabranch.training.learner import Learner
 from anabranch.training.rl import advantages, losses, metrics
 from anabranch.training.rl.advantages import WeightedGroup
+from anabranch.training.rl.lag import Lookahead
 from anabranch.training.rl.mini_batch import MiniBatch
 from anabranch.training.rl.no_signal import explain_no_signal
 from anabranch.training.rl.objectives import objective_of
@@ -40,6 +41,9 @@ class Grpo:
         self._mesh = model.mesh
         self._samplers = samplers
         self._remote = samplers.remote is not None
+        self._corrected = bool(self._remote or stage.lag) or model.network.precision != torch.float32
+        """Whether the sampler's distribution may differ from the trainer's by enough that the loss corrects for it."""
+        self._lookahead = Lookahead(self.learner)
         self._rollouts = Rollouts(model, stage, prompts, grader)
         self._advantage = advantages.advantage_of(stage, model)
         self._objective = objective_of(stage)
@@ -50,7 +54,7 @@ class Grpo:
     def step(self, step: int) -> StepResult:
         """Sample, reward, advantage, loss, update. The sampler's memory is given back before training needs it."""
         result = StepResult()
-        with self._all_or_nothing():
+        with self._lookahead.step(), self._all_or_nothing():
             groups = self._select(self._roll_out(step, result), result)
             if self._stage.advantage == "path-credit":
                 with result.timing("credit"):
@@ -62,15 +66,22 @@ class Grpo:
     def _roll_out(self, step: int, result: StepResult) -> list[WeightedGroup]:
         groups: list[WeightedGroup] = []
         with self._sampler(result) as sampler:
+            if self._stage.lag:
+                result.metrics["logprob_gap"] = self._samplers.probe(self.learner.model, sampler)
+                self._check_gap(result.metrics["logprob_gap"], step)
             for requests in self._rollouts.requests(step):  # There are several batches only under dynamic sampling.
                 with self._on_this_rank():
-                    traces = self._rollouts.sample(sampler, requests)
+                    traces = self._rollouts.grade(self._lookahead.sample(sampler, requests), requests)
                     with result.timing("reward"):
                         rewards = self._rollouts.reward(traces, requests)
                 with result.timing("reward"):
-                    groups += self._with_advantages(self._rollouts.group(traces, rewards))
+                    groups += self._rollouts.hand_over(self._with_advantages(self._rollouts.group(traces, rewards)))
                 if sum(group.has_signal for group in groups) >= self._stage.batch:
                     break
+            if self._stage.lag and step < self.learner.steps:
+                with self._on_this_rank():
+                    requests = next(self._rollouts.requests(step + 1))
+                    self._lookahead.start(sampler, requests, beside_training=self._samplers.are_apart)
         return groups
 
     def _learn(self, groups: list[WeightedGroup], step: int, result: StepResult) -> None:
@@ -80,7 +91,7 @@ class Grpo:
             # After the first update, the run cannot be saved until the step is complete.
             with nullcontext() if mini_batch.first else interrupts.held():
                 measured = self._backward(mini_batch, loss)
-                self._check_gap(measured["logprob_gap"], step)
+                self._check_gap(measured.get("logprob_gap"), step)
                 updates.append(measured | self.learner.update(step))
         result.metrics |= metrics.average(updates)
 
@@ -90,7 +101,7 @@ class Grpo:
         if self._stage.compares_rewards:  # As in DAPO, the penalty for length is no reason to keep a group.
             has_signal = [group.has_signal for group in groups]
         else:
-            by_rank = self._mesh.data.gather([advantages.teaches(each) for each in weighted])
+            by_rank = self._mesh.world.gather([advantages.teaches(each) for each in weighted])
             has_signal = [any(ranks) for ranks in zip(*by_rank, strict=True)]
         return [
             WeightedGroup(group.traces, signal, group.reward_parts, own)
@@ -105,7 +116,7 @@ class Grpo:
             loss = loss + stage.kl * losses.kl_estimate(batch.logprobs, batch.reference_logprobs)
         if stage.entropy_bonus:
             loss = loss + stage.entropy_bonus * losses.entropy_loss(batch.logprobs, entropy)
-        if self._remote:
+        if self._corrected:
             loss = loss * losses.importance_weights(batch, stage.importance_cap)
         if self._average == "responses":
             loss = loss / losses.response_lengths(batch)
@@ -122,7 +133,7 @@ class Grpo:
         tokens, responses = mini_batch.total_tokens, mini_batch.total_responses
         denominators = {"tokens": tokens, "responses": responses, "budget": responses * self._sampling.max_tokens}
         mean, _ = self.learner.backward(mini_batch.examples, micro_batch_loss, denominators[self._average])
-        return {"loss": mean} | sums.metrics(self._mesh.data, tokens, first=mini_batch.first, remote=self._remote)
+        return {"loss": mean} | sums.metrics(self._mesh.data, tokens, first=mini_batch.first, corrected=self._corrected)
 
     def _select(self, groups: list[WeightedGroup], result: StepResult) -> list[WeightedGroup]:
         """Describe the groups, and return those to train on. Dynamic sampling drops the ones that have no signal."""
@@ -139,7 +150,9 @@ class Grpo:
         mini_batches = []
         for index in range(count):
             responses = [each for group in groups[index::count] for each in group.weighted]
-            mini_batches.append(MiniBatch(responses, self.learner, self._stage, first=index == 0, remote=self._remote))
+            mini_batches.append(
+                MiniBatch(responses, self.learner, self._stage, first=index == 0, corrected=self._corrected)
+            )
         return mini_batches
 
     @contextmanager
@@ -179,7 +192,7 @@ class Grpo:
             log.warning(warning)
 
     def _check_gap(self, gap: float | None, step: int) -> None:
-        local_limit = 1e-3 if self.learner.model.network.precision == torch.float32 else 0.05
+        local_limit = 1e-3 if self.learner.model.network.precision == torch.float32 else 0.1
         limit = self._stage.max_logprob_gap or (REMOTE_GAP if self._remote else local_limit)
         with self._mesh.world.failing_together():
             if gap is not None and not gap <= limit:

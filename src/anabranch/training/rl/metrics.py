@@ -84,21 +84,26 @@ class TokenSums:
         for name, value in values.items():
             self._sums[name] += value.float().sum().item()
 
-    def metrics(self, ranks: Ranks, total_tokens: int, *, first: bool, remote: bool) -> StepMetrics:
-        """The gap is measured only in the `first` update of a step, whose weights are still the sampler's."""
+    def metrics(self, ranks: Ranks, total_tokens: int, *, first: bool, corrected: bool) -> StepMetrics:
+        """The gap is measured only in the `first` update of a step, whose weights are still the sampler's.
+
+        Under `lag` they are one step further, and the same figure is the drift.
+        """
         shares = ranks.gather(self._sums)
 
         def total(name: str) -> float:
             return sum(share[name] for share in shares)
 
         scored = total("scored")
-        has_gap = first and (remote or self._stage.scoring == "exact")
+        has_gap = first and (corrected or self._stage.scoring == "exact")
         metrics = {
             "clip_share": total("clipped") / max(total_tokens, 1) if self._stage.built_in_objective else None,
             "kl": total("kl") / scored if scored and self._stage.has_reference else None,
-            "logprob_gap": total("gap") / scored if scored and has_gap else None,
+            "logprob_drift" if self._stage.lag else "logprob_gap": total("gap") / scored
+            if scored and has_gap
+            else None,
         }
-        if remote:
+        if corrected:
             metrics["capped_share"] = total("capped") / max(total_tokens, 1)
         return metrics
 

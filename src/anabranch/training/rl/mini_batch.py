@@ -21,7 +21,7 @@ class MiniBatch:
     """
 
     def __init__(
-        self, responses: Sequence[WeightedTrace], learner: Learner, stage: GrpoStage, *, first: bool, remote: bool
+        self, responses: Sequence[WeightedTrace], learner: Learner, stage: GrpoStage, *, first: bool, corrected: bool
     ) -> None:
         self.first = first
         responses = [each for each in responses if each.advantages]
@@ -42,10 +42,10 @@ class MiniBatch:
         self._sampler_logprobs = [torch.tensor(sampled_logprobs(each.trace), device=device) for each in responses]
 
         self._old_logprobs: list[Tensor] | None = self._sampler_logprobs
-        if flat or remote:  # The sampler's numbers come from another graph, or from another program.
+        if flat or corrected:  # The sampler's numbers come from another graph, program, step or rounding.
             self._old_logprobs = None if first else learner.score(self.examples)
-        self._trainer_logprobs = self._old_logprobs if remote else None
-        if flat and remote:
+        self._trainer_logprobs = self._old_logprobs if corrected else None
+        if flat and corrected:
             self._trainer_logprobs = learner.score([scoring.as_sampled(each.trace) for each in responses])
         self._reference_logprobs = learner.score_reference(self.examples) if stage.has_reference else None
 

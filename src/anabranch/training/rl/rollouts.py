@@ -1,14 +1,15 @@
 """Rollouts are the responses that a GRPO step samples and rewards. One rank makes all those to one problem."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import Prompt, Sampling
 from anabranch.core.trace import Trace
-from anabranch.engine.request import Request, Sampler, check_context, check_sampling, no_room_to_fork
+from anabranch.engine.request import Request, check_context, check_sampling, no_room_to_fork
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.sampling import grade_sampled
 from anabranch.grading.rewards import Reward, RewardValue
@@ -24,11 +25,14 @@ class RolloutGroup:
     """The rewarded responses to one problem."""
 
     traces: list[Trace]
-    """The list is empty on every rank but the one that sampled them."""
+    """The list is empty on the ranks that do not hold the group."""
     has_signal: bool
     """Whether the rewards differ, before any penalty for length."""
     reward_parts: Sequence[Mapping[str, float]]
     """For each trace, the named numbers that its reward is the sum of."""
+
+
+_Group = TypeVar("_Group", bound=RolloutGroup)
 
 
 class Rollouts:
@@ -40,10 +44,13 @@ class Rollouts:
         self._grader = grader
         self._reward = Reward(stage.reward, stage.reward_timeout)
         self._seed = f"{model.sampling.seed} {stage.name}"
-        self._ranks = model.mesh.data
+        self._mesh = mesh = model.mesh
         # Problems are dealt out a mini-batch at a time, so that every update keeps all ranks at work.
         positions = sorted(range(stage.batch), key=lambda position: position % stage.mini_batches)
-        self._own_positions = positions[self._ranks.rank :: self._ranks.size]
+        self._trained_positions = positions[mesh.data.rank :: mesh.data.size]
+        self._own_positions = self._trained_positions[mesh.tensor.rank :: mesh.tensor.size]
+        if mesh.link:
+            self._own_positions = positions if mesh.world.first else []
 
     def requests(self, step: int) -> Iterator[list[Request]]:
         """The step's batch, and then the extra batches that dynamic sampling may ask for."""
@@ -60,9 +67,9 @@ class Rollouts:
                 groups.append([replace(self._prompts[row], step=step, sample=sample) for sample in samples])
             yield [request for position in self._own_positions for request in groups[position]]
 
-    def sample(self, sampler: Sampler, requests: list[Request]) -> list[Trace]:
+    def grade(self, sampled: Iterable[tuple[Request, Trace]], requests: list[Request]) -> list[Trace]:
         """A graded trace for each request."""
-        traces = grade_sampled(sampler.sample(requests), self._grader)
+        traces = grade_sampled(sampled, self._grader)
         return [traces[request] for request in requests]
 
     def reward(self, traces: list[Trace], requests: list[Request]) -> list[RewardValue]:
@@ -78,16 +85,24 @@ class Rollouts:
             own_traces[position] = rewarded[members]
             own_parts[position] = [value.parts for value in values[members]]
             has_signal[position] = min(rewards[members]) < max(rewards[members])
-        for share in self._ranks.gather(has_signal):
+        for share in self._mesh.world.gather(has_signal):
             has_signal |= share
         return [
             RolloutGroup(own_traces.get(position, []), has_signal[position], own_parts.get(position, []))
             for position in range(stage.batch)
         ]
 
+    def hand_over(self, batch: list[_Group]) -> list[_Group]:
+        """Move each group of a batch from the rank that rewarded it to those that train on it."""
+        peers = self._mesh.world if self._mesh.link else self._mesh.tensor
+        versions = [
+            sorted(each, key=lambda group: len(group.traces)) for each in zip(*peers.gather(batch), strict=True)
+        ]
+        return [each[-1 if position in self._trained_positions else 0] for position, each in enumerate(versions)]
+
     def gather(self, groups: Sequence[RolloutGroup]) -> list[Trace]:
         """The traces of some groups, whichever ranks sampled them."""
-        shares = self._ranks.gather(groups)
+        shares = self._mesh.data.gather(groups)
         return [trace for index in range(len(groups)) for share in shares for trace in share[index].traces]
 
     def _with_reward(self, trace: Trace, reward: float) -> Trace:

@@ -1,16 +1,21 @@
-"""Gives a sampler the weights that are being trained. The local engine gets a whole copy, and servers get files."""
+"""Gives a sampler the weights that are being trained. An engine gets a whole copy, and servers get files."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+
+import torch
+from torch import Tensor
 
 from anabranch.clients.backend import MAX_GAP
 from anabranch.clients.remote_sampler import RemoteSampler
-from anabranch.clients.weight_check import PROBE
+from anabranch.clients.weight_check import PROBE, as_probe
+from anabranch.core import scoring
 from anabranch.core.progress import log
 from anabranch.core.settings import EngineSettings, Remote
+from anabranch.distributed.link import Link
 from anabranch.distributed.sharding import local
 from anabranch.engine.engine import Engine, pool_tokens
 from anabranch.engine.request import ModelInfo, Request, Sampler
@@ -19,8 +24,8 @@ from anabranch.model.inference import choose_kernel
 from anabranch.model.model import Model
 from anabranch.storage import files
 from anabranch.training import memory, passes
-
-EngineChoices = dict[str, Any]
+from anabranch.training.rl.rollouts import sampled_logprobs
+from anabranch.training.rl.sampling_ranks import SAMPLING_ADVICE, EngineChoices, SamplingRanks
 
 REMOTE_GAP = MAX_GAP
 _PROBE_PASS_TOKENS = 2048
@@ -31,7 +36,7 @@ class Samplers:
 
     `exchange` is a folder that the servers can read. `remember` returns the kernel and the size of the KV pool that a
     run has stored, or else chooses and stores them. The pool leaves room for `spare_copies` of the trained weights,
-    which AdamW and a reference policy need.
+    which AdamW and a reference policy need. With a `link`, the ranks at its other end do the sampling.
     """
 
     def __init__(
@@ -40,8 +45,14 @@ class Samplers:
         exchange: Path | None = None,
         remember: Callable[[Callable[[], EngineChoices]], EngineChoices] = lambda choose: choose(),
         spare_copies: int = 2,
+        link: Link | None = None,
     ) -> None:
         self.remote = settings.remote
+        self.are_apart = bool(settings.remote or link)
+        """Whether they can sample while this rank trains."""
+        self._link = link
+        self._ranks: SamplingRanks | None = None
+        self._servers_gap = 0.0
         self._settings = settings
         self._exchange = exchange
         self._remember = remember
@@ -61,8 +72,10 @@ class Samplers:
             servers = self._update_servers(model, self.remote, max(max_gap or 0, REMOTE_GAP))
             yield servers.model, servers
             return
-        advice = "Lower engine.pool_tokens or engine.max_pass_tokens, or sample on other servers (engine.remote)."
-        with memory.advising("sampling", advice):
+        if self._link:
+            yield model, self._update_ranks(model, self._link)
+            return
+        with memory.advising("sampling", SAMPLING_ADVICE):
             unsharded = model.for_sampling()
             if self._engine_settings is None:
                 self._engine_settings = self._choose(model, unsharded, max(self._spare_copies - allocated_copies, 0))
@@ -71,6 +84,19 @@ class Samplers:
                 yield model, engine
             finally:
                 engine.release()
+
+    def probe(self, model: Model, sampler: Sampler) -> float:
+        """How far an open sampler is from the trainer, on a short response. All ranks call it together."""
+        if self.remote:
+            return self._servers_gap
+        world, request = model.mesh.world, as_probe(_probe_request(model))
+        count = (self._link.samplers if world.first else 0) if self._link else 1
+        requests = [replace(request, problem=replace(PROBE, id=str(rank))) for rank in range(count)]
+        with world.failing_together():
+            traces = [trace for _, trace in sampler.sample(requests)]
+        pairs = zip(traces, _score(model, [*map(scoring.as_sampled, traces)]), strict=True)
+        gaps = [(scores.cpu() - torch.tensor(sampled_logprobs(trace))).abs().mean().item() for trace, scores in pairs]
+        return torch.tensor([gap for own in world.gather(gaps) for gap in own]).max().item()
 
     def leave_on_servers(self, model: Model) -> None:
         """Give any servers a run's final weights. The run is complete without that, so a failure is only a warning."""
@@ -93,8 +119,29 @@ class Samplers:
         def choose() -> EngineChoices:
             return {"kernel": choose_kernel(unsharded.network), "pool_tokens": max(free_tokens // ranks_on_device, 1)}
 
-        choices = ranks.on_first(lambda: self._remember(choose))
+        return self._settle(model, choose)
+
+    def _settle(self, model: Model, choose: Callable[[], EngineChoices]) -> EngineSettings:
+        """A pool that cannot hold one response is not stored, since the run would then never get a larger one."""
+
+        def checked() -> EngineChoices:
+            choices = choose()
+            if choices["pool_tokens"] < model.sampling.max_tokens and not self._settings.pool_tokens:
+                raise MemoryError
+            return choices
+
+        def remembered() -> EngineChoices:
+            with memory.advising("making room for one response", "Lower max_tokens, or set sharding.samplers."):
+                return self._remember(checked)
+
+        choices = model.mesh.world.on_first(remembered)
         return self._settings.replace(**choices | self._settings.model_dump(exclude_defaults=True))
+
+    def _update_ranks(self, model: Model, link: Link) -> SamplingRanks:
+        self._ranks = ranks = self._ranks or SamplingRanks(link, model)
+        ranks.push()
+        ranks.settings = self._engine_settings = self._engine_settings or self._settle(model, ranks.choose)
+        return ranks
 
     def _update_servers(self, model: Model, settings: Remote, max_gap: float) -> RemoteSampler:
         """Send them the weights, and check on a short response that they now agree with the trainer."""
@@ -108,11 +155,22 @@ class Samplers:
         assert servers is not None and exchange is not None
         model.save_for_servers(exchange)
         ranks.on_first(lambda: _push(servers, exchange))
-        sampling = model.sampling.replace(temperature=model.sampling.temperature or 1.0)
-        request = Request(PROBE, model.tokenizer.encode_prompt(PROBE, model.prompt), sampling)
-        score = partial(passes.score, model, max_tokens=_PROBE_PASS_TOKENS)
-        ranks.together(lambda: servers.probe(request, score, max_gap))
+        request = _probe_request(model)
+        self._servers_gap = max(ranks.together(lambda: servers.probe(request, partial(_score, model), max_gap)))
         return servers
+
+
+def _probe_request(model: Model) -> Request:
+    sampling = model.sampling.replace(temperature=model.sampling.temperature or 1.0)
+    return Request(PROBE, model.tokenizer.encode_prompt(PROBE, model.prompt), sampling)
+
+
+def _score(model: Model, examples: list[scoring.Example]) -> list[Tensor]:
+    """Ranks that split the layers must score the same examples, so each takes part in those of the others."""
+    peers = model.mesh.tensor
+    shares = peers.gather(examples)
+    scores = passes.score(model, [example for share in shares for example in share], _PROBE_PASS_TOKENS)
+    return scores[sum(map(len, shares[: peers.rank])) :][: len(examples)]
 
 
 def _push(servers: RemoteSampler, folder: Path) -> None:
