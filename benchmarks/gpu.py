@@ -1,10 +1,11 @@
 """Runs the GPU tests, then times sampling and a GRPO step against plain transformers. It downloads nothing.
 
 The model has Qwen3's shape and random weights, and both sides use the very same module and optimiser, in turns. The
-work is 8 prompts of 280 tokens that share their first 190, with 8 samples of 128 to 1,024 tokens each. The peer samples
+prompts have 280 tokens and share their first 190, and each has 8 samples of evenly spread lengths. The peer samples
 with `generate` on a bf16 copy, and trains on padded rows under autocast. A step at the 4B shape needs an 80 GB card.
+Where vLLM is installed, it samples the same work in a process of its own.
 
-    python benchmarks/gpu.py [--shape 4B] [--skip-tests]
+    python benchmarks/gpu.py [--shape 4B] [--work quick] [--skip-tests]
 """
 
 import argparse
@@ -13,7 +14,9 @@ import os
 import random
 import subprocess
 import sys
+import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
@@ -22,7 +25,7 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
-from anabranch import EngineSettings, Model, Problem
+from anabranch import Model, Problem
 from anabranch.core import scoring
 from anabranch.distributed.devices import choose_device, choose_precision
 from anabranch.engine.engine import Engine
@@ -38,11 +41,14 @@ SHAPES = {
     "0.6B": (151_936, 1024, 3072, 28, 16),
     "toy": (500, 32, 64, 1, 8),  # To try this script anywhere.
 }
+# Prompts, and the tokens in the longest sample. A paper's is one device's share of a step, on 8 devices and on 64.
+WORK = {"quick": (8, 1024), "parallel-r1": (32, 3000), "pcl-reasoner": (1, 32768), "toy": (1, 16)}
+PEER_CACHE_TOKENS = 2**16  # At the 4B shape these take 10 GB, which is about what the trainer's state leaves.
 
 
-def make_model(shape, device):
+def make_config(shape):
     words, width, inner, layers, heads = SHAPES[shape]
-    config = Qwen3Config(
+    return Qwen3Config(
         vocab_size=words,
         hidden_size=width,
         intermediate_size=inner,
@@ -51,7 +57,35 @@ def make_model(shape, device):
         num_key_value_heads=8,
         head_dim=128,
         tie_word_embeddings=True,
+        max_position_embeddings=40960,
+        architectures=["Qwen3ForCausalLM"],
     )
+
+
+def make_work(name):
+    """Each sample's prompt and length."""
+    rng, (problems, longest) = random.Random(0), WORK[name]
+    shared = rng.choices(range(400), k=190)
+    prompts = [shared + rng.choices(range(400), k=90) for _ in range(problems)]
+    return [(ids, length) for ids in prompts for length in range(longest // 8, longest + 1, longest // 8)]
+
+
+def time_vllm(shape, work):
+    from vllm import LLM, SamplingParams
+
+    with tempfile.TemporaryDirectory() as folder:
+        make_config(shape).save_pretrained(folder)
+        engine = LLM(folder, load_format="dummy", skip_tokenizer_init=True, dtype="bfloat16")
+    prompts = [{"prompt_token_ids": ids} for ids, _ in work]
+    settings = [SamplingParams(max_tokens=length, ignore_eos=True, logprobs=0, detokenize=False) for _, length in work]
+    start = time.perf_counter()
+    engine.generate(prompts, settings, use_tqdm=False)
+    print(f"vLLM's sampling: {time.perf_counter() - start:.1f} s")
+
+
+def make_model(shape, device):
+    config = make_config(shape)
+    words = config.vocab_size
     core = Tokenizer(models.WordLevel({f"w{i}": i for i in range(words - 1)}, unk_token="w0"))
     with device:
         transformer = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
@@ -61,16 +95,14 @@ def make_model(shape, device):
 
 class Sides:
     def __init__(self, model, arguments):
-        rng, self.model, self.rows = random.Random(0), model, arguments.peer_micro_batch
+        self.model, self.rows = model, arguments.peer_micro_batch
         self.transformer, self.precision = model.network.transformer, model.network.precision
-        shared = rng.choices(range(400), k=190)
         self.requests = [
             Request(Problem("", ""), ids, model.sampling.replace(min_tokens=length, max_tokens=length), length)
-            for ids in (shared + rng.choices(range(400), k=90) for _ in range(arguments.problems))
-            for length in range(arguments.tokens // 8, arguments.tokens + 1, arguments.tokens // 8)
+            for ids, length in make_work(arguments.work)
         ]
         self.lengths = [request.sampling.max_tokens for request in self.requests]
-        self.engine = Engine(model, EngineSettings(pool_tokens=sum(self.lengths) + 300 * arguments.problems))
+        self.engine = Engine(model)
         self.settings = LearnerSettings(lr=1e-6, micro_batch_tokens=8192, checkpoint_activations=True)
         self.learner = Learner(model, self.settings, steps=1)
 
@@ -87,7 +119,7 @@ class Sides:
         self.gap = (torch.cat(scores).cpu() - sampled).abs().mean().item()
 
     def peer_sample(self):
-        """Its batch runs until the longest sample ends, as it does when the others stop by themselves."""
+        """A batch runs until its longest sample ends, as it does when the others stop by themselves."""
         halved = {id(each): torch.nn.Parameter(each.to(self.precision)) for each in self.transformer.parameters()}
         twin = copy.deepcopy(self.transformer, halved)
         for module in twin.modules():
@@ -96,7 +128,10 @@ class Sides:
         ids = torch.tensor([request.prompt_ids for request in self.requests], device=twin.device)
         with torch.inference_mode():
             options = {"do_sample": True, "top_k": 0, "max_new_tokens": max(self.lengths), "eos_token_id": None}
-            return twin.generate(ids, attention_mask=torch.ones_like(ids), **options).tolist()
+            batches = ids.split(max(1, PEER_CACHE_TOKENS // max(self.lengths)))
+            return torch.cat(
+                [twin.generate(each, attention_mask=torch.ones_like(each), **options) for each in batches]
+            ).tolist()
 
     def peer_train(self, rows):
         device, longest = self.transformer.device, max(self.lengths)
@@ -129,14 +164,18 @@ def timed(device, sample, train):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shape", choices=SHAPES, default="4B")
-    parser.add_argument("--problems", type=int, default=8)
-    parser.add_argument("--tokens", type=int, default=1024, help="in the longest sample")
+    parser.add_argument("--work", choices=WORK, default="quick")
+    parser.add_argument("--only-vllm", action="store_true")
     parser.add_argument("--peer-micro-batch", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=2, help="after one that compiles, and is not counted")
     parser.add_argument("--skip-tests", action="store_true")
     arguments, device = parser.parse_args(), choose_device("auto")
     if device.type == "cpu" and arguments.shape != "toy":
         parser.error("PyTorch finds no GPU here; only --shape toy runs without one")
+    if arguments.only_vllm:
+        return time_vllm(arguments.shape, make_work(arguments.work))
+    if device.type == "cuda" and find_spec("vllm"):
+        subprocess.run([sys.executable, *sys.argv, "--only-vllm"])
     if not arguments.skip_tests:
         tests = Path(__file__).parents[1] / "tests" / "kernels" / "test_gpu_kernels.py"
         environment = os.environ | {"ANABRANCH_TEST_GPU": "1"}

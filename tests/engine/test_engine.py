@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ from anabranch.core.graph import Segment, shared_length
 from anabranch.core.settings import Decoding
 from anabranch.engine.engine import Engine
 from anabranch.engine.request import Request
-from anabranch.engine.sampler import sample_tokens
+from anabranch.engine.sampler import filters_of, sample_tokens
+from anabranch.engine.scheduler import Scheduler
 from anabranch.engine.sequence import Sequence
+from anabranch.kernels import kv_pool
 
 
 @pytest.fixture(scope="module", params=["llama", "qwen3"])
@@ -115,7 +118,7 @@ def test_what_cannot_work_is_refused_before_any_work(model):
 def test_draws_follow_the_distribution_and_record_it_before_narrowing(settings, expected):
     rows, logits = 40_000, torch.tensor([0.1, 0.4, 0.0, 0.05, 0.3, 0.15]).log()
     tokens, logprobs = sample_tokens(
-        logits.expand(rows, -1), [Decoding(**settings)] * rows, [(7, 0, 1, i) for i in range(rows)]
+        logits.expand(rows, -1), filters_of([Decoding(**settings)] * rows), [(7, 0, 1, i) for i in range(rows)]
     )
     shares = torch.tensor(tokens).bincount(minlength=6) / rows
     torch.testing.assert_close(shares, torch.tensor(expected, dtype=torch.float32), atol=0.008, rtol=0)
@@ -159,4 +162,21 @@ def test_the_random_numbers_are_those_of_the_first_release():
     sequence = Sequence(request, Segment([1, 2]), Grammar((), (9,), (8,)))
     assert sequence.random_key(sequence.response.trunk) == (18396435261866346765, 0, 0, 0)
     keys = [(sequence.seed, 1, 2, index) for index in range(6)]
-    assert sample_tokens(torch.zeros(6, 1000), [Decoding()] * 6, keys)[0] == [613, 456, 169, 265, 161, 9]
+    assert sample_tokens(torch.zeros(6, 1000), {}, keys)[0] == [613, 456, 169, 265, 161, 9]
+
+
+@pytest.mark.parametrize("join", ["merge", "reencode"])
+@pytest.mark.parametrize("settings", [{"min_tokens": 150}, {"max_critical_tokens": 170}, {"plan": True, "top_k": 9}])
+def test_steps_that_reuse_the_last_ones_tables_draw_as_if_they_made_them_anew(settings, join, monkeypatch):
+    """Tags are rare here, so a set of branches lasts past the spare slots, and past changes in what is allowed."""
+    model = tiny.model(plan=True)
+    with torch.no_grad():
+        model.network.output.bias = torch.nn.Parameter(torch.zeros(len(model.network.output.weight)))
+        model.network.output.bias[list(model.tokenizer.grammar.needs)] = -3
+    asked = tiny.requests(model, 2, 2, **{"join": join, "plan": False, "max_tokens": 260} | settings)
+    with mock.patch.object(Scheduler, "_continue", autospec=True, side_effect=Scheduler._continue) as continued:
+        reusing = tiny.sample(model, asked, max_responses=3)
+    assert continued.call_count > 100
+    monkeypatch.setattr(Scheduler, "_steady", property(lambda _: None, lambda *_: None), raising=False)
+    monkeypatch.setattr(kv_pool, "SPARE_SLOTS", 0)
+    assert reusing == tiny.sample(model, asked, max_responses=3)

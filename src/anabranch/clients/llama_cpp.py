@@ -16,7 +16,7 @@ from anabranch.clients.backend import Address, Backend, Completion, CompletionRe
 from anabranch.clients.http import HttpClient, TransientError
 from anabranch.core.settings import Decoding
 from anabranch.core.trace import LogprobKind
-from anabranch.engine.sampler import sample_tokens
+from anabranch.engine.sampler import filters_of, sample_tokens
 from anabranch.errors import AnabranchError
 from anabranch.tokenizer.tokenizer import Tokenizer
 
@@ -45,7 +45,7 @@ class LlamaCpp(Backend):
                 raise
             # It fails on text that is not UTF-8, as when a completion starts inside a character. So sample here.
             logits = self._logits(client, request)
-            [token], [logprob] = sample_tokens(logits[None], [request.decoding], [[request.seed]])
+            [token], [logprob] = sample_tokens(logits[None], filters_of([request.decoding]), [[request.seed]])
             return parse_completion([(token, self._look_up(client, request, token) if self._raw(request) else logprob)])
         if reply["stop_type"] not in ("eos", "word", "limit"):
             raise TransientError("aborted generation")

@@ -76,9 +76,12 @@ class Budget:
         """`spent` runs up to `<Parallel>`."""
         return sum(not self._too_low(spent, paths) for paths in range(1, self._decoding.paths + 1))
 
+    def may_fork(self, blocks: int) -> bool:
+        """Whether the settings allow another block, if there is room for it."""
+        return bool(self._grammar.tags) and self._decoding.fork != "never" and blocks < self._decoding.max_blocks
+
     def can_fork(self, spent: Spent = _NOTHING, blocks: int = 0) -> bool:
-        may_fork = bool(self._grammar.tags) and self._decoding.fork != "never" and blocks < self._decoding.max_blocks
-        return may_fork and not self.too_low_to_fork(spent)
+        return self.may_fork(blocks) and not self.too_low_to_fork(spent)
 
     def too_low_to_fork(self, spent: Spent = _NOTHING) -> Limit | None:
         """The limit that leaves no room for a block, if either does."""

@@ -73,6 +73,15 @@ class ResponseBuilder:
         items_left = self._max_items - 1 - len(self._items)
         return self.budget.allowed(branch.state, self.spent, self.blocks, items_left)
 
+    def keeps_allowed(self, branch: Branch, tokens: int) -> bool:
+        """Whether `allowed` is sure to stay as it is while the branch writes this many tokens of text."""
+        if branch.state is not State.MAIN:
+            return True
+        if len(branch.ids) < self.sampling.min_tokens <= len(branch.ids) + tokens:
+            return False
+        # The room for a block shrinks unevenly, since its shares are rounded. So look twice as far.
+        return not self.budget.may_fork(self.blocks) or not self.budget.too_low_to_fork(self.spent.plus(2 * tokens))
+
     def push(self, branch: Branch, token: int, logprob: float | None) -> None:
         """Write a token, and then whatever the runtime forces after it. A forced token has no `logprob`."""
         branch.write(token, logprob)

@@ -9,11 +9,11 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from anabranch.core.graph import Segment, SegmentSlice
+from anabranch.core.graph import SegmentSlice
 from anabranch.kernels import check
 from anabranch.kernels.attention import Attend, Heads
 from anabranch.kernels.interface import Variant
-from anabranch.kernels.kv_pool import AttentionMetadata, KVPool, as_tensor, gathering
+from anabranch.kernels.kv_pool import SPARE_SLOTS, KVPool, as_tensor, gathering
 from anabranch.kernels.tiles import Keys
 from anabranch.model.network import Batch, Network, tokens_of
 
@@ -88,8 +88,9 @@ class Replayer:
         self._recorded: dict[int, Work] = {}
         self._unchecked = _CHECKED_PASSES
         # The inputs are the ids, the positions and the fields of `AttentionMetadata`. The last lists a shared slot once
-        # for each prompt that owns it, so it may be longer than the pool.
-        sizes = (MOST_ROWS, MOST_ROWS, MOST_ROWS, MOST_ROWS + 1, 3 * _RUNS_PER_ROW * MOST_ROWS, 2 * pool.slots)
+        # for each prompt that owns it, and leaves gaps, so it may be longer than the pool.
+        runs = _RUNS_PER_ROW * MOST_ROWS
+        sizes = (MOST_ROWS, MOST_ROWS, MOST_ROWS, MOST_ROWS + 1, 3 * runs, 2 * pool.slots + SPARE_SLOTS * runs)
         self._inputs = [torch.zeros(size, dtype=torch.int64, device=network.device) for size in sizes]
 
     def hidden(self, slices: Sequence[SegmentSlice], slots: Keys) -> Tensor | None:
@@ -99,10 +100,8 @@ class Replayer:
             return None
         power_of_two = 1 << (rows - 1).bit_length()
         size = min(power_of_two, 32 * math.ceil(rows / 32))
-        padding = Segment([0])
-        slices = [*slices, *[SegmentSlice(padding, 0, 1)] * (size - rows)]
-        metadata = AttentionMetadata.of(slices, {**slots, padding: array("q", [self._pool.slots - 1])})
-        filling = [*tokens_of(slices), *metadata]
+        metadata = self._pool.metadata(slices, slots).padded(size - rows, self._pool.slots - 1)
+        filling = [*(each + array("q", [0] * (size - rows)) for each in tokens_of(slices)), *metadata]
         if any(len(values) > len(tensor) for values, tensor in zip(filling, self._inputs, strict=True)):
             return None
         for values, tensor in zip(filling, self._inputs, strict=True):

@@ -63,9 +63,10 @@ class Engine:
         advanced: dict[Sequence, None] = {}
         for (sequence, branch), (token, logprob) in zip(batch.branches, sampled, strict=True):
             scheduler.append_token(sequence, branch, token, logprob)
-            sequence.end_if_due(self.model.tokenizer)
-            if sequence.finished:
-                scheduler.remove(sequence)
+            if sequence.may_end_early:
+                sequence.end_if_due(self.model.tokenizer)
+                if sequence.finished:
+                    scheduler.remove(sequence)
             advanced[sequence] = None
         return list(advanced)
 
@@ -75,7 +76,7 @@ class Engine:
 
     def resume(self, sequence: Sequence) -> None:
         """Queue an unfinished sequence again after `abort` or `release`. Its keys and values are recomputed."""
-        self.scheduler.waiting.append(sequence)
+        self.scheduler.queue(sequence)
 
     def release(self) -> None:
         """Abort every sequence, and free the KV pool and the runner's copy of the weights."""

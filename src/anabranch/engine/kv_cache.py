@@ -6,6 +6,7 @@ A slot holds the keys and values of one token. The tensors themselves are the mo
 from array import array
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Sequence
 from weakref import WeakValueDictionary
 
 from anabranch.core.graph import Segment, shared_length
@@ -68,14 +69,12 @@ class SlotAllocator:
         return self.free >= count
 
     def grow(self, segment: Segment, count: int) -> None:
-        assert count <= self.free
-        slots = self.slots.setdefault(segment, array("q"))
-        for _ in range(count):
-            if self._freed:
-                slots.append(self._freed.pop())
-            else:
-                slots.append(self._untouched)
-                self._untouched += 1
+        self.slots.setdefault(segment, array("q")).extend(self._take(count))
+
+    def grow_each(self, segments: Sequence[Segment]) -> None:
+        """Give each segment one more slot."""
+        for segment, slot in zip(segments, self._take(len(segments)), strict=True):
+            self.slots[segment].append(slot)
 
     def drop(self, segment: Segment) -> None:
         slots = self.slots.pop(segment, array("q"))
@@ -95,6 +94,13 @@ class SlotAllocator:
         owners = Counter(slot for slots in self.slots.values() for slot in slots)
         accounted = sorted([*owners, *self._freed]) == list(range(self._untouched))
         return accounted and owners - Counter(owners.keys()) == self._extra_owners
+
+    def _take(self, count: int) -> list[int]:
+        slots = [self._freed.pop() for _ in range(min(count, len(self._freed)))] if self._freed else []
+        first, self._untouched = self._untouched, self._untouched + count - len(slots)
+        assert self._untouched <= self.capacity
+        slots += range(first, self._untouched)
+        return slots
 
     def _evict_oldest(self) -> None:
         prompt = next(iter(self._idle))

@@ -5,32 +5,45 @@ Shapes: B rows, V tokens.
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
 from anabranch.core.settings import Decoding
 
 _FIRST_NUCLEUS = 128
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+# SplitMix64's constants, as signed numbers, since PyTorch has no arithmetic on unsigned ones of this size.
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+_MULTIPLIERS = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
+
+_Bits = TypeVar("_Bits", Tensor, npt.NDArray[np.int64])
 
 
-def sample_tokens(
-    logits: Tensor, settings: Sequence[Decoding], keys: Sequence[Sequence[int]]
-) -> tuple[list[int], list[float]]:
+Filters = dict[tuple[int, float], list[int]]
+"""The rows that have each top-k and top-p."""
+RandomKeys = Sequence[Sequence[int]] | npt.NDArray[np.uint64]
+
+
+def filters_of(settings: Sequence[Decoding]) -> Filters:
+    filters: Filters = {}
+    for row, each in enumerate(settings):
+        top_k = each.top_k if each.temperature else 1
+        if top_k or each.top_p < 1:
+            filters.setdefault((top_k, each.top_p), []).append(row)
+    return filters
+
+
+def sample_tokens(logits: Tensor, filters: Filters, keys: RandomKeys) -> tuple[list[int], list[float]]:
     """Sample a token for each row of `logits` [B, V], and give its log-probability before top-k and top-p.
 
     Bans and temperature must have been applied already. A row's key selects its random numbers.
     """
     probabilities = logits.softmax(1)
-    rows_by_filter: dict[tuple[int, float], list[int]] = {}
-    for row, each in enumerate(settings):
-        top_k = each.top_k if each.temperature else 1
-        if top_k or each.top_p < 1:
-            rows_by_filter.setdefault((top_k, each.top_p), []).append(row)
-    weights = probabilities.clone() if rows_by_filter else probabilities
-    for (top_k, top_p), rows in rows_by_filter.items():
+    weights = probabilities.clone() if filters else probabilities
+    for (top_k, top_p), rows in filters.items():
         weights[rows] = _narrow(weights[rows], top_k, top_p)
     tokens = _exponential_race(weights, keys)
     logprobs = probabilities.gather(1, tokens[:, None])[:, 0].log()
@@ -65,7 +78,7 @@ def _nucleus(weights: Tensor, top_p: float, count: int) -> Tensor:
     return kept
 
 
-def _exponential_race(weights: Tensor, keys: Sequence[Sequence[int]]) -> Tensor:
+def _exponential_race(weights: Tensor, keys: RandomKeys) -> Tensor:
     """Divide each weight by an exponential variate and take the largest: first among √V buckets, then within one.
 
     That is an exact sample from 2√V random numbers. Inverting the cumulative distribution needs only one, but then
@@ -76,23 +89,29 @@ def _exponential_race(weights: Tensor, keys: Sequence[Sequence[int]]) -> Tensor:
     last_bucket = (size - 1) // side * side
     full_totals = weights[:, :last_bucket].unflatten(1, (-1, side)).sum(2)
     totals = torch.cat([full_totals, weights[:, last_bucket:].sum(1, keepdim=True)], 1)
-    variates = torch.from_numpy(_exponentials(keys, 2 * side)).to(weights.device)
+    variates = _exponentials(keys, 2 * side, weights.device)
     first = side * (totals / variates[:, : totals.shape[1]]).argmax(1)
     tokens = first[:, None] + torch.arange(side, device=weights.device)
     members = weights.gather(1, tokens.clamp(max=size - 1)).masked_fill_(tokens >= size, 0)
     return first + (members / variates[:, side:]).argmax(1)
 
 
-def _exponentials(keys: Sequence[Sequence[int]], count: int) -> np.ndarray:
-    """Exponential variates [B, count], from one SplitMix64 stream for each key."""
-    state = np.zeros(len(keys), dtype=np.uint64)
-    for part in np.array(keys, dtype=np.uint64).T:
-        state = _mix(state + _GOLDEN ^ part)
-    bits = _mix(state[:, None] + np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN)
-    return (-np.log(((bits >> np.uint64(12)) + 0.5) / 2**52)).astype(np.float32)
+def _exponentials(keys: RandomKeys, count: int, device: torch.device) -> Tensor:
+    """Exponential variates [B, count], from one SplitMix64 stream for each key. The host only seeds the streams."""
+    seeds = np.zeros(len(keys), dtype=np.int64)
+    for part in np.asarray(keys, dtype=np.uint64).view(np.int64).T:
+        seeds = _mix(seeds + _GOLDEN ^ part)
+    where = torch.device("cpu") if device.type == "mps" else device  # Apple's GPU has no fp64.
+    bits = _mix(torch.from_numpy(seeds).to(where)[:, None] + torch.arange(1, count + 1, device=where) * _GOLDEN)
+    return _shifted(bits, 12).double().add_(0.5).div_(2**52).log_().neg_().to(device, torch.float32)
 
 
-def _mix(state: np.ndarray) -> np.ndarray:
-    state = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ state >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return state ^ state >> np.uint64(31)
+def _mix(state: _Bits) -> _Bits:
+    state = (state ^ _shifted(state, 30)) * _MULTIPLIERS[0]
+    state = (state ^ _shifted(state, 27)) * _MULTIPLIERS[1]
+    return state ^ _shifted(state, 31)
+
+
+def _shifted(state: _Bits, bits: int) -> _Bits:
+    """Shift right as if the numbers were unsigned."""
+    return (state >> bits) & (2 ** (64 - bits) - 1)

@@ -5,7 +5,7 @@ so the oldest always advances and a full pool cannot deadlock.
 """
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from anabranch.core.grammar import Grammar
 from anabranch.core.graph import SegmentSlice
@@ -25,7 +25,7 @@ class SchedulerOutput:
     slices: list[SegmentSlice] = field(default_factory=list)
     rows: int = 0
     branches: list[tuple[Sequence, Branch]] = field(default_factory=list)
-    """The branches that sample a token in this pass."""
+    """The branches that sample a token. Passes share this list while they only take each branch one token further."""
     logit_rows: list[int] = field(default_factory=list)
     """The row from whose logits each of those branches samples."""
 
@@ -44,6 +44,8 @@ class Scheduler:
         self._max_running = max_running
         self._max_rows = max_rows
         self._max_states = max_states
+        self._steady: SchedulerOutput | None = None
+        """The last pass, while the next would be the same but for each branch being one token further."""
 
     def add(self, request: Request) -> Sequence:
         needed = len(request.prompt_ids) + request.sampling.max_tokens
@@ -53,21 +55,34 @@ class Scheduler:
                 "Lower max_tokens, or raise pool_tokens."
             )
         sequence = Sequence(request, self.cache.prompt(request.prompt_ids[:-1]), self._grammar)
-        self.waiting.append(sequence)
+        self.queue(sequence)
         return sequence
 
+    def queue(self, sequence: Sequence) -> None:
+        if not self.waiting:  # Otherwise it waits behind one that cannot start yet.
+            self._steady = None
+        self.waiting.append(sequence)
+
     def schedule(self) -> SchedulerOutput:
-        batch = SchedulerOutput()
+        if self._steady and self._steady.rows <= self.cache.free:
+            return self._continue(self._steady)
+        batch, self._steady = SchedulerOutput(), None
         index = 0
         while index < len(self.running) or self._admit():
             if not self._extend(batch, self.running[index]):
-                break
+                return batch
             index += 1
+        if batch.rows == len(batch.branches):
+            self._steady = batch
         return batch
 
     def append_token(self, sequence: Sequence, branch: Branch, token: int, logprob: float) -> None:
         """Give a branch its sampled token, and free the slots that no later token will see."""
         response = sequence.response
+        if token not in self._grammar.needs and len(branch.ids) + 2 < branch.limit:  # It ends and forces nothing.
+            branch.write(token, logprob)
+            return
+        self._steady = None
         before = response.segments
         response.push(branch, token, logprob)
         if response.segments is not before:  # A block was joined.
@@ -78,6 +93,7 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """Take a sequence out, if it is here, and free the slots that only it held."""
+        self._steady = None
         if sequence in self.running:
             self.running.remove(sequence)
             prefix, *own = sequence.response.segments
@@ -86,6 +102,13 @@ class Scheduler:
             self.cache.unpin(prefix)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
+
+    def _continue(self, last: SchedulerOutput) -> SchedulerOutput:
+        self.cache.grow_each([segment for segment, _, _ in last.slices])
+        # A named tuple's own constructor would take twice as long.
+        slices = [tuple.__new__(SegmentSlice, (segment, stop, stop + 1)) for segment, _, stop in last.slices]
+        self._steady = replace(last, slices=slices)
+        return self._steady
 
     def _admit(self) -> bool:
         """Start the first waiting sequence, and say whether there was one and room for it."""

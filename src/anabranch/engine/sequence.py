@@ -32,6 +32,7 @@ class Sequence:
         self.alternatives: dict[Branch, Alternatives] = {}
         """The alternatives to the token that each branch sampled last, if the request asks for them."""
         self.confidence = None if request.min_confidence is None else Confidence(request.sampling.max_tokens)
+        self.may_end_early = bool(self.confidence or request.sampling.stop)
 
     @property
     def finished(self) -> bool:

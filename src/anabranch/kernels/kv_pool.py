@@ -6,12 +6,15 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from anabranch.core.graph import Segment, SegmentSlice
 from anabranch.kernels.attention import TiledAttention
 from anabranch.kernels.interface import Attend, Heads, Keys, MakeAttention, Variant
+
+SPARE_SLOTS = 64
 
 
 class KVPool(dict[int, tuple[Tensor, Tensor]]):
@@ -21,6 +24,22 @@ class KVPool(dict[int, tuple[Tensor, Tensor]]):
         self.slots = slots
         self.heads = heads
         self.device = next(iter(heads.values())).device
+        self._metadata: AttentionMetadata | None = None
+        self._continuation: tuple[tuple[Segment, ...], tuple[int, ...]] | None = None
+        self._spare = 0
+
+    def metadata(self, slices: Sequence[SegmentSlice], keys: Keys) -> "AttentionMetadata":
+        """It is valid until the next call, which updates it in place if each row has only moved on by one token."""
+        segments, starts, stops = zip(*slices, strict=True)
+        is_decoding = sum(stops) - sum(starts) == len(slices)
+        if self._metadata and is_decoding and self._spare and (segments, starts) == self._continuation:
+            self._metadata.advance([keys[segment][start] for segment, start, _ in slices])
+            self._spare -= 1
+        else:
+            self._spare = SPARE_SLOTS if is_decoding else 0
+            self._metadata = AttentionMetadata.of(slices, keys, self._spare)
+        self._continuation = segments, stops
+        return self._metadata
 
     def __missing__(self, layer: int) -> tuple[Tensor, Tensor]:
         _, groups, width, dtype, device, _ = self.heads[layer]
@@ -51,14 +70,16 @@ class AttentionMetadata(NamedTuple):
     slots: "array[int]"
 
     @classmethod
-    def of(cls, slices: Sequence[SegmentSlice], keys: Keys) -> Self:
+    def of(cls, slices: Sequence[SegmentSlice], keys: Keys, spare: int = 0) -> Self:
+        """Each segment's list of slots gets room for `spare` more."""
         seen: dict[Segment, int] = {}
-        slots = array("q")
+        slots, room = array("q"), array("q", [0] * spare)
         for segment, _, _ in slices:
             for each in (*segment.ancestors, segment):
                 if each not in seen:
                     seen[each] = len(slots)
                     slots += keys[each]
+                    slots += room
         inherited: dict[tuple[Segment, ...], list[int]] = {}  # Siblings have the same ancestors.
         written, bounds, runs = [], [0], []
         for segment, start, stop in slices:
@@ -71,6 +92,19 @@ class AttentionMetadata(NamedTuple):
                 runs += first, offset + 1, segment.start
                 bounds.append(len(runs) // 3)
         return cls(array("q", written), array("q", bounds), array("q", runs), slots)
+
+    def advance(self, new_slots: list[int]) -> None:
+        """Move each row on to the next token of its segment."""
+        written, bounds, runs, slots = (np.frombuffer(each, np.int64) for each in self)
+        own_runs = 3 * (bounds[1:] - 1)
+        slots[runs[own_runs] + runs[own_runs + 1]] = written[:] = np.array(new_slots)
+        runs[own_runs + 1] += 1
+
+    def padded(self, rows: int, slot: int) -> "AttentionMetadata":
+        """With more rows, which write and see only one slot."""
+        runs = self.bounds[-1]
+        more = [slot] * rows, range(runs + 1, runs + 1 + rows), [len(self.slots), 1, 0] * rows, [slot]
+        return AttentionMetadata(*(own + array("q", extra) for own, extra in zip(self, more, strict=True)))
 
 
 def as_tensor(values: "array[int]") -> Tensor:

@@ -70,11 +70,16 @@ class LayerShapes(NamedTuple):
 
 def tokens_of(slices: Sequence[SegmentSlice]) -> tuple["array[int]", "array[int]"]:
     """The ids and the positions of the slices' tokens."""
-    ids, positions = array("q"), array("q")
+    ids: list[int] = []
+    positions: list[int] = []
     for segment, start, stop in slices:
-        ids.extend(segment.ids[start:stop])
-        positions.extend(range(segment.start + start, segment.start + stop))
-    return ids, positions
+        if stop - start == 1:  # Decoding has only these, and this way is several times faster.
+            ids.append(segment.ids[start])
+            positions.append(segment.start + start)
+        else:
+            ids += segment.ids[start:stop]
+            positions += range(segment.start + start, segment.start + stop)
+    return array("q", ids), array("q", positions)
 
 
 def _fastest(attend: TiledAttention, heads: Collection[Heads], device: torch.device) -> Attend:

@@ -9,7 +9,7 @@ from anabranch.core.graph import SegmentSlice
 from anabranch.kernels import check
 from anabranch.kernels.cpu import attention, native
 from anabranch.kernels.interface import Heads, Keys, Variant
-from anabranch.kernels.kv_pool import AttentionMetadata, KVPool
+from anabranch.kernels.kv_pool import KVPool
 
 
 @cache
@@ -22,7 +22,7 @@ class CpuPagedAttention:
     """A `PoolAttention`. The pool may be in bf16, and the arithmetic is in fp32."""
 
     def __init__(self, slices: Sequence[SegmentSlice], keys: Keys, pool: KVPool) -> None:
-        self._metadata = AttentionMetadata.of(slices, keys)
+        self._metadata = pool.metadata(slices, keys)
         self.pool = pool
         self.rows = len(self._metadata.written)
         self.struct = native.struct(*self._metadata)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from anabranch.core.graph import SegmentSlice
 from anabranch.kernels.interface import Keys, Variant
-from anabranch.kernels.kv_pool import AttentionMetadata, KVPool, as_tensor
+from anabranch.kernels.kv_pool import KVPool, as_tensor
 from anabranch.kernels.plain import beside_sinks
 
 _BLOCK = 64
@@ -97,5 +97,5 @@ class TritonPagedAttention:
 
 def paged_attention(slices: Sequence[SegmentSlice], keys: Keys, pool: KVPool) -> TritonPagedAttention:
     """A `PoolAttention`."""
-    metadata = [as_tensor(values).to(pool.device) for values in AttentionMetadata.of(slices, keys)]
+    metadata = [as_tensor(values).to(pool.device, copy=True) for values in pool.metadata(slices, keys)]
     return TritonPagedAttention(metadata, pool)
