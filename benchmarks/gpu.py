@@ -42,7 +42,7 @@ SHAPES = {
     "toy": (500, 32, 64, 1, 8),  # To try this script anywhere.
 }
 # Prompts, and the tokens in the longest sample. A paper's is one device's share of a step, on 8 devices and on 64.
-WORK = {"quick": (8, 1024), "parallel-r1": (32, 3000), "pcl-reasoner": (1, 32768), "toy": (1, 16)}
+WORK = {"quick": (8, 1024), "parallel-r1": (64, 3000), "pcl-reasoner": (1, 32768), "toy": (1, 16)}
 PEER_CACHE_TOKENS = 2**16  # At the 4B shape these take 10 GB, which is about what the trainer's state leaves.
 
 
@@ -173,7 +173,8 @@ def main():
     if device.type == "cpu" and arguments.shape != "toy":
         parser.error("PyTorch finds no GPU here; only --shape toy runs without one")
     if arguments.only_vllm:
-        return time_vllm(arguments.shape, make_work(arguments.work))
+        time_vllm(arguments.shape, make_work(arguments.work))
+        return
     if device.type == "cuda" and find_spec("vllm"):
         subprocess.run([sys.executable, *sys.argv, "--only-vllm"])
     if not arguments.skip_tests:

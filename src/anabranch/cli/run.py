@@ -26,7 +26,7 @@ def run(
     nodes: Annotated[int, typer.Option(min=1, metavar="N", help="With --dry-run, estimate for N such machines.")] = 1,
     rates: Annotated[
         tuple[float, float] | None,
-        typer.Option(metavar="SAMPLED TRAINED", help="With --dry-run, a device's tokens a second, as `doctor` prints."),
+        typer.Option(metavar="SAMPLED TRAINED", help="With --dry-run, the tokens a second of each device."),
     ] = None,
     as_json: Json = False,
 ) -> None:
