@@ -77,27 +77,28 @@ def sample(work, data, turns, *, trained=False):
 def branch(work, data, turns, *, paths, path_tokens, summary_tokens):
     """Time one response of one block. The model has no say in when a path or the summary closes."""
     from anabranch.core.response import ResponseBuilder
+    from anabranch.engine.scheduler import Scheduler
 
     model = anabranch.load_model(work.model, device="cpu")
     model.add_tags()
     engine = Engine(model)
     grammar = model.tokenizer.grammar
-    push = ResponseBuilder.push
+    append_token = Scheduler.append_token
     sampling = model.sampling.replace(fork="always", paths=paths, max_tokens=4 * work.tokens)
     request = Request(anabranch.Problem("", ""), prompts_of(work, data)[1][0], sampling)
     _clear_cache(engine)
 
-    def scripted(response, branch, token, logprob):
+    def scripted(scheduler, sequence, branch, token, logprob):
         if branch.state is State.PATH and len(branch.ids) == path_tokens - 1:
             token = grammar.id_of(PATH_END)
         elif branch.state is State.SUMMARY and len(branch.segment.ids) == len(grammar.join_ids) + summary_tokens - 1:
             token = grammar.id_of(SUMMARY_END)
-        elif branch.state is State.MAIN and response.blocks:
+        elif branch.state is State.MAIN and sequence.response.blocks:
             token = grammar.ends[0]
-        push(response, branch, token, logprob)
+        append_token(scheduler, sequence, branch, token, logprob)
 
     def action():
-        with patch.object(ResponseBuilder, "push", scripted), patch.object(ResponseBuilder, "allowed", lambda *_: 0):
+        with patch.object(Scheduler, "append_token", scripted), patch.object(ResponseBuilder, "allowed", lambda *_: 0):
             ((_, trace),) = _clear_cache(engine).sample([request])
         assert trace.total_tokens == work.tokens and len(trace.spans[0].paths) == paths
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from anabranch.core.graph import SegmentSlice
+from anabranch.errors import AnabranchError
 from anabranch.kernels import check
 from anabranch.kernels.attention import Attend, Heads
 from anabranch.kernels.interface import Variant
@@ -68,8 +69,11 @@ class CudaRecorder:
             work()  # Compiling, and allocating the pool, must not be recorded.
         torch.cuda.current_stream().wait_stream(side)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._memory, side, capture_error_mode="thread_local"):
-            output = work()
+        try:
+            with torch.cuda.graph(graph, self._memory, side, capture_error_mode="thread_local"):
+                output = work()
+        except RuntimeError as error:  # A capture that failed leaves the stream unusable, so nothing can take over.
+            raise AnabranchError(f"Recording a CUDA graph failed ({error}). Set engine.kernel = 'plain'.") from error
 
         def replay() -> Tensor:
             graph.replay()

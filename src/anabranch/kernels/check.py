@@ -8,6 +8,7 @@ from torch import Tensor
 
 from anabranch.core.graph import Segment, SegmentSlice
 from anabranch.core.progress import log
+from anabranch.errors import AnabranchError
 from anabranch.kernels.interface import Heads, Keys, MakeAttention, Variant
 from anabranch.kernels.kv_pool import KVPool, PoolAttention, gathering
 from anabranch.kernels.plain import PlainAttention
@@ -37,7 +38,7 @@ def passes(kernel: str, trial: Callable[[], Pairs], precision: torch.dtype) -> b
         if all((found - expected).norm() <= tolerance * expected.norm() for found, expected in pairs):
             return True
         reason = "its results differ from the plain routine's"
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, AnabranchError):
         raise
     except Exception as error:  # Compilers and drivers raise all kinds.
         first_line = str(error).strip().partition("\n")[0]
