@@ -89,7 +89,7 @@ class Machine(NamedTuple):
         from anabranch.model.loading import load_model
 
         model = load_model(name, device=self.device, precision=self.precision)
-        announce(model.network, model.device, chosen_for_user=self.precision == "auto")
+        announce(model.network, model.device, chosen_for_user=self.precision == "auto", always=False)
         return model
 
     def load_unless_served(self, name: str, engine: EngineSettings) -> "Model | str":

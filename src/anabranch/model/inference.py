@@ -74,13 +74,17 @@ def can_pack(network: Network) -> bool:
     return network.device.type == "cpu" and network.precision in native.PRECISIONS
 
 
-def announce(network: Network, device: torch.device, *, chosen_for_user: bool) -> None:
-    """Say where and how the model computes, and tell a user who left the precision to us if bf16 would be faster."""
+def announce(network: Network, device: torch.device, *, chosen_for_user: bool, always: bool = True) -> None:
+    """Say where and how the model computes, and tell a user who left the precision to us if bf16 would be faster.
+
+    Without `always`, it is silent where the CPU computes in fp32 and there is nothing to add.
+    """
+    is_usual = device.type == "cpu" and network.precision == torch.float32
     message = f"Computing on {describe_device(device)} in {precision_name(network.precision)}."
-    could_gain = chosen_for_user and device.type == "cpu" and training_layers.suits(network.transformer)
-    if could_gain and network.precision == torch.float32 and ops.multiplies_bf16():
-        message += " This processor is faster with the precision bf16, which changes results a little."
-    log.info(message)
+    if is_usual and chosen_for_user and training_layers.suits(network.transformer) and ops.multiplies_bf16():
+        log.info(f"{message} This processor is faster with the precision bf16, which changes results a little.")
+    elif always or not is_usual:
+        log.info(message)
 
 
 def copied_bytes(network: Network) -> int:
