@@ -20,6 +20,10 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard, distr
 Plan = Mapping[str, Literal["colwise", "rowwise"]]
 """How each linear layer is split, by its name within a decoder layer: by its outputs, or by its inputs."""
 
+# PyTorch 2.11 has these under older names, of which 2.13 warns.
+_all_gather_single = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
+_reduce_scatter_single = getattr(distributed, "reduce_scatter_single", distributed.reduce_scatter_tensor)
+
 
 class TensorParallel:
     """`carried` is the type in which activations go into attention and the MLP."""
@@ -150,12 +154,12 @@ class TensorParallel:
 
     def _all_gather(self, own: Tensor, into: Tensor | None = None) -> Tensor:
         whole = own.new_empty(1, self.size * own.shape[1], own.shape[2]) if into is None else into
-        distributed.all_gather_into_tensor(whole[0], own[0].contiguous(), self._group)
+        _all_gather_single(whole[0], own[0].contiguous(), self._group)
         return whole
 
     def _reduce_scatter(self, part: Tensor) -> Tensor:
         own = part.new_empty(1, part.shape[1] // self.size, part.shape[2])
-        distributed.reduce_scatter_tensor(own[0], part[0].contiguous(), group=self._group)
+        _reduce_scatter_single(own[0], part[0].contiguous(), group=self._group)
         return own
 
 
