@@ -82,6 +82,10 @@ class ResponseBuilder:
         # The room for a block shrinks unevenly, since its shares are rounded. So look twice as far.
         return not self.budget.may_fork(self.blocks) or not self.budget.too_low_to_fork(self.spent.plus(2 * tokens))
 
+    def is_plain(self, branch: Branch, token: int) -> bool:
+        """Whether the token ends and forces nothing, so that `push` would only write it."""
+        return token not in self.grammar.needs and len(branch.ids) + 2 < branch.limit
+
     def push(self, branch: Branch, token: int, logprob: float | None) -> None:
         """Write a token, and then whatever the runtime forces after it. A forced token has no `logprob`."""
         branch.write(token, logprob)

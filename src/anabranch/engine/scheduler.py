@@ -79,7 +79,7 @@ class Scheduler:
     def append_token(self, sequence: Sequence, branch: Branch, token: int, logprob: float) -> None:
         """Give a branch its sampled token, and free the slots that no later token will see."""
         response = sequence.response
-        if token not in self._grammar.needs and len(branch.ids) + 2 < branch.limit:  # It ends and forces nothing.
+        if response.is_plain(branch, token):
             branch.write(token, logprob)
             return
         self._steady = None

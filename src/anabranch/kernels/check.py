@@ -50,13 +50,12 @@ def passes(kernel: str, trial: Callable[[], Pairs], precision: torch.dtype) -> b
 def outputs_agree(found: Tensor, expected: Tensor, precision: torch.dtype) -> bool:
     """Whether two ways to run a whole model gave the same states, [..., width].
 
-    A real model magnifies rounding at a few tokens, and in half precision may flip their states entirely. So the
-    typical token is judged.
+    In half precision, rounding can flip one token's state entirely in a real model, so the typical token is judged.
     """
-    errors, sizes = (found.float() - expected.float()).norm(dim=-1), expected.float().norm(dim=-1)
+    found, expected = found.float(), expected.float()
     if precision == torch.float32:
-        return bool((errors - 1e-4 * sizes).median() <= 0 and (errors <= 1e-2 * sizes).all())
-    return bool((errors - 0.1 * sizes).median() <= 0)
+        return bool((found - expected).norm() <= 1e-4 * expected.norm())
+    return bool(((found - expected).norm(dim=-1) - 0.1 * expected.norm(dim=-1)).median() <= 0)
 
 
 def _trial_graph(copies: int = 1) -> tuple[list[SegmentSlice], Keys]:

@@ -23,6 +23,9 @@ IMPLEMENTATION = "anabranch"
 Keys = Mapping[Segment, "array[int]"]
 """Where each segment's keys are: rows of the batch in training, and slots of the KV pool in decoding."""
 
+FEATURES = ("window", "softcap", "sinks")
+"""The fields of a `Variant` that a layer may lack."""
+
 _POSITIONS = ("position_ids", "cache_position")  # Layers pass these on, having used them already.
 
 
@@ -39,7 +42,7 @@ class Variant(NamedTuple):
 
     @property
     def features(self) -> tuple[str, ...]:
-        return tuple(name for name in ("window", "softcap", "sinks") if getattr(self, name) is not None)
+        return tuple(name for name in FEATURES if getattr(self, name) is not None)
 
 
 class Heads(NamedTuple):

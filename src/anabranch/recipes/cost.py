@@ -7,7 +7,7 @@ from anabranch.recipes.stages import Size
 from anabranch.training.settings import GrpoStage, Stage
 
 # The arithmetic that one device is assumed to do in a second, in sampling and in training. The CPU's figures are for
-# two cores, as measured. The GPU's are guesses for an H100.
+# two cores, and below what the benchmark reaches. The GPU's are guesses for an H100.
 _CPU_FLOPS = 0.7e11, 1e11
 _GPU_FLOPS = 3e13, 3e14
 _FP32 = 4
@@ -36,11 +36,10 @@ class Costs:
 
     def stage(self, stage: Stage, size: Size) -> dict[str, Any]:
         """While a checkpoint is written, the latest ones and the best are still there."""
-        is_grpo = isinstance(stage, GrpoStage)
         copies = 3 + (isinstance(stage, GrpoStage) and stage.has_reference)
         checkpoints = min(stage.keep_checkpoints + 2, -(-(size.steps or 2**31) // stage.save_every))
         disk = _FP32 * self._model.trained * (copies * checkpoints + 1)
-        if not is_grpo:
+        if not isinstance(stage, GrpoStage):
             disk += _OFFLINE_FILES * _STORED_TOKEN_BYTES * size.all_sampled
         return self._row(size.all_sampled, size.all_trained, disk, stage.checkpoint_activations)
 

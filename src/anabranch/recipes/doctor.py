@@ -26,7 +26,7 @@ from anabranch.kernels.attention import TiledAttention
 from anabranch.kernels.cpu import attention as cpu_attention
 from anabranch.kernels.cpu import ops, paged_attention
 from anabranch.kernels.cuda import flex
-from anabranch.kernels.interface import Heads
+from anabranch.kernels.interface import FEATURES, Heads
 from anabranch.model.inference import choose_kernel
 from anabranch.model.model import Model
 from anabranch.recipes.estimate import Estimator
@@ -52,7 +52,6 @@ _CPU_LAYERS = 2
 _SPARE_ROWS = 16  # The tags take some.
 _SAMPLES = 8
 _PROMPT_TOKENS = 64
-_ALL_FEATURES = ("window", "softcap", "sinks")
 
 
 def examine(device: str, precision: str, tensor: int = 1) -> dict[str, Any]:
@@ -136,7 +135,7 @@ def _checks(heads: Heads) -> Iterator[tuple[str, Callable[[], bool]]]:
         kernels |= {"FlexAttention": flex.available, "Triton decoding attention": cuda_graphs.available}
     for name, available in kernels.items():
         yield name, partial(available, heads)
-        yield f"{name} with windows, caps and sinks", partial(available, heads._replace(features=_ALL_FEATURES))
+        yield f"{name} with windows, caps and sinks", partial(available, heads._replace(features=FEATURES))
 
 
 def _tiles_pass(heads: Heads) -> bool:

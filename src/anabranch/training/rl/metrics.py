@@ -96,12 +96,11 @@ class TokenSums:
 
         scored = total("scored")
         has_gap = first and (corrected or self._stage.scoring == "exact")
+        gap_name = "logprob_drift" if self._stage.lag else "logprob_gap"
         metrics = {
             "clip_share": total("clipped") / max(total_tokens, 1) if self._stage.built_in_objective else None,
             "kl": total("kl") / scored if scored and self._stage.has_reference else None,
-            "logprob_drift" if self._stage.lag else "logprob_gap": total("gap") / scored
-            if scored and has_gap
-            else None,
+            gap_name: total("gap") / scored if scored and has_gap else None,
         }
         if corrected:
             metrics["capped_share"] = total("capped") / max(total_tokens, 1)

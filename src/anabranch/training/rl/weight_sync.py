@@ -127,14 +127,13 @@ class Samplers:
         def checked() -> EngineChoices:
             choices = choose()
             if choices["pool_tokens"] < model.sampling.max_tokens and not self._settings.pool_tokens:
-                raise MemoryError
+                raise AnabranchError(
+                    "Out of memory while making room for one response. Lower max_tokens, or set sharding.samplers. "
+                    "`run --dry-run` estimates the need."
+                )
             return choices
 
-        def remembered() -> EngineChoices:
-            with memory.advising("making room for one response", "Lower max_tokens, or set sharding.samplers."):
-                return self._remember(checked)
-
-        choices = model.mesh.world.on_first(remembered)
+        choices = model.mesh.world.on_first(lambda: self._remember(checked))
         return self._settings.replace(**choices | self._settings.model_dump(exclude_defaults=True))
 
     def _update_ranks(self, model: Model, link: Link) -> SamplingRanks:
