@@ -23,6 +23,7 @@ from anabranch.storage import files
 
 FULL = bool(os.environ.get("ANABRANCH_TEST_FULL"))
 """Also run the checks that start many processes."""
+full = pytest.mark.skipif(not FULL, reason="ANABRANCH_TEST_FULL is not set")
 PATIENCE = 900
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 BLOCK = "<Parallel><Path>1</Path><Path>2</Path></Parallel>\n<Summary>3</Summary>"
@@ -74,6 +75,10 @@ def write_study(folder, random=None):
 def everywhere(**settings):
     """Changes to every stage of the study."""
     return {f"stage.{stage}.{key}": value for stage in ("cold", "rl", "off") for key, value in settings.items()}
+
+
+STILL = everywhere(lr=0.0, steps=1) | {"eval.data": []}
+"""At a rate of zero every step starts from the same weights, so each of its gradients can be compared."""
 
 
 def without_reports():

@@ -10,8 +10,7 @@ import tiny
 from anabranch import load_model
 from anabranch.model.model import Model
 
-STILL = forked.everywhere(lr=0.0, steps=1) | {"eval.data": []}
-JOBS = {"whole": STILL, "lora": STILL | {"model.lora.rank": 3}}
+JOBS = {"whole": forked.STILL, "lora": forked.STILL | {"model.lora.rank": 3}}
 
 
 def study(family, folder):

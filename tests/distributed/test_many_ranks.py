@@ -19,14 +19,10 @@ from anabranch.grading.rewards import Reward
 from anabranch.model.loading import load_for_training
 from anabranch.storage import files
 
-full = pytest.mark.skipif(not forked.FULL, reason="ANABRANCH_TEST_FULL is not set")
-
-# At a rate of zero every step starts from the same weights, so each of its gradients can be compared.
-STILL = forked.everywhere(lr=0.0, steps=1) | {"eval.data": []}
 VARIANTS = {
-    "still": STILL,
-    "idle": STILL | forked.everywhere(batch=1) | {"stage.rl.mini_batches": 1, "stage.rl.limit": 4},
-    "lora": STILL | {"model.lora.rank": 3},
+    "still": forked.STILL,
+    "idle": forked.STILL | forked.everywhere(batch=1) | {"stage.rl.mini_batches": 1, "stage.rl.limit": 4},
+    "lora": forked.STILL | {"model.lora.rank": 3},
     "moving": {"stage.rl.dynamic_sampling": 1, "stage.rl.entropy_bonus": 0.01},
 }
 
@@ -120,22 +116,22 @@ def test_after_a_failure_on_one_rank_both_save_and_the_checkpoint_resumes_on_one
     forked.assert_close_runs(two("cut"), one("moving"))
 
 
-@full
+@forked.full
 def test_shards_within_nodes_and_replicas_across_them_give_the_same_gradients(recipe, one, tmp_path):
-    jobs = {tmp_path / "run": STILL | {"sharding.across": "node"}}
+    jobs = {tmp_path / "run": forked.STILL | {"sharding.across": "node"}}
     forked.call(forked.run_all, recipe, jobs, ranks=4, per_node=2)
     assert forked.gradient_error(tmp_path / "run", one("still")) < 1e-5
     forked.assert_close_runs(tmp_path / "run", one("still"))
 
 
 def test_one_device_can_offload(recipe, one, tmp_path):
-    forked.call(forked.run_all, recipe, {tmp_path / "run": STILL | {"sharding.offload": True}})
+    forked.call(forked.run_all, recipe, {tmp_path / "run": forked.STILL | {"sharding.offload": True}})
     assert forked.gradient_error(tmp_path / "run", one("still")) < 1e-5
 
 
-@full
+@forked.full
 def test_two_torchrun_nodes_give_the_gradients_of_one_rank(recipe, one, tmp_path):
-    (tmp_path / "jobs.json").write_text(json.dumps([recipe, {str(tmp_path / "run"): STILL}]))
+    (tmp_path / "jobs.json").write_text(json.dumps([recipe, {str(tmp_path / "run"): forked.STILL}]))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
     torchrun += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={forked.free_port()}"]
     with ExitStack() as stack:

@@ -13,8 +13,6 @@ from anabranch.storage import files
 from anabranch.training.learner import Learner
 from anabranch.training.rl import sampling_ranks
 
-full = pytest.mark.skipif(not forked.FULL, reason="ANABRANCH_TEST_FULL is not set")
-
 APART = {"sharding.samplers": 1}
 LAG = {"stage.rl.lag": 1, "stage.rl.steps": 5, "stage.rl.lr": 1e-2, "stage.rl.dynamic_sampling": 1, "eval.data": []}
 JOBS = {"plain": {}, "lag": LAG, "lora": {"model.lora.rank": 3, "eval.data": []}}
@@ -40,7 +38,7 @@ def test_a_run_with_a_sampling_rank_equals_one_ranks_bit_for_bit(recipe, folder,
     assert scores[0] == scores[1]
 
 
-@full
+@forked.full
 @pytest.mark.parametrize("layout", [{"sharding.samplers": 2}, {"sharding.samplers": 1, "sharding.tensor": 2}])
 def test_several_ranks_of_either_kind_come_close_to_that(layout, recipe, folder, tmp_path):
     jobs = {tmp_path / name: JOBS[name] | layout for name in ("plain", "lora")}

@@ -14,11 +14,12 @@ from anabranch.model import head
 from anabranch.model.loading import load_for_training
 from anabranch.training import passes
 
-full = pytest.mark.skipif(not forked.FULL, reason="ANABRANCH_TEST_FULL is not set")
-
 SPLIT = {"sharding.tensor": 2}
-STILL = forked.everywhere(lr=0.0, steps=1) | {"eval.data": []}
-JOBS = {"still": STILL, "lora": STILL | {"model.lora.rank": 3}, "moving": {"stage.rl.advantage": "path-credit"}}
+JOBS = {
+    "still": forked.STILL,
+    "lora": forked.STILL | {"model.lora.rank": 3},
+    "moving": {"stage.rl.advantage": "path-credit"},
+}
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +34,7 @@ def recipe(folder):
     return recipe
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=full)])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=forked.full)])
 def test_split_layers_give_the_gradients_of_one_rank_in_every_kind_of_stage(ranks, recipe, folder, tmp_path):
     jobs = {tmp_path / name: changes | SPLIT for name, changes in JOBS.items()}
     forked.call(forked.run_all, recipe, jobs, ranks=ranks)

@@ -167,6 +167,7 @@ def test_a_bf16_pool_changes_only_the_rounding_of_keys_and_values(shape, instruc
         ("llama", {"attention_bias": True, "mlp_bias": True}, True),
         ("qwen2", {}, True),
         ("qwen3", {}, True),
+        ("mistral", {}, True),
         ("mistral", {"sliding_window": 9}, True),
         ("qwen3", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}, True),
         ("llama", {"hidden_act": "gelu"}, False),

@@ -24,7 +24,9 @@ DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no CUDA device")
 
 
-@pytest.mark.parametrize(("seed", "window"), [(0, None), (1, None), (2, None), (3, 1), (4, 100), (0, 256), (1, 300)])
+@pytest.mark.parametrize(
+    ("seed", "window"), [*((seed, None) for seed in range(5)), (3, 1), (4, 100), (0, 256), (1, 300)]
+)
 def test_the_block_mask_is_the_graphs_rule_and_lists_exactly_the_blocks_in_use(seed, window):
     slices, keys = tiny.random_batch(seed, DEVICE)
     mask, visible = flex.block_mask(slices, keys, DEVICE, window), PlainAttention(slices, keys, DEVICE).visible(window)

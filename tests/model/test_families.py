@@ -37,6 +37,7 @@ def loaded(family, folder, **changes):
     [
         *((family, {}) for family in f"{DENSE} {EXPERTS} {HYBRID}".split()),
         ("phi3", PHI_4_MINI),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
         *((family, {"hidden_size": 256}) for family in ("olmo3", "gemma2", "gpt_oss", "qwen3_5_text")),
     ],
 )
