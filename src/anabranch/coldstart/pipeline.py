@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from anabranch.clients.chat import Chat, ChatReply, LocalChat
 from anabranch.coldstart.checks import CheckReport, screen
 from anabranch.coldstart.replies import collect
-from anabranch.coldstart.stitch import StitchReport, stitch
+from anabranch.coldstart.stitch import StitchReport, check_stitching, stitch
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import EndpointSettings, EngineSettings, Prompt, Sampling, read_template, suggest
@@ -66,7 +66,9 @@ def coldstart(
     if samples < 1:
         raise AnabranchError(f"samples must be at least 1, not {samples}.")
     if stitching:
-        _check_stitching(sampling, samples)
+        check_stitching(sampling, samples)
+        if sampling.given().get("fork", "never") != "never":
+            raise AnabranchError(f"Stitching samples ordinary solutions, so fork cannot be '{sampling.fork}'.")
         sampling = sampling.replace(fork="never")
     given = {"template": read_template(prompt, Path())} if isinstance(prompt, str) else (prompt or Prompt()).given()
     prompt = Prompt.parse({"template": "baseline" if stitching else "planned" if sampling.plan else "parallel"} | given)
@@ -87,7 +89,7 @@ def coldstart(
         else:
             candidates = [(problem, reply) for problem, own in replies for reply in own]
             kept, report = screen(candidates, rules, need_block=True, check_answer=check_answer, plan=sampling.plan)
-    _write(out, kept, rules)
+    write_demonstrations(out, kept, rules)
     return ColdStart(kept, report, failed)
 
 
@@ -107,7 +109,7 @@ def check(
     with rules:
         kept, report = screen(candidates, rules, need_block=False, check_answer=check_answer)
     if out is not None:
-        _write(Path(out), kept, rules)
+        write_demonstrations(Path(out), kept, rules)
     return report
 
 
@@ -136,20 +138,7 @@ def _remote(
     return EndpointChat(url, model, prompt, sampling, requests)
 
 
-def _check_stitching(sampling: Sampling, samples: int) -> None:
-    if sampling.plan:
-        raise AnabranchError("Stitched paths all solve the whole problem, so they have no plan. Use the prompt method.")
-    if sampling.paths < 2:
-        raise AnabranchError("Stitching needs at least 2 paths.")
-    if samples < sampling.paths:
-        raise AnabranchError(f"Stitching {sampling.paths} paths needs at least as many samples, not {samples}.")
-    if sampling.temperature == 0 or sampling.top_k == 1:
-        raise AnabranchError("Stitching needs solutions that differ, and temperature 0 or top_k 1 gives only one.")
-    if sampling.given().get("fork", "never") != "never":
-        raise AnabranchError(f"Stitching samples ordinary solutions, so fork cannot be '{sampling.fork}'.")
-
-
-def _write(out: Path, demonstrations: Sequence[Problem], grader: TraceGrader) -> None:
+def write_demonstrations(out: Path, demonstrations: Sequence[Problem], grader: TraceGrader) -> None:
     def row(each: Problem) -> dict[str, Any]:
         for_grader = {"extra": dict(each.extra)} if each.extra and not grader.needs_gold else {}
         own = {"id": each.id, "problem": each.text, "answer": each.answer, "response": each.response}

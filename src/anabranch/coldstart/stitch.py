@@ -13,6 +13,8 @@ from anabranch.coldstart.summaries import summarise
 from anabranch.core import markup
 from anabranch.core.grammar import FormatError
 from anabranch.core.problem import Problem
+from anabranch.core.settings import Sampling
+from anabranch.errors import AnabranchError
 from anabranch.grading.verdicts import TraceGrader
 
 
@@ -31,6 +33,17 @@ class StitchReport:
     """The demonstrations with a wrong path."""
     skipped: dict[str, int]
     """The problems that got none."""
+
+
+def check_stitching(sampling: Sampling, samples: int) -> None:
+    if sampling.plan:
+        raise AnabranchError("Stitched paths all solve the whole problem, so they have no plan. Use the prompt method.")
+    if sampling.paths < 2:
+        raise AnabranchError("Stitching needs at least 2 paths.")
+    if samples < sampling.paths:
+        raise AnabranchError(f"Stitching {sampling.paths} paths needs at least as many samples, not {samples}.")
+    if sampling.temperature == 0 or sampling.top_k == 1:
+        raise AnabranchError("Stitching needs solutions that differ, and temperature 0 or top_k 1 gives only one.")
 
 
 def stitch(replies: Replies, grader: TraceGrader, *, paths: int, seed: int) -> tuple[list[Problem], StitchReport]:

@@ -1,12 +1,17 @@
-"""The four steps by which an offline stage turns problems into rewarded responses."""
+"""How a stage that is given problems gets responses to train on: by offline RL's four steps, or by stitching."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
 from anabranch import offline
+from anabranch.clients.chat import ChatReply
+from anabranch.coldstart.pipeline import write_demonstrations
+from anabranch.coldstart.stitch import stitch
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
+from anabranch.core.settings import Sampling
 from anabranch.data import Data, load_problems, stream_demonstrations
 from anabranch.data.reader import fingerprint
 from anabranch.errors import AnabranchError
@@ -15,10 +20,11 @@ from anabranch.model.model import Model
 from anabranch.offline.sampling import sample_into
 from anabranch.offline.selection import select_with
 from anabranch.offline.verification import verify_with
+from anabranch.storage import files
 from anabranch.storage.identity import digest
 from anabranch.storage.run_folder import RunFolder
 from anabranch.training.rl.weight_sync import Samplers
-from anabranch.training.settings import OfflineStage
+from anabranch.training.settings import OfflineStage, SftStage
 
 
 def collect(
@@ -30,7 +36,10 @@ def collect(
     folder: RunFolder,
 ) -> Iterable[Problem]:
     """Sample, verify and filter, or take up the files of an earlier call. Return the responses to train on."""
-    work = _work_folder(stage, problems, model, samplers.remote is not None, grader, folder)
+    how: list[object] = [stage.name, stage.pilot, stage.min_mean_tokens, stage.samples]
+    how += ["remote"] if samplers.remote else []
+    how += [grader.digest] if stage.pilot and not grader.is_maths else []
+    work = _work_folder(how, problems, model, folder)
     _sample(stage, problems, model, samplers, grader, work)
     samples, verified, kept = (work / f"{name}.jsonl" for name in ("samples", "verified", "kept"))
     tally = model.mesh.world.on_first(
@@ -43,15 +52,40 @@ def collect(
     return stream_demonstrations(kept)
 
 
-def _work_folder(
-    stage: OfflineStage, problems: list[Problem], model: Model, remote: bool, grader: TraceGrader, folder: RunFolder
-) -> Path:
+def stitched(
+    stage: SftStage, problems: list[Problem], model: Model, samplers: Samplers, grader: TraceGrader, folder: RunFolder
+) -> Iterable[Problem]:
+    """Sample ordinary solutions, or take up those of an earlier call. Return the demonstrations that they make."""
+    work = _work_folder([stage.name, stage.stitch, bool(samplers.remote)], problems, model, folder)
+    samples, demonstrations = work / "samples.jsonl", work / "demonstrations.jsonl"
+    with samplers.on(model) as (sampled, sampler):
+        settings = model.prompt, one_path(model.sampling), stage.stitch
+        sample_into(samples, sampled, sampler, problems, *settings, stage=stage.name, mesh=model.mesh)
+
+    def write() -> None:
+        replies = defaultdict(list)
+        for row in files.read_lines(samples):
+            replies[row["problem"]].append(ChatReply(row["text"], row["finish"]))
+        paired = [(problem, replies[problem.text]) for problem in problems]
+        kept, report = stitch(paired, grader, paths=model.sampling.paths, seed=model.sampling.seed)
+        if not kept:
+            reasons = "; ".join(f"{count} with {reason}" for reason, count in report.skipped.items())
+            raise AnabranchError(f"Stage {stage.name} could stitch no problem: {reasons}. Its samples are in {work}.")
+        write_demonstrations(demonstrations, kept, grader)
+
+    model.mesh.world.on_first(write)
+    return stream_demonstrations(demonstrations)
+
+
+def one_path(sampling: Sampling) -> Sampling:
+    """For a solution that is to become a path, and so has only its share of a response's tokens."""
+    return sampling.replace(fork="never", max_tokens=max(sampling.max_tokens // sampling.paths, 1), min_tokens=0)
+
+
+def _work_folder(how: list[object], problems: list[Problem], model: Model, folder: RunFolder) -> Path:
     """It is named after all that decides the samples, and nothing that decides only training."""
     asked = [(problem.id, problem.text, problem.answer, problem.messages) for problem in problems]
-    settings: list[object] = [model.prompt.identity(), model.sampling.identity(), asked]
-    settings += [stage.name, stage.pilot, stage.min_mean_tokens, stage.samples]
-    settings += ["remote"] if remote else []
-    settings += [grader.digest] if stage.pilot and not grader.is_maths else []
+    settings: list[object] = [model.prompt.identity(), model.sampling.identity(), asked, *how]
     name = digest(model.identity(), settings)
     legacy = folder.path / "offline" / fingerprint(repr((model.fingerprint(), *settings))).hex()[:12]
     return model.mesh.world.on_first(lambda: legacy if legacy.exists() else folder.offline(name))

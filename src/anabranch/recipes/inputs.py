@@ -15,7 +15,7 @@ from anabranch.model.identity import stored_identity
 from anabranch.recipes.recipe import FUNCTION_KEYS, Recipe
 from anabranch.storage.identity import digest, digest_problems
 from anabranch.storage.run_folder import BASE
-from anabranch.training.settings import FUNCTION_PARAMETERS, GrpoStage, OfflineStage, Stage
+from anabranch.training.settings import FUNCTION_PARAMETERS, GrpoStage, OfflineStage, SftStage, Stage
 
 Digests = dict[str, str]
 """A digest of the content behind each of some settings."""
@@ -151,7 +151,7 @@ def _digest_functions(settings: dict[str, Any]) -> Digests:
 
 def _has_responses(stage: Stage) -> bool:
     """Reading a first row also shows a missing file now, and not after another stage's hours of tokenising."""
-    if isinstance(stage, GrpoStage):
+    if isinstance(stage, GrpoStage) or (isinstance(stage, SftStage) and stage.stitch):
         return False
     columns = {str(name).lower() for name in next(read_problems(stage.data)).extra}
     return not isinstance(stage, OfflineStage) or bool(columns & {"reward", "verdict", "prompt_ids"})

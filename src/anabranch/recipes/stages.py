@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from anabranch.coldstart.stitch import check_stitching
 from anabranch.core.budget import Budget
 from anabranch.core.grammar import tags_for
 from anabranch.core.problem import Problem
@@ -14,7 +15,7 @@ from anabranch.engine.request import check_context, check_sampling, fitting
 from anabranch.errors import AnabranchError
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.model import Model
-from anabranch.recipes.collect import collect
+from anabranch.recipes.collect import collect, one_path, stitched
 from anabranch.recipes.inputs import Inputs
 from anabranch.recipes.recipe import Recipe
 from anabranch.storage.run_folder import RunFolder
@@ -115,6 +116,7 @@ def _prepare(
         )
         return Prepared(size, lambda model, samplers, grader, _: Grpo(model, stage, prompts, samplers, grader))
 
+    problems = inputs.problems.get(stage.name, [])
     pack_tokens = stage.pack_tokens if isinstance(stage, SftStage) else None
     max_length = min(filter(None, [context, stage.max_length, pack_tokens]))
     corpus = Corpus(stage.name, tokenizer, prompt, sampling, max_length, scratch_folder)
@@ -126,6 +128,23 @@ def _prepare(
         trained = steps * stage.batch * sum(entry.tokens for entry in dataset.entries) // len(packs)
         return Size(len(dataset.entries), steps, longest, tokens, units=len(packs), all_trained=trained)
 
+    def size_before_sampling(asked: Sampling, samples: int, rows: int) -> Size:
+        """For a stage that takes this many samples of each problem, and makes at most `rows` rows of them."""
+        longest = longest_sampled(recipe, problems, tokenizer, context, prompt, asked)
+        kept = min(longest - asked.max_tokens + sampling.max_tokens, max_length)
+        tokens, sampled = stage.batch * (pack_tokens or kept), len(problems) * samples * asked.max_tokens
+        trained = stage.total_steps(len(problems) * rows) * tokens
+        return Size(len(problems), stage.steps, kept, tokens, longest, None, sampled, trained)
+
+    if isinstance(stage, SftStage) and stage.stitch:
+        check_stitching(sampling, stage.stitch)
+        if sampling.fork == "never":
+            raise AnabranchError(f"Stage {stage.name} stitches blocks, so its fork cannot be 'never'.")
+        make = partial(stitched, stage, problems)
+        return Prepared(
+            size_before_sampling(one_path(sampling), stage.stitch, 1),
+            lambda model, *tools: Sft(model, stage, corpus.demonstrations(make(model, *tools)), pack_tokens),
+        )
     if isinstance(stage, SftStage):
         demonstrations = corpus.demonstrations(inputs.rows(stage))
         return Prepared(size_of(demonstrations), lambda model, *_: Sft(model, stage, demonstrations, pack_tokens))
@@ -135,13 +154,8 @@ def _prepare(
     if stage.name not in inputs.problems:
         responses = read(inputs.rows(stage))
         return Prepared(size_of(responses), lambda model, *_: train(model, stage, responses))
-    problems = inputs.problems[stage.name]
-    longest = longest_sampled(recipe, problems, tokenizer, context, prompt, sampling)
-    kept = min(longest, max_length)
-    sampled = len(problems) * (stage.pilot + stage.samples) * sampling.max_tokens
-    trained = stage.total_steps(len(problems) * stage.samples) * stage.batch * kept
     return Prepared(
-        Size(len(problems), stage.steps, kept, stage.batch * kept, longest, None, sampled, trained),
+        size_before_sampling(sampling, stage.pilot + stage.samples, stage.samples),
         lambda model, *tools: train(model, stage, read(collect(stage, problems, model, *tools))),
     )
 

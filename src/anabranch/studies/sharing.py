@@ -89,7 +89,7 @@ def _causes(trial: Trial) -> tuple[list[Any], list[Any]]:
         scoring.append((recipe.evaluation.model_dump(), overrides, asked, recipe.scored_as(stage)[0].grader))
         if stage:
             own = _essence(stage, "prompt", "sampling"), reading(recipe.training_data(stage)), asked
-            grader = None if isinstance(stage, SftStage) else recipe.grader_of(stage)
+            grader = None if isinstance(stage, SftStage) and not stage.stitch else recipe.grader_of(stage)
             training.append((own, grader, (scoring[-1], recipe.scored_as(stage)) if stage.keep == "best" else None))
     return training, scoring
 

@@ -108,6 +108,8 @@ class SftStage(Stage):
     """Drop demonstrations with more tokens than this, prompt included; by default the model's context."""
     pack_tokens: int | None = Field(default=None, ge=2)
     """Fill packs of this many tokens with whole demonstrations, which never see each other. `batch` counts packs."""
+    stitch: int = Field(default=0, ge=0)
+    """Make the demonstrations from problems, by stitching blocks out of this many of the model's own solutions."""
 
 
 class GrpoStage(Stage):
