@@ -5,7 +5,7 @@ prompts have 280 tokens and share their first 190, and each has 8 samples of eve
 with `generate` on a bf16 copy, and trains on padded rows under autocast. A step at the 4B shape needs an 80 GB card.
 Where vLLM is installed, it samples the same work in a process of its own.
 
-    python benchmarks/gpu.py [--shape 4B] [--work quick] [--skip-tests]
+    python benchmarks/gpu.py [--shape 4B] [--work quick] [--skip-tests] [--skip-peer]
 """
 
 import argparse
@@ -27,7 +27,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Con
 
 from anabranch import Model, Problem
 from anabranch.core import scoring
-from anabranch.distributed.devices import choose_device, choose_precision
+from anabranch.distributed.devices import choose_device, choose_precision, describe_device
 from anabranch.engine.engine import Engine
 from anabranch.engine.request import Request
 from anabranch.kernels.attention import IMPLEMENTATION
@@ -43,6 +43,7 @@ SHAPES = {
 }
 # Prompts, and the tokens in the longest sample. A paper's is one device's share of a step, on 8 devices and on 64.
 WORK = {"quick": (8, 1024), "parallel-r1": (64, 3000), "pcl-reasoner": (1, 32768), "toy": (1, 16)}
+MEASURES = ("seconds of sampling", "seconds of training", "seconds in all", "GB in training")
 PEER_CACHE_TOKENS = 2**16  # At the 4B shape these take 10 GB, which is about what the trainer's state leaves.
 
 
@@ -107,6 +108,7 @@ class Sides:
         self.learner = Learner(model, self.settings, steps=1)
 
     def our_sample(self):
+        self.engine.computed_tokens = 0
         traces = [trace for _, trace in self.engine.sample(self.requests)]
         self.engine.release()
         return traces
@@ -123,7 +125,7 @@ class Sides:
         halved = {id(each): torch.nn.Parameter(each.to(self.precision)) for each in self.transformer.parameters()}
         twin = copy.deepcopy(self.transformer, halved)
         for module in twin.modules():
-            vars(module).pop("forward", None)  # Only training needs our checkpointing.
+            vars(module).pop("forward", None)  # This undoes our compiling and checkpointing.
         twin.set_attn_implementation("sdpa")
         ids = torch.tensor([request.prompt_ids for request in self.requests], device=twin.device)
         with torch.inference_mode():
@@ -138,12 +140,14 @@ class Sides:
         ids, lengths = torch.tensor(rows, device=device), torch.tensor(self.lengths, device=device)
         real = torch.arange(ids.shape[1], device=device) < ids.shape[1] - longest + lengths[:, None]
         self.transformer.set_attn_implementation("sdpa")
+        self.model.network.compile_layers(False)
         for own, mask in zip(ids.split(self.rows), real.split(self.rows), strict=True):
             with torch.autocast(device.type, self.precision, enabled=self.precision != torch.float32):
                 logits = self.transformer(own, mask, use_cache=False, logits_to_keep=longest + 1).logits[:, :-1]
             losses = F.cross_entropy(logits.flatten(0, 1).float(), own[:, -longest:].flatten(), reduction="none")
             (-(losses * mask[:, -longest:].flatten()).sum() / sum(self.lengths)).backward()
         self.transformer.set_attn_implementation(IMPLEMENTATION)
+        self.model.network.compile_layers(device.type == "cuda")
         self.learner.update(1)
 
 
@@ -153,12 +157,12 @@ def timed(device, sample, train):
             torch.accelerator.synchronize()
         return time.perf_counter()
 
-    if device.type != "cpu":
-        torch.accelerator.reset_peak_memory_stats()
     start, samples, middle = now(), sample(), now()
+    if device.type != "cpu":
+        torch.accelerator.reset_peak_memory_stats()  # Sampling takes what is free, so its peak says nothing.
     train(samples)
     peak = torch.accelerator.max_memory_allocated() / 1e9 if device.type != "cpu" else float("nan")
-    return middle - start, now() - start, peak
+    return middle - start, now() - middle, now() - start, peak
 
 
 def main():
@@ -168,6 +172,7 @@ def main():
     parser.add_argument("--only-vllm", action="store_true")
     parser.add_argument("--peer-micro-batch", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=2, help="after one that compiles, and is not counted")
+    parser.add_argument("--skip-peer", action="store_true")
     parser.add_argument("--skip-tests", action="store_true")
     arguments, device = parser.parse_args(), choose_device("auto")
     if device.type == "cpu" and arguments.shape != "toy":
@@ -178,23 +183,20 @@ def main():
     if device.type == "cuda" and find_spec("vllm"):
         subprocess.run([sys.executable, *sys.argv, "--only-vllm"])
     if not arguments.skip_tests:
-        tests = Path(__file__).parents[1] / "tests" / "kernels" / "test_gpu_kernels.py"
+        tests = (Path(__file__).parents[1] / "tests" / "kernels").glob("test_*gpu*.py")
         environment = os.environ | {"ANABRANCH_TEST_GPU": "1"}
-        if failed := subprocess.run([sys.executable, "-m", "pytest", tests], env=environment).returncode:
+        if failed := subprocess.run([sys.executable, "-m", "pytest", *tests], env=environment).returncode:
             sys.exit(failed)
     sides = Sides(make_model(arguments.shape, device), arguments)
-    rounds = [
-        (timed(device, sides.our_sample, sides.our_train), timed(device, sides.peer_sample, sides.peer_train))
-        for _ in range(1 + arguments.rounds)
-    ][1:]
-    for column, (name, unit) in enumerate((("sampling", "s"), ("step", "s"), ("peak memory", "GB"))):
-        ours, theirs = ([each[side][column] for each in rounds] for side in (0, 1))
-        ratios = [peer / own for own, peer in zip(ours, theirs, strict=True)]
-        print(
-            f"{name}: {median(ours):.1f} {unit} against {median(theirs):.1f} {unit}, "
-            f"a ratio of {median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})"
-        )
-    print(f"logprob_gap {sides.gap:.1e}")
+    turns = {"Anabranch": (sides.our_sample, sides.our_train), "transformers": (sides.peer_sample, sides.peer_train)}
+    if arguments.skip_peer:
+        del turns["transformers"]
+    rounds = [{name: timed(device, *turn) for name, turn in turns.items()} for _ in range(1 + arguments.rounds)]
+    print(f"On {describe_device(device)}: {sum(sides.lengths):,} tokens, of {sides.engine.computed_tokens:,} computed")
+    for name in turns:
+        for measure, values in zip(MEASURES, zip(*(each[name] for each in rounds[1:]), strict=True), strict=True):
+            print(f"{name}, {measure}: {median(values):.1f} ({min(values):.1f}–{max(values):.1f})")
+    print(f"logprob_gap {sides.gap:.1e}, and Anabranch's first round took {rounds[0]['Anabranch'][2]:.0f} s")
 
 
 if __name__ == "__main__":

@@ -83,6 +83,12 @@ def stock(made):
     return plain
 
 
+def moved(made, device, precision):
+    there = Model(stock(made).to(device), made.tokenizer.hf, precision)
+    there.prompt, there.sampling = made.prompt, made.sampling
+    return there
+
+
 def problems(count, seed=0):
     """They begin alike, as if with an instruction."""
     rng = random.Random(seed)

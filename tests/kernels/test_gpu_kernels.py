@@ -9,19 +9,15 @@ import torch
 
 import tiny
 from anabranch import EngineSettings
-from anabranch.core import scoring
 from anabranch.engine import cuda_graphs
 from anabranch.engine.engine import Engine
 from anabranch.kernels import check
-from anabranch.kernels.cuda import flex
+from anabranch.kernels.cuda import compiled_layers, flex
 from anabranch.kernels.interface import Heads
 from anabranch.kernels.plain import PlainAttention
-from anabranch.model.model import Model
-from anabranch.training import packing
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
-needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="there is no CUDA device")
 
 
 @pytest.mark.parametrize(
@@ -83,6 +79,19 @@ def test_a_large_pass_is_shared_between_tiles_and_the_triton_kernel(monkeypatch)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
+def test_a_cap_that_takes_a_second_value_is_compiled_as_a_constant():
+    inputs = []
+
+    def backend(graph, examples):
+        inputs.append(len(examples))
+        return graph
+
+    capped = compiled_layers.compile_function(lambda scores, cap: scores.div(cap).tanh(), backend=backend)
+    for cap in (2.0, 50.0):
+        assert capped(torch.ones(1), cap) == torch.tensor(1 / cap).tanh()
+    assert inputs == [1, 1]
+
+
 def stale(work):
     output = work()
     return lambda: output
@@ -95,7 +104,7 @@ def test_padded_passes_on_fixed_inputs_draw_the_same_and_a_stale_replay_is_caugh
 
     monkeypatch.setattr(triton_decode, "_PROGRAMS", 1)
     monkeypatch.setattr(cuda_graphs, "MOST_ROWS", 8)
-    model = on_device(tiny.model(num_hidden_layers=1, num_key_value_heads=1), torch.float32)
+    model = tiny.moved(tiny.model(num_hidden_layers=1, num_key_value_heads=1), DEVICE, torch.float32)
     asked = tiny.requests(model, 1, 3, fork="never", min_tokens=5, max_tokens=5)
     engine = Engine(model, EngineSettings(kernel="plain", pool_tokens=100))
     runner = engine._start()[1]
@@ -108,45 +117,16 @@ def test_padded_passes_on_fixed_inputs_draw_the_same_and_a_stale_replay_is_caugh
     assert list(runner._replayer._recorded) == ([] if warns else [4])
 
 
-def on_device(model, precision):
-    transformer = tiny.stock(model).to(DEVICE)
-    moved = Model(transformer, model.tokenizer.hf, precision)
-    moved.prompt, moved.sampling = model.prompt, model.sampling
-    return moved
-
-
-@needs_gpu
-@pytest.mark.parametrize("checkpoint", [False, True])
-@pytest.mark.parametrize("join", ["merge", "reencode"])
-@pytest.mark.parametrize(("precision", "limit"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05)])
-@pytest.mark.parametrize(("kind", "changes"), [("qwen3", {}), ("gemma2", {"sliding_window": 64})])
-def test_on_a_gpu_no_kernel_falls_back_and_sampler_and_trainer_agree(
-    kind, changes, precision, limit, join, checkpoint, capsys
-):
-    model = on_device(tiny.model(kind, head_dim=64, **changes), precision)
-    traces = tiny.sample(model, tiny.requests(model, 8, 4, join=join, paths=3, min_tokens=200, max_tokens=320))
-    examples = [scoring.as_sampled(trace) for trace in traces]
-    model.network.checkpoint_activations(checkpoint)
-    gradients = []
-    for how in ({}, {"attention": PlainAttention}):
-        scores = model.network(*packing.pack(examples, DEVICE, **how), model.bans)
-        scores.sum().backward()
-        gradients.append(tiny.gradient(model))
-        assert (scores.cpu() - torch.cat([tiny.sampled_logprobs(trace) for trace in traces])).abs().mean() < limit
-    assert (gradients[0] - gradients[1]).norm() < 2 * limit * gradients[1].norm()
-    assert "more slowly" not in capsys.readouterr().err
-
-
 _COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
-from anabranch.kernels.cuda.triton_decode import _attend
+from anabranch.kernels.cuda.triton_decode import _LAUNCH, _attend
 
 types = ["*bf16"] * 3 + ["*i64"] * 3 + ["*fp32"] * 2 + ["fp32", "i32"] + ["constexpr"] * 8
 for window, softcap in ((0, 0), (128, 50.0)):
     constants = dict(zip(_attend.arg_names[-8:], (8, 4, 128, 16, 128, 64, window, softcap)))
     source = triton.compiler.ASTSource(_attend, dict(zip(_attend.arg_names, types)), constants)
-    print(triton.compile(source, GPUTarget("cuda", 90, 32)).metadata.shared)
+    print(triton.compile(source, GPUTarget("cuda", 90, 32), _LAUNCH).metadata.shared)
 """
 
 

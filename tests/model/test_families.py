@@ -92,6 +92,12 @@ def test_in_bf16_the_typical_token_is_scored_as_it_was_sampled(family, tmp_path)
     assert (scored - torch.cat([*map(tiny.sampled_logprobs, traces)])).abs().median() < 0.03
 
 
+def test_a_transformers_too_old_for_recurrent_layers_is_named_as_the_cause(monkeypatch):
+    monkeypatch.delattr("transformers.Cache.is_recording_past")
+    with pytest.raises(AnabranchError, match="newer transformers"):
+        architecture.check_config(families.config("lfm2"))
+
+
 def test_a_recurrent_model_refuses_merge_with_the_setting_to_use(tmp_path, cli):
     families.save(families.transformer("qwen3_5_text"), tmp_path / "model")
     code, _, error = cli("generate", "1+1", "--model", tmp_path / "model", "--join", "merge", "--max-tokens", 20)

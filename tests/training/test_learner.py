@@ -4,6 +4,7 @@ import torch
 import tiny
 from anabranch import AnabranchError
 from anabranch.core import scoring
+from anabranch.training import passes
 from anabranch.training.learner import Learner, learning_rate
 from anabranch.training.settings import LearnerSettings
 
@@ -45,3 +46,14 @@ def test_the_norm_of_a_very_large_gradient_is_right():
     learner = Learner(tiny.model(), LearnerSettings(lr=0), steps=1)
     gradient = torch.full((2**14, 2**12), 0.1)
     assert learner._norm([gradient]) == pytest.approx(0.1 * 2**13, rel=1e-5)
+
+
+def test_only_the_forward_pass_offloads_what_it_saves(monkeypatch):
+    model, saved = tiny.model(), []
+    examples = [scoring.as_sampled(trace) for trace in tiny.sample(model, tiny.requests(model, 1, 1))]
+    counting = torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each)
+    monkeypatch.setattr(torch.autograd.graph, "save_on_cpu", lambda: counting)
+    for _, logprobs in passes.passes(model, examples, 4096, offload_activations=True):
+        in_forward = len(saved)
+        logprobs.square().sum().backward()
+    assert len(saved) == in_forward > 0

@@ -61,6 +61,11 @@ def precision_name(dtype: torch.dtype) -> str:
     return names.get(dtype, str(dtype))
 
 
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a tensor from the host without waiting for CUDA's queue, so that the host can prepare the next work."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 def user_tunes_malloc() -> bool:
     return "MALLOC_MMAP_THRESHOLD_" in os.environ or "MALLOC_TRIM_THRESHOLD_" in os.environ
 

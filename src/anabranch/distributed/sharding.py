@@ -52,10 +52,10 @@ class Shards:
         """Run code that calls inner modules, which FSDP2 allows only within a forward pass of the root."""
         from torch.distributed import fsdp
 
-        vars(self._root)["work"] = work
+        vars(self._root)["work"] = lambda _: work()  # On a GPU, FSDP2 fails on a call that has no arguments.
         fsdp.register_fsdp_forward_method(self._root, "work")
         with torch.no_grad():
-            vars(self._root).pop("work")()
+            vars(self._root).pop("work")(None)
         self.reshard()
 
     def reshard(self) -> None:

@@ -1,6 +1,7 @@
 """Decoding on a GPU through CUDA graphs: a pass is recorded once for each size, and replayed on refilled inputs."""
 
 import math
+import warnings
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -20,6 +21,7 @@ from anabranch.model.network import Batch, Network, tokens_of
 
 MOST_ROWS = 512
 """A larger pass keeps the GPU busy anyway, and is not recorded."""
+_FEWEST_ROWS = 4  # Fewer would be no faster, and a single row would need layers compiled for it alone.
 _RUNS_PER_ROW = 32
 _CHECKED_PASSES = 3
 _LONG_ROWS = 128
@@ -61,12 +63,16 @@ class CudaRecorder:
     def __init__(self) -> None:
         self._memory = torch.cuda.graph_pool_handle()
         self._side = torch.cuda.Stream()
+        self._is_first = True
 
     def __call__(self, work: Work) -> Work:
         side = self._side
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             work()  # Compiling, and allocating the pool, must not be recorded.
+            if self._is_first:
+                self._is_first = False
+                _run_without_waiting(work)
         torch.cuda.current_stream().wait_stream(side)
         graph = torch.cuda.CUDAGraph()
         try:
@@ -80,6 +86,16 @@ class CudaRecorder:
             return output
 
         return replay
+
+
+def _run_without_waiting(work: Work) -> None:
+    """Raise if the host waits for a result, as it does for experts in fp32. Such work would break a recording."""
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns that this mode is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        work()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 class Replayer:
@@ -103,7 +119,7 @@ class Replayer:
         if rows > MOST_ROWS:
             return None
         power_of_two = 1 << (rows - 1).bit_length()
-        size = min(power_of_two, 32 * math.ceil(rows / 32))
+        size = max(_FEWEST_ROWS, min(power_of_two, 32 * math.ceil(rows / 32)))
         metadata = self._pool.metadata(slices, slots).padded(size - rows, self._pool.slots - 1)
         filling = [*(each + array("q", [0] * (size - rows)) for each in tokens_of(slices)), *metadata]
         if any(len(values) > len(tensor) for values, tensor in zip(filling, self._inputs, strict=True)):

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from anabranch.core.response import Branch
+from anabranch.distributed.devices import send
 from anabranch.engine import confidence
 from anabranch.engine.sampler import filters_of, sample_tokens, top_logprobs
 from anabranch.engine.sequence import Sequence
@@ -22,7 +23,7 @@ class Draws:
         self._bans = bans
         settings = [sequence.request.sampling for sequence, _ in branches]
         self._filters = filters_of(settings)
-        self._temperatures = torch.tensor([each.temperature or 1.0 for each in settings], device=device)
+        self._temperatures = send(torch.tensor([each.temperature or 1.0 for each in settings]), device)
         self._keys = np.array([sequence.random_key(branch) for sequence, branch in branches], dtype=np.uint64)
         self._allowed = np.zeros(len(branches), dtype=np.int64)
         self._unsettled = list(range(len(branches)))
@@ -36,7 +37,7 @@ class Draws:
 
     def __call__(self, logits: Tensor) -> list[tuple[int, float]]:
         """Each branch's token and its log-probability. It overwrites the logits."""
-        logits = self._bans.apply(logits, self._allowed_now().to(logits.device), self._temperatures)
+        logits = self._bans.apply(logits, send(self._allowed_now(), logits.device), self._temperatures)
         self._measure_confidence(logits)
         unpenalised = {}
         for row, sequence, branch in self._special:

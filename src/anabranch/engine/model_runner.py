@@ -38,9 +38,11 @@ class ModelRunner:
         self._attention: PoolAttention = gathering
         self._replayer: cuda_graphs.Replayer | None = None
         with self._on_device:
+            has_triton = kernel == "compiled" and on_gpu and all(map(cuda_graphs.available, network.heads.values()))
+            self.network.compile_layers(has_triton)
             if kernel != "plain" and inference.compiles(network):
                 self._attention = CpuPagedAttention
-            elif kernel == "compiled" and on_gpu and all(map(cuda_graphs.available, network.heads.values())):
+            elif has_triton:
                 self._attention = cuda_graphs.unrecorded
                 if not network.is_recurrent:  # A recording needs its inputs in fixed places, and states have none.
                     self._replayer = cuda_graphs.Replayer(self.network, self._pool, cuda_graphs.CudaRecorder())

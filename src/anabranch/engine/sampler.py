@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from anabranch.core.settings import Decoding
+from anabranch.distributed.devices import send
 
 _FIRST_NUCLEUS = 128
 # SplitMix64's constants, as signed numbers, since PyTorch has no arithmetic on unsigned ones of this size.
@@ -102,7 +103,7 @@ def _exponentials(keys: RandomKeys, count: int, device: torch.device) -> Tensor:
     for part in np.asarray(keys, dtype=np.uint64).view(np.int64).T:
         seeds = _mix(seeds + _GOLDEN ^ part)
     where = torch.device("cpu") if device.type == "mps" else device  # Apple's GPU has no fp64.
-    bits = _mix(torch.from_numpy(seeds).to(where)[:, None] + torch.arange(1, count + 1, device=where) * _GOLDEN)
+    bits = _mix(send(torch.from_numpy(seeds), where)[:, None] + torch.arange(1, count + 1, device=where) * _GOLDEN)
     return _shifted(bits, 12).double().add_(0.5).div_(2**52).log_().neg_().to(device, torch.float32)
 
 

@@ -69,6 +69,7 @@ class Unsupported(Exception):
     """A model asks for something that no kernel computes. The message can follow "cannot run this model:"."""
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _hook(
     module: Any,
     query: Tensor,

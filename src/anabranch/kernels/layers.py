@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+LLAMA_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
+"""The model types whose layers have Llama's form."""
 _GATED_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 

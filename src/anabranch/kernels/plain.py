@@ -25,13 +25,13 @@ class PlainAttention:
         return [[key for key in row if row[key] < window] if window else list(row) for row in self._distances]
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
-        bias = torch.full((len(query), len(key)), -torch.inf, device=query.device)
+        bias = torch.full((len(query), len(key)), -torch.inf)
         for row, visible in enumerate(self.visible(variant.window)):
             bias[row, visible] = 0
         key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
         query, key, value = (states.transpose(0, 1) for states in (query, key, value))
         sinks = None if variant.sinks is None else variant.sinks[:, None]
-        return attend_densely(query, key, value, bias, variant._replace(sinks=sinks)).transpose(0, 1)
+        return attend_densely(query, key, value, bias.to(query.device), variant._replace(sinks=sinks)).transpose(0, 1)
 
 
 def attend_densely(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, variant: Variant) -> Tensor:

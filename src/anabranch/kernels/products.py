@@ -16,7 +16,7 @@ _ACCUMULATING = ContextVar("accumulating", default=False)
 
 
 def is_mixed(device: torch.device, precision: torch.dtype) -> bool:
-    """Whether `product` takes any mix of fp32 and bf16 here, and returns fp32. Otherwise all must be in `precision`."""
+    """Whether `product` takes any mix of fp32 and bf16 here, and returns fp32. Otherwise factors are in `precision`."""
     return device.type == "cpu" and precision in native.PRECISIONS and ops.available()
 
 
@@ -51,6 +51,10 @@ def accumulator(weight: Tensor) -> Tensor | None:
 
 
 def _torch_product(left: Tensor, right: Tensor, out: Tensor | None, add: bool) -> Tensor:
+    if add and out is not None and out.dtype != left.dtype:
+        if left.is_cuda:  # It sums in fp32 anyway, and need not round the result and then read it again.
+            return torch.addmm(out, left, right, out.dtype, out=out)
+        return out.add_(left @ right)
     return out.addmm_(left, right) if add and out is not None else torch.mm(left, right, out=out)
 
 

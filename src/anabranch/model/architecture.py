@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, Cache
 
 from anabranch.errors import AnabranchError
 
@@ -66,6 +66,8 @@ def _obstacles(config: Any) -> Iterator[str]:
         yield f"it has {' and '.join(sorted(others))} layers"
     if kinds == {"linear_attention"} and not hasattr(config, "num_attention_heads"):
         yield "it has no attention at all"
+    if kinds & _RECURRENT and not hasattr(Cache, "is_recording_past"):
+        yield "its recurrent layers need a newer transformers, such as 5.27"
     if tuple(getattr(config, "time_step_limit", None) or _NO_LIMIT) != _NO_LIMIT:
         yield "transformers applies its time_step_limit in training and not in decoding"
 

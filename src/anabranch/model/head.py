@@ -144,7 +144,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
             grad_logits = (grad_logits if slope is None else grad_logits.mul_(slope)).to(buffer.dtype)
             probabilities = None
             product(grad_logits, weight, hidden.dtype, grad_hidden[chunk])
-            if grad_weight is not None and grad_weight.dtype == grad_logits.dtype:
+            if grad_weight is not None and grad_weight.dtype in (grad_logits.dtype, torch.float32):
                 product(grad_logits.T, hidden[chunk], hidden.dtype, grad_weight, add=True)
             elif grad_weight is not None:
                 grad_weight += product(grad_logits.T, hidden[chunk], hidden.dtype)

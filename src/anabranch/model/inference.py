@@ -29,8 +29,8 @@ class _InferenceLinear(nn.Module):
 
     def __init__(self, source: nn.Linear, precision: torch.dtype, packed: bool) -> None:
         super().__init__()
-        self.weight = source.weight.detach().to(precision)
-        self.bias = None if source.bias is None else source.bias.detach().to(precision)
+        self.weight = nn.Parameter(source.weight.detach().to(precision), requires_grad=False)
+        self.bias = None if source.bias is None else nn.Parameter(source.bias.detach().to(precision), False)
         self._packed = None
         if packed and self.weight.numel() >= _SMALLEST_PACKED:
             self._packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, _TYPICAL_ROWS)

@@ -19,12 +19,12 @@ from anabranch.core.graph import SegmentSlice
 from anabranch.distributed.devices import keep_freed_memory, return_freed_memory
 from anabranch.kernels import recurrence
 from anabranch.kernels.attention import Attend, Heads, TiledAttention
-from anabranch.kernels.cpu import arena, decoder, ops, training_layers
+from anabranch.kernels.cpu import arena, ops, training_layers
 from anabranch.kernels.cpu import attention as cpu_attention
-from anabranch.kernels.cuda import flex
+from anabranch.kernels.cuda import compiled_layers, flex
 from anabranch.kernels.interface import Keys
 from anabranch.kernels.kv_pool import as_tensor
-from anabranch.kernels.layers import Override
+from anabranch.kernels.layers import LLAMA_FAMILIES, Override
 from anabranch.kernels.products import is_mixed
 from anabranch.kernels.recurrence import Recurrence, StatePool
 from anabranch.model import architecture, head
@@ -111,6 +111,7 @@ class Network(nn.Module):
         self.shapes = LayerShapes({})
         """`self_check` finds them."""
         self.tensor_parallel: TensorParallel | None = None
+        self._checkpoints = self._compiles = False
         self.logit_scale = architecture.logit_scale(config)
         self._softcap: float | None = getattr(config, "final_logit_softcapping", None)
 
@@ -198,7 +199,7 @@ class Network(nn.Module):
     def narrow_weights(self, *, only_frozen: bool) -> None:
         """On a CPU, keep in bf16 each of the layers' matrices that loses nothing by it. No result changes."""
         # Other families may read a linear layer's weight without calling the layer.
-        known = self.transformer.config.model_type in decoder.FAMILIES and training_layers.suits(self.transformer)
+        known = self.transformer.config.model_type in LLAMA_FAMILIES and training_layers.suits(self.transformer)
         if not (known and self.precision == torch.float32 and is_mixed(self.device, self.precision)):
             return
         for layer in self.layers:
@@ -218,15 +219,31 @@ class Network(nn.Module):
         """Recompute each layer in the backward pass instead of keeping its activations."""
         if self.tensor_parallel:
             self.tensor_parallel.gathers_twice = not enabled
+        self._checkpoints = enabled  # Transformers' own switch needs training mode, which would turn dropout on.
+        self._override_layers()
+
+    def compile_layers(self, enabled: bool) -> None:
+        """Run the layers under `torch.compile`, if they are of a kind that gains by it. This is for a GPU."""
+        self._compiles = enabled and not self.tensor_parallel and compiled_layers.suits(self.transformer)
+        if self._compiles:
+            training_layers.uninstall(self)
+        self._override_layers()
+
+    def _override_layers(self) -> None:
+        forward = compiled_layers.forward if self._compiles else _own_forward
+        if self._checkpoints:
+            forward = partial(_checkpointed, forward)
         for layer in self.layers:
-            # Transformers' own switch works only in training mode, which would also turn dropout on.
             vars(layer).pop("forward", None)
-            if enabled:
-                vars(layer)["forward"] = Override(layer, _checkpointed)
+            if forward is not _own_forward:
+                vars(layer)["forward"] = Override(layer, forward)
 
 
-def _checkpointed(layer: nn.Module, *arguments: Any, **options: Any) -> Any:
-    forward = partial(type(layer).forward, layer)
+def _own_forward(layer: nn.Module, *arguments: Any, **options: Any) -> Any:
+    return type(layer).forward(layer, *arguments, **options)
+
+
+def _checkpointed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*arguments, **options)
     return checkpoint(forward, *arguments, use_reentrant=False, preserve_rng_state=False, **options)

@@ -7,9 +7,9 @@ from anabranch.recipes.stages import Size
 from anabranch.training.settings import GrpoStage, Stage
 
 # The arithmetic that one device is assumed to do in a second, in sampling and in training. The CPU's figures are for
-# two cores, and below what the benchmark reaches. The GPU's are guesses for an H100.
+# two cores, and below what the benchmark reaches. The GPU's are a little below what an H100 reaches at 4B.
 _CPU_FLOPS = 0.7e11, 1e11
-_GPU_FLOPS = 3e13, 3e14
+_GPU_FLOPS = 3e13, 2e14
 _FP32 = 4
 _STORED_TOKEN_BYTES = 32  # Its id, its log-probability and its text, as JSON.
 _OFFLINE_FILES = 3  # The samples, those that are verified and those that are kept.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from anabranch.core.scoring import Example
 from anabranch.core.trace import Trace
 from anabranch.distributed.sharding import copies, local
 from anabranch.errors import AnabranchError
+from anabranch.kernels.cuda import flex
 from anabranch.kernels.products import accumulating
 from anabranch.model.model import Model
 from anabranch.training import passes
@@ -51,6 +52,8 @@ class Learner:
         assert all(each.dtype == torch.float32 for each in trained), "half precision swallows small updates"
         self._reference = {name: each.detach().clone() for name, each in self._parameters.items() if reference}
         network.checkpoint_activations(settings.checkpoint_activations)
+        on_gpu = [each._replace(device=model.device) for each in network.heads.values() if model.device.type == "cuda"]
+        network.compile_layers(bool(on_gpu) and all(map(flex.available, on_gpu)))
         groups = [
             {"params": [each for each in trained if each.ndim > 1], "weight_decay": settings.weight_decay},
             {"params": [each for each in trained if each.ndim <= 1], "weight_decay": 0.0},
@@ -90,8 +93,11 @@ class Learner:
             self._fill_gradients()  # Gradients that are allocated during the pass would fragment the heap.
         scores: dict[int, Tensor] = {}
         losses = []
-        with self._offloading_activations(), accumulating() if in_place else nullcontext():
-            for indices, logprobs in passes.passes(model, examples, self._settings.micro_batch_tokens):
+        # Under offload, the inputs of recomputed layers wait on the host. For long examples they outweigh all else.
+        offload = mesh.sharding.offload and self._settings.checkpoint_activations
+        scored = passes.passes(model, examples, self._settings.micro_batch_tokens, offload_activations=offload)
+        with accumulating() if in_place else nullcontext():
+            for indices, logprobs in scored:
                 with mesh.world.failing_together():
                     part = loss(logprobs, indices) / denominator if indices else 0 * logprobs.sum()
                     losses.append(part.item())
@@ -166,12 +172,6 @@ class Learner:
         for parameter in self._parameters.values():
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-
-    def _offloading_activations(self) -> AbstractContextManager[Any]:
-        """Under offload, the inputs of recomputed layers wait on the host. For long examples they outweigh all else."""
-        if self.model.mesh.sharding.offload and self._settings.checkpoint_activations:
-            return torch.autograd.graph.save_on_cpu()  # Pinned memory would grow with every new size, and never shrink.
-        return nullcontext()
 
     def _norm(self, gradients: list[Tensor]) -> float:
         """Rows are taken first, since on a CPU one norm over a very large tensor comes out several percent low."""

@@ -1,6 +1,7 @@
 """Forward passes over packed examples. All ranks make the same number of passes, however much work each has."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -14,7 +15,9 @@ from anabranch.training import packing
 from anabranch.training.shared_prefix import SharedPrefix, worth_sharing
 
 
-def passes(model: Model, examples: Sequence[Example], max_tokens: int) -> Iterator[tuple[list[int], Tensor]]:
+def passes(
+    model: Model, examples: Sequence[Example], max_tokens: int, *, offload_activations: bool = False
+) -> Iterator[tuple[list[int], Tensor]]:
     """For each micro-batch, the indices of its examples and their log-probabilities [tokens].
 
     A pass needs the shards of every rank, so a rank that has run out of examples makes idle passes, with no indices.
@@ -32,7 +35,11 @@ def passes(model: Model, examples: Sequence[Example], max_tokens: int) -> Iterat
             batch, targets = packing.pack([examples[i] for i in indices] or [_idle_example()], model.device)
             if shared_prefix:
                 batch, targets = shared_prefix.remove_from(batch, targets)
-            yield indices, model.network(batch, targets, model.bans)
+            # The backward pass stays outside: what its kernels save would return from the host with other strides.
+            # Pinned memory is not used, since it would grow with every new size, and never shrink.
+            with torch.autograd.graph.save_on_cpu() if offload_activations else nullcontext():
+                logprobs = model.network(batch, targets, model.bans)
+            yield indices, logprobs
     except interrupts.Stopped:
         model.settle()
         raise

@@ -21,14 +21,12 @@ from anabranch.kernels.cpu.paged_attention import CpuPagedAttention
 from anabranch.kernels.interface import Heads, Variant
 from anabranch.kernels.kv_pool import KVPool
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
-"""The model types whose layers have Llama's form."""
 _TRIAL_POSITIONS = [0, 1, 2, 7, 300]
 
 
 def fused(backbone: Any, heads: Mapping[int, Heads]) -> nn.Module | None:
     """A stand-in for a transformers backbone, or None if it is of another form or has adapters."""
-    if backbone.config.model_type not in FAMILIES or not all(map(_is_plain, backbone.layers)):
+    if backbone.config.model_type not in layers.LLAMA_FAMILIES or not all(map(_is_plain, backbone.layers)):
         return None
     if 2 * len(backbone.rotary_emb.inv_freq) != heads[0].width:  # The C code would read past the end of its angles.
         return None

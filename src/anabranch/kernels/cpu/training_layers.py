@@ -36,6 +36,12 @@ def install(transformer: Any) -> None:
             _override(module, _swiglu)
 
 
+def uninstall(root: nn.Module) -> None:
+    for module in root.modules():
+        if type(module) is nn.Linear or layers.is_rms_norm(module) or layers.is_swiglu(module):
+            vars(module).pop("forward", None)
+
+
 def _override(module: nn.Module, function: Callable[[Any, Tensor], Tensor]) -> None:
     vars(module)["forward"] = layers.Override(module, partial(_forward, function))
 

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from anabranch.core.graph import SegmentSlice
 from anabranch.kernels import check
+from anabranch.kernels.cuda.compiled_layers import compile_function
 from anabranch.kernels.interface import Heads, Keys, Variant
 from anabranch.kernels.plain import beside_sinks
 
 BLOCK = 128
 
 _Ints = npt.NDArray[np.int64]
-_MAX_COMPILATIONS = 64  # Each variant is compiled with and without gradients, and for one size and then for any.
 
 
 @cache
@@ -47,12 +47,11 @@ class FlexAttention:
         options = {"block_mask": self._mask(variant.window), "scale": variant.scale, "enable_gqa": True}
         if variant.softcap:
             options["score_mod"] = _capping(variant.softcap)
-        with torch._dynamo.config.patch(recompile_limit=_MAX_COMPILATIONS):
-            if variant.sinks is None:
-                output = _compiled()(*padded, **options)
-            else:
-                output, extras = _compiled()(*padded, **options, return_aux=AuxRequest(lse=True))
-                output = (output * beside_sinks(extras.lse, variant.sinks[:, None])).to(query.dtype)
+        if variant.sinks is None:
+            output = _compiled()(*padded, **options)
+        else:
+            output, extras = _compiled()(*padded, **options, return_aux=AuxRequest(lse=True))
+            output = (output * beside_sinks(extras.lse, variant.sinks[:, None])).to(query.dtype)
         return output[0].transpose(0, 1)[:rows]
 
 
@@ -68,7 +67,7 @@ def _capping(softcap: float) -> Callable[..., Tensor]:
 def _compiled() -> Callable[..., Any]:
     from torch.nn.attention.flex_attention import flex_attention
 
-    return torch.compile(flex_attention, fullgraph=True)  # Uncompiled, it would silently make the dense scores.
+    return compile_function(flex_attention, fullgraph=True)  # Uncompiled, it would silently make the dense scores.
 
 
 def block_mask(slices: Sequence[SegmentSlice], keys: Keys, device: torch.device, window: int | None = None) -> Any:

@@ -17,17 +17,18 @@ from anabranch.kernels.plain import beside_sinks
 
 _BLOCK = 64
 _PROGRAMS = 256  # About this many programs keep a large GPU busy.
-_MAX_SPLITS = 16
+_MAX_SPLITS = 32
+_LAUNCH = {"num_warps": 2, "num_stages": 2}  # On an H100, these read the pool at 2.5 to 3 TB/s.
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["splits"])  # type: ignore[untyped-decorator]
 def _attend(  # type: ignore[no-untyped-def]
     query, keys, values, bounds, runs, slots, output, logsumexp, scale, splits,
     GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, WIDTH: tl.constexpr,
     HEADS: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
 ):  # fmt: skip
     """A program takes one row, the query heads of one group, and one split of the blocks of keys that the row sees."""
-    row, group, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    group, row, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     member, lane, key_index = tl.arange(0, HEADS), tl.arange(0, LANES), tl.arange(0, BLOCK)
     head = (row * GROUPS + group) * GROUP_SIZE + member
     query_mask = (member < GROUP_SIZE)[:, None] & (lane < WIDTH)[None, :]
@@ -35,14 +36,14 @@ def _attend(  # type: ignore[no-untyped-def]
     peak = tl.full([HEADS], float("-inf"), tl.float32)
     total = tl.zeros([HEADS], tl.float32)
     weighted = tl.zeros([HEADS, LANES], tl.float32)
-    run, last = tl.load(bounds + row), tl.load(bounds + row + 1)
+    first, last = tl.load(bounds + row), tl.load(bounds + row + 1)
     after_row = tl.load(runs + 3 * last - 1) + tl.load(runs + 3 * last - 2)  # A position. The row ends its last run.
-    while run < last:
+    for run in range(first, last):
         start, length = tl.load(runs + 3 * run), tl.load(runs + 3 * run + 1)
-        done = split * BLOCK
+        skipped = split * BLOCK
         if WINDOW > 0:
-            done += tl.maximum(after_row - WINDOW - tl.load(runs + 3 * run + 2), 0).to(tl.int32)
-        while done < length:
+            skipped += tl.maximum(after_row - WINDOW - tl.load(runs + 3 * run + 2), 0).to(tl.int32)
+        for done in range(skipped, length.to(tl.int32), splits * BLOCK):  # Triton pipelines no `while` loop.
             seen = done + key_index < length
             slot = tl.load(slots + start + done + key_index, mask=seen, other=0)
             offsets = (slot[:, None] * GROUPS + group) * WIDTH + lane[None, :]
@@ -59,12 +60,25 @@ def _attend(  # type: ignore[no-untyped-def]
             total = total * decay + tl.sum(weights, 1)
             weighted = weighted * decay[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")
             peak = new_peak
-            done += splits * BLOCK
-        run += 1
     total = tl.maximum(total, 1.0)  # This changes only a split that got no key.
     target = head * splits + split
     tl.store(output + target[:, None] * WIDTH + lane[None, :], weighted / total[:, None], mask=query_mask)
     tl.store(logsumexp + target, peak + tl.log(total), mask=member < GROUP_SIZE)
+
+
+@triton.jit(do_not_specialize=["splits"])  # type: ignore[untyped-decorator]
+def _combine(  # type: ignore[no-untyped-def]
+    parts, logsumexp, output, splits, WIDTH: tl.constexpr, LANES: tl.constexpr, MAX_SPLITS: tl.constexpr
+):  # fmt: skip
+    """A program takes one head of one row, and weights each split's result by that split's share of the softmax."""
+    head, split, lane = tl.program_id(0), tl.arange(0, MAX_SPLITS), tl.arange(0, LANES)
+    source = head * splits + split
+    shares = tl.load(logsumexp + source, mask=split < splits, other=float("-inf"))
+    shares = tl.exp(shares - tl.max(shares, 0))
+    mask = (split < splits)[:, None] & (lane < WIDTH)[None, :]
+    results = tl.load(parts + source[:, None] * WIDTH + lane[None, :], mask=mask, other=0.0)
+    combined = tl.sum(results * shares[:, None], 0) / tl.sum(shares, 0)
+    tl.store(output + head * WIDTH + lane, combined, mask=lane < WIDTH)
 
 
 class TritonPagedAttention:
@@ -82,17 +96,19 @@ class TritonPagedAttention:
         keys.index_copy_(0, written, key)
         values.index_copy_(0, written, value)
         splits = min(_MAX_SPLITS, max(1, _PROGRAMS // (rows * groups)))
-        output = query.new_empty((rows, heads, splits, width), dtype=torch.float32)
-        logsumexp = output.new_empty((rows, heads, splits))
+        output = query.new_empty((rows, heads, width))
+        parts = output if splits == 1 else query.new_empty((rows, heads, splits, width), dtype=torch.float32)
+        logsumexp = query.new_empty((rows, heads, splits), dtype=torch.float32)
         shape = groups, heads // groups, width
         padded = [max(16, triton.next_power_of_2(size)) for size in shape[1:]]  # `tl.dot` takes no less than 16.
-        tensors = query.contiguous(), keys, values, bounds, runs, slots, output, logsumexp
+        tensors = query.contiguous(), keys, values, bounds, runs, slots, parts, logsumexp
         constants = *shape, *padded, _BLOCK, variant.window or 0, variant.softcap or 0
-        _attend[rows, groups, splits](*tensors, variant.scale, splits, *constants)
-        combined = output[:, :, 0] if splits == 1 else (output * logsumexp.softmax(2)[..., None]).sum(2)
+        _attend[groups, rows, splits](*tensors, variant.scale, splits, *constants, **_LAUNCH)
+        if splits > 1:
+            _combine[(rows * heads,)](parts, logsumexp, output, splits, width, padded[1], _MAX_SPLITS)
         if variant.sinks is not None:
-            combined = combined * beside_sinks(logsumexp.logsumexp(2), variant.sinks)
-        return combined.to(query.dtype)
+            output *= beside_sinks(logsumexp.logsumexp(2), variant.sinks)
+        return output
 
 
 def paged_attention(slices: Sequence[SegmentSlice], keys: Keys, pool: KVPool) -> TritonPagedAttention:
