@@ -252,7 +252,7 @@ def test_a_run_starts_from_any_stage_of_another(recipe, whole, tmp_path):
 )
 def test_running_out_of_memory_names_what_to_change(recipe, tmp_path, target, message):
     with (
-        mock.patch(target, lambda *_: torch.empty(2**60, dtype=torch.uint8)),
+        mock.patch(target, lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)),
         pytest.raises(AnabranchError, match=f"Out of memory.*{message}"),
     ):
         anabranch.run(recipe, out=tmp_path)
