@@ -161,8 +161,9 @@ def timed(device, sample, train):
     if device.type != "cpu":
         torch.accelerator.reset_peak_memory_stats()  # Sampling takes what is free, so its peak says nothing.
     train(samples)
+    end = now()
     peak = torch.accelerator.max_memory_allocated() / 1e9 if device.type != "cpu" else float("nan")
-    return middle - start, now() - middle, now() - start, peak
+    return middle - start, end - middle, end - start, peak
 
 
 def main():

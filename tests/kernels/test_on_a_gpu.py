@@ -27,6 +27,10 @@ def fallbacks(capsys):
     return [line for line in capsys.readouterr().err.splitlines() if "more slowly" in line]
 
 
+def gaps(scores, traces):
+    return (scores.cpu() - torch.cat([*map(tiny.sampled_logprobs, traces)])).abs()
+
+
 @pytest.mark.parametrize(("precision", "limit"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05)])
 @pytest.mark.parametrize(("kind", "changes"), [("qwen3", {}), ("gemma2", {"sliding_window": 64})])
 def test_the_sampler_the_trainer_and_the_dense_mask_agree(kind, changes, precision, limit):
@@ -35,7 +39,7 @@ def test_the_sampler_the_trainer_and_the_dense_mask_agree(kind, changes, precisi
     def gradient(traces, **how):
         scores = model.network(*packing.pack([*map(scoring.as_sampled, traces)], DEVICE, **how), model.bans)
         scores.sum().backward()
-        assert (scores.cpu() - torch.cat([*map(tiny.sampled_logprobs, traces)])).abs().mean() < limit
+        assert gaps(scores, traces).mean() < limit
         return tiny.gradient(model)
 
     for join in ("merge", "reencode"):
@@ -59,7 +63,7 @@ def test_in_other_families_the_typical_token_is_scored_as_it_was_sampled(family,
         assert "without CUDA graphs" in warning
     scored = torch.cat([each for _, each in passes.passes(model, [*map(scoring.as_sampled, traces)], 4096)])
     scored.sum().backward()
-    assert (scored.cpu() - torch.cat([*map(tiny.sampled_logprobs, traces)])).abs().median() < 0.03
+    assert gaps(scored, traces).median() < 0.03
 
 
 @pytest.mark.parametrize(
@@ -68,9 +72,9 @@ def test_in_other_families_the_typical_token_is_scored_as_it_was_sampled(family,
 def test_every_kind_of_stage_trains_on_what_it_sampled(changes, tmp_path):
     recipe = forked.write_study(tmp_path, tiny.model(tags=False, spare_rows=0, tie_word_embeddings=True, head_dim=16))
     run = anabranch.run(recipe, out=tmp_path / "run", changes=changes)
-    gaps = [row["logprob_gap"] for row in forked.metrics(run.folder) if row["stage"] == "rl"]
+    by_step = [row["logprob_gap"] for row in forked.metrics(run.folder) if row["stage"] == "rl"]
     assert list(run.results) == ["base", "cold", "rl", "off"]
-    assert len(gaps) == 3 and max(gaps) < 0.05
+    assert len(by_step) == 3 and max(by_step) < 0.05
 
 
 def test_experts_in_bf16_are_sampled_through_cuda_graphs(tmp_path):
@@ -78,4 +82,4 @@ def test_experts_in_bf16_are_sampled_through_cuda_graphs(tmp_path):
     model.prompt = tiny.BARE
     traces = families.sample(model, "merge")
     scored = torch.cat(passes.score(model, [*map(scoring.as_sampled, traces)], 4096))
-    assert (scored.cpu() - torch.cat([*map(tiny.sampled_logprobs, traces)])).abs().median() < 0.03
+    assert gaps(scored, traces).median() < 0.03

@@ -12,7 +12,7 @@ from anabranch.core.scoring import Example
 from anabranch.core.trace import Trace
 from anabranch.distributed.sharding import copies, local
 from anabranch.errors import AnabranchError
-from anabranch.kernels.cuda import flex
+from anabranch.kernels.cuda import compiled_layers, flex
 from anabranch.kernels.products import accumulating
 from anabranch.model.model import Model
 from anabranch.training import passes
@@ -52,8 +52,7 @@ class Learner:
         assert all(each.dtype == torch.float32 for each in trained), "half precision swallows small updates"
         self._reference = {name: each.detach().clone() for name, each in self._parameters.items() if reference}
         network.checkpoint_activations(settings.checkpoint_activations)
-        on_gpu = [each._replace(device=model.device) for each in network.heads.values() if model.device.type == "cuda"]
-        network.compile_layers(bool(on_gpu) and all(map(flex.available, on_gpu)))
+        network.compile_layers(_can_compile(model))
         groups = [
             {"params": [each for each in trained if each.ndim > 1], "weight_decay": settings.weight_decay},
             {"params": [each for each in trained if each.ndim <= 1], "weight_decay": 0.0},
@@ -184,6 +183,14 @@ class Learner:
             spare = in_model.clone()
             in_model.copy_(outside)
             outside.copy_(spare)
+
+
+def _can_compile(model: Model) -> bool:
+    """FlexAttention's trial shows whether `torch.compile` works on this GPU."""
+    if model.device.type != "cuda" or not compiled_layers.suits(model.network.transformer):
+        return False
+    # Under offload, the network's own device is the host.
+    return all(flex.available(heads._replace(device=model.device)) for heads in model.network.heads.values())
 
 
 def _check_finite(loss: float, examples: Sequence[Example]) -> None:

@@ -5,7 +5,7 @@ called, so sharding, adapters and copies work as before. Under bf16 autocast the
 without copying any weight, and all that passes between the products stays in fp32.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -27,23 +27,23 @@ def suits(transformer: Any) -> bool:
 def install(transformer: Any) -> None:
     if not suits(transformer):
         return
-    for module in transformer.modules():
-        if type(module) is nn.Linear:
-            _override(module, _linear)
-        elif layers.is_rms_norm(module):
-            _override(module, _rms_norm)
-        elif layers.is_swiglu(module):
-            _override(module, _swiglu)
+    for module, function in _replacements(transformer):
+        vars(module)["forward"] = layers.Override(module, partial(_forward, function))
 
 
 def uninstall(root: nn.Module) -> None:
+    for module, _ in _replacements(root):
+        vars(module).pop("forward", None)
+
+
+def _replacements(root: nn.Module) -> Iterator[tuple[nn.Module, Callable[[Any, Tensor], Tensor]]]:
     for module in root.modules():
-        if type(module) is nn.Linear or layers.is_rms_norm(module) or layers.is_swiglu(module):
-            vars(module).pop("forward", None)
-
-
-def _override(module: nn.Module, function: Callable[[Any, Tensor], Tensor]) -> None:
-    vars(module)["forward"] = layers.Override(module, partial(_forward, function))
+        if type(module) is nn.Linear:
+            yield module, _linear
+        elif layers.is_rms_norm(module):
+            yield module, _rms_norm
+        elif layers.is_swiglu(module):
+            yield module, _swiglu
 
 
 def _forward(
