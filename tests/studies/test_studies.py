@@ -12,6 +12,7 @@ import forked
 from anabranch import AnabranchError
 from anabranch.recipes.recipe import Recipe
 from anabranch.recipes.toml import load_recipe
+from anabranch.report.folders import read_folder
 from anabranch.storage import files
 from anabranch.studies import sharing
 from anabranch.studies.study import STUDIES, Arm, load_study
@@ -98,6 +99,20 @@ def test_it_ends_in_a_comparison_for_each_question(found):
     assert not (found.folder / "seed-0/untrained/stages").exists()
     assert "majority vote" in found.comparisons["vote"].page.read_text()
     assert files.read_json(found.folder / "comparisons.json")["rate"] == found.comparisons["rate"].to_json()
+
+
+def test_an_untrained_arm_is_finished_once_it_is_evaluated(cli, found, tmp_path):
+    untrained, trained = (found.folder / "seed-0" / arm for arm in ("untrained", "merge"))
+    code, out, error = cli("compare", untrained, trained, "--out", tmp_path / "compare.html")
+    assert (code, "has not finished" in out + error) == (0, False)
+    assert read_folder(untrained).stages == []
+
+
+def test_an_untrained_arm_can_be_trained_after_all(found, tmp_path):
+    folder = shutil.copytree(found.folder / "seed-0/untrained", tmp_path / "run")
+    anabranch.run(folder / "recipe.toml", out=folder)
+    assert [stage["name"] for stage in read_folder(folder).stages] == ["plain", "cold", "rl"]
+    assert_same_run(folder, found.folder / "seed-0/merge")
 
 
 @pytest.mark.parametrize("arm", ["slow", "seen", "start", "votes"])

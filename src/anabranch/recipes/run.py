@@ -171,7 +171,7 @@ class _Runner:
         announce(model.network, model.device, chosen_for_user=recipe.model.precision == "auto")
         prepared = prepare(recipe, self._inputs, waiting, model.tokenizer, model.context, folder.path)
         learnt = None if recipe.model.name or trained else model.identity()["tokenizer"]
-        self._on_first(lambda: self._begin(learnt))
+        self._on_first(lambda: self._begin(learnt, untrained))
         if model.tokenizer.writes_date:
             self._on_first(lambda: folder.update_state(date=dates.now().isoformat()))
         self._monitor.rescore_steps()
@@ -216,7 +216,7 @@ class _Runner:
         files.remove(folder.exchange)
         return [stage.name for stage in self._recipe.stage if self._resume.is_trained(stage.name)]
 
-    def _begin(self, learnt_tokenizer: str | None) -> None:
+    def _begin(self, learnt_tokenizer: str | None, untrained: bool) -> None:
         """Nothing stored has changed before this, so a recipe that fails its checks leaves the run as it was."""
         folder, trained, lengthened = self._folder, self._trained, self._resume.lengthened
         if learnt_tokenizer:
@@ -224,6 +224,7 @@ class _Runner:
         if lengthened and folder.is_trained(lengthened.name):
             folder.reopen(lengthened.name)
         folder.begin(resolved(self._recipe))
+        folder.update_state(untrained=untrained and not trained)
         self._resume.record_inputs(self._inputs)
         if learnt_tokenizer:
             folder.update_state(tokenizer=learnt_tokenizer)

@@ -15,6 +15,8 @@ from anabranch.storage.run_folder import BASE, RunFolder
 class RunView:
     run: RunFolder
     recipe: dict[str, Any]
+    stages: list[dict[str, Any]]
+    """The recipe's stages, or none for an arm of a study that only evaluates the model."""
     results: dict[str, list[Score]]
     """The scores of each finished evaluation, in order. Evaluations during a stage are not among them."""
     evaluations: dict[str, EvaluationFolder]
@@ -23,10 +25,6 @@ class RunView:
     @property
     def path(self) -> Path:
         return self.run.path
-
-    @property
-    def stages(self) -> list[dict[str, Any]]:
-        return self.recipe.get("stage", [])
 
     def stages_until(self, last: str) -> dict[str, dict[str, Any]]:
         """The stages that made the model of stage `last`, by name."""
@@ -60,12 +58,13 @@ def read_folder(given: str | Path) -> RunView:
         if run.exists():
             run.check_own()
             recipe, rows = run.recipe(), run.results()
-            names = [BASE, *(stage["name"] for stage in recipe.get("stage", []))]
+            stages = [] if run.state().get("untrained") else recipe.get("stage", [])
+            names = [BASE, *(stage["name"] for stage in stages)]
             evaluations = {name: run.evaluation(name) for name in names if run.evaluation(name).exists()}
         else:
             evaluation.header()  # This refuses a later release's format.
-            recipe, rows, evaluations = {}, {path.name: evaluation.results()}, {path.name: evaluation}
+            recipe, stages, rows, evaluations = {}, [], {path.name: evaluation.results()}, {path.name: evaluation}
         results = {name: list(map(Score.from_row, own)) for name, own in rows.items() if own}
     except (KeyError, TypeError, AttributeError) as error:
         raise AnabranchError(f"The recipe or the results in {given} are damaged: {error!r}") from None
-    return RunView(run, recipe, results, evaluations)
+    return RunView(run, recipe, stages, results, evaluations)
