@@ -1,8 +1,11 @@
+from unittest import mock
+
 import pytest
 import serving
 
 import anabranch
 from anabranch import EngineSettings, Sampling
+from anabranch.engine.engine import Engine
 
 
 @pytest.fixture(scope="module")
@@ -37,8 +40,11 @@ def test_one_choice_returns_which_is_that_of_generate(server, strategy):
 @pytest.mark.parametrize("prompt", ["1+2", [1, 2, 3]])
 def test_a_text_completion_may_have_a_single_candidate_and_a_stop(server, prompt):
     body = {"prompt": prompt, "strategy": "aggregate", "rounds": 1, "fork": "never", "stop": "1", "seed": 0}
-    (choice,) = serving.ask(server, body, "/v1/completions")[1]["choices"]
+    with mock.patch.object(Engine, "add", autospec=True, side_effect=Engine.add) as add:
+        (choice,) = serving.ask(server, body, "/v1/completions")[1]["choices"]
     assert len(choice["candidates"]) == 2 and "1" not in choice["text"]
+    first, last = (call.args[1].prompt_ids for call in add.call_args_list)
+    assert last[: len(first)] == first and last[-3:] == first[-3:] and len(last) > 2 * len(first)
 
 
 @pytest.mark.parametrize(

@@ -144,6 +144,16 @@ def test_generate_returns_one_exact_trace_a_problem_whatever_the_batch(model, st
         torch.testing.assert_close(anabranch.score(model, [trace])[0], tiny.sampled_logprobs(trace), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("row", [{"problem": "17+25"}, {"messages": [{"role": "user", "content": "17+25"}]}])
+@pytest.mark.parametrize("prompt", ["Do <{problem}>", "as-is"])
+def test_aggregate_states_the_problem_again_after_the_attempts(model, row, prompt):
+    (trace,) = anabranch.generate(model, data=[row], strategy="aggregate", rounds=1, prompt=prompt, sampling=SHORT)
+    first, last = map(model.tokenizer.decode_verbatim, (trace.decision.prompt_ids, trace.prompt_ids))
+    before, after = first.split("17+25")
+    start, note, end = last.split("17+25")
+    assert (start, end) == (before, after) and trace.decision.candidates[0].text.strip() in note
+
+
 def test_an_unsure_sample_is_dropped_before_its_end(model):
     sampling = Sampling(max_tokens=64, min_tokens=64, fork="never")
     (trace,) = anabranch.generate(model, "1+2", samples=16, strategy="confidence", sampling=sampling)

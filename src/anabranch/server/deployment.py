@@ -15,7 +15,7 @@ from anabranch.server.bodies import MAX_CHOICES, Body, ChatBody, TextBody
 from anabranch.server.errors import ApiError
 from anabranch.strategies.contest import Contest
 from anabranch.strategies.interface import Brief
-from anabranch.tokenizer.prompts import with_note
+from anabranch.tokenizer.prompts import restated, with_note
 
 _NO_PROBLEM = Problem("request", "")
 _MAX_LOGPROBS = 2**20
@@ -84,10 +84,10 @@ class Deployment:
             return
         for prompt in body.prompt:
             if isinstance(prompt, str):
-                turns = [{"role": "user", "content": prompt + note}]
+                turns = [{"role": "user", "content": restated(prompt, note)}]
                 yield self._encode(tokenizer.render_conversation(turns, Prompt(template="raw")), body)
             elif all(0 <= token < tokenizer.size for token in prompt):
-                yield prompt + tokenizer.encode(note)
+                yield (prompt + tokenizer.encode(note) + prompt) if note else prompt
             else:
                 raise ApiError(f"Token ids must be from 0 to {tokenizer.size - 1}.", param="prompt")
 

@@ -10,7 +10,10 @@ from anabranch.strategies.interface import Brief, Waves
 _SOURCES = 4
 _CHARACTERS_A_TOKEN = 4
 _FEWEST_TOKENS = 8  # Of each attempt.
-_NOTE = "\n\n{attempts}\n\nThese attempts may be wrong. Check them, and then solve the problem yourself."
+_NOTE = (
+    "\n\n{attempts}\n\nThese attempts may be wrong. "
+    "Write one correct solution, in the same form as theirs, to this problem:\n"
+)
 
 
 def aggregate(brief: Brief) -> Waves:

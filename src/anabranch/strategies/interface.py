@@ -27,7 +27,7 @@ class Brief:
     """It says only which answers are the same. A strategy never sees a verdict."""
     context: int
     prompt_with_note: Callable[[str], list[int]]
-    """The problem's prompt, with some text added to the problem."""
+    """The problem's prompt, in which the problem is followed by a note and then stated again."""
 
     def requests(self, numbers: Iterable[int], min_confidence: float | None = None) -> list[Request]:
         return [replace(self.request, sample=number, min_confidence=min_confidence) for number in numbers]

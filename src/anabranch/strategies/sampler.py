@@ -12,7 +12,7 @@ from anabranch.engine.request import ModelInfo, Request, Sampler
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.strategies.contest import Contest
 from anabranch.strategies.interface import Brief
-from anabranch.tokenizer.prompts import with_note
+from anabranch.tokenizer.prompts import restated, with_note
 
 _PROBLEMS_AT_ONCE = 128  # These fill a batch, and their prompts stay cached from one wave to the next.
 
@@ -62,5 +62,5 @@ class StrategySampler:
 
     def _prompt_with_note(self, problem: Problem, note: str) -> list[int]:
         messages = problem.messages and tuple(with_note(problem.messages, note))
-        noted = replace(problem, text=problem.text + note, messages=messages)
+        noted = replace(problem, text=restated(problem.text, note), messages=messages)
         return self.model.tokenizer.encode_prompt(noted, self.prompt)

@@ -44,11 +44,16 @@ def messages(problem: Problem, prompt: Prompt, escape: Callable[[str], str]) -> 
     return conversation([{"role": "user", "content": problem.text}], prompt, escape, escape)
 
 
+def restated(problem: str, note: str) -> str:
+    """The problem, a note and the problem again, since a small model loses sight of a problem behind a long note."""
+    return problem + note + problem if note else problem
+
+
 def with_note(turns: Iterable[Mapping[str, str]], note: str) -> list[dict[str, str]]:
-    """The chat with some text added to the user's last turn."""
+    """The chat with the user's last turn restated after a note."""
     chat = [dict(turn) for turn in turns]
     asked = [turn for turn in chat if turn["role"] == "user"] or chat
-    asked[-1]["content"] += note
+    asked[-1]["content"] = restated(asked[-1]["content"], note)
     return chat
 
 
