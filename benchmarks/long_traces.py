@@ -15,7 +15,7 @@ import time
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
 
-from anabranch import Model, Problem, Prompt
+from anabranch import Data, Model, Prompt
 from anabranch.training.corpus import Corpus
 from anabranch.training.offline import Offline
 from anabranch.training.settings import OfflineStage
@@ -52,11 +52,11 @@ def main():
         return " ".join(f"w{rng.randrange(WORDS - 1)}" for _ in range(length))
 
     prompt = text(PROMPT_TOKENS)
-    rows = [Problem("p", prompt, response=text(tokens - 1), extra={"reward": reward}) for reward in (1, -1)]
+    rows = [{"problem": prompt, "response": text(tokens - 1), "reward": reward} for reward in (1, -1)]
     corpus = Corpus("long", model.tokenizer, Prompt(template="{problem}"), model.sampling, model.context)
     stage = OfflineStage(name="long", kind="offline", data="-", lr=1e-6, batch=2, checkpoint_activations=True)
     start = time.perf_counter()
-    metrics = Offline(model, stage, corpus.rewarded(rows, only_positives=False)).step(1).metrics
+    metrics = Offline(model, stage, corpus.rewarded(Data.parse(rows), avoid=(), only_positives=False)).step(1).metrics
     assert metrics["total_tokens"] == tokens and metrics["grad_norm"] > 0
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"2 traces of {tokens:,} tokens: {time.perf_counter() - start:.0f} s, peak {peak / 1e9:.2f} GB")

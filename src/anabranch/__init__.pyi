@@ -11,8 +11,8 @@ from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.generate import generate as generate
 from .evaluation.scorer import Evaluation as Evaluation
 from .evaluation.scores import Score as Score
+from .functions.calling import batched as batched
 from .grading import grade as grade
-from .grading.functions import batched as batched
 from .model.loading import load_model as load_model
 from .model.model import Model as Model
 from .recipes.callbacks import StopStage as StopStage

@@ -10,8 +10,8 @@ import anabranch
 import forked
 from anabranch import AnabranchError
 from anabranch.storage import files
+from anabranch.training import sampling_ranks
 from anabranch.training.learner import Learner
-from anabranch.training.rl import sampling_ranks
 
 APART = {"sharding.samplers": 1}
 LAG = {"stage.rl.lag": 1, "stage.rl.steps": 5, "stage.rl.lr": 1e-2, "stage.rl.dynamic_sampling": 1, "eval.data": []}

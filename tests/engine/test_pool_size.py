@@ -5,7 +5,7 @@ import tiny
 from anabranch import AnabranchError, EngineSettings
 from anabranch.engine import engine
 from anabranch.model import inference
-from anabranch.training.rl.weight_sync import Samplers
+from anabranch.training.samplers import Samplers
 
 
 def test_only_weights_that_the_runner_copies_are_taken_from_the_pools_memory(monkeypatch):

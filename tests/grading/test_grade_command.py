@@ -32,7 +32,7 @@ def test_rows_come_back_in_order_with_their_verdicts(cli, tmp_path):
     extracted = [r"\sqrt{8}", "27", "17", "0", None, None, "2"]
     verdicts = ["correct", "correct", "wrong", "correct", "no_answer", "no_answer", "correct"]
     assert read(tmp_path / "out.jsonl") == [
-        row | {"extracted": answer, "verdict": verdict}
+        row | {"extracted": answer, "verdict": verdict, "anabranch_kind": "graded"}
         for row, answer, verdict in zip(rows, extracted, verdicts, strict=True)
     ]
 
@@ -132,7 +132,7 @@ def test_a_users_own_verdict_is_kept_through_repeated_grading(tmp_path, caplog):
     for _ in range(2):
         grade_file(file, file)
         own = {"response": "A: 1", "gold": "1", "original_Verdict": "mine"}
-        assert read(file) == [own | {"extracted": "1", "verdict": "correct"}]
+        assert read(file) == [own | {"extracted": "1", "verdict": "correct", "anabranch_kind": "graded"}]
     assert caplog.text.count("keeps as 'original_Verdict'") == 1
 
 

@@ -8,7 +8,7 @@ import anabranch
 import tiny
 from anabranch import Problem, Prompt
 from anabranch.core import scoring
-from anabranch.data import stream_demonstrations
+from anabranch.data import Data
 from anabranch.engine.engine import Engine
 from anabranch.storage import files
 from anabranch.training.corpus import Corpus
@@ -20,7 +20,7 @@ BLOCK = "<Parallel><Path>1</Path><Path>1</Path></Parallel>\n<Summary>1</Summary>
 
 def spool(model, rows, max_length=1000):
     corpus = Corpus("s", model.tokenizer, tiny.BARE, model.sampling, max_length)
-    return corpus.rewarded(stream_demonstrations(rows), only_positives=False)
+    return corpus.rewarded(Data.parse(rows), avoid=(), only_positives=False)
 
 
 @pytest.mark.parametrize("join", ["merge", "reencode"])

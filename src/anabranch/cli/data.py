@@ -52,7 +52,7 @@ def convert(
     """Write a data set as JSON Lines of id, problem, answer and response."""
     from anabranch import data
     from anabranch.core.progress import log
-    from anabranch.data.row import counted
+    from anabranch.core.wording import counted
 
     rows = data.convert(reading.data(source), out, distinct=distinct)
     log.info(f"Wrote {counted(rows, 'row')} to {out}.")

@@ -13,7 +13,7 @@ from rich.text import Text
 from anabranch.core.decision import Decision
 from anabranch.core.markup import Block
 from anabranch.core.trace import Trace
-from anabranch.data.row import counted
+from anabranch.core.wording import counted
 from anabranch.evaluation.scores import Score, with_average
 from anabranch.report import tables
 from anabranch.report.tables import Cell, TextTable, estimate, number, percent

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from anabranch.cli.flags import Json, Machine, Nproc, with_groups
-from anabranch.distributed.launch import giving_way, launch, launched_rank
+from anabranch.distributed.launch import first_rank_reports, launch, launched_rank
 
 
 @with_groups
@@ -20,9 +20,9 @@ def doctor(
     if nproc > 1:
         options = [f"--device={machine.device}", f"--precision={machine.precision}", f"--tensor={tensor}"]
         raise typer.Exit(launch(["doctor", *options, *["--json"] * as_json], nproc))
-    from anabranch.recipes.doctor import examine
+    from anabranch.doctor import examine
 
-    with giving_way():
+    with first_rank_reports():
         report = examine(machine.device, machine.precision, tensor)
     if not launched_rank():
         print(json.dumps(report, indent=2) if as_json else _as_text(report))

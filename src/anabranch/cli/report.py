@@ -57,7 +57,7 @@ def compare(
 def show_comparison(comparison: "Comparison") -> None:
     """Print a table for each benchmark, since one with a column for their names is too wide for a terminal."""
     from anabranch.cli.display import show_table
-    from anabranch.data.row import counted
+    from anabranch.core.wording import counted
     from anabranch.report.comparison import comparison_table
 
     for (data, problems), scores in groupby(comparison.scores, lambda score: (score.data, score.problems)):

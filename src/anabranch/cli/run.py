@@ -76,10 +76,10 @@ def _run_here(recipe: str, out: Path | None, changes: dict[str, Any], as_json: b
 def training() -> Iterator[None]:
     """A signal that stopped a run becomes the exit code."""
     from anabranch.distributed.interrupts import Stopped
-    from anabranch.distributed.launch import giving_way
+    from anabranch.distributed.launch import first_rank_reports
 
     try:
-        with giving_way():
+        with first_rank_reports():
             yield
     except Stopped as stop:
         raise typer.Exit(128 + stop.args[0]) from None

@@ -12,12 +12,12 @@ from anabranch.coldstart.stitch import StitchReport, check_stitching, stitch
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import EndpointSettings, EngineSettings, Prompt, Sampling, read_template, suggest
+from anabranch.core.wording import counted
 from anabranch.data import Data, Source, load_demonstrations, load_problems
-from anabranch.data.row import counted
 from anabranch.errors import AnabranchError
-from anabranch.grading.functions import Function
+from anabranch.functions.calling import Function
 from anabranch.grading.verdicts import TraceGrader
-from anabranch.storage import files, outputs
+from anabranch.storage import outputs
 
 if TYPE_CHECKING:
     from anabranch.model.model import Model
@@ -74,6 +74,7 @@ def coldstart(
     prompt = Prompt.parse({"template": "baseline" if stitching else "planned" if sampling.plan else "parallel"} | given)
     outputs.check_output(out, outputs.DEMONSTRATIONS, data.source)
     rules, check_answer = TraceGrader(grader or "math"), stitching or check_answer or grader is not None
+    data = data.for_function(not rules.needs_gold)
     problems = load_problems(data, purpose="train", need_answer=check_answer and rules.is_maths)
     if check_answer:
         rules.check_golds(problems)
@@ -144,7 +145,7 @@ def write_demonstrations(out: Path, demonstrations: Sequence[Problem], grader: T
         own = {"id": each.id, "problem": each.text, "answer": each.answer, "response": each.response}
         return {"version": VERSION, **own, **for_grader}
 
-    files.write_lines(out, map(row, demonstrations))
+    outputs.DEMONSTRATIONS.write(out, map(row, demonstrations))
     if demonstrations:
         log.info(f"Wrote {counted(len(demonstrations), 'demonstration')} to {out}.")
     else:

@@ -8,8 +8,8 @@ from pathlib import Path
 from anabranch.clients.chat import FAILURES_SHOWN, Chat, ChatReply, ChatRequest, Failure
 from anabranch.core import progress
 from anabranch.core.problem import Problem
+from anabranch.core.wording import counted
 from anabranch.data.reader import fingerprint
-from anabranch.data.row import counted
 from anabranch.errors import AnabranchError, check_version
 from anabranch.storage import files
 from anabranch.storage.identity import Identity
@@ -19,7 +19,7 @@ from anabranch.storage.outputs import FileKind
 VERSION = 1
 
 Replies = list[tuple[Problem, list[ChatReply]]]
-_LOG = FileKind("a teacher's replies", lambda row: "teacher" in row)
+_LOG = FileKind("teacher", "a teacher's replies")
 
 
 def collect(chat: Chat, problems: Sequence[Problem], samples: int, path: Path) -> tuple[Replies, dict[str, int]]:
@@ -42,7 +42,7 @@ def collect(chat: Chat, problems: Sequence[Problem], samples: int, path: Path) -
                 else:
                     # The first reply fixes the settings, so that a mistyped model leaves nothing to clear away.
                     if not known:
-                        files.write_lines(path, [{"version": VERSION, "teacher": chat.identity.values}])
+                        _LOG.write(path, [{"version": VERSION, "teacher": chat.identity.values}])
                     digest, sample = keys[request.problem.id][request.sample]
                     log.append({"id": request.problem.id, "digest": digest, "sample": sample, **outcome._asdict()})
                     known[digest, sample] = outcome

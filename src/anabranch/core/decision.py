@@ -31,6 +31,8 @@ class Decision:
     candidates: Sequence[Candidate]
     winner: int
     """An index into `candidates`."""
+    sample: int = 0
+    """How many times the same prompt was asked before."""
 
     @property
     def total_tokens(self) -> int:
@@ -49,4 +51,4 @@ class Decision:
 
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> Self:
-        return cls(row["strategy"], row["prompt_ids"], [Candidate(**each) for each in row["candidates"]], row["winner"])
+        return cls(**{**row, "candidates": [Candidate(**each) for each in row["candidates"]]})

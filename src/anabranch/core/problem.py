@@ -4,6 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+Message = Mapping[str, Any]
+"""One turn of a chat, with a `role` and its `content` as text. It may also have `tool_calls` in transformers' form,
+`tool_call_id`, `name` and `reasoning_content`. A reply that is to have no loss has `masked`."""
+
 
 @dataclass(frozen=True, slots=True)
 class Problem:
@@ -16,9 +20,11 @@ class Problem:
     """The gold answer."""
     response: str | None = None
     """A demonstration to imitate."""
-    messages: tuple[Mapping[str, str], ...] | None = None
-    """The prompt as the row gives it, where that differs from `text`. The `as-is` and `raw` prompts send this."""
+    messages: tuple[Message, ...] | None = None
+    """The prompt as the row gives it, up to the user's last turn, where that is more than `text`."""
     benchmark: str | None = None
     """The row's `data_source`. An evaluation reports each benchmark separately."""
     extra: Mapping[str, Any] = field(default_factory=dict)
     """The row's other columns, and the column that served as the gold, all as they were stored."""
+    dialogue: tuple[Message, ...] | None = None
+    """A whole chat to imitate, where that is more than one plain reply to the prompt. SFT trains each reply."""

@@ -110,11 +110,17 @@ def read_template(name: str, *folders: Path) -> str:
 
 
 def differences(old: Any, new: Any, key: str = "") -> list[str]:
-    """The dotted keys at which two dumps of settings differ."""
+    """The dotted keys at which two dumps of settings differ. In a list of tables, each is known by its place."""
+    if _is_tables(old) and _is_tables(new) and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
     if not isinstance(old, Mapping) or not isinstance(new, Mapping):
         return [] if old == new else [key]
     names = dict.fromkeys([*old, *new])
     return [each for name in names for each in differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))]
+
+
+def _is_tables(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, Mapping) for each in value)
 
 
 class Decoding(Settings):

@@ -75,6 +75,11 @@ class Trace:
     def correct(self) -> bool:
         return self.verdict == "correct"
 
+    @property
+    def sampled_logprobs(self) -> list[float]:
+        """Those of the tokens that the model wrote."""
+        return [logprob for logprob in self.logprobs if logprob is not None]
+
     @cached_property
     def _structure(self) -> Structure:
         return find_structure(self.grammar, self.ids)

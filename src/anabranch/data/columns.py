@@ -13,6 +13,7 @@ from anabranch.data.row import Row
 from anabranch.data.wrappers import unwrap
 from anabranch.errors import AnabranchError
 from anabranch.grading.gold import is_solution, read_gold
+from anabranch.storage.outputs import KIND
 
 PROMPTS = ("prompt", "messages", "conversations", "conversation", "source_prompt")
 RESPONSES = ("response", "completion", "text")
@@ -87,7 +88,7 @@ class Columns:
         # A user's own grader or reward may need any other column as it was stored, and the gold's too.
         consumed = {roles.taken.get(role) for role in ("problem", "response", "id", "benchmark")}
         consumed.discard(roles.taken.get("answer"))
-        extra = {key: value for key, value in row.values.items() if key not in consumed}
+        extra = {key: value for key, value in row.values.items() if key not in consumed and key != KIND}
         if isinstance(extra.get("extra"), dict) and "prompt_ids" not in extra:  # Our own files keep them there.
             extra = extra["extra"] | extra
         for warning, place in roles.warnings(text, messages):

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 
 from anabranch.core.progress import log
+from anabranch.core.wording import first_few
 from anabranch.data.cells import fold
 from anabranch.data.columns import USUAL
-from anabranch.data.row import ReadOptions, Row, first_few
+from anabranch.data.row import ReadOptions, Row
 from anabranch.errors import AnabranchError
 
 # A number may have a sign and a currency before it, and a unit after it.

@@ -15,13 +15,12 @@ from anabranch.data.reader import TOTAL
 from anabranch.data.row import Row
 from anabranch.data.sources import read_rows
 from anabranch.errors import AnabranchError
+from anabranch.functions.calling import Function
 from anabranch.grading import Grader, Verdict, gold_fault
 from anabranch.grading.extraction import extract
-from anabranch.grading.functions import Function
 from anabranch.grading.grader import TIMEOUT
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.storage import outputs
-from anabranch.storage.files import write_lines
 
 _LETTER = re.compile(r"(?:\\\w+|[\W_])*+[A-Z](?:[.):}*$]|\Z)")
 
@@ -51,7 +50,7 @@ def grade_file(
             raise AnabranchError(f"{source} has no rows to grade.")
 
     with TraceGrader(grader, maths=Grader(workers, timeout)) as rules:
-        write_lines(Path(out), graded(rules))
+        outputs.GRADED.write(Path(out), graded(rules))
     for column, new_name in renamed.items():
         log.warning(f"{source} has its own '{column}' column, which {out} keeps as '{new_name}'.")
     return counts
@@ -82,8 +81,7 @@ def _is_stored_trace(row: Row) -> bool:
 
 def _keeping_own_columns(values: dict[str, Any], renamed: dict[str, str]) -> dict[str, Any]:
     """Rename the user's columns that grading would overwrite, and record their new names in `renamed`."""
-    is_graded_row = list(values)[-2:] == ["extracted", "verdict"] and values["verdict"] in get_args(Verdict)
-    if is_graded_row or "prompt_ids" in values:
+    if values.get(outputs.KIND) == outputs.GRADED.name or "prompt_ids" in values:
         return values
     kept = {}
     for column, value in values.items():

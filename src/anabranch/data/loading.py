@@ -10,15 +10,14 @@ from typing import Any
 
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
+from anabranch.core.wording import counted
 from anabranch.data.overlap import NearDuplicateIndex
 from anabranch.data.reader import Reader, fingerprint, golds_conflict
-from anabranch.data.row import counted
 from anabranch.data.settings import Data, Source
 from anabranch.data.sources import Purpose
 from anabranch.errors import AnabranchError
 from anabranch.grading import gold_fault
 from anabranch.storage import outputs
-from anabranch.storage.files import write_lines
 
 _NO_RESPONSE = "{data}: left out {rows} with no response"
 _NO_GOLD = "{data}: left out {rows} with no gold answer"
@@ -95,7 +94,7 @@ def convert(data: Data | Source, out: str | os.PathLike[str], *, distinct: bool 
                 optional["messages"] = problem.messages
             yield row | {key: value for key, value in optional.items() if value is not None}
 
-    write_lines(Path(out), rows())
+    outputs.PROBLEMS.write(Path(out), rows())
     return written
 
 

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
+from anabranch.core.wording import counted, first_few
 from anabranch.data.columns import Columns
-from anabranch.data.row import ReadOptions, Row, counted, first_few
+from anabranch.data.row import ReadOptions, Row
 from anabranch.data.settings import Data, Source
 from anabranch.data.sources import Purpose, open_source
 from anabranch.errors import AnabranchError

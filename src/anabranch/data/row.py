@@ -1,4 +1,4 @@
-"""A row as its source holds it, the limits on one, and how messages name rows."""
+"""A row as its source holds it, and the limits on one."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,6 @@ MAX_ROW_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
 # `str.strip` alone would also take the form feed that a damaged `\frac` starts with.
 SPACE = " \t\r\n\xa0"
-_ROWS_NAMED = 5
 
 
 class Row(NamedTuple):
@@ -31,13 +30,3 @@ class ReadOptions(NamedTuple):
 def check_size(size: int, where: str, unit: str = "characters") -> None:
     if size > MAX_ROW_CHARACTERS:
         raise AnabranchError(f"{where}: a row may hold {MAX_ROW_CHARACTERS:,} {unit} at most.")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def first_few(places: Sequence[str]) -> str:
-    """List the first few of the places that a message is about."""
-    rest = len(places) - _ROWS_NAMED
-    return "; ".join(places[:_ROWS_NAMED]) + (f"; and {rest:,} more" if rest > 0 else "")

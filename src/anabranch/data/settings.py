@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -31,6 +31,10 @@ class Data(Settings):
     """The column with a demonstration."""
     id_column: str | None = None
     """The column with the problem's id."""
+    distinct: bool = True
+    """Use each problem once in sampling and evaluation. `false` keeps every row."""
+    same_if: Literal["prompt", "columns"] | None = None
+    """What two rows must share to be one problem: by default the `prompt`, and under your function all `columns`."""
     decontaminate: bool = False
     """Remove near-duplicates of the evaluation problems, where otherwise they only draw a warning."""
 
@@ -58,6 +62,10 @@ class Data(Settings):
     @property
     def label(self) -> str:
         return self.name or label_of(self.source)
+
+    def for_function(self, is_users: bool) -> Self:
+        """A user's grader or reward may read any column, so any column can tell two of its problems apart."""
+        return self.replace(same_if="columns") if is_users and not self.same_if else self
 
     def relative_to(self, folder: str | os.PathLike[str]) -> Self:
         """Make a source that is a path under `folder` absolute, and leave any other as it is."""

@@ -12,10 +12,11 @@ from typing import Any, Literal
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import suggest
+from anabranch.core.wording import counted
 from anabranch.data import names
 from anabranch.data.formats import SUFFIXES, read_file, suffix_of
 from anabranch.data.hub import read_hub
-from anabranch.data.row import ReadOptions, Row, counted
+from anabranch.data.row import ReadOptions, Row
 from anabranch.data.tasks import arithmetic, lock, parts
 from anabranch.errors import AnabranchError
 

@@ -8,10 +8,11 @@ from itertools import chain, product
 from typing import IO
 
 from anabranch.core.progress import log
+from anabranch.core.wording import counted
 from anabranch.data.cells import fold
 from anabranch.data.columns import known_names
 from anabranch.data.decimal_commas import watch_golds
-from anabranch.data.row import MAX_ROW_CHARACTERS, ReadOptions, Row, check_size, counted
+from anabranch.data.row import MAX_ROW_CHARACTERS, ReadOptions, Row, check_size
 from anabranch.errors import AnabranchError
 
 _DELIMITERS = ",\t;|"

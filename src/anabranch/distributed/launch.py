@@ -18,7 +18,7 @@ from anabranch.errors import AnabranchError
 _LOOPBACK = "127.0.0.1"
 _LOOPBACK_INTERFACES = {"linux": "lo", "darwin": "lo0"}
 _SECONDS_TO_EXIT = 3
-_SECONDS_TO_GIVE_WAY = 10
+_SECONDS_TO_WAIT = 10
 
 
 def launched_size() -> int:
@@ -31,7 +31,7 @@ def launched_rank() -> int:
 
 
 @contextmanager
-def giving_way() -> Iterator[None]:
+def first_rank_reports() -> Iterator[None]:
     """Show an error once, and not once for each rank.
 
     The other ranks wait, and end when the first does. A rank that failed alone outlasts the wait, and shows its error.
@@ -40,7 +40,7 @@ def giving_way() -> Iterator[None]:
         yield
     except (Exception, KeyboardInterrupt) as error:
         if launched_rank():
-            time.sleep(_SECONDS_TO_GIVE_WAY)
+            time.sleep(_SECONDS_TO_WAIT)
         elif launched_size() > 1 and isinstance(error, RuntimeError):
             time.sleep(1)  # It may only be a broken connection, which the watchdog reports more plainly.
         raise

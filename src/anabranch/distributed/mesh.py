@@ -46,7 +46,7 @@ class Mesh:
         return self.device_mesh is not None
 
     @property
-    def askers(self) -> Ranks:
+    def requesting(self) -> Ranks:
         """The ranks that share out what is to be sampled. Only the first can ask the sampling ranks."""
         if self.link is None:
             return self.world

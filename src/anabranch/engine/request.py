@@ -1,7 +1,9 @@
 """A request for one response, and the interface that the local engine and the remote sampler share."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import count, islice
 from typing import Protocol
 
 from anabranch.core.budget import Budget
@@ -105,14 +107,18 @@ def fitting(
 def requests_for(
     model: ModelInfo, problems: Iterable[Problem], prompt: Prompt, sampling: Sampling, samples: int
 ) -> list[Request]:
-    """Make `samples` requests for each problem. All of them are checked before any work starts."""
+    """Make `samples` requests for each problem. All of them are checked before any work starts.
+
+    A prompt that comes again continues its sample numbers, so no two requests get the same random numbers.
+    """
     check_sampling(model.tokenizer.grammar, sampling)
     if warning := no_room_to_fork(model.tokenizer.grammar, sampling):
         log.warning(warning)
     requests = []
+    numbers: defaultdict[tuple[int, ...], Iterator[int]] = defaultdict(count)
     for problem in problems:
         prompt_ids = model.tokenizer.encode_prompt(problem, prompt)
         check_context(model.context, problem, prompt_ids, sampling)
-        for sample in range(samples):
+        for sample in islice(numbers[tuple(prompt_ids)], samples):
             requests.append(Request(problem, prompt_ids, sampling, sample, tag_names=prompt.tag_names))
     return requests

@@ -13,7 +13,7 @@ from anabranch.errors import AnabranchError
 from anabranch.evaluation.runner import Evaluator
 from anabranch.evaluation.scorer import Evaluation, Scorer
 from anabranch.evaluation.settings import EvalSettings
-from anabranch.grading.functions import TIMEOUT, Function
+from anabranch.functions.calling import TIMEOUT, Function
 from anabranch.model.model import Model
 from anabranch.storage import files
 from anabranch.storage.evaluation_folder import EvaluationFolder

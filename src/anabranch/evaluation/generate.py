@@ -17,10 +17,10 @@ from anabranch.errors import AnabranchError
 from anabranch.evaluation.behaviour import warn_of_cut_paths
 from anabranch.evaluation.sampling import grade_sampled, sample_share, with_strategy
 from anabranch.evaluation.settings import EvalSettings
-from anabranch.grading.functions import Function
+from anabranch.functions.calling import Function
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.model import Model
-from anabranch.storage import files, outputs
+from anabranch.storage import outputs
 
 
 def generate(
@@ -69,5 +69,5 @@ def generate(
         finished = grade_sampled(sampled, trace_grader)
     warn_of_cut_paths(list(finished.values()))
     if out is not None:
-        files.write_lines(Path(out), (finished[request].to_row(request.problem) for request in requests))
+        outputs.TRACES.write(Path(out), (finished[request].to_row(request.problem) for request in requests))
     return [finished[request] for request in requests]

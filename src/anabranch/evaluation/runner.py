@@ -15,7 +15,7 @@ from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import Prompt, Sampling
 from anabranch.core.trace import Trace
-from anabranch.data.row import counted, first_few
+from anabranch.core.wording import counted, first_few
 from anabranch.distributed import interrupts
 from anabranch.distributed.mesh import Mesh
 from anabranch.engine.request import ModelInfo, Request, Sampler, fitting, requests_for
@@ -85,12 +85,12 @@ class Evaluator:
         @interrupts.allowed()
         def sample() -> None:
             clock = time.perf_counter()
-            for _, trace in sample_share(sampler, missing, mesh.askers, title, len(wanted) - len(missing)):
+            for _, trace in sample_share(sampler, missing, mesh.requesting, title, len(wanted) - len(missing)):
                 # Each row has the wall time since the row before, so those of a benchmark add up to its wall time.
                 previous, clock = clock, time.perf_counter()
-                row = trace.to_row() | {"seconds": (clock - previous) / mesh.askers.size}
+                row = trace.to_row() | {"seconds": (clock - previous) / mesh.requesting.size}
                 if folder:
-                    folder.traces.append(row, mesh.askers.rank)
+                    folder.traces.append(row, mesh.requesting.rank)
                 else:
                     unstored.append(row)
 
@@ -118,7 +118,5 @@ def _key(prompt_ids: list[int], sample: int) -> str:
 
 def _by_key(rows: Iterable[dict[str, Any]]) -> _Rows:
     """A strategy's answer is its problem's only one, whichever sample won."""
-    return {
-        _key(row["decision"]["prompt_ids"], 0) if "decision" in row else _key(row["prompt_ids"], row["sample"]): row
-        for row in rows
-    }
+    asked = ((row.get("decision", row), row) for row in rows)
+    return {_key(each["prompt_ids"], each.get("sample", 0)): row for each, row in asked}

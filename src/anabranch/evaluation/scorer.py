@@ -10,7 +10,7 @@ from anabranch.core.progress import log
 from anabranch.core.trace import Trace
 from anabranch.evaluation.scores import Score, average, score
 from anabranch.evaluation.settings import EvalSettings
-from anabranch.grading.functions import Function, FunctionError
+from anabranch.functions.calling import Function, FunctionError
 from anabranch.grading.rewards import Reward
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.storage.evaluation_folder import EvaluationFolder

@@ -12,7 +12,7 @@ from anabranch.core.problem import Problem
 from anabranch.core.settings import Decoding, Prompt, Settings
 from anabranch.data import Data, load_problems
 from anabranch.errors import AnabranchError
-from anabranch.grading.functions import TIMEOUT
+from anabranch.functions.calling import TIMEOUT
 from anabranch.grading.rewards import RewardSetting
 from anabranch.grading.verdicts import GraderSetting
 

@@ -12,7 +12,7 @@ from anabranch.core.problem import Problem
 from anabranch.core.settings import Settings
 from anabranch.core.trace import Trace
 from anabranch.errors import AnabranchError
-from anabranch.grading.functions import TIMEOUT, Function, UserFunction, built_in_or_function, is_number, locate
+from anabranch.functions.calling import TIMEOUT, Function, UserFunction, built_in_or_function, is_number, locate
 
 RewardFunction = Callable[[Trace, Problem], float]
 

@@ -10,8 +10,7 @@ from anabranch.core.markup import for_grading
 from anabranch.core.problem import Problem
 from anabranch.core.trace import Trace
 from anabranch.errors import AnabranchError
-from anabranch.grading.extraction import extract
-from anabranch.grading.functions import (
+from anabranch.functions.calling import (
     TIMEOUT,
     Function,
     UserFunction,
@@ -20,6 +19,7 @@ from anabranch.grading.functions import (
     is_number,
     locate,
 )
+from anabranch.grading.extraction import extract
 from anabranch.grading.grader import Grade, Grader
 from anabranch.grading.rules import canonical
 

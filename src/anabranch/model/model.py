@@ -181,7 +181,7 @@ class Model(Defaults):
 
         self.mesh.world.on_first(write)
 
-    def describe(self, folder: Path) -> None:
+    def write_beside_checkpoint(self, folder: Path) -> None:
         """Add the files that let a checkpoint's folder load as a model. An adapter is small, and is written in full."""
         network = self._unsharded(only_trained=True) if self.adapter else self.network
         self.mesh.world.on_first(

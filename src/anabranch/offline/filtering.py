@@ -8,7 +8,7 @@ from typing import Any
 from anabranch.data import Data, Source
 from anabranch.errors import AnabranchError
 from anabranch.offline.rows import Tally, read_candidates, token_counter
-from anabranch.storage import files, outputs
+from anabranch.storage import outputs
 
 
 def filter_traces(
@@ -40,6 +40,6 @@ def filter_traces(
                 problems.add(candidate.group)
                 yield candidate.row.values | {"reward": sign}
 
-    files.write_lines(out, rows())
+    outputs.FILTERED.write(out, rows())
     tally.notes["problems"] = len(problems)
     return tally

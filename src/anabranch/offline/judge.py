@@ -25,7 +25,7 @@ from anabranch.storage.log import Log
 from anabranch.storage.outputs import FileKind
 
 VERSION = 1
-_LOG = FileKind("a judge's replies", lambda row: {"key", "text", "finish"} <= row.keys())
+_LOG = FileKind("judge", "a judge's replies")
 _EXCERPT = 300
 _TOKEN_LIKE = re.compile(r"<(?=[|｜/]|[A-Za-z_]{2,}>)|\[(?=/?[A-Z_]{3,}\])")
 _VERDICT = re.compile(r"\W*(?:(?:verdict|reply|answer)\W*)?(?:boxed\{)?(?<![-.])([01])[^\w?]*", re.IGNORECASE)

@@ -11,7 +11,7 @@ from anabranch.core.settings import EngineSettings, Prompt, Sampling
 from anabranch.data import Data, Source, load_problems
 from anabranch.data.reader import fingerprint
 from anabranch.errors import AnabranchError
-from anabranch.grading.functions import Function
+from anabranch.functions.calling import Function
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.offline.rows import Tally
 from anabranch.storage import files, outputs
@@ -55,6 +55,7 @@ def sample(
         raise AnabranchError(f"samples must be at least 1, not {samples}.")
     outputs.check_output(out, outputs.SAMPLES, data.source)
     rules = TraceGrader(grader)
+    data = data.for_function(not rules.needs_gold)
     problems = load_problems(data, purpose="train", need_answer=rules.is_maths)[share - 1 :: shares]
     rules.check_golds(problems)
     opened, sampler = open_sampler(model, engine)
@@ -92,11 +93,11 @@ def sample_into(
     identity = Identity.of(model, prompt=prompt_digest, stream=f"{stage} {step}", sampling=sampling.identity())
     origin = {key: value for key, value in identity.values.items() if key != "sampling"}  # The trace has that.
     log = Log(out, outputs.SAMPLES)
-    world, askers = (mesh.world, mesh.askers) if mesh else (Ranks(), Ranks())
+    world, requesting = (mesh.world, mesh.requesting) if mesh else (Ranks(), Ranks())
 
     def sample_missing() -> None:
-        for request, trace in sample_share(sampler, missing, askers, "sample", len(wanted) - len(missing)):
-            log.append(trace.to_row(request.problem) | {"origin": origin}, askers.rank)
+        for request, trace in sample_share(sampler, missing, requesting, "sample", len(wanted) - len(missing)):
+            log.append(trace.to_row(request.problem) | {"origin": origin}, requesting.rank)
 
     def put_in_order() -> None:
         places = {key: place for place, key in enumerate(wanted)}

@@ -9,10 +9,10 @@ from typing import Any
 from anabranch.core.problem import Problem
 from anabranch.data import Data, Source
 from anabranch.errors import AnabranchError
-from anabranch.grading.functions import Function
+from anabranch.functions.calling import Function
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.offline.rows import SIGNS, ProblemRow, Tally, read_candidates, token_counter
-from anabranch.storage import files, outputs
+from anabranch.storage import outputs
 
 
 @dataclass(slots=True)
@@ -68,7 +68,7 @@ def select_with(
             tally.dropped[reason] += 1
         else:
             kept.append(_row(record.problem))
-    files.write_lines(out, kept)
+    outputs.PROBLEMS.write(out, kept)
     tally.kept, tally.notes["responses read"] = len(kept), sum(record.responses for record in records)
     return tally
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, cast
 from anabranch.core.problem import Problem
 from anabranch.core.trace import Trace
 from anabranch.data import Data, Source
+from anabranch.functions.calling import Function
 from anabranch.grading import Grade, Verdict
-from anabranch.grading.functions import Function
 from anabranch.grading.verdicts import TraceGrader, as_read
 from anabranch.offline.judge import Case, judge
 from anabranch.offline.rows import ProblemRow, Tally, read_candidates
 from anabranch.offline.settings import Verification
-from anabranch.storage import files, outputs
+from anabranch.storage import outputs
 
 
 class _Entry(NamedTuple):
@@ -52,7 +52,7 @@ def verify_with(
             by_judge = judged[entry.case] if entry.case else None
             yield candidate.row.values | _settle(candidate, entry.grade, by_judge, tally)
 
-    files.write_lines(out, rows())
+    outputs.VERIFIED.write(out, rows())
     return tally
 
 

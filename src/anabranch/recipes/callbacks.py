@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from anabranch.errors import AnabranchError
-from anabranch.grading.functions import Function, FunctionError, UserFunction, names_file
+from anabranch.functions.calling import Function, FunctionError, UserFunction, names_file
 
 
 class StopStage(Exception):

@@ -23,7 +23,7 @@ from anabranch.offline.verification import verify_with
 from anabranch.storage import files
 from anabranch.storage.identity import digest
 from anabranch.storage.run_folder import RunFolder
-from anabranch.training.rl.weight_sync import Samplers
+from anabranch.training.samplers import Samplers
 from anabranch.training.settings import OfflineStage, SftStage
 
 
@@ -34,7 +34,7 @@ def collect(
     samplers: Samplers,
     grader: TraceGrader,
     folder: RunFolder,
-) -> Iterable[Problem]:
+) -> Data:
     """Sample, verify and filter, or take up the files of an earlier call. Return the responses to train on."""
     how: list[object] = [stage.name, stage.pilot, stage.min_mean_tokens, stage.samples]
     how += ["remote"] if samplers.remote else []
@@ -49,7 +49,7 @@ def collect(
     longest = stage.max_positive_tokens
     tally = model.mesh.world.on_first(lambda: offline.filter_traces(verified, out=kept, max_positive_tokens=longest))
     _report(stage, "filter", tally, work)
-    return stream_demonstrations(kept)
+    return Data.parse(kept)
 
 
 def stitched(
@@ -88,7 +88,14 @@ def _work_folder(how: list[object], problems: list[Problem], model: Model, folde
     settings: list[object] = [model.prompt.identity(), model.sampling.identity(), asked, *how]
     name = digest(model.identity(), settings)
     legacy = folder.path / "offline" / fingerprint(repr((model.fingerprint(), *settings))).hex()[:12]
-    return model.mesh.world.on_first(lambda: legacy if legacy.exists() else folder.offline(name))
+
+    def open_folder() -> Path:
+        work = legacy if legacy.exists() else folder.offline(name)
+        for derived in ("hard", "verified", "kept"):  # They are made again from the samples.
+            (work / f"{derived}.jsonl").unlink(missing_ok=True)
+        return work
+
+    return model.mesh.world.on_first(open_folder)
 
 
 def _sample(

@@ -8,7 +8,7 @@ from anabranch.core import progress
 from anabranch.core.problem import Problem
 from anabranch.data import Data, load_problems, read_problems, stream_demonstrations
 from anabranch.evaluation.scorer import Scorer
-from anabranch.grading.functions import TIMEOUT, UserFunction, digest_function, names_file
+from anabranch.functions.calling import TIMEOUT, UserFunction, digest_function, names_file
 from anabranch.grading.rewards import Reward, functions_of
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.identity import stored_identity

@@ -17,7 +17,7 @@ from anabranch.recipes.inputs import Inputs
 from anabranch.recipes.recipe import Recipe
 from anabranch.recipes.tracking import Trackers
 from anabranch.storage.run_folder import BASE, RunFolder
-from anabranch.training.rl.weight_sync import Samplers
+from anabranch.training.samplers import Samplers
 from anabranch.training.settings import Stage
 from anabranch.training.step import BeforeUpdate
 

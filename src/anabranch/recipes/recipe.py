@@ -11,7 +11,7 @@ from anabranch.data import Data
 from anabranch.distributed.settings import Sharding
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.settings import EvalSettings
-from anabranch.grading.functions import Function
+from anabranch.functions.calling import Function
 from anabranch.grading.rewards import main_function
 from anabranch.grading.verdicts import GraderSetting
 from anabranch.model.settings import Lora

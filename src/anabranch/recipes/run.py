@@ -18,7 +18,7 @@ from anabranch.distributed.devices import choose_precision
 from anabranch.distributed.mesh import Mesh, joined
 from anabranch.evaluation.behaviour import path_disagreement
 from anabranch.evaluation.scores import Score
-from anabranch.grading.functions import Function
+from anabranch.functions.calling import Function
 from anabranch.kernels.recurrence import refuse_merge
 from anabranch.model import lora, sources
 from anabranch.model.inference import announce
@@ -35,10 +35,9 @@ from anabranch.recipes.stages import Prepared, prepare
 from anabranch.recipes.toml import load_recipe, resolved
 from anabranch.storage import files
 from anabranch.storage.run_folder import RunFolder
-from anabranch.training import memory
+from anabranch.training import memory, sampling_ranks
 from anabranch.training.loop import train
-from anabranch.training.rl import sampling_ranks
-from anabranch.training.rl.weight_sync import Samplers
+from anabranch.training.samplers import Samplers
 from anabranch.training.settings import GrpoStage, Stage
 
 

@@ -26,7 +26,7 @@ from anabranch.training.offline import Offline
 from anabranch.training.rl.distill import check_teacher
 from anabranch.training.rl.grpo import Grpo
 from anabranch.training.rl.rollouts import usable_prompts
-from anabranch.training.rl.weight_sync import Samplers
+from anabranch.training.samplers import Samplers
 from anabranch.training.settings import AnyStage, GrpoStage, SftStage
 from anabranch.training.sft import Sft, packs_of
 from anabranch.training.step import Trainer
@@ -149,10 +149,10 @@ def _prepare(
         demonstrations = corpus.demonstrations(inputs.rows(stage))
         return Prepared(size_of(demonstrations), lambda model, *_: Sft(model, stage, demonstrations, pack_tokens))
 
-    read = partial(corpus.rewarded, only_positives=stage.loss == "rejection")
+    read = partial(corpus.rewarded, avoid=(), only_positives=stage.loss == "rejection")
     train = Sft if stage.loss == "rejection" else Offline
     if stage.name not in inputs.problems:
-        responses = read(inputs.rows(stage))
+        responses = read(recipe.training_data(stage), avoid=inputs.evaluation_problems)
         return Prepared(size_of(responses), lambda model, *_: train(model, stage, responses))
     return Prepared(
         size_before_sampling(sampling, stage.pilot + stage.samples, stage.samples),

@@ -11,7 +11,7 @@ from anabranch.core.settings import Decoding, Prompt, Settings, read_template, s
 from anabranch.data import Data
 from anabranch.data.sources import split_path
 from anabranch.errors import AnabranchError
-from anabranch.grading.functions import names_file
+from anabranch.functions.calling import names_file
 from anabranch.recipes.recipe import FUNCTION_KEYS, Recipe
 from anabranch.storage.files import read_toml
 

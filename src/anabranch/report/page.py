@@ -11,7 +11,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 from markupsafe import Markup
 
-from anabranch.data.row import counted
+from anabranch.core.wording import counted
 from anabranch.evaluation.scores import with_average
 from anabranch.report import tables
 from anabranch.report.typeset import typeset, visible

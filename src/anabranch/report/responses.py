@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from anabranch.core.markup import Block
 from anabranch.core.trace import Trace
-from anabranch.data.row import counted
+from anabranch.core.wording import counted
 from anabranch.errors import AnabranchError
 from anabranch.report.folders import RunView
 from anabranch.report.page import templates

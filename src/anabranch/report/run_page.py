@@ -6,7 +6,7 @@ from statistics import fmean
 
 import tomli_w
 
-from anabranch.data.row import counted
+from anabranch.core.wording import counted
 from anabranch.report import tables
 from anabranch.report.charts import colour
 from anabranch.report.curves import StageLog, curves, stage_logs

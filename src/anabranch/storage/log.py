@@ -37,8 +37,9 @@ class Log:
 
     def append(self, row: Mapping[str, Any], writer: int = 0) -> None:
         path = self.path.with_name(f".{self.path.name}.{writer}.part") if writer else self.path
+        line = files.encode_line(self._kind.mark(row) if self._kind else row)
         with path.open("ab") as file:
-            file.write(files.encode_line(row))
+            file.write(line)
 
     def sort(self, key: Callable[[dict[str, Any]], Any]) -> None:
         """Put the rows in the order of their keys, with each key once. Only the keys are held in memory."""

@@ -1,13 +1,12 @@
 """The guard on outputs: nothing deletes or replaces a file that is not its own.
 
-A file is a command's own if it holds what that command writes. The content decides, and no record is kept beside it,
-so the rule also holds for files that were moved or that an earlier release wrote.
+Each row that a command writes names its kind of file, so the rule also holds for a file that was moved or sorted.
 """
 
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +17,8 @@ from anabranch.storage import files
 
 DEFAULTS_FILE = "anabranch.json"
 CHECKPOINT_FILE = "checkpoint.json"
+KIND = "anabranch_kind"
+"""The column that names a row's kind of file. Users' rows often have a `kind` of their own."""
 CONFIG_FILES = ("config.json", "adapter_config.json")
 MODEL_FILES = re.compile(
     r"anabranch\.json|(generation_|adapter_|tokenizer_)?config\.json"
@@ -25,47 +26,33 @@ MODEL_FILES = re.compile(
     r"|(tokenizer|special_tokens_map|added_tokens|vocab)\.json|tokenizer\.model|merges\.txt|chat_template\.jinja"
 )
 _OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".arrow", ".feather", ".gz")
-_DEMONSTRATION_COLUMNS = ["version", "id", "problem", "answer", "response"]
+_COLUMNS_IN_VERSION_1 = {"origin": "samples", "teacher": "teacher", "key": "judge"}
 _OF_A_RUN = ("metrics.jsonl", "evals", "rollouts", "offline")
 _PAGE_MARK = b"""content="default-src 'none'; img-src data:; style-src 'unsafe-inline'; base-uri 'none'; form-action"""
 
 
 class FileKind(NamedTuple):
-    """What a JSON Lines file holds, and how to tell that from its first row."""
+    """What a JSON Lines file holds."""
 
+    name: str
     noun: str
-    has: Callable[[dict[str, Any]], bool]
     keeps_rows: bool = False
     """Whether the command writes its source's rows back, with columns added."""
 
+    def mark(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        return {**row, KIND: self.name}
 
-def _is_trace(row: dict[str, Any]) -> bool:
-    return {"version", "prompt_ids", "ids"} <= row.keys()
-
-
-def _is_problem(row: dict[str, Any]) -> bool:
-    columns = list(row)
-    return columns[:3] == ["id", "problem", "answer"] and set(columns[3:]) <= {
-        "response",
-        "data_source",
-        "messages",
-        "extra",
-    }
+    def write(self, path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+        files.write_lines(path, map(self.mark, rows))
 
 
-def _is_graded(row: dict[str, Any]) -> bool:
-    return "extracted" in row and row.get("verdict") in ("correct", "wrong", "no_answer", "timeout")
-
-
-PROBLEMS = FileKind("converted or selected problems", _is_problem)
-DEMONSTRATIONS = FileKind(
-    "demonstrations", lambda row: list(row)[:5] == _DEMONSTRATION_COLUMNS and set(list(row)[5:]) <= {"extra"}
-)
-TRACES = FileKind("traces from `generate`", lambda row: _is_trace(row) and list(row)[-1] == "critical_tokens")
-SAMPLES = FileKind("samples from `offline sample`", lambda row: _is_trace(row) and "origin" in row)
-GRADED = FileKind("graded responses", _is_graded, keeps_rows=True)
-VERIFIED = FileKind("verified responses", lambda row: "rules_verdict" in row, keeps_rows=True)
-FILTERED = FileKind("filtered responses", lambda row: row.get("reward") in (1, -1), keeps_rows=True)
+PROBLEMS = FileKind("problems", "converted or selected problems")
+DEMONSTRATIONS = FileKind("demonstrations", "demonstrations")
+TRACES = FileKind("traces", "traces from `generate`")
+SAMPLES = FileKind("samples", "samples from `offline sample`")
+GRADED = FileKind("graded", "graded responses", keeps_rows=True)
+VERIFIED = FileKind("verified", "verified responses", keeps_rows=True)
+FILTERED = FileKind("filtered", "filtered responses", keeps_rows=True)
 
 
 def check_output(out: Path, kind: FileKind, *sources: object) -> None:
@@ -89,7 +76,7 @@ def check_output(out: Path, kind: FileKind, *sources: object) -> None:
             return  # Grading a file in place only adds columns.
         raise AnabranchError(f"{out} is the source, and would lose rows or columns. Name another file.")
     check_kind(out, kind)
-    if kind.keeps_rows and _is_trace(_first_row(out)) and not any(map(_may_hold_traces, paths)):
+    if kind.keeps_rows and "prompt_ids" in _first_row(out) and not any(map(_may_hold_traces, paths)):
         raise AnabranchError(f"{out} holds traces, which the source does not. Name another file.")
 
 
@@ -176,29 +163,23 @@ def _owning_folder(file: Path) -> Path | None:
 
 
 def _holds(path: Path, kind: FileKind) -> bool:
-    line = _first_line(path)
-    if not line:
-        return True
-    if row := _first_row(path):
-        return kind.has(row) and files.encode_line(row).rstrip() == line.rstrip()
-    # A process that was killed may have left only a part of a log's first row.
-    opening = b'{"version": 1, "'
-    return not line.endswith(b"\n") and opening.startswith(line[: len(opening)])
+    row = _first_row(path)
+    return not path.stat().st_size or row.get(KIND, _kind_in_version_1(row)) == kind.name
+
+
+def _kind_in_version_1(row: dict[str, Any]) -> str | None:
+    """Those files name no kind. The ones that a command goes on from are known by a column of their own."""
+    return next((name for column, name in _COLUMNS_IN_VERSION_1.items() if column in row and "version" in row), None)
 
 
 def _may_hold_traces(source: Path) -> bool:
-    row = {} if source.is_dir() else _first_row(source)
-    return _is_trace(row) or source.is_dir() or source.suffix in (".gz", ".parquet")
-
-
-def _first_line(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.readline(2**27)
+    return source.is_dir() or source.suffix in (".gz", ".parquet") or "prompt_ids" in _first_row(source)
 
 
 def _first_row(path: Path) -> dict[str, Any]:
     try:
-        row = json.loads(_first_line(path))
+        with path.open("rb") as file:
+            row = json.loads(file.readline(2**27))
     except (ValueError, RecursionError):
         return {}
     return row if isinstance(row, dict) else {}

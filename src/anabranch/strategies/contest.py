@@ -21,7 +21,7 @@ class Contest:
 
     def __init__(self, strategy: StrategyName, brief: Brief) -> None:
         self._strategy = strategy
-        self._prompt_ids = brief.request.prompt_ids
+        self._request = brief.request
         self._waves = STRATEGIES[strategy](brief)
         self._traces: list[Trace] = []
         self._candidates: list[Candidate] = []
@@ -36,7 +36,9 @@ class Contest:
             self.wave = self._waves.send(new)
         except StopIteration as end:
             winner = next(index for index, each in enumerate(self._candidates) if each is end.value)
-            decision = Decision(self._strategy, self._prompt_ids, self._candidates, winner)
+            decision = Decision(
+                self._strategy, self._request.prompt_ids, self._candidates, winner, self._request.sample
+            )
             return replace(self._traces[winner], decision=decision)
         return None
 

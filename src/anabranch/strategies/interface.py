@@ -30,7 +30,8 @@ class Brief:
     """The problem's prompt, in which the problem is followed by a note and then stated again."""
 
     def requests(self, numbers: Iterable[int], min_confidence: float | None = None) -> list[Request]:
-        return [replace(self.request, sample=number, min_confidence=min_confidence) for number in numbers]
+        step = self.request.step + self.request.sample  # A prompt that comes again gets other random numbers.
+        return [replace(self.request, step=step, sample=number, min_confidence=min_confidence) for number in numbers]
 
     def tally(self, candidates: Iterable[Candidate]) -> list[tuple[float, Candidate]]:
         """The votes for each answer, with the first candidate that gave it. The leader comes first.

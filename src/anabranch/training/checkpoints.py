@@ -42,7 +42,7 @@ def save(folder: Path, step: int, learner: Learner, score: float | None) -> None
             checkpoint.save(learner.state(), checkpoint_id=unfinished, **_among(model))
         if ahead := [trace.to_row() for share in ranks.gather(learner.next_rollouts) for trace in share]:
             ranks.on_first(lambda: files.write_lines(unfinished / _NEXT_ROLLOUTS, ahead))
-        model.describe(unfinished)
+        model.write_beside_checkpoint(unfinished)
         names = ranks.on_first(lambda: sorted(file.name for file in unfinished.iterdir()))
         shares = ranks.together(lambda: _checksums(unfinished, names[ranks.rank :: ranks.size]))
         checksums = dict(sorted(item for share in shares for item in share.items()))

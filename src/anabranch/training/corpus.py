@@ -1,7 +1,7 @@
 """Tokenises the rows that SFT and offline RL train on. No row is truncated: an unusable one is dropped and counted."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,8 +10,10 @@ from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import Prompt, Sampling
 from anabranch.core.trace import Trace
+from anabranch.data import Data, stream_demonstrations
 from anabranch.errors import AnabranchError
 from anabranch.offline.rows import sign_of
+from anabranch.tokenizer import demonstration
 from anabranch.tokenizer.tokenizer import Tokenizer
 from anabranch.training.dataset import TokenizedDataset
 
@@ -33,17 +35,18 @@ class Corpus:
         dropped = Counter[str]()
         for problem in problems:
             try:
-                self._add(dataset, self.tokenizer.demonstration(problem, self.prompt, self.sampling))
+                for trace in demonstration.traces_of(problem, self.tokenizer, self.prompt, self.sampling):
+                    self._add(dataset, trace)
             except FormatError as fault:
                 dropped[str(fault)] += 1
         self._report(len(dataset.entries), dropped, "demonstration")
         return dataset
 
-    def rewarded(self, problems: Iterable[Problem], *, only_positives: bool) -> TokenizedDataset:
+    def rewarded(self, data: Data, *, avoid: Sequence[Problem], only_positives: bool) -> TokenizedDataset:
         """Responses with a reward of 1 or -1, in the order of their problems' ids and their sample numbers."""
         dataset = TokenizedDataset(self.folder)
         dropped = Counter[str]()
-        for problem in problems:
+        for problem in stream_demonstrations(data, avoid=avoid):
             sign = sign_of(problem.extra, f"Problem {problem.id}")
             if sign is None:
                 dropped["with no reward or verdict"] += 1
@@ -75,10 +78,8 @@ class Corpus:
     def _tokenized_trace(self, problem: Problem) -> Trace:
         text = problem.messages[-1]["content"] if problem.messages else problem.text
         prompt = self.prompt.replace(template="raw") if self.tokenizer.is_templated(text) else self.prompt
-        trace = self.tokenizer.demonstration(problem, prompt, self.sampling)
-        if problem.extra.get("finish") == "length":  # A response that ran out of tokens never wrote the end token.
-            return replace(trace, ids=trace.ids[:-1], logprobs=trace.logprobs[:-1])
-        return trace
+        finished = problem.extra.get("finish") != "length"
+        return demonstration.trace_of(problem, self.tokenizer, prompt, self.sampling, finished=finished)
 
     def _add(self, dataset: TokenizedDataset, trace: Trace) -> None:
         if len(trace.prompt_ids) + len(trace.ids) > self.max_length:

@@ -51,7 +51,7 @@ def train(trainer: Trainer, stage: Stage, folder: RunFolder, monitor: Monitor) -
             checkpoints.save(step)
             raise AnabranchError(_with_advice(error, step + 1)) from error
         checkpoints.save(step)
-        checkpoints.hand_on()
+        checkpoints.load_best()
     learner.release()
     interrupts.check()
 

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from anabranch.core.settings import Decoding, Prompt, Settings
 from anabranch.data import Data
 from anabranch.evaluation.settings import with_defaults
-from anabranch.grading.functions import Function, built_in_or_function
+from anabranch.functions.calling import Function, built_in_or_function
 from anabranch.grading.rewards import RewardSetting
 from anabranch.grading.verdicts import GraderSetting
 from anabranch.offline.settings import Verification

@@ -62,7 +62,7 @@ class StageCheckpoints:
             scores = self._evaluation_scores()
             self._on_first(lambda: stored.set_scores(self._path, scores))
 
-    def hand_on(self) -> None:
+    def load_best(self) -> None:
         """Under `keep = "best"`, load the best checkpoint. A stage that ended before any evaluation keeps its last."""
         if self._stage.keep != "best":
             return

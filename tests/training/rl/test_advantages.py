@@ -12,7 +12,7 @@ from trainers import grpo
 import tiny
 from anabranch import AnabranchError
 from anabranch.core import scoring
-from anabranch.grading.functions import UserFunction
+from anabranch.functions.calling import UserFunction
 from anabranch.training.rl import advantages
 from anabranch.training.rl.pass_at_k import pass_at_k
 from anabranch.training.settings import GrpoStage

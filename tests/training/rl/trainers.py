@@ -5,7 +5,7 @@ from anabranch import EngineSettings, Problem
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.training.rl.grpo import Grpo
 from anabranch.training.rl.rollouts import usable_prompts
-from anabranch.training.rl.weight_sync import Samplers
+from anabranch.training.samplers import Samplers
 from anabranch.training.settings import GrpoStage
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from anabranch.core.trace import Trace
-from anabranch.grading.functions import UserFunction, as_python, is_number
+from anabranch.functions.calling import UserFunction, as_python, is_number
 from anabranch.model.model import Model
 from anabranch.training.rl.distill import distill, load_teacher
 from anabranch.training.rl.pass_at_k import pass_at_k

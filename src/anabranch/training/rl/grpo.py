@@ -25,7 +25,7 @@ from anabranch.training.rl.no_signal import explain_no_signal
 from anabranch.training.rl.objectives import objective_of
 from anabranch.training.rl.path_credit import credit_paths
 from anabranch.training.rl.rollouts import RolloutGroup, Rollouts
-from anabranch.training.rl.weight_sync import REMOTE_GAP, Samplers
+from anabranch.training.samplers import REMOTE_GAP, Samplers
 from anabranch.training.settings import GrpoStage
 from anabranch.training.step import BeforeUpdate, StepResult
 
@@ -75,7 +75,7 @@ class Grpo:
                     with result.timing("reward"):
                         rewards = self._rollouts.reward(traces, requests)
                 with result.timing("reward"):
-                    groups += self._rollouts.hand_over(self._with_advantages(self._rollouts.group(traces, rewards)))
+                    groups += self._rollouts.redistribute(self._with_advantages(self._rollouts.group(traces, rewards)))
                 if sum(group.has_signal for group in groups) >= self._stage.batch:
                     break
             if self._stage.lag and step < self.learner.steps:

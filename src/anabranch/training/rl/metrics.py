@@ -11,7 +11,7 @@ from anabranch.distributed.ranks import Ranks
 from anabranch.evaluation import behaviour
 from anabranch.training.rl import losses
 from anabranch.training.rl.advantages import WeightedGroup, teaches
-from anabranch.training.rl.rollouts import RolloutGroup, sampled_logprobs
+from anabranch.training.rl.rollouts import RolloutGroup
 from anabranch.training.settings import GrpoStage
 
 StepMetrics = dict[str, float | None]
@@ -46,7 +46,7 @@ def _describe_group(group: WeightedGroup, stage: GrpoStage) -> dict[str, _GroupM
         "no_answer": [trace.extracted is None for trace in traces],
         "no_signal": [not teaches(group.weighted)],
         # Tokens are drawn from the whole distribution, so this mean is an unbiased estimate of the entropy.
-        "entropy": [-logprob for trace in traces for logprob in sampled_logprobs(trace)],
+        "entropy": [-logprob for trace in traces for logprob in trace.sampled_logprobs],
     }
     if stage.advantage == "distill":  # Likewise, this mean estimates KL(student, teacher).
         values["teacher_kl"] = [-advantage for each in group.weighted for advantage in each.advantages]

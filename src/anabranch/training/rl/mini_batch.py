@@ -9,7 +9,6 @@ from anabranch.core import scoring
 from anabranch.training.learner import Learner
 from anabranch.training.rl.advantages import WeightedTrace
 from anabranch.training.rl.losses import LossInputs
-from anabranch.training.rl.rollouts import sampled_logprobs
 from anabranch.training.settings import GrpoStage
 
 
@@ -39,7 +38,7 @@ class MiniBatch:
         self._traces = [each.trace for each in responses]
         self.examples = [scoring.as_sampled(each.trace, flat=flat) for each in responses]
         self._advantages = [torch.tensor(each.advantages, dtype=torch.float32, device=device) for each in responses]
-        self._sampler_logprobs = [torch.tensor(sampled_logprobs(each.trace), device=device) for each in responses]
+        self._sampler_logprobs = [torch.tensor(each.trace.sampled_logprobs, device=device) for each in responses]
 
         self._old_logprobs: list[Tensor] | None = self._sampler_logprobs
         if flat or corrected:  # The sampler's numbers come from another graph, program, step or rounding.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from anabranch.core.trace import Trace
-from anabranch.grading.functions import UserFunction
+from anabranch.functions.calling import UserFunction
 from anabranch.training.rl.losses import OBJECTIVES, LossInputs, Objective
 from anabranch.training.settings import FUNCTION_PARAMETERS, GrpoStage
 

@@ -92,7 +92,7 @@ class Rollouts:
             for position in range(stage.batch)
         ]
 
-    def hand_over(self, batch: list[_Group]) -> list[_Group]:
+    def redistribute(self, batch: list[_Group]) -> list[_Group]:
         """Move each group of a batch from the rank that rewarded it to those that train on it."""
         peers = self._mesh.world if self._mesh.link else self._mesh.tensor
         versions = [
@@ -112,10 +112,6 @@ class Rollouts:
             excess = max(trace.total_tokens - (trace.sampling.max_tokens - margin), 0)
             reward -= self._stage.overlong_penalty * (excess / margin)
         return replace(trace, reward=reward)
-
-
-def sampled_logprobs(trace: Trace) -> list[float]:
-    return [logprob for logprob in trace.logprobs if logprob is not None]
 
 
 def usable_prompts(

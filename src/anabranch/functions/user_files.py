@@ -14,7 +14,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
-from anabranch.storage.function_identity import digest_file
+from anabranch.functions.identity import digest_file
 
 __path__: list[str] = []  # This makes the module a package, under which users' files are imported.
 

@@ -19,8 +19,8 @@ from anabranch.core.problem import Problem
 from anabranch.core.settings import suggest
 from anabranch.core.trace import Trace
 from anabranch.errors import AnabranchError
-from anabranch.grading import time_limits, user_files
-from anabranch.storage.function_identity import digest_callable, digest_file, is_library_file
+from anabranch.functions import time_limits, user_files
+from anabranch.functions.identity import digest_callable, digest_file, is_library_file
 
 Function = str | Callable[..., Any]
 """A setting that holds a built-in name, `file.py:name`, or a callable."""

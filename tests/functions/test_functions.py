@@ -13,7 +13,7 @@ import numpy
 import pytest
 
 from anabranch import AnabranchError, Problem, batched
-from anabranch.grading.functions import UserFunction
+from anabranch.functions.calling import UserFunction
 
 
 def load(setting, timeout=30):

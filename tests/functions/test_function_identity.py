@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 
 import pytest
 
-from anabranch.storage.function_identity import digest_callable, digest_file
+from anabranch.functions.identity import digest_callable, digest_file
 
 
 def defined(source):
@@ -49,7 +49,7 @@ def test_comments_and_changing_state_do_not_count(source):
 
 
 def test_the_digest_is_the_same_in_every_process():
-    code = """from anabranch.storage.function_identity import digest_callable
+    code = """from anabranch.functions.identity import digest_callable
 thing = object()
 print(digest_callable(lambda t: t in {"a", "b", "c", "d"} and thing))"""
     runs = [

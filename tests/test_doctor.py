@@ -3,8 +3,8 @@ import json
 import pytest
 
 import forked
+from anabranch import doctor
 from anabranch.kernels.cpu import paged_attention
-from anabranch.recipes import doctor
 
 SMALL = {
     "vocab_size": 1100,

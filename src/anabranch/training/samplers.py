@@ -24,8 +24,7 @@ from anabranch.model.inference import choose_kernel
 from anabranch.model.model import Model
 from anabranch.storage import files
 from anabranch.training import memory, passes
-from anabranch.training.rl.rollouts import sampled_logprobs
-from anabranch.training.rl.sampling_ranks import SAMPLING_ADVICE, EngineChoices, SamplingRanks
+from anabranch.training.sampling_ranks import SAMPLING_ADVICE, EngineChoices, SamplingRanks
 
 REMOTE_GAP = MAX_GAP
 _PROBE_PASS_TOKENS = 2048
@@ -95,7 +94,7 @@ class Samplers:
         with world.failing_together():
             traces = [trace for _, trace in sampler.sample(requests)]
         pairs = zip(traces, _score(model, [*map(scoring.as_sampled, traces)]), strict=True)
-        gaps = [(scores.cpu() - torch.tensor(sampled_logprobs(trace))).abs().mean().item() for trace, scores in pairs]
+        gaps = [(scores.cpu() - torch.tensor(trace.sampled_logprobs)).abs().mean().item() for trace, scores in pairs]
         return torch.tensor([gap for own in world.gather(gaps) for gap in own]).max().item()
 
     def leave_on_servers(self, model: Model) -> None:

@@ -35,7 +35,7 @@ from anabranch.recipes.stages import Size
 from anabranch.recipes.toml import load_recipe
 from anabranch.training.rl.grpo import Grpo
 from anabranch.training.rl.rollouts import usable_prompts
-from anabranch.training.rl.weight_sync import Samplers
+from anabranch.training.samplers import Samplers
 from anabranch.training.settings import GrpoStage
 
 _QWEN3_0_6B: dict[str, Any] = {

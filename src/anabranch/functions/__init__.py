@@ -1,0 +1,1 @@
+"""Users' functions, such as rewards, graders, losses and callbacks: loading, calling and recognising them."""
