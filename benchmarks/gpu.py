@@ -30,7 +30,7 @@ from anabranch.core import scoring
 from anabranch.distributed.devices import choose_device, choose_precision, describe_device
 from anabranch.engine.engine import Engine
 from anabranch.engine.request import Request
-from anabranch.kernels.attention import IMPLEMENTATION
+from anabranch.kernels.interface import IMPLEMENTATION
 from anabranch.training.learner import Learner
 from anabranch.training.settings import LearnerSettings
 

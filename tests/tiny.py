@@ -16,7 +16,7 @@ from anabranch.core.scoring import Example
 from anabranch.core.settings import EngineSettings, Prompt, Sampling
 from anabranch.engine.engine import Engine
 from anabranch.engine.request import requests_for
-from anabranch.kernels.attention import PlainAttention
+from anabranch.kernels.plain import PlainAttention
 from anabranch.model.model import Model
 from anabranch.training import packing
 from anabranch.training.learner import Learner

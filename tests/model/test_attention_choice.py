@@ -6,8 +6,9 @@ import pytest
 
 import tiny
 from anabranch.core.graph import Segment, SegmentSlice
-from anabranch.kernels.attention import PlainAttention, TiledAttention
+from anabranch.kernels.attention import TiledAttention
 from anabranch.kernels.cpu import attention as cpu_attention
+from anabranch.kernels.plain import PlainAttention
 from anabranch.model.network import Batch
 
 

@@ -13,8 +13,9 @@ from anabranch.core.grammar import ALLOW_ALL
 from anabranch.core.graph import Segment
 from anabranch.core.scoring import Example
 from anabranch.kernels import attention
-from anabranch.kernels.attention import PlainAttention, TiledAttention
+from anabranch.kernels.attention import TiledAttention
 from anabranch.kernels.cpu import attention as cpu_attention
+from anabranch.kernels.plain import PlainAttention
 from anabranch.model import head
 from anabranch.training import packing
 from anabranch.training.learner import Learner

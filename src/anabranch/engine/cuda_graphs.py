@@ -13,10 +13,8 @@ from torch import Tensor
 from anabranch.core.graph import SegmentSlice
 from anabranch.errors import AnabranchError
 from anabranch.kernels import check
-from anabranch.kernels.attention import Attend, Heads
-from anabranch.kernels.interface import Variant
+from anabranch.kernels.interface import Attend, Heads, Keys, Variant
 from anabranch.kernels.kv_pool import SPARE_SLOTS, KVPool, as_tensor, gathering
-from anabranch.kernels.tiles import Keys
 from anabranch.model.network import Batch, Network, tokens_of
 
 MOST_ROWS = 512

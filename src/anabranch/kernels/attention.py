@@ -14,11 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from anabranch.core.graph import SegmentSlice
-from anabranch.kernels.interface import IMPLEMENTATION as IMPLEMENTATION
-from anabranch.kernels.interface import Attend as Attend
-from anabranch.kernels.interface import Heads as Heads
 from anabranch.kernels.interface import Keys, Variant
-from anabranch.kernels.plain import PlainAttention as PlainAttention
 from anabranch.kernels.plain import attend_densely
 from anabranch.kernels.tiles import TileStack, Tiling, make_tiling
 

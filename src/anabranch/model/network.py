@@ -18,11 +18,11 @@ from torch.utils.checkpoint import checkpoint
 from anabranch.core.graph import SegmentSlice
 from anabranch.distributed.devices import keep_freed_memory, return_freed_memory
 from anabranch.kernels import recurrence
-from anabranch.kernels.attention import Attend, Heads, TiledAttention
+from anabranch.kernels.attention import TiledAttention
 from anabranch.kernels.cpu import arena, ops, training_layers
 from anabranch.kernels.cpu import attention as cpu_attention
 from anabranch.kernels.cuda import compiled_layers, flex
-from anabranch.kernels.interface import Keys
+from anabranch.kernels.interface import Attend, Heads, Keys
 from anabranch.kernels.kv_pool import as_tensor
 from anabranch.kernels.layers import LLAMA_FAMILIES, Override
 from anabranch.kernels.products import is_mixed

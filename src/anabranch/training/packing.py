@@ -8,8 +8,8 @@ import torch
 
 from anabranch.core.graph import Segment, SegmentSlice, shared_length
 from anabranch.core.scoring import Example
-from anabranch.kernels.attention import Attend, TiledAttention
-from anabranch.kernels.tiles import Keys
+from anabranch.kernels.attention import TiledAttention
+from anabranch.kernels.interface import Attend, Keys
 from anabranch.model.head import Targets
 from anabranch.model.network import Batch
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from anabranch.core.graph import Segment, SegmentSlice, shared_length
 from anabranch.core.scoring import Example
-from anabranch.kernels.attention import Attend, TiledAttention
-from anabranch.kernels.interface import Variant
+from anabranch.kernels.attention import TiledAttention
+from anabranch.kernels.interface import Attend, Variant
 from anabranch.model.head import Targets
 from anabranch.model.network import Batch, Network
 
