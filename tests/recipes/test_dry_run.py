@@ -1,16 +1,20 @@
 import json
+import re
 
 import pytest
 import tomli_w
 import torch
 import transformers
 
+import anabranch
 import tiny
 from anabranch import Problem
 from anabranch.core import scoring
 from anabranch.distributed.mesh import Mesh
+from anabranch.engine.engine import Engine
 from anabranch.model.loading import load_for_training
-from anabranch.recipes.estimate import Estimator
+from anabranch.model.network import Network
+from anabranch.recipes.estimate import Estimator, MemoryEstimate
 from anabranch.recipes.stages import Size
 from anabranch.recipes.toml import load_recipe
 from anabranch.training.packing import pack
@@ -48,7 +52,8 @@ def test_the_state_is_counted_exactly_and_divided_among_the_shards():
 
     def memory(*devices, **changes):
         settings = load_recipe({"model": {"name": "x", "device": "cpu"}, "stage": [STAGE]}, changes)
-        return Estimator(settings, transformer.config, *devices).stage(settings.stage[0], Size(1, 1, 9, 9))[:3]
+        estimate = Estimator(settings, transformer.config, *devices).stage(settings.stage[0], Size(1, 1, 9, 9))
+        return estimate.weights, estimate.optimiser, estimate.gradients
 
     assert memory() == (4 * count, 8 * count, 4 * count)
     assert memory(4, 2, **{"stage.grpo.kl": 0.1}) == (count / 2, 1.5 * count, count / 2)
@@ -87,16 +92,32 @@ def test_a_layers_activations_are_near_what_autograd_keeps(tmp_path, kind, preci
     assert (tokens, estimate) == (43, pytest.approx(sum(kept.values()) / tokens, rel=0.2))
 
 
-def test_it_says_what_a_run_costs_at_the_given_rates(cli, recipe):
-    options = "--dry-run", "--set", "sampling.max_tokens=900", "--rates", 2, 4, "--nproc", 2
-    stage, evaluation = json.loads(cli("run", recipe, *options, "--json", "--set", "model.prompt={problem}")[1])
-    assert (stage["sampled_tokens"], evaluation["sampled_tokens"]) == (
-        2 * 4 * 8 * 900,
-        2 * 3 * evaluation["samples"] * 900,
-    )
-    assert stage["trained_tokens"] == 2 * 4 * (stage["longest"] + 7 * 900)
-    assert stage["hours"] == round((stage["sampled_tokens"] / 2 + stage["trained_tokens"] / 4) / 2 / 3600, 2)
-    assert "57,600 tokens sampled at 2 a second" in cli("run", recipe, *options, "--set", "model.prompt={problem}")[1]
+def test_it_counts_the_tokens_that_a_run_then_samples_and_trains_on(tmp_path, monkeypatch, no_reports):
+    tiny.model(tags=False).save(tmp_path / "start")
+    recipe = {
+        "model": {"name": str(tmp_path / "start")},
+        "sampling": {"min_tokens": 20, "max_tokens": 20},
+        "stage": [STAGE | {"reward": lambda trace, _: trace.sample}],
+        "eval": {"data": ["arithmetic:easy"], "limit": 3},
+    }
+    stage, evaluation = anabranch.dry_run(recipe)
+    sampled, trained, step, forward = [], [], Engine.step, Network.forward
+    monkeypatch.setattr(Engine, "step", lambda engine: sampled.extend(advanced := step(engine)) or advanced)
+    monkeypatch.setattr(Network, "forward", lambda *given: trained.extend(given[1].ids) or forward(*given))
+    anabranch.run(recipe, out=tmp_path / "run")
+    assert len(sampled) == stage["sampled_tokens"] + evaluation["sampled_tokens"]
+    assert 0.85 < len(trained) / stage["trained_tokens"] <= 1  # Prompts differ in length, and share their start.
+
+
+def test_the_hours_are_those_of_the_devices_that_do_each_kind_of_work(cli, recipe):
+    def hours(rates, **changes):
+        changes |= {"sampling.max_tokens": 900, "model.prompt": "{problem}"}  # That makes 16 times 3,600 tokens.
+        return anabranch.dry_run(recipe, changes=changes, nproc=4, rates=rates)[0]["hours"]
+
+    assert (hours((2, 1e9)), hours((1e9, 4))) == pytest.approx((2, 1), rel=0.02)
+    apart = {"sharding.samplers": 1}
+    assert (hours((2, 1e9), **apart), hours((1e9, 4), **apart)) == pytest.approx((8, 4 / 3), rel=0.02)
+    assert "tokens sampled at 2 a second" in cli("run", recipe, "--dry-run", "--rates", 2, 4)[1]
     assert "above 0" in cli("run", recipe, "--dry-run", "--rates", 0, 1)[2]
 
 
@@ -117,4 +138,20 @@ def test_split_layers_fit_the_32b_recipe_in_80_gb_and_its_sampling_goes_to_serve
 
     assert "sharding.tensor" in offline().advice(80e9)
     assert offline(**{"sharding.tensor": 8}).advice(80e9) == "sample on servers (engine.remote)"
-    assert offline(**{"sharding.tensor": 8, "engine.remote": "http://127.0.0.1:1"}).advice(64e9) is None
+    assert offline(**{"sharding.tensor": 8, "engine.remote": "http://127.0.0.1:1"}).advice(64e9) == ""
+
+
+@pytest.mark.parametrize(
+    ("sizes", "named"),
+    [
+        ({"sampling": 4e9}, []),
+        ({"sampling": 6e9}, ["sharding.samplers", "engine.remote"]),
+        ({"sampling_ranks": 9e9}, []),
+        ({"sampling_ranks": 10e9}, ["engine.remote"]),
+        ({"sampling": 10e9, "judge": 6e9}, ["engine.remote", "verify.endpoint"]),
+        ({"sampling": 10e9, "activations": 6e9}, ["sharding.tensor", "sharding.offload"]),
+        ({"activations": 6e9, "host": 5e9}, []),
+    ],
+)
+def test_the_advice_names_only_settings_that_would_help(sizes, named):
+    assert re.findall(r"\w+\.\w+", MemoryEstimate(weights=5e9, **sizes).advice(10e9)) == named

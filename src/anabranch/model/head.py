@@ -19,11 +19,11 @@ _WHOLE = Softmax()
 
 
 def chunks(rows: int, vocabulary: int) -> list[slice]:
-    size = _chunk_rows(vocabulary)
+    size = chunk_rows(vocabulary)
     return [slice(start, start + size) for start in range(0, rows, size)]
 
 
-def _chunk_rows(vocabulary: int) -> int:
+def chunk_rows(vocabulary: int) -> int:
     return max(1, _CHUNK_LOGITS // vocabulary)
 
 
@@ -158,5 +158,5 @@ def _as_factor(weight: Tensor, hidden: Tensor) -> Tensor:
 
 
 def _buffer(hidden: Tensor, weight: Tensor, softmax: Softmax) -> Tensor:
-    shape = min(len(hidden), _chunk_rows(softmax.width(weight))), len(weight)
+    shape = min(len(hidden), chunk_rows(softmax.width(weight))), len(weight)
     return hidden.new_empty(shape, dtype=torch.float32 if is_mixed(hidden.device, hidden.dtype) else hidden.dtype)

@@ -13,7 +13,7 @@ from anabranch.errors import AnabranchError
 from anabranch.model import architecture, sources
 from anabranch.model.loading import load_tokenizer
 from anabranch.model.scratch import learn_tokenizer, scratch_config
-from anabranch.recipes.cost import Costs, Rates
+from anabranch.recipes import cost
 from anabranch.recipes.estimate import Estimator, MemoryEstimate
 from anabranch.recipes.inputs import Inputs
 from anabranch.recipes.recipe import Recipe
@@ -46,39 +46,34 @@ def dry_run(
     tokenizer, config = _without_weights(settings, inputs)
     context, estimator = architecture.context_length(config), Estimator(settings, config, nproc, nodes)
     prepared = prepare(settings, inputs, settings.stage, tokenizer, context, None)
-    costs = Costs(estimator, nproc * nodes, settings.sharding.samplers, Rates(*rates) if rates else None)
     rows: list[dict[str, Any]] = []
     for stage in settings.stage:
         size = prepared[stage.name].size
         steps = {"steps": size.steps} if size.steps else {}
+        row = {"name": stage.name, "kind": stage.kind, "rows": size.rows, **steps, "longest": size.longest}
         memory = _memory(estimator, estimator.stage(stage, size))
-        rows.append(
-            {"name": stage.name, "kind": stage.kind, "rows": size.rows, **steps, "longest": size.longest}
-            | memory
-            | costs.stage(stage, size)
-        )
+        rows.append(row | memory | cost.of_stage(estimator, rates, stage, size))
     tokenizer = tokenizer.with_tags(max((tags_for(settings.sampling_of(stage)) for stage in settings.stage), key=len))
     asked = settings.evaluated_as(settings.stage[-1], tokenizer.grammar)
     for name, problems in inputs.benchmarks.items():
         samples, scored = settings.eval.samples_for(name), fitting(tokenizer, context, problems, *asked)
         longest = longest_sampled(settings, scored, tokenizer, context, *asked)
+        row = {"name": name, "kind": "eval", "rows": len(scored), "samples": samples, "longest": longest}
+        tokens = _evaluations(settings, prepared) * len(scored) * samples * asked[1].max_tokens
         memory = _memory(estimator, estimator.evaluation(longest))
-        cost = costs.evaluation(_evaluations(settings, prepared) * len(scored) * samples * asked[1].max_tokens)
-        rows.append(
-            {"name": name, "kind": "eval", "rows": len(scored), "samples": samples, "longest": longest} | memory | cost
-        )
+        rows.append(row | memory | cost.of_evaluation(estimator, rates, tokens))
     return rows
 
 
 def _memory(estimator: Estimator, estimate: MemoryEstimate) -> dict[str, Any]:
     """A GPU that is not here is taken to have 80 GB."""
+    row = estimate.to_row()
     if estimator.on_cpu:
-        return estimate.to_row()
+        return row
     capacity = torch.accelerator.get_memory_info()[1] if torch.cuda.is_available() else _USUAL_GPU_BYTES
-    advice = estimate.advice(capacity)
-    return estimate.to_row() | (
-        {"advice": f"That passes a device's {capacity / 1e9:.0f} GB: {advice}."} if advice else {}
-    )
+    if advice := estimate.advice(capacity):
+        row["advice"] = f"That passes a device's {capacity / 1e9:.0f} GB: {advice}."
+    return row
 
 
 def _evaluations(recipe: Recipe, prepared: Mapping[str, Prepared]) -> int:
