@@ -19,12 +19,9 @@ from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from anabranch import EngineSettings, Model, Problem, Sampling
+from anabranch.engine.engine import Engine
+from anabranch.engine.request import Request
 from anabranch.model.network import Network
-
-try:
-    from anabranch.engine.engine import Engine, Request
-except ImportError:  # Version 0.1 kept them elsewhere.
-    from anabranch.sampling.engine import Engine, Request
 
 WORDS, WIDTH, PROMPT, BEFORE, TIMED = 36, 16, 280, 500, 200
 CASES = {

@@ -7,7 +7,7 @@ from unittest.mock import patch
 from work import LR, prompts_of, reward_of
 
 import anabranch
-from anabranch.core.grammar import PATH_END, SUMMARY_END, State
+from anabranch.core.grammar import PATH_END, SUMMARY_END
 from anabranch.engine.engine import Engine
 from anabranch.engine.request import Request
 
@@ -76,29 +76,33 @@ def sample(work, data, turns, *, trained=False):
 
 def branch(work, data, turns, *, paths, path_tokens, summary_tokens):
     """Time one response of one block. The model has no say in when a path or the summary closes."""
-    from anabranch.core.response import ResponseBuilder
+    from anabranch.core.response import Branch
     from anabranch.engine.scheduler import Scheduler
 
     model = anabranch.load_model(work.model, device="cpu")
     model.add_tags()
     engine = Engine(model)
     grammar = model.tokenizer.grammar
-    append_token = Scheduler.append_token
+    append_token, sample = Scheduler.append_token, Branch.sample
     sampling = model.sampling.replace(fork="always", paths=paths, max_tokens=4 * work.tokens)
     request = Request(anabranch.Problem("", ""), prompts_of(work, data)[1][0], sampling)
     _clear_cache(engine)
 
     def scripted(scheduler, sequence, branch, token, logprob):
-        if branch.state is State.PATH and len(branch.ids) == path_tokens - 1:
+        part = branch.upcoming.role.part
+        if part == "path" and len(branch.ids) == path_tokens - 1:
             token = grammar.id_of(PATH_END)
-        elif branch.state is State.SUMMARY and len(branch.segment.ids) == len(grammar.join_ids) + summary_tokens - 1:
+        elif part == "summary" and len(branch.segment.ids) == len(grammar.join_ids) + summary_tokens - 1:
             token = grammar.id_of(SUMMARY_END)
-        elif branch.state is State.MAIN and sequence.response.blocks:
+        elif part == "main" and sequence.response.blocks:
             token = grammar.ends[0]
         append_token(scheduler, sequence, branch, token, logprob)
 
+    def only_text(branch, role, _, limit):
+        return sample(branch, role, 0, limit)
+
     def action():
-        with patch.object(Scheduler, "append_token", scripted), patch.object(ResponseBuilder, "allowed", lambda *_: 0):
+        with patch.object(Scheduler, "append_token", scripted), patch.object(Branch, "sample", only_text):
             ((_, trace),) = _clear_cache(engine).sample([request])
         assert trace.total_tokens == work.tokens and len(trace.spans[0].paths) == paths
 

@@ -61,7 +61,7 @@ def test_servers_write_plans_too(start, kind, tmp_path):
     traces = sample(connect(model, start(kind, tmp_path / "model")), requests)
     assert gap(model, traces) < 1e-4
     assert all(replayed(trace) == (trace.ids, trace.logprobs, trace.finish) for trace in traces)
-    assert len({len(trace.spans[0].plan) for trace in traces}) > 1
+    assert len({len(trace.blocks[0].plan) for trace in traces}) > 1
 
 
 @both

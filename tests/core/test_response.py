@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -8,6 +9,7 @@ from anabranch.core import scoring
 from anabranch.core.grammar import ALLOW_END, ALLOW_FORK, ALLOW_NEXT, ALLOW_PLAN_END, Grammar
 from anabranch.core.graph import Segment
 from anabranch.core.response import ResponseBuilder
+from anabranch.core.structure import Structure
 from anabranch.storage import files
 
 PARALLEL, PARALLEL_END, PATH, PATH_END, SUMMARY, SUMMARY_END = TAGS = (10, 11, 12, 13, 14, 15)
@@ -34,6 +36,7 @@ def trace_of(response):
         logprobs=response.trunk.logprobs,
         finish=response.finish,
         grammar=response.grammar,
+        graph=Structure.of(response.trunk.records),
     )
 
 
@@ -116,7 +119,7 @@ def test_a_path_that_closes_itself_is_not_cut():
 )
 def test_a_fork_needs_a_block_and_room_for_it(settings, may_fork):
     response = start(**settings)
-    assert response.allowed(response.trunk) == ALLOW_END | ALLOW_FORK * may_fork
+    assert response.trunk.upcoming.allowed == ALLOW_END | ALLOW_FORK * may_fork
 
 
 def test_a_plan_opens_a_path_for_each_item_and_starts_it_with_a_copy():
@@ -132,9 +135,9 @@ def test_a_plan_opens_a_path_for_each_item_and_starts_it_with_a_copy():
 @pytest.mark.parametrize("limit", [{"paths": 2}, {"paths": 16, "max_tokens": 60}])
 def test_a_plan_stops_at_the_most_paths_that_are_allowed_or_fit(limit):
     response = start(plan=True, fork="always", **limit)
-    assert response.allowed(response.trunk) == ALLOW_NEXT | ALLOW_PLAN_END
+    assert response.trunk.upcoming.allowed == ALLOW_NEXT | ALLOW_PLAN_END
     response.push(response.trunk, NEXT, -1.0)
-    assert response.allowed(response.trunk) == ALLOW_PLAN_END
+    assert response.trunk.upcoming.allowed == ALLOW_PLAN_END
 
 
 def test_budgets_of_a_planner_that_never_closes_anything():
@@ -143,13 +146,13 @@ def test_budgets_of_a_planner_that_never_closes_anything():
         response.push(response.open[0], WORD, -1.0)
     (span,) = trace_of(response).spans
     # The plan takes 25 of the 100 left, and its copy 24. Of the other 51, 12 are reserved and the join takes 3.
-    assert ([len(item) for item in span.plan], [len(path) for path in span.paths]) == ([23], [24 + 36])
+    assert (span.paths[0].start - span.start - 1, [len(path) for path in span.paths]) == (25, [24 + 36])
 
 
 @pytest.mark.parametrize("plan", [{}, {"plan": False}, {"plan": True}])
 @pytest.mark.parametrize("seed", range(150))
 @pytest.mark.parametrize("has_deadline", [False, True])
-def test_any_choices_give_a_well_formed_trace_within_its_limits_whose_bans_replay(seed, plan, has_deadline):
+def test_any_choices_give_a_well_formed_trace_within_its_limits_that_records_its_bans(seed, plan, has_deadline):
     rng = random.Random(seed)
     response = start(
         **plan,
@@ -162,23 +165,63 @@ def test_any_choices_give_a_well_formed_trace_within_its_limits_whose_bans_repla
     )
     while response.open:
         branch = rng.choice(response.open)
-        bits = response.allowed(branch)
+        bits = branch.upcoming.allowed
         token = rng.choice(
             [WORD] * (seed % 5 * 8 + 1) + [token for token, bit in response.grammar.needs.items() if bit & bits]
         )
         response.push(branch, token, float(bits))
     trace = trace_of(response)
     assert len(trace.ids) <= response.sampling.max_tokens
-    assert trace.critical_tokens == response.spent.critical <= (response.sampling.max_critical_tokens or 400)
+    assert trace.critical_tokens == response.lengths.critical <= (response.sampling.max_critical_tokens or 400)
     assert trace.ids.count(PARALLEL) == trace.ids.count(SUMMARY_END) and trace.ids[-1] != SUMMARY_END
     assert len(trace.spans) <= response.sampling.max_blocks
-    for span in trace.spans:
-        assert len(span.paths) == (len(span.plan) or response.sampling.paths) <= response.sampling.paths
-        assert bool(span.plan) == response.sampling.plan
+    for block, span in enumerate(trace.spans, 1):
+        items = {role.path for role in trace.token_roles if (role.part, role.block) == ("plan", block)}
+        assert len(span.paths) == (len(items) or response.sampling.paths) <= response.sampling.paths
+        assert bool(items) == response.sampling.plan
+        assert trace.ids[span.start] == PARALLEL
     for role, logprob in zip(trace.token_roles, trace.logprobs, strict=True):
         assert role.part or logprob is None
     assert all(trace.logprobs[i] is None for i, token in enumerate(trace.ids) if token in (PLAN, PATH, SUMMARY))
     assert scoring.as_sampled(trace).allowed == [bits for bits in trace.logprobs if bits is not None]
+    assert Trace.from_row(json.loads(json.dumps(trace.to_row()))) == trace
+    migrated = Trace.from_row({key: value for key, value in trace.to_row().items() if key != "graph"} | {"version": 1})
+    assert (migrated.token_roles, migrated.spans, migrated.cuts) == (trace.token_roles, trace.spans, trace.cuts)
+    if not (response.sampling.plan and has_deadline):  # There, rounding let version 1 lift the ban on forks again.
+        assert migrated == trace
+
+
+def test_a_branch_that_waits_neither_ends_the_response_nor_joins_its_block():
+    response = start(fork="always")
+    waiting, other = response.open
+    limit, waiting.limit = waiting.limit, 0
+    response.push(other, PATH_END, -1.0)
+    assert (response.open, response.finished, response.paths) == ([], False, [waiting, other])
+    waiting.limit = limit
+    response.push(waiting, PATH_END, -1.0)
+    assert response.open == [response.trunk]
+
+
+def test_scoring_reads_the_record_and_neither_the_tags_nor_the_budget():
+    trace = trace_of(one_block("reencode"))
+    blind = replace(trace, grammar=Grammar((), (), ()), sampling=Sampling(join="reencode", max_tokens=1, fork="never"))
+    for make in (scoring.as_sampled, scoring.as_demonstration, scoring.as_offline):
+        ours, theirs = make(trace), make(blind)
+        assert (ours.predictors, ours.labels, ours.allowed) == (theirs.predictors, theirs.labels, theirs.allowed)
+        assert [(each.ids, each.start) for each in ours.body] == [(each.ids, each.start) for each in theirs.body]
+
+
+def test_a_trace_whose_ids_were_replaced_is_not_scored():
+    trace = trace_of(one_block("merge"))
+    with pytest.raises(AnabranchError, match="only with the ids that it was made with"):
+        scoring.as_sampled(replace(trace, ids=trace.ids[:-1]))
+
+
+def test_the_stored_graph_does_not_grow_with_the_text():
+    response = start(max_tokens=5000, fork="always", max_blocks=1)
+    while response.open:
+        response.push(response.open[0], WORD, -1.0)
+    assert len(json.dumps(trace_of(response).to_row()["graph"])) < 600
 
 
 def test_a_stored_trace_has_the_promised_fields_and_comes_back_whole(tmp_path):

@@ -1,4 +1,4 @@
-"""The walk over a response's ids: the roles of its tokens, and where its blocks lie."""
+"""The parser of ids, and the record that it makes: the roles of the tokens, the segments and the blocks."""
 
 from collections import defaultdict
 
@@ -7,7 +7,8 @@ import pytest
 import tiny
 from anabranch import EngineSettings
 from anabranch.core.grammar import FormatError, Grammar
-from anabranch.core.structure import BlockSpan, Walker, find_structure
+from anabranch.core.parser import parse_ids
+from anabranch.core.structure import BlockSpan, Structure
 from anabranch.engine.engine import Engine
 from anabranch.engine.stream import ReadingOrder
 
@@ -38,29 +39,25 @@ ROLES = [role for tokens, role in RESPONSE for _ in tokens]
 
 
 def test_each_token_has_the_role_of_its_part_and_each_block_a_span():
-    roles, spans = find_structure(GRAMMAR, IDS)
-    assert [(role.part, role.block, role.path) for role in roles] == ROLES
-    assert spans == [
-        BlockSpan(1, (range(7, 13), range(13, 17)), (range(3, 5), range(6, 6))),
-        BlockSpan(22, (range(23, 26),)),
-    ]
+    structure = Structure.of(record for _, record in parse_ids(GRAMMAR, IDS, has_item_copies=True))
+    assert [record.role for record in structure.records] == ROLES
+    assert structure.spans == (BlockSpan(1, (range(7, 13), range(13, 17)), 3), BlockSpan(22, (range(23, 26),), 5))
+    assert [segment.parents for segment in structure.segments] == [(), (0,), (0,), (1, 2), (3,), (4,)]
+    assert [segment.branch for segment in structure.segments] == [0, 1, 2, 0, 1, 0]
 
 
-def test_paths_can_be_read_side_by_side_before_the_trunk_reads_them():
-    trunk = Walker(GRAMMAR)
-    for token in IDS[:7]:
-        trunk.read(token)
-    first, second = trunk.for_path(1), trunk.for_path(2)
-    for offset in range(4):
-        assert second.read(IDS[13 + offset]) == ROLES[13 + offset]
-        assert first.read(IDS[7 + offset]) == ROLES[7 + offset]
-    assert [trunk.read(token) for token in IDS[7:]] == ROLES[7:]
-    assert trunk.spans == find_structure(GRAMMAR, IDS).spans
+def test_text_without_the_copies_of_its_items_gives_the_same_record():
+    written = [token for token, (part, _, path) in zip(IDS, ROLES, strict=True) if part or not path]
+    parsed = list(parse_ids(GRAMMAR, written, has_item_copies=False))
+    assert parsed == list(parse_ids(GRAMMAR, IDS, has_item_copies=True))
+    forced = [token for token, record in parsed if record.source == "runtime"]
+    join = [PARALLEL_END, NEWLINE, SUMMARY]
+    assert forced == [PLAN, PATH, WORD, WORD, NEWLINE, PATH, NEWLINE, *join, PATH, *join]
 
 
 def test_a_tag_out_of_place_is_refused():
     with pytest.raises(FormatError, match="</Path> in the main chain"):
-        find_structure(GRAMMAR, [WORD, PATH_END])
+        list(parse_ids(GRAMMAR, [WORD, PATH_END], has_item_copies=True))
 
 
 @pytest.mark.parametrize(

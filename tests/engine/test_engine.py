@@ -177,6 +177,13 @@ def test_steps_that_reuse_the_last_ones_tables_draw_as_if_they_made_them_anew(se
     with mock.patch.object(Scheduler, "_continue", autospec=True, side_effect=Scheduler._continue) as continued:
         reusing = tiny.sample(model, asked, max_responses=3)
     assert continued.call_count > 100
-    monkeypatch.setattr(Scheduler, "_steady", property(lambda _: None, lambda *_: None), raising=False)
+    schedule = Scheduler.schedule
+
+    def afresh(scheduler):
+        scheduler._steady = None
+        return schedule(scheduler)
+
+    monkeypatch.setattr(Scheduler, "schedule", afresh)
+    monkeypatch.setattr(Scheduler, "_continue", lambda *_: pytest.fail("a pass was reused"))
     monkeypatch.setattr(kv_pool, "SPARE_SLOTS", 0)
     assert reusing == tiny.sample(model, asked, max_responses=3)

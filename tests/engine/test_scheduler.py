@@ -29,7 +29,7 @@ def test_every_response_finishes_and_reads_only_its_own_tokens_however_tight_the
             for seen in (*branch.segment.ancestors, branch.segment):
                 assert [pool[slot] for slot in slots[seen]] == [(t, seen.start + i) for i, t in enumerate(seen.ids)]
         for sequence, branch in work.branches:
-            allowed = [token for token, bit in GRAMMAR.needs.items() if bit & sequence.response.allowed(branch)]
+            allowed = [token for token, bit in GRAMMAR.needs.items() if bit & branch.upcoming.allowed]
             scheduler.append_token(sequence, branch, rng.choice([*range(8), *range(8), *allowed]), 0.0)
             finished += sequence.finished
         assert scheduler.cache.is_consistent()

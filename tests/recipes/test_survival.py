@@ -137,7 +137,8 @@ def test_ranks_that_are_deep_in_sampling_stop_together(recipe, tmp_path, how):
         else:
             for rank in ranks:
                 rank.terminate()
-            assert set(forked.exit_codes(ranks)) <= {1, 128 + signal.SIGTERM}
+            first, other = forked.exit_codes(ranks)
+            assert (first, bool(other)) == (128 + signal.SIGTERM, True)
             assert checkpoints.steps_in(out / "checkpoints" / "rl") == [1]
 
 

@@ -7,7 +7,9 @@ import tomli_w
 
 from anabranch.core.grammar import TAGS, Grammar
 from anabranch.core.markup import TAG_PATTERN, Block, render
+from anabranch.core.parser import parse_ids
 from anabranch.core.settings import Sampling
+from anabranch.core.structure import Structure
 from anabranch.core.trace import Trace
 from anabranch.evaluation.scores import score
 from anabranch.storage import files
@@ -33,6 +35,7 @@ def trace(problem, sample=0, text=BRANCHING, verdict="correct", data="sums", **c
         prompt_ids=[9],
         sampling=SAMPLING,
         grammar=GRAMMAR,
+        graph=Structure.of(record for _, record in parse_ids(GRAMMAR, ids, has_item_copies=True)),
     )
 
 

@@ -2,7 +2,6 @@ import json
 import math
 import random
 import re
-from dataclasses import replace
 from statistics import fmean, stdev
 
 import made_up
@@ -13,6 +12,7 @@ from anabranch import AnabranchError, Data, Sampling, evaluate
 from anabranch.evaluation import statistics
 from anabranch.report import compare, write_report
 from anabranch.storage import files
+from edited import with_tokens
 
 
 def run(folder, solved, **settings):
@@ -174,10 +174,10 @@ def test_the_interval_of_a_reward_covers_the_seeds(tmp_path):
 def test_a_vote_reads_answers_as_the_evaluations_grader_does(tmp_path, grader, won):
     answers = {"1/2": "wrong", r"\frac{1}{2}": "wrong", r"\dfrac{1}{2}": "wrong", "7": "correct", " 7": "correct"}
     traces = [
-        replace(made_up.trace(0, i, verdict=verdict, extracted=answer, reward=10.0 * (verdict == "correct")), ids=[9])
+        with_tokens(made_up.trace(0, i, verdict=verdict, extracted=answer, reward=10.0 * (verdict == "correct")), [9])
         for i, (answer, verdict) in enumerate(answers.items())
     ]
-    baseline = made_up.evaluation(tmp_path / "one", [replace(made_up.trace(0), ids=[9] * 5)])
+    baseline = made_up.evaluation(tmp_path / "one", [with_tokens(made_up.trace(0), [9] * 5)])
     result = compare([baseline, made_up.evaluation(tmp_path / "votes", traces, "other", grader)], vote=True)
     assert (result.scores[1].accuracy.value, result.scores[1].reward) == (won, 10 * won)
     assert any("differ in grader" in warning for warning in result.warnings) == (grader == "exact")
@@ -249,7 +249,7 @@ def test_voters_get_the_tokens_of_one_baseline_response(cli, tmp_path):
 
     # The baseline spends 14 tokens and a sample 4, so half of the votes have three voters, and half have four.
     ballots = {0: "223223", 1: "332222", 2: "333333"}
-    traces = [replace(voter(p, s, answer), ids=[9] * 4) for p, own in ballots.items() for s, answer in enumerate(own)]
+    traces = [with_tokens(voter(p, s, answer), [9] * 4) for p, own in ballots.items() for s, answer in enumerate(own)]
     paths = made_up.evaluation(tmp_path / "paths", made_up.solving([0], problems=3, samples=1))
     votes = made_up.evaluation(tmp_path / "votes", traces[::-1])
     code, out, error = cli("compare", paths, votes, "--vote", "--json", "--out", tmp_path / "page.html")

@@ -20,6 +20,7 @@ from anabranch.model import head
 from anabranch.training import packing
 from anabranch.training.learner import Learner
 from anabranch.training.settings import LearnerSettings
+from edited import with_tokens
 
 JOINS = ["merge", "reencode"]
 
@@ -128,7 +129,7 @@ def test_changing_a_path_leaves_its_siblings_alone_and_reaches_the_summary(model
     first, *siblings = (written(trace, path) for path in trace.spans[0].paths)
     ids = list(trace.ids)
     ids[first.start] = 1 + (ids[first.start] == 1)
-    every = replace(trace, logprobs=[0.0] * len(ids))
+    every = with_tokens(trace)
     before, after = learner(model).score([scoring.as_demonstration(t) for t in (every, replace(every, ids=ids))])
     moved = (before - after).abs()
     assert max(moved[path.start : path.stop].max() for path in siblings) < 1e-5

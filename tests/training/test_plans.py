@@ -111,7 +111,7 @@ def test_every_kind_of_stage_trains_a_planner(join, extra, tmp_path):
         done = anabranch.run(recipe | {"eval": {"data": [rows], "samples": 2}}, out=tmp_path / "run")
     assert max(row["logprob_gap"] for row in forked.metrics(done.folder) if row["kind"] == "grpo") < 1e-4
     assert not any(
-        span.plan for trace in anabranch.read_traces(done.folder / "evals/base/traces.jsonl") for span in trace.spans
+        block.plan for trace in anabranch.read_traces(done.folder / "evals/base/traces.jsonl") for block in trace.blocks
     )
     answers = anabranch.generate(done.folder, data=rows, sampling=anabranch.Sampling(temperature=0))
     assert [trace.blocks for trace in answers] == [[block] for block in blocks.values()]

@@ -9,6 +9,7 @@ from anabranch import AnabranchError
 from anabranch.core import scoring
 from anabranch.kernels.cpu import training_layers
 from anabranch.model.settings import Lora
+from edited import with_tokens
 
 
 @pytest.mark.parametrize("join", ["merge", "reencode"])
@@ -48,7 +49,7 @@ def test_a_folder_is_scored_without_gradients_and_what_cannot_be_scored_is_refus
     model = tiny.model()
     model.save(tmp_path / "model")
     (trace,) = tiny.sample(model, tiny.requests(model, 1, 1, fork="always", max_tokens=40))
-    all_forced = replace(trace, logprobs=[None] * len(trace.ids))
+    all_forced = with_tokens(trace, logprobs=[None] * len(trace.ids))
     scored, empty = anabranch.score(tmp_path / "model", [trace, all_forced])
     assert (scored.requires_grad, len(empty), anabranch.score(model, [])) == (False, 0, [])
     assert len(anabranch.score(model, [all_forced])[0]) == 0

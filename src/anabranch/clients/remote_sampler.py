@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -19,7 +18,6 @@ from anabranch.clients.router import Replica, Router, Work
 from anabranch.clients.weight_check import PROBE_SAMPLES, as_probe
 from anabranch.core import progress, scoring
 from anabranch.core.budget import Budget
-from anabranch.core.grammar import State
 from anabranch.core.graph import Segment
 from anabranch.core.response import Branch
 from anabranch.core.settings import Remote, Sampling
@@ -176,19 +174,7 @@ class RemoteSampler:
 
     def _next_request(self, sequence: Sequence, branch: Branch) -> CompletionRequest:
         response, grammar, sampling = sequence.response, sequence.response.grammar, sequence.request.sampling
-        allowed = response.allowed(branch)
-        used = len(branch.ids)
-        if branch.state is State.MAIN:
-            # A server keeps its bans for a whole completion, and ours change at `min_tokens` and where no block fits.
-            room = bisect_left(
-                range(branch.limit - used),
-                True,
-                key=lambda more: (
-                    response.budget.allowed(State.MAIN, response.spent.plus(more), response.blocks) != allowed
-                ),
-            )
-        else:
-            room = branch.limit - used - 1  # The closing tag is forced after it.
+        allowed, room = branch.upcoming.allowed, branch.limit - len(branch.ids)
         if sequence.confidence and sequence.request.min_confidence:  # A server is stopped only between completions.
             room = min(room, sequence.confidence.window)
         stops = frozenset(token for token, needs in grammar.needs.items() if needs & allowed)

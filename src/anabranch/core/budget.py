@@ -5,48 +5,28 @@ only the longest path of a block, so each path may use all of it. Both keep room
 """
 
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from anabranch.core.grammar import (
-    ALLOW_END,
-    ALLOW_FORK,
-    ALLOW_NEXT,
-    ALLOW_PATH_END,
-    ALLOW_PLAN_END,
-    ALLOW_SUMMARY_END,
-    Grammar,
-    State,
-)
+from anabranch.core.grammar import ALLOW_END, ALLOW_FORK, Grammar
 from anabranch.core.settings import Decoding
-from anabranch.core.structure import BlockSpan
+from anabranch.core.structure import Limit
 
 MIN_PATH_TOKENS = 8
 
-Limit = Literal["max_tokens", "max_critical_tokens"]
 
-
-class Spent(NamedTuple):
+class Lengths(NamedTuple):
     """The tokens that a response has so far, in all and on its critical path."""
 
     total: int = 0
     critical: int = 0
 
-    @classmethod
-    def before(cls, index: int, spans: Iterable[BlockSpan]) -> "Spent":
-        """What is spent before a token that is in no path."""
-        critical = index
-        for span in spans:
-            if span.paths[-1].stop <= index:
-                lengths = [len(path) for path in span.paths]
-                critical -= sum(lengths) - max(lengths)
-        return cls(index, critical)
-
-    def plus(self, tokens: int) -> "Spent":
-        return Spent(self.total + tokens, self.critical + tokens)
+    def plus(self, tokens: int) -> "Lengths":
+        return Lengths(self.total + tokens, self.critical + tokens)
 
 
-_NOTHING = Spent()
+_NOTHING = Lengths()
 
 
 class Budget:
@@ -55,62 +35,61 @@ class Budget:
         self._decoding = decoding
         self._deadline = decoding.max_critical_tokens or sys.maxsize
 
-    def for_main_chain(self, spent: Spent = _NOTHING) -> int:
+    def for_main_chain(self, written: Lengths = _NOTHING) -> int:
         """The most tokens that can still be written one after another."""
-        return min(self._decoding.max_tokens - spent.total, self._deadline - spent.critical)
+        return min(self._decoding.max_tokens - written.total, self._deadline - written.critical)
 
-    def for_plan(self, spent: Spent) -> int:
-        """The most tokens in a plan, with its tags. `spent` runs up to `<Parallel>`."""
-        return self.for_main_chain(spent) // 4
+    def for_plan(self, written: Lengths) -> int:
+        """The most tokens in a plan, with its tags. `written` runs up to `<Parallel>`."""
+        return self.for_main_chain(written) // 4
 
-    def for_paths(self, spent: Spent, item_copies: Sequence[int]) -> list[int]:
+    def for_paths(self, written: Lengths, item_copies: Sequence[int]) -> list[int]:
         """The most tokens in each path, with its tags. `item_copies` has the length of each one's copy of its item."""
-        share = self._share_of_total(spent.total + sum(item_copies), len(item_copies))
-        return [min(copy + share, self._share_of_deadline(spent.critical)) for copy in item_copies]
+        share = self._share_of_total(written.total + sum(item_copies), len(item_copies))
+        return [min(copy + share, self._share_of_deadline(written.critical)) for copy in item_copies]
 
-    def for_summary(self, spent: Spent) -> int:
-        """The most tokens in a summary, with its closing tag. `spent` runs up to `<Summary>`."""
-        return self.for_main_chain(spent) // 2
+    def for_summary(self, written: Lengths) -> int:
+        """The most tokens in a summary, with its closing tag. `written` runs up to `<Summary>`."""
+        return self.for_main_chain(written) // 2
 
-    def max_plan_items(self, spent: Spent) -> int:
-        """`spent` runs up to `<Parallel>`."""
-        return sum(not self._too_low(spent, paths) for paths in range(1, self._decoding.paths + 1))
+    def max_plan_items(self, written: Lengths) -> int:
+        """`written` runs up to `<Parallel>`."""
+        return sum(not self._too_low(written, paths) for paths in range(1, self._decoding.paths + 1))
 
-    def may_fork(self, blocks: int) -> bool:
-        """Whether the settings allow another block, if there is room for it."""
-        return bool(self._grammar.tags) and self._decoding.fork != "never" and blocks < self._decoding.max_blocks
+    def can_fork(self, written: Lengths = _NOTHING, blocks: int = 0) -> bool:
+        """Whether the settings allow another block after this many, and there is room for it."""
+        may_fork = bool(self._grammar.tags) and self._decoding.fork != "never" and blocks < self._decoding.max_blocks
+        return may_fork and not self.too_low_to_fork(written)
 
-    def can_fork(self, spent: Spent = _NOTHING, blocks: int = 0) -> bool:
-        return self.may_fork(blocks) and not self.too_low_to_fork(spent)
-
-    def too_low_to_fork(self, spent: Spent = _NOTHING) -> Limit | None:
+    def too_low_to_fork(self, written: Lengths = _NOTHING) -> Limit | None:
         """The limit that leaves no room for a block, if either does."""
         decoding = self._decoding
-        return self._too_low(spent.plus(1), min(decoding.paths, 2) if decoding.plan else decoding.paths)
+        return self._too_low(written.plus(1), min(decoding.paths, 2) if decoding.plan else decoding.paths)
 
-    def limit_on(self, path_tokens: int, spent: Spent) -> Limit:
-        """The limit that cut a path at this length. `spent` runs up to the block's first path."""
-        return "max_critical_tokens" if path_tokens >= self._share_of_deadline(spent.critical) else "max_tokens"
+    def limit_on(self, path_tokens: int, written: Lengths) -> Limit:
+        """The limit that cut a path at this length. `written` runs up to the block's first path."""
+        return "max_critical_tokens" if path_tokens >= self._share_of_deadline(written.critical) else "max_tokens"
 
-    def allowed(self, state: State, spent: Spent, blocks: int, items_left: int = 0) -> int:
-        """The `ALLOW_` bits for the next token. `items_left` is how many more items the current plan may open."""
-        if state is State.PATH:
-            return ALLOW_PATH_END
-        if state is State.SUMMARY:
-            return ALLOW_SUMMARY_END
-        if state is State.PLAN:
-            return (ALLOW_PLAN_END | ALLOW_NEXT) if items_left > 0 else ALLOW_PLAN_END
-        bits = ALLOW_END if spent.total >= self._decoding.min_tokens else 0
-        if self.can_fork(spent, blocks):
-            bits |= ALLOW_FORK
-        return bits
+    def allowed_in_main_chain(self, written: Lengths, blocks: int) -> int:
+        """The `ALLOW_` bits for the next token."""
+        may_end = written.total >= self._decoding.min_tokens
+        return (ALLOW_END if may_end else 0) | (ALLOW_FORK if self.can_fork(written, blocks) else 0)
 
-    def _too_low(self, spent: Spent, paths: int) -> Limit | None:
+    def until_bans_change(self, written: Lengths, blocks: int) -> int:
+        """How many tokens the main chain may write before it may end, can no longer fork, or runs out of room."""
+        room = self.for_main_chain(written)
+        if written.total < self._decoding.min_tokens:
+            room = min(room, self._decoding.min_tokens - written.total)
+        if self.can_fork(written, blocks):
+            room = bisect_left(range(room), True, lo=1, key=lambda more: not self.can_fork(written.plus(more), blocks))
+        return room
+
+    def _too_low(self, written: Lengths, paths: int) -> Limit | None:
         """With plans, there must be room for the longest plan, and for the copies of its items in the paths."""
-        total, critical, longest_copy = spent.total, spent.critical, 0
+        total, critical, longest_copy = written.total, written.critical, 0
         if self._decoding.plan:
             total += (self._decoding.max_tokens - total) // 2 + paths * len(self._grammar.newline)
-            longest_plan = self.for_plan(spent)
+            longest_plan = self.for_plan(written)
             critical += longest_plan
             longest_copy = longest_plan + len(self._grammar.newline)
         if self._share_of_total(total, paths) < MIN_PATH_TOKENS:

@@ -28,3 +28,9 @@ class Problem:
     """The row's other columns, and the column that served as the gold, all as they were stored."""
     dialogue: tuple[Message, ...] | None = None
     """A whole chat to imitate, where that is more than one plain reply to the prompt. SFT trains each reply."""
+
+    @property
+    def tools(self) -> list[Mapping[str, Any]]:
+        """The schemas in a `tools` column, which a chat template shows to the model."""
+        tools = self.extra.get("tools")
+        return tools if isinstance(tools, list) and all(isinstance(tool, Mapping) for tool in tools) else []

@@ -1,16 +1,15 @@
 """From a finished trace to the graph that the trainer scores, and which token predicts which."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate, takewhile
 
 from anabranch.core import graph
-from anabranch.core.budget import Budget, Spent
-from anabranch.core.grammar import ALLOW_ALL, State
+from anabranch.core.grammar import ALLOW_ALL
 from anabranch.core.graph import Segment
-from anabranch.core.structure import BlockSpan
+from anabranch.core.structure import Source, Structure
 from anabranch.core.trace import Trace
-
-_STATE_IN = {"main": State.MAIN, "plan": State.PLAN, "path": State.PATH, "summary": State.SUMMARY, None: State.JOINED}
+from anabranch.errors import AnabranchError
 
 
 @dataclass(frozen=True)
@@ -36,20 +35,18 @@ class Example:
 
 def as_sampled(trace: Trace, *, flat: bool = False) -> Example:
     """Score the sampled tokens under the bans and the temperature that they were drawn with."""
-    scored = _sampled_indices(trace)
-    return _example(trace, flat, scored, _replay_bans(trace, scored), trace.sampling.temperature or 1.0)
+    allowed = [record.allowed for record in trace.graph.records if record.source == "model"]
+    return replace(_example(trace, flat, "model"), allowed=allowed, temperature=trace.sampling.temperature or 1.0)
 
 
 def as_demonstration(trace: Trace, *, flat: bool = False) -> Example:
     """Score at temperature 1 with no bans. A `reencode` model also learns the forced tags, to run on any engine."""
-    scored = list(range(len(trace.ids))) if trace.join == "reencode" else _sampled_indices(trace)
-    return _example(trace, flat, scored, [ALLOW_ALL] * len(scored), 1.0)
+    return _example(trace, flat, "model", "runtime") if trace.join == "reencode" else _example(trace, flat, "model")
 
 
 def as_offline(trace: Trace, *, flat: bool = False) -> Example:
     """Score only what the model wrote, at temperature 1 with no bans."""
-    scored = _sampled_indices(trace)
-    return _example(trace, flat, scored, [ALLOW_ALL] * len(scored), 1.0)
+    return _example(trace, flat, "model")
 
 
 def as_rejoined(trace: Trace, block: int, subsets: Sequence[Sequence[int]]) -> Example:
@@ -61,10 +58,10 @@ def as_rejoined(trace: Trace, block: int, subsets: Sequence[Sequence[int]]) -> E
     span = trace.spans[block]
     start = span.paths[-1].stop
     stop = min((later.start + 1 for later in trace.spans[block + 1 :]), default=len(trace.ids))
-    scored = [index for index in _sampled_indices(trace) if start <= index < stop]
+    scored = [index for index in _written_by(trace, "model") if start <= index < stop]
     prefix = Segment(trace.prompt_ids[:-1])
-    *body, _ = _body(trace, trace.spans[: block + 1], prefix)
-    paths = body[-len(span.paths) :]
+    body = _body(trace, trace.graph, prefix)[: span.join]
+    paths = [body[parent] for parent in trace.graph.segments[span.join].parents]
     predictors = []
     for subset in subsets:
         joined = graph.join([paths[index] for index in subset], trace.join)
@@ -76,75 +73,65 @@ def as_rejoined(trace: Trace, block: int, subsets: Sequence[Sequence[int]]) -> E
     return Example(trace.id, prefix, body, predictors, labels, [ALLOW_ALL] * len(labels), 1.0)
 
 
-def _sampled_indices(trace: Trace) -> list[int]:
-    return [i for i, logprob in enumerate(trace.logprobs) if logprob is not None]
+def _written_by(trace: Trace, *sources: Source) -> list[int]:
+    records = trace.graph.records
+    sampled = [record.source == "model" for record in records]
+    if len(records) != len(trace.ids) or sampled != [logprob is not None for logprob in trace.logprobs]:
+        raise AnabranchError(
+            f"The ids and log-probabilities in the trace of problem {trace.id} do not match its graph. "
+            "A trace can be scored only with the ids that it was made with."
+        )
+    return [index for index, record in enumerate(records) if record.source in sources]
 
 
-def _replay_bans(trace: Trace, indices: list[int]) -> list[int]:
-    """The `ALLOW_` bits under which each of these tokens was sampled."""
-    budget, spans, roles = Budget(trace.grammar, trace.sampling), trace.spans, trace.token_roles
-    max_items = [budget.max_plan_items(Spent.before(span.start + 1, spans)) for span in spans if span.plan]
-    allowed = []
-    for index in indices:
-        part, block, path = roles[index]
-        items_left = max_items[block - 1] - path if part == "plan" else 0
-        spent = Spent.before(index, spans) if part == "main" else Spent()  # Only there does it decide a ban.
-        allowed.append(budget.allowed(_STATE_IN[part], spent, block, items_left))
-    return allowed
-
-
-def _example(trace: Trace, flat: bool, scored: list[int], allowed: list[int], temperature: float) -> Example:
-    spans = [] if flat else trace.spans
+def _example(trace: Trace, flat: bool, *sources: Source) -> Example:
+    scored = _written_by(trace, *sources)
+    structure = trace.graph.flat() if flat else trace.graph
     prefix = Segment(trace.prompt_ids[:-1])
-    predictors = _predictors(trace, spans)
+    body = _body(trace, structure, prefix)
+    predictors = _predictors(structure, body)
+    body[-1].ids.pop()  # The last token predicts nothing.
     return Example(
         name=trace.id,
         prefix=prefix,
-        body=_body(trace, spans, prefix),
+        body=body,
         predictors=[predictors[index] for index in scored],
         labels=[trace.ids[index] for index in scored],
-        allowed=allowed,
-        temperature=temperature,
+        allowed=[ALLOW_ALL] * len(scored),
+        temperature=1.0,
     )
 
 
-def _body(trace: Trace, spans: list[BlockSpan], prefix: Segment) -> list[Segment]:
+def _body(trace: Trace, structure: Structure, prefix: Segment) -> list[Segment]:
     """The segments that the sampler wrote, from the prompt's last token on."""
-    trunk = Segment(trace.prompt_ids[-1:], [prefix])
-    body = [trunk]
-    written = 0
-    for span in spans:
-        trunk.ids += trace.ids[written : span.paths[0].start]
-        paths = [Segment(trace.ids[path.start : path.stop], [trunk]) for path in span.paths]
-        trunk = graph.join(paths, trace.join)
-        body += [*paths, trunk]
-        written = span.paths[-1].stop
-    trunk.ids += trace.ids[written:]
-    trunk.ids.pop()  # The last token predicts nothing.
+    body: list[Segment] = []
+    for record, own in zip(structure.segments, structure.ranges, strict=True):
+        parents = [body[parent] for parent in record.parents]
+        segment = graph.join(parents, trace.join) if parents else Segment(trace.prompt_ids[-1:], [prefix])
+        segment.ids += trace.ids[own.start : own.stop]
+        body.append(segment)
     return body
 
 
-def _predictors(trace: Trace, spans: list[BlockSpan]) -> list[int]:
+def _predictors(structure: Structure, body: Sequence[Segment]) -> list[int]:
     """For each of the response's tokens, the row of the body that predicts it.
 
-    The body is the prompt's last token and then the response in reading order, so row i predicts token i. (That is
-    wrong for the forced tags around a `merge` block's paths, which are never scored.) A `reencode` join copies all
-    paths but the first onto the trunk, and so shifts the rows that follow.
+    A segment's rows end with its own tokens. Before them may come the prompt's last token, or the copies of paths that
+    a `reencode` join makes. Its first row follows the last row of its first parent.
     """
-    if trace.join == "merge":
-        return list(range(len(trace.ids)))
+    stops = list(accumulate(len(segment.ids) for segment in body))
     predictors: list[int] = []
-    shift = 0
-    for span in spans:
-        copied = range(span.paths[0].stop, span.paths[-1].stop)
-        predictors += range(len(predictors) + shift, copied.stop + shift)
-        shift += len(copied)
-        # A demonstration teaches a later path's forced start as flat text, after the paths before it. Only the copy
-        # on the trunk sees those paths. The very first copied token follows path 1, which has no copy.
-        for number in range(1, len(span.paths)):
-            start = span.paths[number].start
-            item_copy = trace.grammar.item_copy(span.plan[number]) if span.plan else []
-            for index in range(max(start, copied.start + 1), start + 1 + len(item_copy)):
-                predictors[index] += len(copied)
-    predictors += range(len(predictors) + shift, len(trace.ids) + shift)
+    for record, own, segment, stop in zip(structure.segments, structure.ranges, body, stops, strict=True):
+        first = stops[record.parents[0]] - 1 if record.parents else -1
+        by_row = [first, *range(stop - len(segment.ids), stop - 1)]
+        predictors += by_row[len(by_row) - len(own) :]
+        # A demonstration teaches a later path's forced start as flat text, after the paths before it. Only its copy
+        # sees those paths.
+        copy = 0
+        for parent in record.parents[1:] if len(segment.ids) > len(own) else ():
+            path = structure.ranges[parent]
+            forced = takewhile(lambda run: run.record.source == "runtime", structure.segments[parent].runs)
+            length = sum(run.length for run in forced)
+            predictors[path.start : path.start + length] = by_row[copy : copy + length]
+            copy += len(path)
     return predictors

@@ -1,12 +1,19 @@
-"""The one walk over a response's token ids, which finds its blocks and the role of each token."""
+"""The record of a response's graph: its segments, and where each token lies, who wrote it and under which bans."""
 
-import copy
-from collections.abc import Iterable
-from typing import Literal, NamedTuple, Self
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, groupby, pairwise
+from typing import Any, Literal, NamedTuple, Self
 
-from anabranch.core.grammar import NEXT, PARALLEL, PARALLEL_END, PATH, PATH_END, PLAN_END, Grammar, State, advance
+from anabranch.core.grammar import ALLOW_ALL
 
-Part = Literal["main", "plan", "path", "summary"]
+TRUNK = 0
+"""The number of the branch that holds the main chain, the plans and the summaries. Paths count from 1."""
+
+Part = Literal["main", "plan", "path", "summary", "result"]
+Source = Literal["model", "runtime", "outside"]
+Limit = Literal["max_tokens", "max_critical_tokens"]
 
 
 class TokenRole(NamedTuple):
@@ -14,11 +21,41 @@ class TokenRole(NamedTuple):
 
     part: Part | None
     """A tag belongs to the part that it ends or, if it ends none, to the part that it opens. None marks what the
-    runtime puts between parts: `</Parallel>`, the newline after it, and a path's copy of its plan item."""
+    runtime puts between parts: `</Parallel>`, the newline after it, and a path's copy of its plan item. `result`
+    marks what came from the outside, such as a user's turn between two replies."""
     block: int
     """Blocks are numbered from 1. In the main chain, this is the number of blocks before the token."""
     path: int
     """Paths are numbered from 1 in each block, and a plan's item has the number of its path. Elsewhere it is 0."""
+
+    @property
+    def branch(self) -> int:
+        return TRUNK if self.part == "plan" else self.path
+
+
+class TokenRecord(NamedTuple):
+    """All that is known of a token besides its id and its log-probability."""
+
+    role: TokenRole
+    source: Source
+    allowed: int = ALLOW_ALL
+    """The `ALLOW_` bits under which it was sampled."""
+    cut: Limit | None = None
+    """The limit that made the runtime close a path with this token."""
+
+
+class Run(NamedTuple):
+    """Neighbouring tokens that have the same record."""
+
+    length: int
+    record: TokenRecord
+
+
+class SegmentRecord(NamedTuple):
+    parents: tuple[int, ...]
+    """Indices of earlier segments. The first segment has none, and follows the prompt."""
+    branch: int
+    runs: tuple[Run, ...]
 
 
 class BlockSpan(NamedTuple):
@@ -28,87 +65,84 @@ class BlockSpan(NamedTuple):
     """The index of `<Parallel>`."""
     paths: tuple[range, ...]
     """Each path's range includes its two tags."""
-    plan: tuple[range, ...] = ()
-    """The range of each path's item, without tags. It is empty in a block that has no plan."""
+    join: int
+    """The index of the segment that follows the paths."""
 
 
-class Structure(NamedTuple):
-    roles: list[TokenRole]
-    spans: list[BlockSpan]
+@dataclass(frozen=True)
+class Structure:
+    """A response's segments, which hold its tokens one after another in reading order."""
+
+    segments: tuple[SegmentRecord, ...] = ()
+
+    @classmethod
+    def of(cls, records: Iterable[TokenRecord]) -> Self:
+        """Group the tokens by branch. A path follows the trunk, and the trunk follows all the paths since its last."""
+        runs = (Run(len(list(same)), record) for record, same in groupby(records))
+        segments: list[SegmentRecord] = []
+        trunk = -1
+        for branch, own in groupby(runs, lambda run: run.record.role.branch):
+            parents = tuple(range(trunk + 1, len(segments))) if branch == TRUNK else (trunk,)
+            if branch == TRUNK:
+                trunk = len(segments)
+            segments.append(SegmentRecord(parents, branch, tuple(own)))
+        return cls(tuple(segments))
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for segment in self.segments for run in segment.runs]
+
+    @property
+    def records(self) -> list[TokenRecord]:
+        """One for each token."""
+        return [record for length, record in self.runs for _ in range(length)]
+
+    @cached_property
+    def ranges(self) -> tuple[range, ...]:
+        """Where each segment lies among the tokens."""
+        lengths = (sum(run.length for run in segment.runs) for segment in self.segments)
+        return tuple(range(start, stop) for start, stop in pairwise(accumulate(lengths, initial=0)))
+
+    @cached_property
+    def spans(self) -> tuple[BlockSpan, ...]:
+        spans = []
+        for join, segment in enumerate(self.segments):
+            if segment.branch == TRUNK and segment.parents:
+                (fork,) = self.segments[segment.parents[0]].parents
+                plan = sum(length for length, record in self.segments[fork].runs if record.role.part == "plan")
+                paths = tuple(self.ranges[parent] for parent in segment.parents)
+                spans.append(BlockSpan(paths[0].start - plan - 1, paths, join))
+        return tuple(spans)
+
+    def flat(self) -> "Structure":
+        """The same tokens as plain text, in which each sees all before it."""
+        return Structure((SegmentRecord((), TRUNK, tuple(self.runs)),))
+
+    def off_critical_path(self, stop: int) -> int:
+        """How many tokens before `stop` are in a path that is not the longest of its block."""
+        lengths = [[len(path) for path in span.paths] for span in self.spans if span.paths[-1].stop <= stop]
+        return sum(sum(paths) - max(paths) for paths in lengths)
+
+    def to_rows(self) -> list[dict[str, Any]]:
+        return [
+            {"parents": list(parents), "branch": branch, "runs": [_run_to_row(run) for run in runs]}
+            for parents, branch, runs in self.segments
+        ]
+
+    @classmethod
+    def from_rows(cls, rows: Iterable[Mapping[str, Any]]) -> Self:
+        return cls(
+            tuple(SegmentRecord(tuple(row["parents"]), row["branch"], tuple(map(_run_of, row["runs"]))) for row in rows)
+        )
 
 
-def find_structure(grammar: Grammar, ids: Iterable[int]) -> Structure:
-    walker = Walker(grammar)
-    roles = list(map(walker.read, ids))
-    return Structure(roles, walker.spans)
+def _run_to_row(run: Run) -> str:
+    """A run is stored as words, since Parquet and `datasets` take no list of mixed types."""
+    role, source, allowed, cut = run.record
+    return f"{run.length} {role.part or '-'} {role.block} {role.path} {source} {allowed} {cut or ''}".rstrip()
 
 
-class Walker:
-    """Reads a response one token at a time, in reading order. A tag that is out of place raises `FormatError`."""
-
-    def __init__(self, grammar: Grammar) -> None:
-        self.state = State.MAIN
-        self.spans: list[BlockSpan] = []
-        """The blocks whose paths have all been read."""
-        self.plan: list[range] = []
-        """The finished items of the latest block's plan."""
-        self._grammar = grammar
-        self._tag_of = grammar.tag_of
-        self._paths: list[range] = []
-        self._block = self._path = 0
-        self._index = -1
-        self._block_start = self._last_tag = 0
-        self._item_copy_stop = 0
-        self._text_role = TokenRole("main", 0, 0)
-
-    def read(self, token: int) -> TokenRole:
-        self._index += 1
-        if token in self._tag_of:
-            return self._read_tag(self._tag_of[token])
-        if self._index < self._item_copy_stop:
-            return TokenRole(None, self._block, self._path)
-        return self._text_role
-
-    def for_path(self, number: int) -> Self:
-        """A walker for one path of the block that has just forked, so that paths can be read as they are written.
-
-        This walker stays where it is, and must read the finished paths before it reads what follows them.
-        """
-        walker = copy.copy(self)
-        walker._paths = []
-        walker._path = number - 1
-        return walker
-
-    def _read_tag(self, tag: str) -> TokenRole:
-        self.state = advance(self.state, tag)
-        index = self._index
-        if tag == PARALLEL:
-            self._block += 1
-            self._block_start = index
-            self._path = 0
-            self._paths, self.plan = [], []
-        elif tag in (NEXT, PLAN_END):
-            self.plan.append(range(self._last_tag + 1, index))
-        elif tag == PATH:
-            self._path += 1
-            if self._path <= len(self.plan):
-                self._item_copy_stop = index + 1 + len(self._grammar.item_copy(self.plan[self._path - 1]))
-        elif tag == PATH_END:
-            self._paths.append(range(self._last_tag, index + 1))
-        elif tag == PARALLEL_END:
-            self.spans.append(BlockSpan(self._block_start, tuple(self._paths), tuple(self.plan)))
-        self._last_tag = index
-        before, self._text_role = self._text_role, self._role_of_text()
-        return before if before.part else self._text_role
-
-    def _role_of_text(self) -> TokenRole:
-        match self.state:
-            case State.MAIN:
-                return TokenRole("main", self._block, 0)
-            case State.PLAN:
-                return TokenRole("plan", self._block, len(self.plan) + 1)
-            case State.PATH:
-                return TokenRole("path", self._block, self._path)
-            case State.SUMMARY:
-                return TokenRole("summary", self._block, 0)
-        return TokenRole(None, self._block, 0)
+def _run_of(row: Any) -> Run:
+    length, part, block, path, source, allowed, *cut = row.split()
+    role = TokenRole(None if part == "-" else part, int(block), int(path))
+    return Run(int(length), TokenRecord(role, source, int(allowed), *cut))

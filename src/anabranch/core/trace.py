@@ -2,19 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
-from functools import cached_property
 from typing import Any, Literal, Self
 
 from anabranch.core import markup
-from anabranch.core.budget import Budget, Limit, Spent
 from anabranch.core.decision import Decision
 from anabranch.core.grammar import PLAN, FormatError, Grammar
+from anabranch.core.migration import graph_of_version_1
 from anabranch.core.problem import Problem
 from anabranch.core.settings import Join, Sampling
-from anabranch.core.structure import BlockSpan, Structure, TokenRole, find_structure
+from anabranch.core.structure import BlockSpan, Limit, Structure, TokenRole
 from anabranch.errors import AnabranchError, check_version
 
-VERSION = 1
+VERSION = 2
+
+_STORED_IF_SET = ("reward_parts", "advantage", "confidence", "decision")
 
 LogprobKind = Literal["tempered", "raw", "narrowed"]
 
@@ -45,12 +46,14 @@ class Trace:
     ids: list[int]
     """The response in reading order, with its end token."""
     logprobs: list[float | None]
-    """One for each id, after bans and temperature and before penalties, top-k and top-p. None for a forced one.
+    """One for each id, after bans and temperature and before penalties, top-k and top-p. None if not sampled.
 
     For a remote trace, these come from the server, and `remote.logprobs` says where in sampling they were taken.
     """
     finish: Literal["stop", "length"]
     grammar: Grammar
+    graph: Structure
+    """The segments that `ids` lie in, and each token's role, source and bans. Scoring reads only this."""
     prefill: str = ""
     """A thinking tag that the chat template left open, and so belongs in front of `text`."""
     tag_names: dict[str, str] = field(default_factory=dict)
@@ -62,6 +65,10 @@ class Trace:
     verdict: str | None = None
     """`correct`, `wrong`, `no_answer` or `timeout`, once graded."""
     reward: float | None = None
+    reward_parts: dict[str, float] | None = None
+    """The named numbers that the reward function returned, if it returned a dict."""
+    advantage: float | list[float | None] | None = None
+    """In a stored rollout, what GRPO trained on: one number or, if its tokens' differ, one for each id."""
     confidence: float | None = None
     """How sure the model was where it was least sure. Only the strategy `confidence` measures it."""
     decision: Decision | None = None
@@ -80,19 +87,15 @@ class Trace:
         """Those of the tokens that the model wrote."""
         return [logprob for logprob in self.logprobs if logprob is not None]
 
-    @cached_property
-    def _structure(self) -> Structure:
-        return find_structure(self.grammar, self.ids)
-
     @property
-    def spans(self) -> list[BlockSpan]:
+    def spans(self) -> tuple[BlockSpan, ...]:
         """Where each block lies among `ids`."""
-        return self._structure.spans
+        return self.graph.spans
 
     @property
     def token_roles(self) -> list[TokenRole]:
         """For each of `ids`, the part, block and path that it belongs to."""
-        return self._structure.roles
+        return [record.role for record in self.graph.records]
 
     @property
     def parts(self) -> list[str | markup.Block]:
@@ -115,7 +118,9 @@ class Trace:
     @property
     def critical_tokens(self) -> int:
         """How many tokens must be written one after another. Of each block's paths, only the longest counts."""
-        return self.decision.critical_tokens if self.decision else Spent.before(len(self.ids), self.spans).critical
+        if self.decision:
+            return self.decision.critical_tokens
+        return len(self.ids) - self.graph.off_critical_path(len(self.ids))
 
     @property
     def cut_paths(self) -> int:
@@ -125,13 +130,7 @@ class Trace:
     @property
     def cuts(self) -> dict[tuple[int, int], Limit]:
         """The limit that closed each cut path, by the numbers of its block and of the path."""
-        cuts = {}
-        for block, span in enumerate(self.spans, 1):
-            for number, path in enumerate(span.paths, 1):
-                if self.logprobs[path[-1]] is None:
-                    spent = Spent.before(span.paths[0].start, self.spans)
-                    cuts[block, number] = Budget(self.grammar, self.sampling).limit_on(len(path), spent)
-        return cuts
+        return {(each.role.block, each.role.path): each.cut for _, each in self.graph.runs if each.cut}
 
     @classmethod
     def of_text(cls, text: str, problem: Problem) -> Self:
@@ -148,21 +147,22 @@ class Trace:
             logprobs=[],
             finish="stop",
             grammar=Grammar((), (), ()),
+            graph=Structure(),
             benchmark=problem.benchmark,
         )
 
     def to_row(self, problem: Problem | None = None) -> dict[str, Any]:
         """The trace as a line of a traces file. With its `problem`, it keeps the columns that a grader may read."""
         stored = {each.name: getattr(self, each.name) for each in fields(self)}
-        if self.confidence is None:
-            del stored["confidence"]
-        if decision := stored.pop("decision"):
-            stored["decision"] = decision.to_row()
+        stored = {name: value for name, value in stored.items() if value is not None or name not in _STORED_IF_SET}
+        if self.decision:
+            stored["decision"] = self.decision.to_row()
         if problem and problem.extra:
             stored["extra"] = dict(problem.extra)
         return {"version": VERSION, **stored} | {
             "sampling": self.sampling.model_dump(),
             "grammar": asdict(self.grammar),
+            "graph": self.graph.to_rows(),
             "remote": self.remote and asdict(self.remote),
             "join": self.join,
             "cut_paths": self.cut_paths,
@@ -177,11 +177,14 @@ class Trace:
             stored = {each.name: row[each.name] for each in fields(cls) if each.name in row}
             stored["sampling"] = Sampling.parse(row["sampling"], "sampling")
             stored["grammar"] = Grammar(**{name: tuple(ids) for name, ids in row["grammar"].items()})
-            remote = row.get("remote")
-            if remote:
+            if row["version"] == 1:
+                stored["graph"] = graph_of_version_1(stored["grammar"], stored["sampling"], row["ids"], row["logprobs"])
+            else:
+                stored["graph"] = Structure.from_rows(row["graph"])
+            if remote := row.get("remote"):
                 stored["remote"] = Provenance(remote["server"], remote["logprobs"])
             if row.get("decision"):
                 stored["decision"] = Decision.from_row(row["decision"])
             return cls(**stored)
-        except (KeyError, TypeError) as error:
-            raise AnabranchError(f"The trace of problem {row.get('id')} is incomplete: {error}") from None
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise AnabranchError(f"The trace of problem {row.get('id')} is incomplete or damaged: {error}") from None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anabranch.core.response import Branch
 from anabranch.engine import cuda_graphs
-from anabranch.engine.draws import Draws
+from anabranch.engine.batch_sampler import BatchSampler
 from anabranch.engine.scheduler import SchedulerOutput
 from anabranch.engine.sequence import Sequence
 from anabranch.kernels.cpu.paged_attention import CpuPagedAttention
@@ -34,7 +34,7 @@ class ModelRunner:
         self._pool = KVPool(capacity + 1, network.heads)  # Padding rows write to the last slot.
         self._states = StatePool()
         self._branches: list[tuple[Sequence, Branch]] = []
-        self._draws: list[Draws] = []
+        self._samplers: list[BatchSampler] = []
         self._attention: PoolAttention = gathering
         self._replayer: cuda_graphs.Replayer | None = None
         with self._on_device:
@@ -55,10 +55,10 @@ class ModelRunner:
         chunks = head.chunks(len(hidden), len(self.network.output.weight))
         if batch.branches is not self._branches:
             self._branches = batch.branches
-            self._draws = [Draws(batch.branches[chunk], self._bans, self._device) for chunk in chunks]
+            self._samplers = [BatchSampler(batch.branches[chunk], self._bans, self._device) for chunk in chunks]
         sampled = []
-        for chunk, draws in zip(chunks, self._draws, strict=True):
-            sampled += draws(self.network.logits(hidden[chunk]))
+        for chunk, sampler in zip(chunks, self._samplers, strict=True):
+            sampled += sampler(self.network.logits(hidden[chunk]))
         return sampled
 
     def _forward(self, batch: SchedulerOutput, slots: Keys) -> Tensor:

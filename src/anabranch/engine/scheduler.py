@@ -88,7 +88,7 @@ class Scheduler:
         if response.segments is not before:  # A block was joined.
             for segment in set(before).difference(response.segments):
                 self.cache.drop(segment)
-        if not response.open:
+        if response.finished:
             self.remove(sequence)
 
     def remove(self, sequence: Sequence) -> None:

@@ -1,11 +1,11 @@
 """A request while its response is being written."""
 
 import hashlib
-from itertools import takewhile
 
-from anabranch.core.grammar import Grammar, State
+from anabranch.core.grammar import Grammar
 from anabranch.core.graph import Segment
 from anabranch.core.response import Branch, ResponseBuilder
+from anabranch.core.structure import Structure
 from anabranch.core.trace import Provenance, Trace
 from anabranch.engine.confidence import Confidence
 from anabranch.engine.penalties import Penalties
@@ -36,7 +36,7 @@ class Sequence:
 
     @property
     def finished(self) -> bool:
-        return not self.response.open
+        return self.response.finished
 
     def random_key(self, branch: Branch) -> tuple[int, int, int, int]:
         """What selects the random numbers for the branch's next token."""
@@ -50,15 +50,15 @@ class Sequence:
             self._end_at_stop_string(tokenizer)
 
     def _in_main_chain(self) -> bool:
-        return self.response.trunk.state is State.MAIN and not self.response.paths
+        return not self.response.paths and self.response.trunk.upcoming.role.part == "main"
 
     def _end_at_stop_string(self, tokenizer: Tokenizer) -> None:
         response, sampling, trunk = self.response, self.request.sampling, self.response.trunk
         if len(trunk.ids) < sampling.min_tokens:
             return
         longest = max(len(stop.encode()) for stop in sampling.stop)  # No token is shorter than a byte.
-        since_tag = takewhile(lambda token: token not in response.grammar.tag_of, reversed(trunk.ids[-longest:]))
-        tail = list(since_tag)[::-1]
+        recent = zip(trunk.ids[-longest:], trunk.records[-longest:], strict=True)
+        tail = [token for token, record in recent if record.role == trunk.upcoming.role]
         now, before = tokenizer.decode(tail), tokenizer.decode(tail[:-1])
         if any(now.count(stop) > before.count(stop) for stop in sampling.stop):
             response.end("stop")
@@ -77,6 +77,7 @@ class Sequence:
             logprobs=trunk.logprobs,
             finish=self.response.finish,
             grammar=tokenizer.grammar,
+            graph=Structure.of(trunk.records),
             prefill=tokenizer.prefill(request.prompt_ids, request.tag_names),
             tag_names=request.tag_names,
             remote=remote,

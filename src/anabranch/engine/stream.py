@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from anabranch.core.grammar import FREE_STATES, PATH_END
-from anabranch.core.response import TRUNK, Branch
-from anabranch.core.structure import Part, Walker
+from anabranch.core.grammar import PATH, PATH_END, PLAN, SUMMARY
+from anabranch.core.response import Branch
+from anabranch.core.structure import TRUNK, Part
 from anabranch.engine.request import Request
 from anabranch.engine.sequence import Alternatives, Sequence
 from anabranch.tokenizer.detokenizer import Detokenizer
@@ -56,7 +56,6 @@ Watch = Callable[[Mapping[Request, list[Token]]], None]
 class _BranchCursor:
     branch: Branch
     detokenizer: Detokenizer
-    walker: Walker
     position: int = 0
 
 
@@ -66,7 +65,7 @@ class TokenStream:
     def __init__(self, sequence: Sequence, tokenizer: Tokenizer) -> None:
         self.sequence = sequence
         self._tokenizer = tokenizer
-        self._trunk = _BranchCursor(sequence.response.trunk, Detokenizer(tokenizer), Walker(tokenizer.grammar))
+        self._trunk = _BranchCursor(sequence.response.trunk, Detokenizer(tokenizer))
         self._paths: list[_BranchCursor] = []
         self._forced_start = self._read_branches()
 
@@ -79,30 +78,28 @@ class TokenStream:
         response = self.sequence.response
         tokens = [token for path in self._paths for token in self._read_branch(path)]
         if self._paths and not response.paths:  # The join copied the paths onto the trunk.
-            for path in self._paths:
-                for token in path.branch.ids:
-                    self._trunk.walker.read(token)
-                self._trunk.position += path.position
+            self._trunk.position += sum(path.position for path in self._paths)
             self._paths = []
         tokens += self._read_branch(self._trunk)
         for branch in response.paths[len(self._paths) :]:
             detokenizer = Detokenizer(self._tokenizer, after=response.trunk.ids[-1])
-            self._paths.append(_BranchCursor(branch, detokenizer, self._trunk.walker.for_path(branch.path)))
+            self._paths.append(_BranchCursor(branch, detokenizer))
             tokens += self._read_branch(self._paths[-1])
         return tokens
 
     def _read_branch(self, cursor: _BranchCursor) -> list[Token]:
         branch = cursor.branch
         tokens = []
-        for token, logprob in zip(branch.ids[cursor.position :], branch.logprobs[cursor.position :], strict=True):
+        for index in range(cursor.position, len(branch.ids)):
             cursor.position += 1
+            token, logprob = branch.ids[index], branch.logprobs[index]
+            part, block, number = branch.records[index].role
             forced = logprob is None
             tag = self._tokenizer.grammar.tag_of.get(token)
             text = cursor.detokenizer.add(token)
             if self.sequence.finished and cursor is self._trunk and cursor.position == len(branch.ids):
                 text += cursor.detokenizer.flush()
-            closed = tag is not None and cursor.walker.state in FREE_STATES
-            part, block, number = cursor.walker.read(token)
+            closed = tag not in (None, PLAN, PATH, SUMMARY)
             piece = None
             if part and text:
                 cut = closed and forced and part != "main"

@@ -59,9 +59,13 @@ def digest_stream(values: Iterable[Any]) -> str:
 
 def digest_problems(problems: Iterable[Problem]) -> str:
     """The content of a data set, whatever format it was stored in. A user's function may read any column."""
-    return digest_stream(
-        (each.id, each.text, each.answer, each.response, each.messages, each.benchmark, each.extra) for each in problems
-    )
+    return digest_stream(map(_content, problems))
+
+
+def _content(problem: Problem) -> tuple[Any, ...]:
+    """Stored runs hold digests of this, so a field that most problems lack is added only where it is set."""
+    asked = (problem.id, problem.text, problem.answer, problem.response, problem.messages)
+    return (*asked, problem.benchmark, problem.extra, *(problem.dialogue or ()))
 
 
 def _as_json(value: Any) -> Any:

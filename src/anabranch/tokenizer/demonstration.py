@@ -1,17 +1,108 @@
-"""Demonstrations as traces."""
+"""Demonstrations as traces, as if the model had sampled each of their replies with certainty."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
-from anabranch.core.problem import Problem
+from anabranch.core import markup
+from anabranch.core.grammar import FormatError
+from anabranch.core.parser import parse_ids
+from anabranch.core.problem import Message, Problem
 from anabranch.core.settings import Prompt, Sampling
+from anabranch.core.structure import Structure, TokenRecord, TokenRole
 from anabranch.core.trace import Trace
+from anabranch.data.chats import with_reasoning
+from anabranch.tokenizer import prompts
 from anabranch.tokenizer.tokenizer import Tokenizer
 
+_BETWEEN_REPLIES = TokenRecord(TokenRole("result", 0, 0), "outside")
 
-def trace_of(problem: Problem, tokenizer: Tokenizer, prompt: Prompt, sampling: Sampling, *, finished: bool) -> Trace:
-    trace = tokenizer.demonstration(problem, prompt, sampling)
-    return trace if finished else replace(trace, ids=trace.ids[:-1], logprobs=trace.logprobs[:-1])
+
+def trace_of(
+    problem: Problem, tokenizer: Tokenizer, prompt: Prompt, sampling: Sampling, *, finished: bool = True
+) -> Trace:
+    """The problem's response alone. Raises `FormatError` if it is unusable.
+
+    A response that has not `finished` ran out of tokens, and so never wrote the end token.
+    """
+    reply = {"role": "assistant", "content": problem.response or ""}
+    return _reply(problem, tokenizer.encode_prompt(problem, prompt), reply, tokenizer, prompt, sampling, finished)
 
 
 def traces_of(problem: Problem, tokenizer: Tokenizer, prompt: Prompt, sampling: Sampling) -> list[Trace]:
-    return [trace_of(problem, tokenizer, prompt, sampling, finished=True)]
+    """Every reply that is not masked, each after the prompt that it would really have.
+
+    Replies share a trace for as long as each prompt continues the last. It does not where the chat template rewrites
+    an earlier reply, nor after a block, which a later prompt holds as flat text.
+    """
+    if problem.dialogue is None:
+        return [trace_of(problem, tokenizer, prompt, sampling)]
+    turns = prompts.asking(problem.dialogue, problem, prompt)
+    traces: list[Trace] = []
+    for index, turn in enumerate(turns):
+        is_reply = turn["role"] == "assistant" and any(earlier["role"] == "user" for earlier in turns[:index])
+        if is_reply and not turn.get("masked"):
+            prompt_ids = tokenizer.encode_turns(turns[:index], prompt, problem.tools)
+            trace = _reply(problem, prompt_ids, turn, tokenizer, prompt, sampling)
+            if traces and _continues(trace, traces[-1]):
+                trace = _appended(traces.pop(), trace, tokenizer)
+            traces.append(trace)
+    if not traces:
+        raise FormatError("no reply to train on")
+    return traces
+
+
+def _reply(
+    problem: Problem,
+    prompt_ids: list[int],
+    message: Message,
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    sampling: Sampling,
+    finished: bool = True,
+) -> Trace:
+    grammar, prefill = tokenizer.grammar, tokenizer.prefill(prompt_ids, prompt.tag_names)
+    content = markup.rename_tags(with_reasoning(message["content"], message.get("reasoning_content")), prompt.tag_names)
+    text = tokenizer.render_reply(content, message.get("tool_calls"), prefill)
+    parts = markup.parse_demonstration(text, plans=grammar.can_plan) if grammar.tags else [text]
+    markup.check_plans(parts, sampling.plan)
+    written = tokenizer.encode(markup.render(parts, told=False)) + ([grammar.ends[0]] if finished else [])
+    if not written:
+        raise FormatError("no token")
+    ids, records = zip(*parse_ids(grammar, written, has_item_copies=False), strict=True)
+    return Trace(
+        id=problem.id,
+        sample=0,
+        problem=problem.text,
+        answer=problem.answer,
+        text=tokenizer.unescape(markup.render(parts)),
+        sampling=sampling,
+        prompt_ids=prompt_ids,
+        ids=list(ids),
+        logprobs=_certain(records),
+        finish="stop" if finished else "length",
+        grammar=grammar,
+        graph=Structure.of(records),
+        prefill=prefill,
+        tag_names=prompt.tag_names,
+    )
+
+
+def _continues(later: Trace, earlier: Trace) -> bool:
+    so_far = earlier.prompt_ids + earlier.ids
+    return not earlier.spans and later.prompt_ids[: len(so_far)] == so_far
+
+
+def _appended(earlier: Trace, later: Trace, tokenizer: Tokenizer) -> Trace:
+    between = later.prompt_ids[len(earlier.prompt_ids) + len(earlier.ids) :]
+    records = earlier.graph.records + [_BETWEEN_REPLIES] * len(between) + later.graph.records
+    return replace(
+        earlier,
+        text=earlier.text + tokenizer.decode(between) + later.text,
+        ids=earlier.ids + between + later.ids,
+        logprobs=_certain(records),
+        graph=Structure.of(records),
+    )
+
+
+def _certain(records: Iterable[TokenRecord]) -> list[float | None]:
+    return [0.0 if record.source == "model" else None for record in records]

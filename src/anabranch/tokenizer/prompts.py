@@ -1,12 +1,14 @@
 """The built-in instructions, and the chat messages that put a problem to a model."""
 
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from anabranch.core.markup import rename_tags
-from anabranch.core.problem import Problem
+from anabranch.core.problem import Message, Problem
 from anabranch.core.settings import Prompt
 
 WITHOUT_INSTRUCTION = ("as-is", "raw")
+_SPACE = " \t\r\n\xa0"  # `str.strip` alone would also take the form feed that a damaged `\frac` starts with.
 _ENDING = 'Put the result on a last line that begins with "Final Answer:".'
 
 TEMPLATES = {
@@ -37,11 +39,22 @@ TEMPLATES = {
 }
 
 
-def messages(problem: Problem, prompt: Prompt, escape: Callable[[str], str]) -> list[dict[str, str]]:
+def messages(problem: Problem, prompt: Prompt, escape: Callable[[str], str]) -> list[dict[str, Any]]:
     """The chat for one problem. `escape` keeps the problem's text from being read as tags or control tokens."""
-    if prompt.template in WITHOUT_INSTRUCTION and problem.messages:
-        return conversation(problem.messages, prompt, escape, escape)
-    return conversation([{"role": "user", "content": problem.text}], prompt, escape, escape)
+    return conversation(turns_of(problem, prompt), prompt, escape, escape)
+
+
+def turns_of(problem: Problem, prompt: Prompt) -> list[Message]:
+    return asking(problem.messages or [{"role": "user", "content": problem.text}], problem, prompt)
+
+
+def asking(turns: Iterable[Message], problem: Problem, prompt: Prompt) -> list[Message]:
+    """A row's chat. Under an instruction of ours, the user's last turn is the problem without the row's own."""
+    chat = list(turns)
+    asked = [index for index, turn in enumerate(chat) if turn["role"] == "user"]
+    if asked and prompt.template not in WITHOUT_INSTRUCTION:
+        chat[asked[-1]] = {"role": "user", "content": problem.text}
+    return chat
 
 
 def restated(problem: str, note: str) -> str:
@@ -49,7 +62,7 @@ def restated(problem: str, note: str) -> str:
     return problem + note + problem if note else problem
 
 
-def with_note(turns: Iterable[Mapping[str, str]], note: str) -> list[dict[str, str]]:
+def with_note(turns: Iterable[Message], note: str) -> list[dict[str, Any]]:
     """The chat with the user's last turn restated after a note."""
     chat = [dict(turn) for turn in turns]
     asked = [turn for turn in chat if turn["role"] == "user"] or chat
@@ -58,26 +71,34 @@ def with_note(turns: Iterable[Mapping[str, str]], note: str) -> list[dict[str, s
 
 
 def conversation(
-    turns: Iterable[Mapping[str, str]],
-    prompt: Prompt,
-    escape: Callable[[str], str],
-    escape_response: Callable[[str], str],
-) -> list[dict[str, str]]:
+    turns: Iterable[Message], prompt: Prompt, escape: Callable[[str], str], escape_response: Callable[[str], str]
+) -> list[dict[str, Any]]:
     """Put the instruction around every user turn, so that an earlier exchange reads as it did when it was answered.
 
-    The assistant's turns go through `escape_response`, which lets them keep their tags.
+    `escape_response` lets text keep its tags. It serves for the assistant's turns, and under `as-is` for all of them.
     """
     chat = [dict(turn) for turn in turns]
-    if prompt.template not in WITHOUT_INSTRUCTION:
+    if prompt.template == "raw":
+        return chat
+    if prompt.template == "as-is":
+        template, escape = "{problem}", escape_response
+    else:
         built_in = TEMPLATES.get(prompt.template)
         template = rename_tags(built_in, prompt.tag_names) if built_in else prompt.template
-        for turn in chat:
-            if turn["role"] == "user":
-                turn["content"] = template.replace("{problem}", escape(turn["content"]))
-            elif turn["role"] == "assistant":
-                turn["content"] = escape_response(turn["content"])
-            else:
-                turn["content"] = escape(turn["content"])
-    if prompt.system is not None and prompt.template != "raw" and chat[0]["role"] != "system":
+    for turn in chat:
+        if turn["role"] == "user":
+            turn["content"] = template.replace("{problem}", escape(turn["content"].strip(_SPACE)))
+        else:
+            turn.update(escape_within(turn, escape_response if turn["role"] == "assistant" else escape))
+    if prompt.system is not None and chat[0]["role"] != "system":
         chat.insert(0, {"role": "system", "content": prompt.system})
     return chat
+
+
+def escape_within(value: Any, escape: Callable[[str], str]) -> Any:
+    """Escape every string in a value, at any depth."""
+    if isinstance(value, Mapping):
+        return {escape_within(key, escape): escape_within(each, escape) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [escape_within(each, escape) for each in value]
+    return escape(value) if isinstance(value, str) else value

@@ -9,14 +9,13 @@ from typing import Any
 from tokenizers import AddedToken
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from anabranch.core import dates, markup
-from anabranch.core.grammar import ALL_TAGS, FREE_STATES, PARALLEL, PATH, SUMMARY_END, TAGS, Grammar
-from anabranch.core.problem import Problem
+from anabranch.core.grammar import ALL_TAGS, PARALLEL, SUMMARY_END, TAGS, Grammar
+from anabranch.core.problem import Message, Problem
 from anabranch.core.settings import Prompt, Sampling
-from anabranch.core.structure import Walker
 from anabranch.core.trace import Trace
 from anabranch.errors import AnabranchError
 from anabranch.tokenizer import prompts
+from anabranch.tokenizer.chat_template import ChatTemplate
 from anabranch.tokenizer.detokenizer import BYTE_TOKEN, REPLACEMENT_CHARACTER, Detokenizer, any_of, break_matches
 
 _CUT = "\ufdd0"  # This Unicode noncharacter marks a place that no token may span.
@@ -29,6 +28,7 @@ class Tokenizer:
 
     def __init__(self, hf_tokenizer: Any, stop_ids: Iterable[int] = ()) -> None:
         self.hf = hf_tokenizer
+        self.template = ChatTemplate(hf_tokenizer)
         self.size = max(hf_tokenizer.get_vocab().values()) + 1
         added = hf_tokenizer.added_tokens_decoder
         added_ids = {entry.content: token for token, entry in added.items()}
@@ -44,7 +44,11 @@ class Tokenizer:
         starts_with_bos = hf_tokenizer.encode("a")[:1] == [hf_tokenizer.bos_token_id]
         self._bos = hf_tokenizer.bos_token if starts_with_bos else ""
 
-        candidates = (self._end_of_turn(), hf_tokenizer.eos_token_id, *stop_ids)
+        # In a base model, the token with which the chat template closes a reply may not be the EOS token.
+        end_of_turn = next(
+            (token for token in self._ids(self.template.after_reply) if token in self._special_ids), None
+        )
+        candidates = (end_of_turn, hf_tokenizer.eos_token_id, *stop_ids)
         ends = tuple(dict.fromkeys(token for token in candidates if token is not None and token < self.size))
         if not ends:
             raise AnabranchError(f"The tokenizer of {hf_tokenizer.name_or_path} has no end token.")
@@ -72,27 +76,39 @@ class Tokenizer:
         return self.encode(self._escape(tag))
 
     def encode_prompt(self, problem: Problem, prompt: Prompt) -> list[int]:
-        return self.encode_rendered(self._render(prompts.messages(problem, prompt, self._escape), prompt))
+        return self.encode_turns(prompts.turns_of(problem, prompt), prompt, problem.tools)
 
-    def render_conversation(self, turns: Sequence[Mapping[str, str]], prompt: Prompt, prefilled: bool = False) -> str:
+    def encode_turns(self, turns: Sequence[Message], prompt: Prompt, tools: Sequence[Any] = ()) -> list[int]:
+        return self.encode_rendered(self._render(turns, prompt, tools))
+
+    def render_conversation(self, turns: Sequence[Message], prompt: Prompt, prefilled: bool = False) -> str:
         """The text of a chat in which each user turn is a problem, to be passed to `encode_rendered`.
 
         If it is `prefilled`, its last turn is the start of the response, and stands where the model would write it.
         """
-        earlier = turns[:-1] if prefilled else turns
-        text = self._render(prompts.conversation(earlier, prompt, self._escape, self._escape_response), prompt)
+        text = self._render(turns[:-1] if prefilled else turns, prompt)
         if not prefilled:
             return text
         start = _without_opening(turns[-1]["content"], _open_thinking(text, prompt.tag_names))
         if self.tags and start.rfind(PARALLEL) > start.rfind(SUMMARY_END):
             raise AnabranchError(f"The assistant's last message ends inside a block. Cut it before {PARALLEL}.")
-        return text + _CUT + (start if prompt.template in prompts.WITHOUT_INSTRUCTION else self._escape_response(start))
+        return text + _CUT + (start if prompt.template == "raw" else self._escape_response(start))
+
+    def render_reply(self, content: str, tool_calls: Sequence[Any] | None, prefill: str) -> str:
+        """The text of a reply that is to be imitated, for `encode`. It keeps its tags, and has no end token."""
+        reply: dict[str, Any] = {"role": "assistant", "content": _without_opening(self._without_ends(content), prefill)}
+        if tool_calls:
+            reply["tool_calls"] = tool_calls
+        return self._without_ends(self.template.reply(prompts.escape_within(reply, self._escape_response)))
+
+    def unescape(self, rendered: str) -> str:
+        return rendered.replace(_CUT, "")
 
     def as_template_variables(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """A client's arguments for the chat template. Their text stays text, and they cannot replace the template."""
         if reserved := given.keys() & inspect.signature(self.hf.apply_chat_template).parameters:
             raise AnabranchError(f"chat_template_kwargs takes the template's variables, and not '{min(reserved)}'.")
-        return {name: self._escape_within(value) for name, value in given.items()}
+        return {name: prompts.escape_within(value, self._escape) for name, value in given.items()}
 
     def encode_rendered(self, text: str) -> list[int]:
         first, _, rest = text.partition(_CUT)
@@ -100,7 +116,7 @@ class Tokenizer:
 
     @property
     def writes_date(self) -> bool:
-        return "strftime_now" in str(self.hf.chat_template)
+        return self.template.writes_date
 
     def is_templated(self, text: str) -> bool:
         return bool(self._special_pattern.search(text))
@@ -136,82 +152,37 @@ class Tokenizer:
         return text.encode()
 
     def demonstration(self, problem: Problem, prompt: Prompt, sampling: Sampling) -> Trace:
-        """The problem's response as a trace, as if sampled with certainty. Raises `FormatError` if it is unusable."""
-        grammar = self.grammar
-        prompt_ids = self.encode_prompt(problem, prompt)
-        prefill = self.prefill(prompt_ids, prompt.tag_names)
-        text = self._trim(markup.rename_tags(problem.response or "", prompt.tag_names), prefill)
-        parts = markup.parse_demonstration(text, plans=grammar.can_plan) if grammar.tags else [text]
-        markup.check_plans(parts, sampling.plan)
-        written = self.encode(self._escape_response(markup.render(parts, told=False)))
-        ids, logprobs = _with_item_copies(grammar, [*written, grammar.ends[0]])
-        return Trace(
-            id=problem.id,
-            sample=0,
-            problem=problem.text,
-            answer=problem.answer,
-            text=markup.render(parts),
-            sampling=sampling,
-            prompt_ids=prompt_ids,
-            ids=ids,
-            logprobs=logprobs,
-            finish="stop",
-            grammar=grammar,
-            prefill=prefill,
-            tag_names=prompt.tag_names,
-        )
+        from anabranch.tokenizer.demonstration import trace_of
 
-    def _trim(self, response: str, prefill: str) -> str:
-        """Remove final end tokens, since one is added as an id, and a thinking tag that the prompt already opens."""
+        return trace_of(problem, self, prompt, sampling)
+
+    def _without_ends(self, response: str) -> str:
         ends = self.hf.convert_ids_to_tokens(list(self.grammar.ends))
         while end := next(filter(response.rstrip().endswith, ends), None):
             response = response.rstrip().removesuffix(end)
-        return _without_opening(response, prefill)
+        return response
 
     def _escape(self, text: str) -> str:
         """Mark the text so that none of it encodes as a tag or a control token."""
         return break_matches(self._control_pattern, text, _CUT)
 
-    def _escape_within(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self._escape(key): self._escape_within(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return list(map(self._escape_within, value))
-        return self._escape(value) if isinstance(value, str) else value
-
     def _escape_response(self, text: str) -> str:
         """Mark the text so that it keeps its tags, but none of it encodes as a special token."""
         return break_matches(self._special_pattern, text, _CUT)
 
-    def _render(self, chat: list[dict[str, str]], prompt: Prompt) -> str:
+    def _render(self, turns: Sequence[Message], prompt: Prompt, tools: Sequence[Any] = ()) -> str:
+        chat = prompts.conversation(turns, prompt, self._escape, self._escape_response)
         if prompt.template == "raw":
             text = "".join(message["content"] for message in chat)
-        elif self.hf.chat_template:
-            text = self._apply_template(chat, add_generation_prompt=True, **prompt.chat_arguments)
         else:
-            text = "\n\n".join(message["content"] for message in chat) + "\n"
+            shown = {"tools": prompts.escape_within(tools, self._escape)} if tools else {}
+            text = self.template.prompt(chat, **shown | prompt.chat_arguments)
         if not self.hf.chat_template and not text.startswith(self._bos):
             text = self._bos + text
         return text
 
     def _ids(self, text: str) -> list[int]:
         return self.hf.encode(text, add_special_tokens=False, verbose=False)
-
-    def _apply_template(self, chat: list[dict[str, str]], **arguments: Any) -> str:
-        try:
-            if self.writes_date:
-                arguments.setdefault("chat_template", dates.written_into(self.hf.get_chat_template()))
-            return self.hf.apply_chat_template(chat, tokenize=False, **arguments)
-        except Exception as error:  # A template is a program, and an argument of the wrong type can raise anything.
-            raise AnabranchError(f"The model's chat template refused the prompt: {error}") from None
-
-    def _end_of_turn(self) -> int | None:
-        """The token with which the chat template closes an answer. In a base model it may not be the EOS token."""
-        if not self.hf.chat_template:
-            return None
-        text = self._apply_template([{"role": "user", "content": "?"}, {"role": "assistant", "content": _CUT}])
-        after_answer = self._ids(text.rpartition(_CUT)[2])
-        return next((token for token in after_answer if token in self._special_ids), None)
 
 
 def _open_thinking(prompt: str, tag_names: Mapping[str, str]) -> str:
@@ -237,24 +208,3 @@ def _for_continuing(hf_tokenizer: Any, end: int, tags: Sequence[int]) -> tuple[A
     contents = [_CUT, *(added[token].content for token in tags)]
     continuing.add_tokens([AddedToken(content, normalized=False) for content in contents])
     return continuing, _CUT
-
-
-def _with_item_copies(grammar: Grammar, written: list[int]) -> tuple[list[int], list[float | None]]:
-    """A demonstration's ids, with each plan item copied to its path, and log-probabilities that mark what is forced.
-
-    The runtime copies ids, so this does too. The item's text might be cut into other tokens at the start of a path.
-    """
-    walker = Walker(grammar)
-    ids: list[int] = []
-    logprobs: list[float | None] = []
-    for token in written:
-        ids.append(token)
-        logprobs.append(0.0 if walker.state in FREE_STATES else None)
-        role = walker.read(token)
-        if walker.plan and grammar.tag_of.get(token) == PATH:
-            item = walker.plan[role.path - 1]
-            for copied in grammar.item_copy(ids[item.start : item.stop]):
-                ids.append(copied)
-                logprobs.append(None)
-                walker.read(copied)
-    return ids, logprobs

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 import torch
 from trainers import grpo
@@ -11,6 +9,7 @@ from anabranch.core.problem import Problem
 from anabranch.training import passes
 from anabranch.training.rl.advantages import WeightedGroup, WeightedTrace
 from anabranch.training.rl.path_credit import credit_paths
+from edited import with_tokens
 
 
 @pytest.mark.parametrize("join", ["merge", "reencode"])
@@ -24,7 +23,7 @@ def test_a_rejoined_subset_scores_as_a_response_that_had_only_those_paths(join):
     for subset, found in zip(subsets, rejoined.tensor_split(4), strict=True):
         left_out = {index for number, path in enumerate(span.paths) if number not in subset for index in path}
         kept = [index for index in range(following.start + 1) if index not in left_out]
-        alone = replace(trace, ids=[trace.ids[i] for i in kept], logprobs=[trace.logprobs[i] for i in kept])
+        alone = with_tokens(trace, [trace.ids[i] for i in kept], [trace.logprobs[i] for i in kept])
         (expected,) = passes.score(model, [scoring.as_offline(alone)], 2048)
         after_block = sum(trace.logprobs[i] is not None for i in kept if i >= span.paths[-1].stop)
         torch.testing.assert_close(found, expected[-after_block:], atol=1e-4, rtol=0)

@@ -49,10 +49,10 @@ def _weights(logprobs: Tensor, paths: int) -> list[float]:
 
 def _reweighted(weighted: WeightedTrace, weights: dict[tuple[int, int], float]) -> WeightedTrace:
     """A plan's tags decide how many paths there are, which is no one path's doing, so they keep their advantage."""
-    trace = weighted.trace
+    trace, roles = weighted.trace, weighted.trace.token_roles
     factors = []
-    for token, role, logprob in zip(trace.ids, trace.token_roles, trace.logprobs, strict=True):
+    for role, following, logprob in zip(roles, [*roles[1:], None], trace.logprobs, strict=True):
         if logprob is not None:
-            is_plans_tag = role.part == "plan" and token in trace.grammar.tags
-            factors.append(1.0 if is_plans_tag else weights.get((role.block, role.path), 1.0))
+            ends_item = role.part == "plan" and following != role
+            factors.append(1.0 if ends_item else weights.get((role.block, role.path), 1.0))
     return WeightedTrace(trace, [each * factor for each, factor in zip(weighted.advantages, factors, strict=True)])

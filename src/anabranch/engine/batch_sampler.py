@@ -1,4 +1,4 @@
-"""Draws the next token of some branches from their logits, again and again while the branches stay the same."""
+"""Samples the next token of some branches from their logits, again and again while the branches stay the same."""
 
 import numpy as np
 import torch
@@ -12,11 +12,9 @@ from anabranch.engine.sequence import Sequence
 from anabranch.errors import AnabranchError
 from anabranch.model.head import Bans
 
-_HORIZON = 32
 
-
-class Draws:
-    """Between two calls, each branch must have written exactly one token, which was no tag."""
+class BatchSampler:
+    """Between two calls, each branch must have written exactly one token, which changed nothing else."""
 
     def __init__(self, branches: list[tuple[Sequence, Branch]], bans: Bans, device: torch.device) -> None:
         self._branches = branches
@@ -25,10 +23,7 @@ class Draws:
         self._filters = filters_of(settings)
         self._temperatures = send(torch.tensor([each.temperature or 1.0 for each in settings]), device)
         self._keys = np.array([sequence.random_key(branch) for sequence, branch in branches], dtype=np.uint64)
-        self._allowed = np.zeros(len(branches), dtype=np.int64)
-        self._unsettled = list(range(len(branches)))
-        """The rows whose bans may change."""
-        self._calls = 0
+        self._allowed = send(torch.tensor([branch.upcoming.allowed for _, branch in branches]), device)
         self._special = [
             (row, sequence, branch)
             for row, (sequence, branch) in enumerate(branches)
@@ -37,7 +32,7 @@ class Draws:
 
     def __call__(self, logits: Tensor) -> list[tuple[int, float]]:
         """Each branch's token and its log-probability. It overwrites the logits."""
-        logits = self._bans.apply(logits, send(self._allowed_now(), logits.device), self._temperatures)
+        logits = self._bans.apply(logits, self._allowed, self._temperatures)
         self._measure_confidence(logits)
         unpenalised = {}
         for row, sequence, branch in self._special:
@@ -53,19 +48,6 @@ class Draws:
         if not sum(logprobs) <= 0:
             raise AnabranchError("The model's logits are not finite: its weights are damaged, or training diverged.")
         return list(zip(tokens, logprobs, strict=True))
-
-    def _allowed_now(self) -> Tensor:
-        """The rows are sorted out only from the second call on, since many sets of branches last for one."""
-        rows = self._unsettled
-        if self._calls % _HORIZON == 1:
-            settled = [sequence.response.keeps_allowed(branch, _HORIZON) for sequence, branch in self._branches]
-            self._unsettled = [row for row, is_settled in enumerate(settled) if not is_settled]
-            rows = list(range(len(settled)))
-        self._calls += 1
-        self._allowed[rows] = [
-            sequence.response.allowed(branch) for sequence, branch in map(self._branches.__getitem__, rows)
-        ]
-        return torch.from_numpy(self._allowed)
 
     def _measure_confidence(self, logits: Tensor) -> None:
         measured = [
