@@ -331,3 +331,29 @@ def test_weights_are_not_packed_where_memory_has_no_room_for_the_copy(monkeypatc
     assert inference.choose_kernel(network) == "compiled"
     monkeypatch.setattr(inference, "free_bytes", lambda device: 1000)
     assert inference.choose_kernel(network) == "plain"
+
+
+@pytest.mark.parametrize(
+    ("precision", "processor", "shape", "chosen"),
+    [
+        (torch.float32, "amx_bf16", {}, "compiled"),
+        (torch.bfloat16, "avx512_bf16", {}, "compiled"),
+        (torch.bfloat16, "amx_bf16", {}, "packed"),
+        (torch.bfloat16, "amx_bf16", {"hidden_size": 32}, "compiled"),
+        (torch.float32, "avx2", {"head_dim": 6}, "packed"),
+    ],
+)
+def test_onednn_is_chosen_for_matrix_units_or_where_our_kernels_cannot_run(
+    precision, processor, shape, chosen, monkeypatch
+):
+    network = tiny.model(precision=precision, **{"hidden_size": 256} | shape).network
+    monkeypatch.setattr(products, "_processor", lambda: {processor})
+    monkeypatch.setattr(inference, "_has_onednn", lambda precision: True)
+    assert inference.choose_kernel(network) == chosen
+
+
+def test_a_build_whose_onednn_fails_samples_with_the_plain_kernel(monkeypatch, capsys):
+    monkeypatch.setattr(inference, "_has_onednn", inference._has_onednn.__wrapped__)
+    monkeypatch.setattr(torch.ops.mkldnn, "_reorder_linear_weight", None)
+    assert Engine(tiny.model(), EngineSettings(kernel="packed")).kernel == "plain"
+    assert "without oneDNN's packed weights" in capsys.readouterr().err

@@ -29,7 +29,7 @@ def product(
     is_large = left.numel() * right.shape[1] >= _MIN_MULTIPLICATIONS
     if left.dtype == right.dtype == precision == torch.float32 and not (is_large and _outruns_blas()):
         return _torch_product(left, right, out, add)
-    if precision == torch.bfloat16 and is_large and _has_matrix_units():
+    if precision == torch.bfloat16 and is_large and has_matrix_units():
         result = left.to(precision) @ right.to(precision)
         return result.float() if out is None else out.add_(result) if add else out.copy_(result)
     return ops.product(left, right, precision, out, add)
@@ -66,7 +66,7 @@ def _outruns_blas() -> bool:
     return "AuthenticAMD" in _processor() and torch.backends.mkl.is_available()
 
 
-def _has_matrix_units() -> bool:
+def has_matrix_units() -> bool:
     """oneDNN can use Intel's AMX and Arm's bf16 instructions, and `products.c` cannot."""
     return not _processor().isdisjoint({"amx_bf16", "bf16"}) and torch.backends.mkldnn.is_available()
 

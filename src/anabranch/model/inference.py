@@ -1,8 +1,6 @@
 """A network for sampling: the same weights, with the layers laid out for small batches."""
 
-import copy
-import time
-from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Literal
 
 import torch
@@ -11,6 +9,7 @@ from torch import Tensor, nn
 
 from anabranch.core.progress import log
 from anabranch.distributed.devices import describe_device, free_bytes, precision_name
+from anabranch.kernels import check, products
 from anabranch.kernels.cpu import decoder, native, ops, paged_attention, training_layers
 from anabranch.model.network import Network
 
@@ -18,10 +17,7 @@ Kernel = Literal["plain", "packed", "compiled"]
 
 _SMALLEST_PACKED = 2**16  # With fewer weights, the call costs more than packing saves.
 _TYPICAL_ROWS = 32
-_TRIAL_ROWS = 16
-_TRIAL_WEIGHTS = 2**24  # This is more than a processor's cache holds.
 _MEMORY_MARGIN = 1.25  # Packing copies the weights, and the KV pool must fit beside the copy.
-_FUSION_GAIN = 1.25  # Timing single layers shows none of what the compiled kernels save by fusing them.
 
 
 class _InferenceLinear(nn.Module):
@@ -44,30 +40,19 @@ class _InferenceLinear(nn.Module):
 
 def prepare_for_inference(network: Network, kernel: Kernel) -> Network:
     """A copy of the network for sampling, which shares the tensors that it can. It is stale once they are updated."""
-    shared: dict[int, object] = {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}
-    unvisited: list[nn.Module] = [network]
-    while unvisited:
-        module = unvisited.pop()
-        replacement = _inference_module(module, network, kernel)
-        if replacement is None:
-            unvisited += module.children()
-        else:
-            shared[id(module)] = replacement
-    return copy.deepcopy(network, shared).eval()
-
-
-def _inference_module(module: nn.Module, network: Network, kernel: Kernel) -> nn.Module | None:
-    """What takes the module's place in the copy, or None if the module stays."""
     compiled = kernel == "compiled" and network.device.type == "cpu"
-    if compiled and module is network.transformer.base_model:
-        return decoder.fused(module, network.heads)
-    if type(module) is not nn.Linear:
-        return None
-    if compiled:
-        return ops.PanelLinear([module], network.precision)
-    if kernel == "plain" and module.weight.itemsize < network.precision.itemsize:
-        return None  # The plain kernel is the way to sample with no second copy of the weights.
-    return _InferenceLinear(module, network.precision, kernel == "packed")
+    backbone = network.transformer.base_model
+    fused = decoder.fused(backbone, network.heads) if compiled else None
+    replacements = {backbone: fused} if fused else {}
+    replaced = set(backbone.modules() if fused else ())
+    for layer in network.modules():
+        if type(layer) is not nn.Linear or layer in replaced:
+            continue
+        if compiled:
+            replacements[layer] = ops.PanelLinear([layer], network.precision)
+        elif kernel != "plain" or layer.weight.itemsize >= network.precision.itemsize:  # Plain widens no weights.
+            replacements[layer] = _InferenceLinear(layer, network.precision, packed=kernel == "packed")
+    return network.replacing(replacements).eval()
 
 
 def can_pack(network: Network) -> bool:
@@ -110,52 +95,28 @@ def usable(network: Network, kernel: Kernel) -> Kernel:
     """The kernel itself, or the plain one where it cannot run, as when a run resumes on another machine."""
     if kernel == "compiled" and (network.device.type == "cuda" or compiles(network)):
         return kernel
-    if kernel == "packed" and can_pack(network) and torch.backends.mkldnn.is_available():
-        return kernel if network.precision == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported() else "plain"
-    return "plain"
+    return kernel if kernel == "packed" and can_pack(network) and _has_onednn(network.precision) else "plain"
 
 
-@torch.no_grad()
 def choose_kernel(network: Network) -> Kernel:
-    """The fastest kernel. On a CPU that differs between processors, so they are timed on the network's layers."""
+    """The fastest kernel that has room. oneDNN beats PyTorch, and loses to our C unless it can use matrix units."""
     if can_pack(network) and not has_room_to_pack(network):
         return "plain"
-    best = usable(network, "compiled")
-    trial = _trial_layers(network)
-    if not trial or usable(network, "packed") == "plain":
-        return best
-    inputs = [torch.ones(_TRIAL_ROWS, layer.in_features) for layer in trial]
-    plain = [_InferenceLinear(layer, network.precision, packed=False) for layer in trial]
-    try:
-        packed = [_InferenceLinear(layer, network.precision, packed=True) for layer in trial]
-        agrees = torch.allclose(packed[0](inputs[0]), plain[0](inputs[0]), rtol=1e-2, atol=1e-2)
-    except (AttributeError, RuntimeError):  # These operators are private, and not in every build.
-        return best
-    if best == "compiled":
-        to_beat = _seconds([ops.PanelLinear([layer], network.precision) for layer in trial], inputs) / _FUSION_GAIN
-    else:
-        to_beat = _seconds(plain, inputs)
-    return "packed" if agrees and _seconds(packed, inputs) < to_beat else best
+    ours = usable(network, "compiled")
+    onednn_wins = ours == "plain" or (network.precision == torch.bfloat16 and products.has_matrix_units())
+    if onednn_wins and training_layers.suits(network.transformer) and usable(network, "packed") == "packed":
+        return "packed"
+    return ours
 
 
-def _trial_layers(network: Network) -> list[nn.Linear]:
-    """Enough large linear layers to overflow the processor's cache, or none if the network is too small for that."""
-    layers = []
-    weights = 0
-    for module in network.modules():
-        if type(module) is nn.Linear and module.weight.numel() >= _SMALLEST_PACKED:
-            layers.append(module)
-            weights += module.weight.numel()
-            if weights >= _TRIAL_WEIGHTS:
-                return layers
-    return []
+@cache
+def _has_onednn(precision: torch.dtype) -> bool:
+    @torch.no_grad()
+    def trial() -> check.Pairs:  # The operators are private, and not in every build.
+        with torch.random.fork_rng(devices=[]):
+            layer, states = nn.Linear(256, 256, device="cpu"), torch.randn(5, 256, device="cpu")
+        return [(_InferenceLinear(layer, precision, packed=True)(states), layer(states))]
 
-
-def _seconds(trial: Sequence[Callable[[Tensor], Tensor]], inputs: Sequence[Tensor]) -> float:
-    times = []
-    for _ in range(5):
-        start = time.perf_counter()
-        for layer, states in zip(trial, inputs, strict=True):
-            layer(states)
-        times.append(time.perf_counter() - start)
-    return min(times)
+    is_built = torch.backends.mkldnn.is_available()
+    multiplies = is_built and (precision == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return multiplies and check.passes("oneDNN's packed weights", trial, precision)
