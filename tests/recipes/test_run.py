@@ -177,7 +177,7 @@ def test_the_trace_to_show_is_right_first_and_then_has_agreeing_paths(finished, 
         for sample, (text, verdict) in enumerate([(agreeing, "wrong"), (BLOCK, "correct"), (agreeing, "correct")])
     ]
     folder = RunFolder(tmp_path)
-    folder.evaluation("rl").claim(Identity({}, legacy={}))
+    folder.evaluation("rl").claim(Identity({}))
     for count, best in ((2, 1), (3, 2)):
         folder.evaluation("rl").finish([{"responses": count}], [trace.to_row() for trace in traces[:count]], [], "math")
         assert _outcome(folder, "rl").example.sample == best

@@ -55,7 +55,7 @@ class EndpointChat:
         self._rejecting = threading.Lock()
         # The address is left out, since a server that is started again often gets another.
         described = {"model": model, "prompt": prompt.identity(), "sampling": self._sampling}
-        self.identity = Identity(described, legacy=described)
+        self.identity = Identity(described)
 
     def ask(self, questions: Iterable[ChatRequest]) -> Iterator[tuple[ChatRequest, ChatReply | Failure]]:
         pending = iter(questions)

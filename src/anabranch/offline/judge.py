@@ -87,7 +87,7 @@ def _ask(chat: Chat, cases: Iterable[Case], log: Log, title: str) -> dict[Case, 
         replies[row["key"]] = ChatReply(row["text"], row["finish"])
     keys = {}
     for case in cases:
-        legacy_key = _key(chat.identity.legacy, case)
+        legacy_key = _key(chat.identity.earliest, case)
         keys[case] = legacy_key if legacy_key in replies else _key(chat.identity.values, case)
     missing = [ChatRequest(Problem(key, case.question())) for case, key in keys.items() if key not in replies]
     failures: dict[str, Failure] = {}

@@ -105,6 +105,8 @@ def sample_into(
         log.sort(lambda row: places[_key(row["problem"], row["sample"])])
 
     with world.locked(out.parent, out.name):
+        if world.size > 1:
+            _ = identity.earliest  # The first rank may need it, and cannot compute it alone.
         done = world.on_first(lambda: _resume(log, identity, wanted))
         missing = [request for key, request in wanted.items() if key not in done]
         world.together(sample_missing)

@@ -52,9 +52,15 @@ class EvaluationFolder:
 
     def claim(self, identity: Identity, *, replace: bool = False) -> None:
         """Mark the folder as this evaluation's. Traces that something else made are refused, or else replaced."""
-        if replace and self.exists() and identity.differences(self.header()):
-            self.remove()
-        if self.exists():
+        if replace and self.exists():
+            stored = self.header()
+            if isinstance(stored.get("model"), str):
+                # One rank cannot check the earliest digest of sharded weights. A run removes a finished evaluation
+                # when its weights change, so that one stands, and an unfinished one starts again.
+                stored["model"] = identity.values["model"] if self.results() else None
+            if identity.differences(stored):
+                self.remove()
+        elif self.exists():
             identity.check(self.header(), f"{self.path} holds an evaluation", "Use a new folder.")
         elif self.traces.path.exists() or self._results.exists() or self._unscored.path.exists():
             raise AnabranchError(f"{self.path} holds results that are not an evaluation's. Use a new folder.")

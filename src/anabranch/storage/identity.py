@@ -3,8 +3,9 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol, Self
 
 from anabranch.core.problem import Problem
@@ -27,16 +28,21 @@ class Identity:
     """All that decides what a model writes, apart from the problem."""
 
     values: dict[str, Any]
-    legacy: dict[str, Any]
-    """The same as version 0.1 stored it, when a sample of the weights stood for the whole model."""
+    fingerprint: Callable[[], str] | None = None
+    """Digests a sample of the weights, which stood for the whole model in the earliest folders."""
 
     @classmethod
     def of(cls, model: Identifiable, **settings: Any) -> Self:
         """On a sharded model, every rank must call this."""
-        return cls({"model": model.identity(), **settings}, {"model": model.fingerprint(), **settings})
+        return cls({"model": model.identity(), **settings}, model.fingerprint)
+
+    @cached_property
+    def earliest(self) -> dict[str, Any]:
+        """The values as the earliest folders hold them. On a sharded model, every rank must read this together."""
+        return self.values | {"model": self.fingerprint()} if self.fingerprint else self.values
 
     def differences(self, stored: Mapping[str, Any]) -> list[str]:
-        current = self.values if isinstance(stored.get("model"), Mapping) else self.legacy
+        current = self.earliest if isinstance(stored.get("model"), str) else self.values
         return differences({key: stored.get(key) for key in current}, current)
 
     def check(self, stored: Mapping[str, Any], holds: str, advice: str) -> None:
