@@ -88,12 +88,6 @@ def test_alpacas_two_halves_are_joined():
     assert one({"instruction": "Add them.", "input": "1, 2", "output": "It is 3."}).text == "Add them.\n\n1, 2"
 
 
-def test_earlier_turns_draw_a_warning(caplog):
-    problem = one({"messages": [USER, REPLY, {"role": "user", "content": "And now?"}, REPLY]})
-    assert (problem.text, len(problem.messages)) == ("And now?", 3)
-    assert "1 row with earlier turns" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("row", "settings", "message"),
     [
@@ -101,7 +95,7 @@ def test_earlier_turns_draw_a_warning(caplog):
         ({"problem": "Q"}, {"problem_column": "task"}, "no column 'task'. Its columns: problem"),
         ({"problem": "Q", "answer": 1}, {"answer_column": "meta.gold"}, "no column 'meta.gold'. Its columns: problem"),
         ({"problem": {"a": 1}}, {}, "row 1: the column 'problem' holds neither"),
-        ({"messages": [REPLY]}, {}, "row 1: none of the messages is from the user"),
+        ({"messages": [REPLY]}, {}, "row 1: the column 'messages' holds neither text nor a user's message"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "other than text"),
         ({"problem": "Q", "answer": 1, "Answer": 2}, {}, "row 1: the columns 'answer' and 'Answer' differ"),
     ],

@@ -37,7 +37,7 @@ def test_inspect_counts_everything(cli, file, tmp_path):
     ):
         assert report[finding]["count"] == 1
         assert f"set.jsonl, line {line}" in report[finding]["examples"][0]
-    assert [finding["count"] for finding in report["damaged"].values()] == [1, 1, 1, 1, 0]
+    assert [finding["count"] for finding in report["damaged"].values()] == [1, 1, 1, 1]
     assert (report["against"][0]["found"], report["against"][0]["problems"]) == (1, 2)
 
 
@@ -52,7 +52,8 @@ def test_convert_writes_the_plain_form_which_reads_back_the_same(cli, file, tmp_
     code, out, err = cli("data", "convert", file, "--out", plain)
     rows = [json.loads(line) for line in plain.read_bytes().splitlines()]
     assert (code, out, len(rows)) == (0, "", 4)
-    assert rows[0] == {"id": "0", "problem": "a", "answer": "1", "data_source": "x", "anabranch_kind": "problems"}
+    plain_row = {"id": "0", "problem": "a", "answer": "1", "data_source": "x", "anabranch_kind": "problems"}
+    assert rows[0] == plain_row | {"extra": {"level": 1}}
     assert rows[3]["response"] == "six"
     assert "1 row with an empty problem" in err
     assert "1 row with an unreadable gold" in err

@@ -11,8 +11,8 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from anabranch.data import Data, formats, json_rows, load_problems, read_problems, read_rows
-from anabranch.data.row import MAX_DEPTH, MAX_ROW_CHARACTERS
+from anabranch.data import Data, load_problems, read_problems, read_rows
+from anabranch.data.json_rows import MAX_DEPTH
 from anabranch.errors import AnabranchError
 
 ROWS = [
@@ -96,14 +96,6 @@ def test_parquet_and_arrow(read):
     assert read("a.parquet", parquet.getvalue()) == read("a.arrow", arrow.getvalue()) == EXPECTED
 
 
-@pytest.mark.parametrize("chunk", [1, 2, 7, 50])
-def test_json_reads_the_same_wherever_the_window_ends(monkeypatch, chunk):
-    monkeypatch.setattr(json_rows, "_CHUNK", chunk)
-    rows = [*ROWS, {"a": [1.5e-3, True, None, -12, "\U0001f600"]}]
-    for text in (json.dumps(rows), json.dumps(rows, indent=1), "\n".join(map(json.dumps, rows))):
-        assert [row.values for row in json_rows.read_json(io.StringIO(text), "a")] == rows
-
-
 def test_rows_say_where_they_are(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "f.jsonl").write_text("\n" + LINES, encoding="utf-8")
@@ -114,12 +106,12 @@ def test_rows_say_where_they_are(tmp_path, monkeypatch):
 
 BROKEN = {
     "torn.jsonl": (LINES + '{"problem": "a", "ans', "line 4: not valid JSON"),
-    "torn-inside.jsonl": ('{"problem": "a",\n' + LINES, "line 1: not valid JSON"),
+    "torn-inside.jsonl": ('{"problem": "a",\n' + LINES, "line 2: not valid JSON"),
     "latex.jsonl": (LINES + '{"problem": "\\sqrt2"}\n', "line 4.*backslashes are doubled"),
     "not-an-object.jsonl": (LINES + "42\n", "line 4: expected a JSON object"),
     "key-twice.jsonl": ('{"problem": "a", "answer": 1, "answer": 2}', "line 1: the key 'answer' appears twice"),
-    "unclosed.json": (json.dumps(ROWS)[:-1], "never closed"),
-    "no-comma.json": (f"[{LINES}]", "line 2: a comma"),
+    "unclosed.json": (json.dumps(ROWS)[:-1], "line 1: not valid JSON.* at the end"),
+    "no-comma.json": (f"[{LINES}]", "line 2: not valid JSON: Expecting ','"),
     "two-splits.json": (json.dumps({"train": ROWS, "test": ROWS}), "several lists"),
     "empty.jsonl": ("", "has no rows"),
     "header-only.csv": ("problem,answer\n", "has no rows"),
@@ -128,7 +120,7 @@ BROKEN = {
     "loose-comma.csv": ("problem,answer\nAdd 1, 2,3\n", "line 2: 3 cells under a header of 2"),
     "open-quote.csv": ('problem,answer\na,1\n"b,2\nc,3\n', "line 3.*quote"),
     "column-twice.csv": ("problem,answer,answer\na,1,2\n", "two columns are called 'answer'"),
-    "decimal-comma.csv": ("problem;answer\na;1\nb;12,5\n", "line 3 has 12,5.*decimal comma"),
+    "decimal-comma.csv": ("problem;answer\na;1\nb;12,5\n", "line 3 has 12,5.*1234.5"),
     "fake.parquet": ("text", "not a readable Parquet file"),
     "fake.jsonl.gz": (LINES, "cannot be read"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-20], "cannot be read"),
@@ -148,31 +140,6 @@ def test_broken_files_name_the_file_the_row_and_the_cause(read, name):
 
 def test_nesting_up_to_the_limit_is_read(read):
     assert read("a.jsonl", '{"problem": "a", "y": [], "x": ' + "[" * (MAX_DEPTH - 1) + "]" * (MAX_DEPTH - 1) + "}")
-
-
-@pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"problem": "'), ("a.csv", "problem\n")])
-def test_an_endless_row_is_refused(read, name, start):
-    with pytest.raises(AnabranchError, match="16,000,000 characters at most"):
-        read(name, start + "x" * (MAX_ROW_CHARACTERS + 1))
-
-
-def test_the_limit_is_on_a_whole_row_of_many_lines(read):
-    with pytest.raises(AnabranchError, match="line 2: a row may hold 16,000,000 characters"):
-        read("a.csv", "problem,answer\n" + f'"{"x" * 1000}\n",' * (MAX_ROW_CHARACTERS // 1000))
-
-
-@pytest.mark.parametrize("name", ["a.parquet", "a.feather"])
-def test_a_value_that_is_stored_once_is_not_expanded_for_many_rows_at_once(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(formats, "_BATCH_BYTES", 1_000_000)
-    column = pyarrow.DictionaryArray.from_arrays([0] * 200, ["x" * 400_000])
-    write = pyarrow.parquet.write_table if name == "a.parquet" else pyarrow.feather.write_feather
-    write(pyarrow.table({"problem": column}), tmp_path / name)
-    tracemalloc.start()
-    try:
-        assert sum(1 for _ in read_rows(tmp_path / name)) == 200
-        assert tracemalloc.get_traced_memory()[1] < 20_000_000
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("delimiter", ",;\t|")
@@ -233,11 +200,11 @@ def test_commas_in_a_semicolon_table_stay_where_the_decimal_sign_is_a_point(read
     assert "b.csv, line 2 has 1,250" in caplog.text
 
 
-def test_a_long_json_list_streams():
-    file = io.StringIO(json.dumps([{"problem": "x" * 10_000}] * 3000))
+def test_json_lines_stream(tmp_path):
+    (tmp_path / "a.jsonl").write_text((json.dumps({"problem": "x" * 10_000}) + "\n") * 4000)
     tracemalloc.start()
     try:
-        assert sum(1 for _ in json_rows.read_json(file, "a")) == 3000
-        assert tracemalloc.get_traced_memory()[1] < 10_000_000
+        assert sum(1 for _ in read_problems(tmp_path / "a.jsonl")) == 4000
+        assert tracemalloc.get_traced_memory()[1] < 25_000_000
     finally:
         tracemalloc.stop()

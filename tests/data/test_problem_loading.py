@@ -86,9 +86,10 @@ def test_a_holdout_puts_each_problem_on_one_side_in_every_stage(caplog):
 
 
 def test_demonstrations_keep_repeats_and_need_no_gold(caplog):
-    source = [{"problem": "a", "response": response} for response in ("x", "", "x", "y", "z")]
-    assert [problem.response for problem in load_demonstrations(Data(source=source, limit=3))] == ["x", "x", "y"]
+    source = [{"problem": "a", "response": response} for response in ("x", None, "x", "", "z")]
+    assert [problem.response for problem in load_demonstrations(Data(source=source, limit=3))] == ["x", "x", ""]
     assert "1 row with no response: row 2" in caplog.text
+    assert "1 row whose response is empty: row 4" in caplog.text
     with pytest.raises(AnabranchError, match=r"no row has a response.*--response-column"):
         load_demonstrations(rows(("a", 1)))
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from anabranch.data import Data, convert, load_demonstrations, load_problems, read_problems
+from anabranch.data import Data, load_problems, read_problems
 from anabranch.errors import AnabranchError
 
 USER = {"role": "user", "content": "Q"}
@@ -44,13 +44,23 @@ def test_a_problem_is_whole(row, text, caplog):
         ("table", "a | b\n1 | 2", {}),
         ("table", [["a", "b"], ["1", "2"]], {}),
         ("text", STORY, {}),
-        ("options", "a ) 21 , b ) 27", {}),
+        ("options", "21 or 27", {}),
         ("body", STORY, {"problem_column": "question"}),
     ],
 )
 def test_text_that_is_left_out_is_named(column, value, settings, caplog):
     assert one({column: value, "question": "How many?"}, **settings).text == "How many?"
     assert f"row 1, in '{column}'" in caplog.text
+
+
+def test_labels_and_text_that_repeats_are_no_part_of_the_problem(caplog):
+    about = {
+        "license": "This work may be copied by anybody, for any purpose.",
+        "type": "Counting and probability with several steps",
+    }
+    rows = [{"question": f"Add {n}?", "source": f"The spring round of a contest, {n}", **about} for n in range(3)]
+    assert len(list(read_problems(rows))) == 3
+    assert not caplog.text
 
 
 def test_a_named_response_is_never_context():
@@ -73,6 +83,11 @@ def test_a_named_response_is_never_context():
         {"choices": {"text": ["21", "27", "29"], "label": ["1", "2", "3"]}, "answerKey": "3"},
         {"answer_a": "21", "answer_b": "27", "answer_c": "29", "answer": "c"},
         {"opa": "21", "opb": "27", "opc": "29", "answer": "(C)"},
+        {"options": "['A)21', 'B)27', 'C)29']", "rationale": "Try each one.\nThe answer is C.", "correct": "C"},
+        {"options": "a ) 21 , b ) 27 , c ) 29", "Rationale": "try each one . answer : c .", "correct": "c"},
+        {"options": "['a ) 21', 'b ) 27', 'c ) 29']", "correct": "c"},
+        {"options": "(A) 21 (B) 27 (C) 29", "answer": "29"},
+        {"options": "A. 21\nB. 27\nC. 29", "answer": "C"},
         {"endings": ["21", "27", "29"], "label": "C. 29"},
         {"question": LETTERED, "choices": ["21", "27", "29"], "answer": 2},
     ],
@@ -80,6 +95,32 @@ def test_a_named_response_is_never_context():
 def test_options_are_lettered_and_the_gold_is_a_letter(columns, caplog):
     problem = one({"question": "Which is prime?"} | columns)
     assert (problem.text, problem.answer, caplog.text) == (LETTERED, "C", "")
+
+
+def test_an_option_may_hold_what_looks_like_the_next_letter():
+    problem = one({"question": "Which?", "options": "a ) ( a + b ) / 2 , b ) 1 , 000", "correct": "b"})
+    assert (problem.text, problem.answer) == ("Which?\n\nA. ( a + b ) / 2\nB. 1 , 000", "B")
+
+
+@pytest.mark.parametrize("label", [True, "False", 1])
+def test_a_label_of_correctness_is_no_gold(label):
+    assert one({"problem": "Q", "response": "R", "correct": label}).answer is None
+
+
+@pytest.mark.parametrize(("names", "gold"), [("ABCD", 3), ("ABCD", 10), ("ABCD", None), ("ABC", 3)])
+def test_columns_that_may_be_options_or_operands_are_refused_until_a_setting_decides(names, gold):
+    row = {"problem": "Q", **{name: number for number, name in enumerate(names, 1)}, "answer": gold}
+    with pytest.raises(AnabranchError, match=f"row 1: .*--options-column {','.join(names)} or --options-column none"):
+        one(row)
+    plain, chosen = one(row, options_column="none"), one(row, options_column=",".join(names))
+    assert (plain.text, plain.answer) == ("Q", gold and str(gold))
+    assert chosen.text.startswith("Q\n\nA. 1\nB. 2\nC. 3")
+    assert chosen.answer == ("C" if gold == 3 else None)
+
+
+def test_options_that_are_counted_from_one_are_refused():
+    with pytest.raises(AnabranchError, match=r"row 2: the gold is 3, .* from 1"):
+        load_problems([{"question": f"Q{gold}", "choices": ["x", "y", "z"], "answer": gold} for gold in (1, 3)])
 
 
 @pytest.mark.parametrize(("gold", "letter"), [(1, "B"), ("1", None), (7, None), (-1, None), ("F", None)])
@@ -119,7 +160,8 @@ def test_other_brackets_stay(gold):
 
 def test_a_blank_response_gives_way_to_another_but_not_to_the_solution():
     assert one({"problem": "Q", "response": None, "completion": "R"}).response == "R"
-    assert one({"problem": "Q", "response": "", "solution": r"So \boxed{1}."}).response is None
+    assert one({"problem": "Q", "response": "", "solution": r"So \boxed{1}."}).response == ""
+    assert one({"problem": "Q", "response": None, "solution": r"So \boxed{1}."}).response is None
 
 
 @pytest.mark.parametrize(
@@ -141,38 +183,6 @@ def test_a_blank_response_gives_way_to_another_but_not_to_the_solution():
 def test_reasoning_is_part_of_the_demonstration(row):
     problem = one(row)
     assert (problem.text, problem.response) == ("Q", "<think>\nT\n</think>\n\nR")
-
-
-@pytest.mark.parametrize("mask", [{"loss_mask": 0}, {"weight": 0}, {"train": False}, {"masked": True}])
-def test_a_masked_reply_is_not_trained_on(mask, caplog):
-    later = [{"role": "user", "content": "Say no."}, {"role": "assistant", "content": "No."} | mask]
-    [problem] = load_demonstrations([{"messages": [USER, REPLY, *later]}])
-    assert (problem.text, problem.response) == ("Q", "R")
-    caplog.clear()
-    with pytest.raises(AnabranchError, match="no row has a response"):
-        load_demonstrations([{"messages": later}])
-    assert "1 row whose last reply is masked" in caplog.text
-
-
-@pytest.mark.parametrize(
-    "row",
-    [
-        {"messages": [{"role": "system", "content": "In cents."}, USER]},
-        {"messages": [{"role": "developer", "content": "In cents."}, USER]},
-        {"system_prompt": "In cents.", "problem": "Q"},
-    ],
-)
-def test_a_system_message_is_named_and_survives_conversion(row, tmp_path, caplog):
-    convert([row], tmp_path / "out.jsonl")
-    assert "1 row with a system message" in caplog.text
-    [problem] = read_problems(tmp_path / "out.jsonl")
-    assert (problem.text, problem.messages) == ("Q", ({"role": "system", "content": "In cents."}, USER))
-
-
-@pytest.mark.parametrize("role", ["system", "assistant", "tool"])
-def test_a_turn_between_the_question_and_the_reply_is_named(role, caplog):
-    assert one({"messages": [USER, {"role": role, "content": "X"}, REPLY]}).response == "R"
-    assert "1 row with turns between" in caplog.text
 
 
 def test_a_users_grader_gets_every_gold_as_it_was_stored():

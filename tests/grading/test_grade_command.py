@@ -5,6 +5,7 @@ import pytest
 
 from anabranch import grade_file
 from anabranch.data import load_problems
+from anabranch.grading.verdicts import TraceGrader
 
 
 def write(path, rows):
@@ -21,7 +22,7 @@ def test_rows_come_back_in_order_with_their_verdicts(cli, tmp_path):
         {"id": 1, "response": r"\boxed{\sqrt{8}}", "gold": r"2\sqrt2"},
         {"Text": "Final Answer: 27", "ANSWER": 27.0},
         {"response": "A: 17", "answer": "9 + 9 = 18\n#### 18"},
-        {"response": "A: 0", "gold": 0, "answer": "ignored"},
+        {"response": "A: 0", "gold": 0},
         {"response": None, "gold": "1"},
         {"text": r"\boxed{1}", "answer": "1", "prefill": "<think>"},
         {"response": "A: 2", "answer": r"One and one make $\boxed{2}$."},
@@ -47,8 +48,8 @@ def test_a_file_can_be_graded_in_place(cli, tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"reply": "A: 1", "gold": "1"}, "no 'response' or 'text' column. The columns are: reply, gold"),
-        ({"response": "A: 1"}, "no 'gold' or 'answer' column"),
+        ({"reply": "A: 1", "gold": "1"}, "lacks the response's column. It has: reply, gold"),
+        ({"response": "A: 1"}, "lacks the answer's column"),
         ({"response": "A: 1", "gold": ""}, "it is empty"),
         ({"response": "A: 1", "gold": None}, "it is empty"),
         ({"response": "A: 1", "gold": r"\frac{1"}, "braces"),
@@ -124,7 +125,7 @@ def test_a_reference_solution_is_not_graded_as_the_response(cli, tmp_path):
     file = write(tmp_path / "in.jsonl", [{"reply": "A: 1", "solution": r"So \boxed{2}.", "answer": "2"}])
     code, _, error = cli("grade", file, "--out", tmp_path / "out.jsonl")
     assert code == 2
-    assert "no 'response'" in error
+    assert "lacks the response's column" in error
 
 
 def test_a_users_own_verdict_is_kept_through_repeated_grading(tmp_path, caplog):
@@ -147,3 +148,25 @@ def test_a_row_of_totals_is_named(tmp_path, caplog):
     (tmp_path / "in.csv").write_text("response,gold\nTotal: 5 apples,5\nTotal,5\n")
     grade_file(tmp_path / "in.csv", tmp_path / "out.jsonl")
     assert caplog.text.count("row of totals") == 1 and "line 3" in caplog.text
+
+
+def test_columns_can_be_named(cli, tmp_path):
+    file = write(tmp_path / "in.jsonl", [{"reply": "A: 3", "A": 1, "B": 2, "C": 3, "D": 4, "result": 3}])
+    command = "grade", file, "--out", tmp_path / "o.jsonl", "--response-column", "reply", "--answer-column", "result"
+    assert "--options-column none" in cli(*command)[2]
+    assert json.loads(cli(*command, "--options-column", "none", "--json")[1])["correct"] == 1
+
+
+def test_the_maths_grader_is_given_the_problem(tmp_path, monkeypatch):
+    seen, grade = [], TraceGrader.grade
+
+    def spy(grader, pairs):
+        pairs = list(pairs)
+        seen.extend(trace.problem for trace, _ in pairs)
+        return grade(grader, pairs)
+
+    monkeypatch.setattr(TraceGrader, "grade", spy)
+    asked = [{"question": "Add 1 and 2."}, {}, {"question": {"not": "text"}}]
+    file = write(tmp_path / "in.jsonl", [row | {"response": "A: 3", "gold": 3} for row in asked])
+    assert grade_file(file, tmp_path / "out.jsonl")["correct"] == 3
+    assert seen == ["Add 1 and 2.", "", ""]

@@ -5,7 +5,7 @@ import inspect
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import typer
 
@@ -32,6 +32,11 @@ GraderName = Annotated[
     str | None,
     typer.Option("--grader", metavar="NAME|FILE.py:FUNCTION", help="math (the default), exact, or your own."),
 ]
+AnswerColumn = Annotated[str | None, typer.Option(metavar="NAME", help="The gold answer.")]
+ResponseColumn = Annotated[str | None, typer.Option(metavar="NAME", help="A response.")]
+OptionsColumn = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The options to choose from: one column, several as A,B,C, or none.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Changes = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Such as stage.hard.lr=2e-6.")]
 Nproc = Annotated[int, typer.Option(min=1, metavar="N", help="Shard over N devices of this machine.")]
@@ -45,9 +50,13 @@ class Reading(NamedTuple):
     problem_column: Annotated[
         str | None, typer.Option(metavar="NAME", help="The problem. Dots reach into nested values and JSON strings.")
     ] = None
-    answer_column: Annotated[str | None, typer.Option(metavar="NAME", help="The gold answer.")] = None
-    response_column: Annotated[str | None, typer.Option(metavar="NAME", help="A response.")] = None
+    answer_column: AnswerColumn = None
+    response_column: ResponseColumn = None
     id_column: Annotated[str | None, typer.Option(metavar="NAME", help="The problem's id.")] = None
+    options_column: OptionsColumn = None
+    same_if: Annotated[
+        Literal["prompt", "columns"] | None, typer.Option(help="What two rows must share to be one problem.")
+    ] = None
 
     def data(self, source: str) -> "Data":
         from anabranch.data import Data

@@ -1,7 +1,6 @@
 """`anabranch grade`."""
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,20 +10,23 @@ from anabranch.cli import flags
 
 def grade(
     file: Annotated[str, typer.Argument(metavar="FILE", help="Rows that each hold a response and a gold.")],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The JSON Lines file to write.")],
+    out: flags.Out,
     grader: flags.GraderName = None,
     workers: Annotated[int | None, typer.Option(metavar="N", help="Most worker processes.  [default: up to 4]")] = None,
     timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Time allowed for one comparison.  [default: 2]")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    answer_column: flags.AnswerColumn = None,
+    response_column: flags.ResponseColumn = None,
+    options_column: flags.OptionsColumn = None,
+    as_json: flags.Json = False,
 ) -> None:
     from anabranch.data.graded import grade_file
     from anabranch.grading.grader import TIMEOUT
 
-    counts = grade_file(
-        file, out, grader=grader or "math", workers=workers, timeout=TIMEOUT if timeout is None else timeout
-    )
+    columns = {"answer_column": answer_column, "response_column": response_column, "options_column": options_column}
+    timeout = TIMEOUT if timeout is None else timeout
+    counts = grade_file(file, out, grader=grader or "math", workers=workers, timeout=timeout, **columns)
     rows = sum(counts.values())
     if as_json:
         print(json.dumps({"rows": rows, **counts}, indent=2))

@@ -4,18 +4,16 @@ import ast
 import json
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache, reduce
 from typing import Any
 
-from anabranch.data.row import SPACE, Row
-from anabranch.errors import AnabranchError
-
 MISSING: Any = object()
+# `str.strip` alone would also take the form feed that a damaged `\frac` starts with.
+SPACE = " \t\r\n\xa0"
 
-_TEXT_KEYS = ("text", "content", "summary", "thinking", "reasoning", "thought")
 # NumPy prints an array with no commas, so one is put after each string or object that another follows.
 _LITERAL_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?""")
 
@@ -26,35 +24,9 @@ def fold(name: object) -> str:
     return re.sub(r"[\s_-]+|(?<=[a-z])(?=[A-Z])", "_", str(name).strip()).lower()
 
 
-class Cells:
-    """One row's values, by column name."""
-
-    def __init__(self, row: Row) -> None:
-        self.values, self.where = row
-        self.spellings: dict[str, list[str]] = {}
-        for key in self.values:
-            self.spellings.setdefault(fold(key), []).append(key)
-
-    @property
-    def names(self) -> str:
-        return ", ".join(map(str, self.values))[:300] or "none"
-
-    def get(self, name: str, named: Collection[str] = ()) -> tuple[str, Any]:
-        """Return the column as the row spells it, and its value or MISSING. A spelling in `named` wins a tie."""
-        keys = self.spellings.get(fold(name))
-        if not keys:
-            is_path = "." in name and fold(name.partition(".")[0]) in self.spellings
-            return name, reduce(_inside, name.split("."), self.values) if is_path else MISSING
-        if name in named and name in keys:
-            return name, self.values[name]
-        key, *others = [key for key in keys if key in named] or keys
-        for other in others:
-            if scalar(self.values[other]) != scalar(self.values[key]):
-                raise AnabranchError(
-                    f"{self.where}: the columns '{key}' and '{other}' differ, and either could be '{name}'. "
-                    "Rename one, or name the right one with its flag."
-                )
-        return key, self.values[key]
+def cell(values: Mapping[str, Any], name: str) -> Any:
+    """Return a column's value or MISSING. Dots in the name reach into objects, lists and JSON strings."""
+    return values[name] if name in values else reduce(_inside, name.split("."), values)
 
 
 def scalar(value: Any) -> str | None:
@@ -71,35 +43,21 @@ def scalar(value: Any) -> str | None:
     return str(value)
 
 
-def texts_in(value: Any) -> list[str]:
-    """Return the strings in a value, at any depth of lists, and of objects under the keys that hold their text."""
-    if isinstance(value, str):
-        return [] if is_blank(value) else [value.strip(SPACE)]
-    items = [value.get(key) for key in _TEXT_KEYS] if isinstance(value, Mapping) else parsed(value)
-    return [text for item in items for text in texts_in(item)] if isinstance(items, list | tuple) else []
-
-
 def is_nested(value: Any) -> bool:
-    return isinstance(value, list | tuple | Mapping | bytes)
+    return isinstance(value, list | tuple | bytes | Mapping)
 
 
 def is_blank(value: Any) -> bool:
-    """Whether a cell is null, NaN, white space, or an empty list or object."""
+    """Whether a cell is missing, null, NaN, white space, or an empty list or object."""
     if isinstance(value, str):
         return not value.strip(SPACE)
     value = parsed(value)
     return not value if is_nested(value) else scalar(value) is None
 
 
-def _inside(value: Any, part: str) -> Any:
-    value = parsed(value)
-    if isinstance(value, Mapping):
-        if part in value:
-            return value[part]
-        return next((inner for key, inner in value.items() if fold(key) == fold(part)), MISSING)
-    if isinstance(value, list | tuple) and re.fullmatch(r"-?\d{1,9}", part) and -len(value) <= int(part) < len(value):
-        return value[int(part)]
-    return MISSING
+def mostly(findings: Iterable[object]) -> bool:
+    """Whether more than half are true. What a column holds must not turn on one odd cell."""
+    return sum(1 if finding else -1 for finding in findings) > 0
 
 
 def parsed(value: Any) -> Any:
@@ -115,3 +73,22 @@ def parsed(value: Any) -> Any:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return ast.literal_eval(literal)
     return value
+
+
+def without_nulls(value: Any) -> Any:
+    """Parquet gives every object of a column the same keys, and fills in the absent ones with null."""
+    if isinstance(value, Mapping):
+        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
+    value = value if isinstance(value, str) else parsed(value)
+    return list(map(without_nulls, value)) if isinstance(value, list | tuple) else value
+
+
+def _inside(value: Any, part: str) -> Any:
+    value = parsed(value)
+    if isinstance(value, Mapping):
+        if part in value:
+            return value[part]
+        return next((inner for key, inner in value.items() if fold(key) == fold(part)), MISSING)
+    if isinstance(value, list | tuple) and re.fullmatch(r"-?\d{1,9}", part) and -len(value) <= int(part) < len(value):
+        return value[int(part)]
+    return MISSING

@@ -1,51 +1,48 @@
-"""Chats in OpenAI's or ShareGPT's layout, read as a prompt and a reply."""
+"""Chats in OpenAI's or ShareGPT's layout, read as the messages that transformers' chat templates take."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from anabranch.data.cells import fold, parsed, scalar, texts_in
+from anabranch.core.problem import Message
+from anabranch.data.cells import SPACE, fold, is_nested, parsed, scalar, without_nulls
 from anabranch.errors import AnabranchError
 
-Messages = tuple[dict[str, str], ...]
-
 REASONING = ("reasoning_content", "reasoning", "reasoning_details", "thinking", "thought", "chain_of_thought", "cot")
-_SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
+_SPEAKERS = {
+    "human": "user",
+    "developer": "system",
+    **dict.fromkeys(("gpt", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response"), "tool"),
+}
 # A reply that is not to be trained on has 0 or false in one of these fields, or is `masked`.
 _LOSS_SWITCHES = ("loss_mask", "step_loss_mask", "loss", "weight", "train", "training", "trainable")
+_TEXT_KEYS = ("text", "content", "summary", "thinking", "reasoning", "thought")
 
 
-class ChatCell(NamedTuple):
-    messages: Messages
-    """These end before any last turns that are masked from the loss."""
-    reply: str | None
-    """The last message with its reasoning, if that message is the assistant's."""
-    has_masked_reply: bool
+class Chat(tuple[Message, ...]):
+    """A cell that was read as messages."""
 
 
-def read_chat(value: Any, where: str) -> ChatCell | None:
-    """Return None for a value that is not a chat."""
-    value = parsed(value)
-    if not (isinstance(value, list | tuple) and value and all(isinstance(turn, Mapping) for turn in value)):
-        return None
-    messages, replies = [], {}
-    for index, turn in enumerate(value):
-        fields = {fold(key): inner for key, inner in turn.items()}
-        role = fields.get("role", fields.get("from"))
-        if not isinstance(role, str):
-            return None
-        role = _SPEAKERS.get(role.lower(), role.lower())
-        text, reasoning = _content(fields, where)
-        messages.append({"role": role, "content": text})
-        if role == "assistant" and not is_masked(fields):
-            replies[index] = with_reasoning(text, reasoning)
-    ends_masked = messages[-1]["role"] == "assistant" and len(messages) - 1 not in replies
-    last = max(replies) if ends_masked and replies else len(messages) - 1
-    return ChatCell(tuple(messages[: last + 1]), replies.get(last), ends_masked)
+def roles_in(value: Any) -> list[str]:
+    """Return the role of each message, or none if the value is not a list of messages."""
+    if not (isinstance(value, list | tuple) and all(isinstance(turn, Mapping) for turn in value)):
+        return []
+    speakers = [_speaker(_fields(turn)) for turn in value]
+    return [_SPEAKERS.get(speaker, speaker) for speaker in speakers] if all(speakers) else []
 
 
-def is_masked(fields: Mapping[str, Any]) -> bool:
-    switches = [(scalar(fields.get(name)) or "").lower() for name in _LOSS_SWITCHES]
-    return any(switch in ("0", "0.0", "false") for switch in switches) or fields.get("masked") is True
+def read_chat(turns: Sequence[Mapping[str, Any]], where: str) -> Chat:
+    return Chat(_message(_fields(turn), where) for turn in turns)
+
+
+def is_reply(message: Message) -> bool:
+    """Whether the assistant wrote the message, and it is to be trained on."""
+    return message["role"] == "assistant" and not message.get("masked")
+
+
+def masked(messages: Sequence[Message]) -> list[Message]:
+    return [{**message, "masked": True} if is_reply(message) else message for message in messages]
 
 
 def with_reasoning(response: str, reasoning: str | None) -> str:
@@ -55,23 +52,72 @@ def with_reasoning(response: str, reasoning: str | None) -> str:
     return f"<think>\n{reasoning}\n</think>\n\n{response}"
 
 
-def from_user(text: str) -> Messages:
-    return ({"role": "user", "content": text},)
+def is_switched_off(switch: Any) -> bool:
+    return (scalar(switch) or "").lower() in ("0", "0.0", "false")
 
 
-def _content(fields: dict[str, Any], where: str) -> tuple[str, str | None]:
-    """Return a message's text and its reasoning, which is in a field of its own or among the content's parts."""
-    content = fields.get("content", fields.get("value"))
-    parts = [content] if isinstance(content, str) else parsed(content) or []
-    thoughts = texts_in([fields.get(name) for name in (*REASONING, "analysis")])
-    texts = []
-    for part in parts if isinstance(parts, list) else [parts]:
+def texts_in(value: Any) -> list[str]:
+    """Return the strings in a value, at any depth of lists, and of objects under the keys that hold their text."""
+    if isinstance(value, str):
+        return [text] if (text := value.strip(SPACE)) else []
+    items = [value.get(key) for key in _TEXT_KEYS] if isinstance(value, Mapping) else parsed(value)
+    return [text for item in items for text in texts_in(item)] if isinstance(items, list | tuple) else []
+
+
+def _fields(turn: Mapping[str, Any]) -> dict[str, Any]:
+    return {fold(key): value for key, value in turn.items() if value is not None}
+
+
+def _speaker(fields: Mapping[str, Any]) -> str:
+    speaker = fields.get("role", fields.get("from"))
+    return speaker.strip().lower() if isinstance(speaker, str) else ""
+
+
+def _message(fields: dict[str, Any], where: str) -> Message:
+    speaker, content = _speaker(fields), fields.get("content", fields.get("value", ""))
+    role = _SPEAKERS.get(speaker, speaker)
+    if speaker == "function_call":
+        fields["tool_calls"], content = content, ""
+    text, thoughts = (content, []) if isinstance(content, str) else _parts(parsed(content), role, where)
+    more = {"name": fields.get("name"), "tool_call_id": fields.get("tool_call_id")}
+    if role == "assistant":
+        thoughts = texts_in([fields.get(name) for name in (*REASONING, "analysis")]) + thoughts
+        calls = _as_written(fields.get("tool_calls", fields.get("function_call"))) or []
+        more |= {
+            "reasoning_content": "\n".join(dict.fromkeys(thoughts)),
+            "tool_calls": [_call(call, where) for call in (calls if isinstance(calls, list) else [calls])],
+            "masked": fields.get("masked") is True or any(map(is_switched_off, map(fields.get, _LOSS_SWITCHES))),
+        }
+    return {"role": role, "content": text} | {key: value for key, value in more.items() if value}
+
+
+def _parts(content: Any, role: str, where: str) -> tuple[str, list[str]]:
+    """Return the text and the reasoning of content that is not one string."""
+    texts, thoughts = [], []
+    for part in content if isinstance(content, list | tuple) else [content]:
         if isinstance(part, Mapping) and (part.get("type") in REASONING or part.get("thought") is True):
             thoughts += texts_in(part)
         elif isinstance(part, Mapping) and part.get("text") is not None:
             texts.append(str(part["text"]))
-        elif isinstance(part, str):
-            texts.append(part)
-        else:
+        elif role == "tool":  # A tool's result is often data, which a model reads as JSON.
+            return json.dumps(without_nulls(content), ensure_ascii=False, default=str), []
+        elif is_nested(part):
             raise AnabranchError(f"{where}: a message holds something other than text.")
-    return "\n".join(texts), "\n".join(dict.fromkeys(thoughts))
+        else:
+            texts.append(part if isinstance(part, str) else scalar(part) or "")
+    return "\n".join(texts), thoughts
+
+
+def _call(call: Any, where: str) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if isinstance(function, Mapping) and isinstance(function.get("name"), str):
+        arguments = _as_written(function.get("arguments") or function.get("parameters") or {})
+        if isinstance(arguments, dict):
+            known_as = {"id": call["id"]} if "id" in call else {}
+            return known_as | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    raise AnabranchError(f"{where}: a tool call needs a name, and arguments that are a JSON object: {call!r:.100}")
+
+
+def _as_written(value: Any) -> Any:
+    """A null inside a JSON string was written on purpose, and so stays."""
+    return parsed(value.strip()) if isinstance(value, str) else without_nulls(value)

@@ -1,14 +1,17 @@
 """Multiple choice. The options go into the problem with letters, and the gold becomes a letter."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from anabranch.data.cells import Cells, parsed, scalar
+from anabranch.data.cells import cell, mostly, parsed, scalar
+from anabranch.data.row import Row
+from anabranch.errors import AnabranchError
 
-COLUMNS = ("choices", "options", "answer_choices", "answer_options", "endings")
-_OPTION_COLUMN = re.compile(r"(?:(?i:option|choice|opt?|answer(?=.?[a-z]))[ _-]?|(?=[A-Z]))([A-Za-z\d])")
+_PREFIX = r"(?i:(?P<sure>option|choice)|opt?|answer(?=.?[a-z]))[ _-]?"
+_LETTERED_COLUMN = re.compile(rf"(?:{_PREFIX}|(?=[A-Z]))(?P<label>[A-Za-z\d])")
 _USUAL_COUNT = 4
 
 
@@ -19,24 +22,37 @@ class Option(NamedTuple):
     text: str
 
 
-def find_options(cells: Cells) -> tuple[list[str], list[Option]]:
-    """Return the columns that hold a row's options, and the options."""
-    for column, value in map(cells.get, COLUMNS):
-        if options := _lettered(_labelled(parsed(value))):
-            return [column], options
-    # A table has a column for each option: `A`, `B` and so on, or `option_a` or `choice_1`.
-    labels = {key: match[1].upper() for key in cells.values if (match := _OPTION_COLUMN.fullmatch(str(key)))}
-    run = "".join(sorted(labels.values()))
-    if not (run and any(whole.startswith(run) for whole in (ascii_uppercase, "0123456789", "123456789"))):
-        return [], []
-    # A few columns such as `A` or `answer_a` are operands or parts of the answer, unless a cell picks one of them.
-    prefix = str(next(iter(labels)))[:-1].lower()
-    is_doubtful = prefix.startswith("answer") or (not prefix and len(run) < _USUAL_COUNT)
-    picks = {(scalar(value) or "").upper() for column, value in cells.values.items() if column not in labels}
-    if is_doubtful and picks.isdisjoint(run):
-        return [], []
-    options = _lettered([(labels[key], cells.values[key]) for key in sorted(labels, key=labels.__getitem__)])
-    return list(labels) if options else [], options
+def option_columns(names: Iterable[str], rows: Sequence[Row], golds: Sequence[str | None]) -> list[str]:
+    """Return the columns that each hold one option, as `option_a` or `choice_1` do.
+
+    Columns such as `A` or `answer_a` may also be operands or parts of the answer, so their golds must be their letters.
+    """
+    found = [match for name in names if (match := _LETTERED_COLUMN.fullmatch(name.strip()))]
+    found.sort(key=lambda match: match["label"].upper())
+    columns, labels = [match[0] for match in found], "".join(match["label"].upper() for match in found)
+    if len(found) < 2 or not any(run.startswith(labels) for run in (ascii_uppercase, "0123456789", "123456789")):
+        return []
+    known = [(row, gold) for row, gold in zip(rows, golds, strict=True) if gold]
+    letters = set(ascii_uppercase[: len(found)])
+    if found[0]["sure"] or mostly(_bare(gold) in letters for _, gold in known):
+        return columns
+    is_in_a_cell = [gold in (scalar(cell(row.values, column)) for column in columns) for row, gold in known]
+    if len(found) < _USUAL_COUNT and not (known and all(is_in_a_cell)):
+        return []
+    raise AnabranchError(
+        f"{rows[0].where}: the columns {', '.join(columns)} may be options to choose from, or other values. Say which "
+        f"with --options-column {','.join(columns)} or --options-column none (options_column in a recipe)."
+    )
+
+
+def options_in_columns(row: Row, columns: Sequence[str]) -> list[Option]:
+    labels = [column[-1] if _LETTERED_COLUMN.fullmatch(column) else index for index, column in enumerate(columns)]
+    return _lettered([(label, cell(row.values, column)) for label, column in zip(labels, columns, strict=True)])
+
+
+def options_in_cell(value: Any) -> list[Option]:
+    value = parsed(value)
+    return _lettered(_labelled(_split(value) if isinstance(value, str) else value))
 
 
 def with_options(problem: str, options: Sequence[Option]) -> str:
@@ -54,13 +70,29 @@ def gold_letter(gold: str, is_number: bool, options: Sequence[Option]) -> str | 
     """
     if any(option.letter == gold for option in options):
         return gold
-    name = gold.lstrip("(").rstrip(").").upper()
-    by_label = {option.letter for option in options if name in (option.label.upper(), option.letter)}
+    by_label = {option.letter for option in options if _bare(gold) in (option.label.upper(), option.letter)}
     by_text = {option.letter for option in options if option.text in (gold, _unlettered(gold, option.letter))}
     named = by_label if is_number and by_label else by_label | by_text
     if len(named) == 1:
         return named.pop()
     return None if re.fullmatch(r"-?\d+|[A-Z]", gold) else gold
+
+
+def _bare(gold: str) -> str:
+    return gold.lstrip("(").rstrip(").").upper()
+
+
+def _split(text: str) -> dict[str, str]:
+    """Read options that are written in one string, as in `a ) 21 , b ) 27` or `A. 21 B. 27`."""
+    rest = text.strip()[1:-1] if text.startswith("[") else text.strip()
+    # A space alone divides them only if nothing else does, since an option may hold `( a + b )`.
+    gap = r"[,;\n] *" if re.search(r"(?i)[,;\n] *\(?b ?[.):]", rest) else r"\s"
+    options = {}
+    for letter, following in pairwise(ascii_uppercase):
+        if _unlettered(rest, letter) == rest:
+            break
+        options[letter], rest, *_ = *re.split(rf"(?i){gap}(?=\(?{following} ?[.):])", rest, maxsplit=1), ""
+    return options
 
 
 def _labelled(value: Any) -> list[tuple[Any, Any]]:
@@ -91,4 +123,4 @@ def _lettered(labelled: Sequence[tuple[Any, Any]]) -> list[Option]:
 
 
 def _unlettered(text: str, letter: str) -> str:
-    return re.sub(rf"(?i)^\(?{letter}[.):]\s*", "", text)
+    return re.sub(rf"(?i)^\(?{letter}(?:[.:]| ?\))\s*", "", text)

@@ -1,7 +1,7 @@
 """Grade a file of responses."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -9,11 +9,11 @@ from typing import Any, cast, get_args
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.trace import Trace
-from anabranch.data.cells import MISSING, Cells, fold, is_blank, is_nested, scalar
-from anabranch.data.columns import PROMPTS, RESPONSES, RowRoles
-from anabranch.data.reader import TOTAL
-from anabranch.data.row import Row
-from anabranch.data.sources import read_rows
+from anabranch.data.cells import fold, is_blank, is_nested
+from anabranch.data.chats import Chat
+from anabranch.data.entry import Entry
+from anabranch.data.reader import TOTAL, Reader
+from anabranch.data.settings import Data
 from anabranch.errors import AnabranchError
 from anabranch.functions.calling import Function
 from anabranch.grading import Grader, Verdict, gold_fault
@@ -32,22 +32,25 @@ def grade_file(
     grader: Function = "math",
     workers: int | None = None,
     timeout: float = TIMEOUT,
+    answer_column: str | None = None,
+    response_column: str | None = None,
+    options_column: str | None = None,
 ) -> dict[Verdict, int]:
     """Write each row to `out` as JSON Lines, in order, with `extracted` and `verdict`, and count the verdicts.
 
-    `workers` and `timeout` are those of the maths grader.
+    `workers` and `timeout` are those of the maths grader. Columns are named as in `Data`.
     """
+    named = {"answer_column": answer_column, "response_column": response_column, "options_column": options_column}
+    reader = Reader(Data.parse({"source": source, **named}))
     outputs.check_output(Path(out), outputs.GRADED, source)
     counts: dict[Verdict, int] = dict.fromkeys(get_args(Verdict), 0)
     renamed: dict[str, str] = {}
 
     def graded(rules: TraceGrader) -> Iterator[dict[str, Any]]:
-        numbered = enumerate(read_rows(source))
-        for (_, row), trace in rules.grade_stream(numbered, lambda pair: _to_grade(*pair, rules)):
+        for entry, trace in rules.grade_stream(reader.every_row(grading=True), lambda entry: _to_grade(entry, rules)):
             counts[cast(Verdict, trace.verdict)] += 1
-            yield _keeping_own_columns(row.values, renamed) | {"extracted": trace.extracted, "verdict": trace.verdict}
-        if not any(counts.values()):
-            raise AnabranchError(f"{source} has no rows to grade.")
+            yield _keeping_own_columns(entry, renamed) | {"extracted": trace.extracted, "verdict": trace.verdict}
+        reader.finish()
 
     with TraceGrader(grader, maths=Grader(workers, timeout)) as rules:
         outputs.GRADED.write(Path(out), graded(rules))
@@ -56,32 +59,10 @@ def grade_file(
     return counts
 
 
-def trace_of(row: Row, response: str, problem: Problem, *, whole: bool) -> Trace:
-    """A row's response as a trace. Unless it is asked for `whole`, a stored trace gives only what a grader reads."""
-    if whole and _is_stored_trace(row):
-        return replace(Trace.from_row(row.values), text=response, answer=problem.answer, reward=None)
-    cells = Cells(row)
-    prefill, names = cells.get("prefill")[1], cells.get("tag_names")[1]
-    return replace(
-        Trace.of_text(response, problem),
-        prefill=prefill if isinstance(prefill, str) else "",
-        tag_names=names if isinstance(names, dict) else {},
-        finish="length" if row.values.get("finish") == "length" else "stop",
-    )
-
-
-def problem_columns(row: Row, columns: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The other columns that a row's problem came with. A stored trace keeps them apart from its own."""
-    return (row.values.get("extra") or {}) if _is_stored_trace(row) else columns
-
-
-def _is_stored_trace(row: Row) -> bool:
-    return {"version", "prompt_ids", "ids", "grammar"} <= row.values.keys()
-
-
-def _keeping_own_columns(values: dict[str, Any], renamed: dict[str, str]) -> dict[str, Any]:
+def _keeping_own_columns(entry: Entry, renamed: dict[str, str]) -> dict[str, Any]:
     """Rename the user's columns that grading would overwrite, and record their new names in `renamed`."""
-    if values.get(outputs.KIND) == outputs.GRADED.name or "prompt_ids" in values:
+    values = entry.row.values
+    if entry.trace or values.get(outputs.KIND) == outputs.GRADED.name:
         return values
     kept = {}
     for column, value in values.items():
@@ -94,47 +75,35 @@ def _keeping_own_columns(values: dict[str, Any], renamed: dict[str, str]) -> dic
     return kept
 
 
-def _to_grade(number: int, row: Row, grader: TraceGrader) -> tuple[Trace, Problem]:
-    roles = RowRoles(Cells(row), named={})
-    response = _response(roles)
-    if re.fullmatch(rf"\s*{TOTAL}:?\s*", response):
-        log.warning(f"{row.where} looks like a row of totals, and is graded as a response.")
-    if grader.needs_gold:
-        problem = Problem(str(number), "", _gold(roles, response, grader))
-    else:
-        gold = roles.answer()
-        has_problem = RowRoles(roles.cells, named={}).first("problem") is not MISSING
-        problem = Problem(scalar(roles.first("id")) or str(number), roles.prompt()[0] if has_problem else "", gold)
-        problem = replace(problem, extra=problem_columns(row, row.values))
-    return trace_of(row, response, problem, whole=not grader.needs_gold), problem
+def _to_grade(entry: Entry, grader: TraceGrader) -> tuple[Trace, Problem]:
+    where, response = entry.row.where, entry.record.cells.get("response")
+    if is_nested(response) and not isinstance(response, Chat) and entry.problem.response is None:
+        column = entry.record.columns["response"]
+        raise AnabranchError(f"{where}: '{column}' is not text. Give each response a row of its own.")
+    _require(entry, "response")
+    if re.fullmatch(rf"\s*{TOTAL}:?\s*", entry.problem.response or ""):
+        log.warning(f"{where} looks like a row of totals, and is graded as a response.")
+    trace, problem = entry.to_grade(_gold(entry, grader) if grader.needs_gold else entry.problem.answer)
+    return trace, problem if entry.trace else replace(problem, extra={**entry.row.values, **problem.extra})
 
 
-def _response(roles: RowRoles) -> str:
-    """Unlike the loader, this never takes a reference solution for the response."""
-    cells = roles.cells
-    response = roles.response(None, (*RESPONSES, "output", *PROMPTS))
-    if response is None:
-        column, value = cells.get(roles.taken.get("response", "output"))
-        if value is MISSING:
-            raise AnabranchError(
-                f"{cells.where}: there is no 'response' or 'text' column. The columns are: {cells.names}"
-            )
-        if is_nested(value):
-            raise AnabranchError(f"{cells.where}: '{column}' is not text. Give each response a row of its own.")
-    return response or ""
+def _require(entry: Entry, role: str) -> None:
+    if not (entry.trace or role in entry.record.columns):
+        raise AnabranchError(
+            f"{entry.row.where} lacks the {role}'s column. It has: {', '.join(entry.row.values)[:300]}. "
+            f"Name the right one with --{role}-column."
+        )
 
 
-def _gold(roles: RowRoles, response: str, grader: TraceGrader) -> str:
-    cells = roles.cells
-    gold = roles.answer()
-    if "answer" not in roles.taken:
-        raise AnabranchError(f"{cells.where}: there is no 'gold' or 'answer' column. The columns are: {cells.names}")
-    column, value = cells.get(roles.taken["answer"])
+def _gold(entry: Entry, grader: TraceGrader) -> str:
+    _require(entry, "answer")
+    record, gold = entry.record, entry.problem.answer
+    column, value = record.columns.get("answer", "answer"), record.cells.get("answer", gold)
     fault = gold_fault(gold or "") if grader.is_maths or gold is None else None
     if gold is None and not is_blank(value):
         fault = "it is not a single value" if is_nested(value) else "it names no single answer or option"
     if gold is None or fault:
-        raise AnabranchError(f"{cells.where}: the gold {value!r:.60} in '{column}' is unreadable: {fault}.")
+        raise AnabranchError(f"{entry.row.where}: the gold {value!r:.60} in '{column}' is unreadable: {fault}.")
     # A response that was written elsewhere may never have seen the options' letters, and then gives the text.
-    is_options_text = any((option.letter, option.text) == (gold, value) for option in roles.options)
-    return value if is_options_text and not _LETTER.match(extract(response) or "") else gold
+    is_options_text = any((option.letter, option.text) == (gold, value) for option in record.options)
+    return str(value) if is_options_text and not _LETTER.match(extract(entry.problem.response or "") or "") else gold

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from anabranch.core.problem import Problem
-from anabranch.data.loading import load_problems
+from anabranch.data.chats import is_reply
+from anabranch.data.loading import golds_conflict, load_problems
 from anabranch.data.overlap import NearDuplicateIndex
-from anabranch.data.reader import EMPTY, Reader, fingerprint, golds_conflict, has_earlier_turns
+from anabranch.data.reader import EMPTY, Reader
 from anabranch.data.settings import Data, Source
 from anabranch.grading import gold_fault
 
@@ -26,7 +27,6 @@ DAMAGE: dict[str, Callable[[Problem], object]] = {
     "form_feed_in_frac": lambda problem: "\x0crac" in problem.text[:_SCANNED_CHARACTERS],
     "control_character": lambda problem: _ESCAPED.search(problem.text, 0, _SCANNED_CHARACTERS),
     "broken_encoding": lambda problem: _MISDECODED.search(problem.text, 0, _SCANNED_CHARACTERS),
-    "earlier_turns": has_earlier_turns,
 }
 
 
@@ -106,8 +106,9 @@ def inspect(data: Data | Source, *, against: Sequence[Data | Source] = ()) -> In
     conflicts = set()
     rows: Counter[str | None] = Counter()
     lengths: dict[str, array[int]] = defaultdict(lambda: array("I"))
-    for problem, where in islice(reader, reader.data.limit):
-        key = problem.benchmark, fingerprint(problem.text)
+    for entry in islice(reader, reader.data.limit):
+        problem, where = entry.problem, entry.row.where
+        key = problem.benchmark, entry.key(reader.data.same_if)
         if key not in golds:
             for search in searches:
                 search.look_at(problem, where)
@@ -128,9 +129,10 @@ def inspect(data: Data | Source, *, against: Sequence[Data | Source] = ()) -> In
     report.rows = reader.count
     report.distinct = len(golds)
     report.duplicates = rows.total() - len(golds)
-    report.columns = {role: list(used) for role, used in reader.columns.used.items() if used}
+    for role, column in reader.used:
+        report.columns.setdefault(role, []).extend(column.split(",") if role == "options" else [column])
     used = {column for columns in report.columns.values() for column in columns}
-    report.other_columns = [column for column in reader.columns.found if column not in used]
+    report.other_columns = [column for column in reader.columns if column not in used]
     report.benchmarks = {name: BenchmarkSize(count, distinct[name]) for name, count in rows.items() if name is not None}
     report.lengths = {part: _spread(sorted(values)) for part, values in lengths.items()}
     report.against = [search.result for search in searches]
@@ -138,7 +140,7 @@ def inspect(data: Data | Source, *, against: Sequence[Data | Source] = ()) -> In
 
 
 def _note_faults(report: Inspection, problem: Problem, where: str) -> None:
-    report.responses += problem.response is not None
+    report.responses += problem.response is not None or any(map(is_reply, problem.dialogue or ()))
     report.unwrapped += problem.messages is not None and problem.messages[-1]["content"].strip() != problem.text.strip()
     if problem.answer is None:
         report.missing_golds.add(where)

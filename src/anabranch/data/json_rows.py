@@ -1,100 +1,84 @@
-"""JSON Lines and JSON, which `json` decodes one row at a time. People give either suffix to either layout.
-
-`ijson` would stream a list too, but it refuses the NaN that Python writes for a missing value, and it counts no lines.
-"""
+"""JSON Lines, which streams, and other JSON, which is read whole. People give either suffix to either layout."""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Iterator, Set
+from itertools import chain, dropwhile, islice
 from typing import IO, Any
 
 from anabranch.data.cells import fold
-from anabranch.data.columns import RESPONSES, USUAL, known_names
-from anabranch.data.row import MAX_DEPTH, Row, check_size
+from anabranch.data.row import Row
 from anabranch.errors import AnabranchError
 
-_CHUNK = 1 << 20
+MAX_DEPTH = 64
 # Files that were joined have byte-order marks between rows, and some Windows programs end a file with Ctrl-Z.
-_BETWEEN_ROWS = re.compile(r"[\s,\[\]\ufeff\x1a]*")
+_GAP = re.compile(r"[\s,\ufeff\x1a]*")
 _WRAPPERS = {"data", "rows", "records", "items", "examples", "problems", "questions", "train", "test"}
 _TOO_DEEP = f"values may be nested {MAX_DEPTH} deep at most"
 
 
-def read_json(file: IO[str], name: str, columns: Sequence[str] = ()) -> Iterator[Row]:
+def read_json(file: IO[str], name: str, known: Set[str]) -> Iterator[Row]:
     """Read objects that follow one another, a list of them, or one object that holds a whole table."""
-    rows = _objects(file, name)
-    first = list(islice(rows, 2))
-    if len(first) == 1:
-        first = _unwrap(first[0], name, columns)
-    return chain(first, rows)
+    lines = dropwhile(lambda numbered: numbered[1].isspace(), enumerate(file, 1))
+    number, first = next(lines, (1, ""))
+    is_lines = first.strip().startswith("{") and first.strip().endswith("}")
+    texts = chain([(number, first)], lines) if is_lines else [(number, first + file.read())]
+    values = chain.from_iterable(_decode(text, name, line) for line, text in texts)
+    opening = list(islice(values, 2))
+    for value, where in chain(opening, values):
+        items = _unwrap(value, name, known) if len(opening) == 1 and isinstance(value, dict) else value
+        if isinstance(items, list):
+            yield from (_row(item, f"{where} (row {index})") for index, item in enumerate(items, 1))
+        else:
+            yield _row(value, where)
 
 
-def _objects(file: IO[str], name: str) -> Iterator[Row]:
-    text, end, line = "", 0, 1
-    count = open_lists = 0
-    while True:
-        gap = _BETWEEN_ROWS.match(text, end)[0]  # type: ignore[index]
-        start = end + len(gap)
-        line_of_row = line + gap.count("\n")
-        where = f"{name}, line {line_of_row}"
+def _decode(text: str, name: str, line: int) -> Iterator[tuple[Any, str]]:
+    """Yield each JSON value in a text that starts on `line`, with its place."""
+    start = end = 0
+    while (following := _GAP.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        line, start = line + text.count("\n", start, following), following
         try:
-            values, next_end = _DECODER.raw_decode(text, start)
+            value, end = _DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            # No token spans lines, so an error on the last line that was read may only mean that the row goes on.
-            if text.find("\n", error.pos) < 0:
-                check_size(len(text) - end, where)
-                if more := file.read(max(_CHUNK, len(text) - end)):
-                    text, end = text[end:] + more, 0
-                    continue
-            if start == len(text):
-                break
-            raise _invalid(error, start, line_of_row, where) from None
+            at = min(error.pos, len(text.rstrip()))
+            line += text.count("\n", start, at)
+            found = repr(text[at : at + 40].rstrip()) if text[at:].strip() else "the end"
+            hint = " In JSON, LaTeX's backslashes are doubled." if "escape" in error.msg else ""
+            cause = f"{error.msg.removesuffix(' at')} at {found}"
+            raise AnabranchError(f"{name}, line {line}: not valid JSON: {cause}.{hint}") from None
         except RecursionError:
-            raise AnabranchError(f"{where}: {_TOO_DEEP}.") from None
+            raise AnabranchError(f"{name}, line {line}: {_TOO_DEEP}.") from None
         except ValueError as error:
-            raise AnabranchError(f"{where}: {error}.") from None
-        if open_lists and not gap.strip():
-            raise AnabranchError(f"{where}: a comma or ] must follow row {count}.")
-        if not isinstance(values, dict):
-            raise _not_an_object(text, start, where)
-        check_size(next_end - start, where)
-        if _is_too_deep(values):
-            raise AnabranchError(f"{where}: {_TOO_DEEP}.")
-        count += 1
-        open_lists += gap.count("[") - gap.count("]")
-        # A whole list is often on one line.
-        yield Row(values, f"{where} (row {count})" if open_lists else where)
-        line += text.count("\n", end, next_end)
-        end = next_end
-    if open_lists + gap.count("[") != gap.count("]"):
-        raise AnabranchError(f"{where}: the list is never closed. Is the file cut short?")
+            raise AnabranchError(f"{name}, line {line}: {error}.") from None
+        yield value, f"{name}, line {line}"
 
 
-def _unwrap(row: Row, name: str, columns: Sequence[str]) -> list[Row]:
-    """Return the rows inside a file's only object, as in `{"data": [...]}`, or else that object."""
-    keys = [key for key, value in row.values.items() if key.lower() in _WRAPPERS and _all_are(dict, value)]
+def _row(values: Any, where: str) -> Row:
+    if not isinstance(values, dict):
+        raise AnabranchError(f'{where}: expected a JSON object such as {{"problem": ...}}, not {values!r:.40}.')
+    if _is_too_deep(values):
+        raise AnabranchError(f"{where}: {_TOO_DEEP}.")
+    return Row(values, where)
+
+
+def _unwrap(table: dict[str, Any], name: str, known: Set[str]) -> list[Any] | None:
+    """Return any rows inside a file's only object: `{"data": [...]}`, or a layout of pandas' `to_json`."""
+    keys = [key for key, value in table.items() if key.lower() in _WRAPPERS and _all_are(dict, value)]
     if len(keys) > 1:
         raise AnabranchError(f"{name} holds several lists of rows ({', '.join(keys)}). Save each in its own file.")
-    rows = row.values[keys[0]] if keys else _table_rows(row.values, known_names(columns))
-    return [Row(values, f"{name}, row {number}") for number, values in enumerate(rows, 1)] or [row]
-
-
-def _table_rows(table: dict[str, Any], known: frozenset[str]) -> list[dict[str, Any]]:
-    """Return the rows of a table in a layout of pandas' `to_json`, or with a list for each column."""
-    values = list(table.values())
+    if keys:
+        return table[keys[0]]
     if _all_are(str, table.get("columns")) and _all_are(list, table.get("data")):
         return [dict(zip(table["columns"], cells, strict=False)) for cells in table["data"]]
+    values, texts = list(table.values()), [cells for column, cells in table.items() if fold(column) in known]
+    if _all_are(dict, values) and not texts:
+        return [{**inner, "index": inner.get("index", key)} for key, inner in table.items()]
     if _all_are(dict, values):
-        by_column = all(map(str.isdigit, values[0])) or not known.isdisjoint(map(fold, table))
-        if not by_column:
-            return [{**inner, "index": inner.get("index", key)} for key, inner in table.items()]
-        if all(inner.keys() == values[0].keys() for inner in values):
-            return [{column: table[column][key] for column in table} for key in values[0]]
-    texts = [cells for column, cells in table.items() if fold(column) in (*USUAL["problem"], *RESPONSES)]
+        return [{column: table[column].get(key) for column in table} for key in texts[0]]
     if _all_are(list, values) and len(set(map(len, values))) == 1 and any(_all_are(str, cells) for cells in texts):
         return [dict(zip(table, cells, strict=True)) for cells in zip(*values, strict=True)]
-    return []
+    return None
 
 
 def _all_are(kind: type, items: Any) -> bool:
@@ -104,23 +88,6 @@ def _all_are(kind: type, items: Any) -> bool:
 def _is_too_deep(value: Any, depth: int = 1) -> bool:
     items = value.values() if isinstance(value, dict) else value
     return depth > MAX_DEPTH or any(_is_too_deep(item, depth + 1) for item in items if isinstance(item, dict | list))
-
-
-def _invalid(error: json.JSONDecodeError, start: int, line: int, where: str) -> AnabranchError:
-    if error.pos == start:
-        return _not_an_object(error.doc, start, where)
-    line += error.doc.count("\n", start, error.pos)
-    cause = f"{error.msg.removesuffix(' at')} at line {line}, column {error.colno}"
-    hint = " In JSON, LaTeX's backslashes are doubled." if "escape" in error.msg else ""
-    return AnabranchError(f"{where}: not valid JSON: {cause}.{hint}")
-
-
-def _not_an_object(text: str, start: int, where: str) -> AnabranchError:
-    found = text[start : start + 40].partition("\n")[0]
-    return AnabranchError(
-        f'{where}: expected a JSON object such as {{"problem": ..., "answer": ...}}, not {found!r}. '
-        "(A table needs the suffix .csv or .tsv.)"
-    )
 
 
 def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

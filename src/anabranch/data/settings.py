@@ -31,6 +31,8 @@ class Data(Settings):
     """The column with a demonstration."""
     id_column: str | None = None
     """The column with the problem's id."""
+    options_column: str | None = None
+    """The column with the options to choose from, or one for each as in `A,B,C,D`, or `none`."""
     distinct: bool = True
     """Use each problem once in sampling and evaluation. `false` keeps every row."""
     same_if: Literal["prompt", "columns"] | None = None
@@ -62,6 +64,11 @@ class Data(Settings):
     @property
     def label(self) -> str:
         return self.name or label_of(self.source)
+
+    @property
+    def named_columns(self) -> dict[str, str]:
+        """The column for each role that has one named."""
+        return {key.removesuffix("_column"): value for key, value in self if key.endswith("_column") and value}
 
     def for_function(self, is_users: bool) -> Self:
         """A user's grader or reward may read any column, so any column can tell two of its problems apart."""

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -14,9 +14,10 @@ from anabranch.core.progress import log
 from anabranch.core.settings import suggest
 from anabranch.core.wording import counted
 from anabranch.data import names
+from anabranch.data.columns import header_names
 from anabranch.data.formats import SUFFIXES, read_file, suffix_of
 from anabranch.data.hub import read_hub
-from anabranch.data.row import ReadOptions, Row
+from anabranch.data.row import Row
 from anabranch.data.tasks import arithmetic, lock, parts
 from anabranch.errors import AnabranchError
 
@@ -29,30 +30,32 @@ _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 
 def read_rows(source: str | os.PathLike[str] | Iterable[Any]) -> Iterator[Row]:
     """Stream the rows of a file, a folder, a Hub data set, a built-in name or a list, as they are stored."""
-    return open_source(source, ReadOptions())[0]
+    return open_source(source)[0]
 
 
 def open_source(
     source: str | os.PathLike[str] | Iterable[Any],
-    options: ReadOptions,
+    named: Iterable[str] = (),
     purpose: Purpose | None = None,
     *,
     limited: bool = False,
 ) -> tuple[Iterator[Row], bool]:
     """Return the rows, and whether each is fetched or made on demand, so that reading should stop at a limit.
 
-    `purpose` picks the split where the source names none.
+    The columns that the user `named` help to find a table's header. `purpose` picks the split where the source
+    names none.
     """
     if not isinstance(source, str | os.PathLike):
         return _in_memory(source), False
     source = os.fspath(source)
+    known = header_names(named)
     name, config, split = names.parse_reference(source)
     if name in names.TASKS:
         return _generated(name, config, split or _SPLITS[purpose or "train"][0]), True
     if name in names.NAMES:
-        return _built_in(name, config, split, purpose or "train", options), names.NAMES[name].large
+        return _built_in(name, config, split, purpose or "train", known), names.NAMES[name].large
     if found := split_path(source, Path()):
-        return _read_path(*found, purpose, options), False
+        return _read_path(*found, purpose, known), False
     if not name or is_file_name(name) or Path(name).parent.is_dir():
         raise AnabranchError(_not_found(source))
     stream = limited or any(hub.large and hub.id == name for hub in names.NAMES.values())
@@ -100,9 +103,7 @@ def _generated(name: str, config: str | None, split: str) -> Iterator[Row]:
         yield Row(values, f"{name}@{split}, row {number}")
 
 
-def _built_in(
-    name: str, config: str | None, split: str | None, purpose: Purpose, options: ReadOptions
-) -> Iterator[Row]:
+def _built_in(name: str, config: str | None, split: str | None, purpose: Purpose, known: Set[str]) -> Iterator[Row]:
     hub = names.NAMES[name]
     split = split or next((usual for usual in _SPLITS[purpose] if usual in hub.splits), hub.splits[0])
     if split not in hub.splits:
@@ -114,12 +115,12 @@ def _built_in(
     for variable, pick in ((for_split, None), (for_all, split if several else None)):
         if os.environ.get(variable):
             log.info(f"Reading {name}@{split} from {os.environ[variable]}.")
-            return _local_copy(variable, pick, options)
+            return _local_copy(variable, pick, known)
     advice = f"To use a local copy, set {for_split if several else for_all} to its path."
     return read_hub(replace(hub, config=config or hub.config), [split], strict=True, stream=hub.large, advice=advice)
 
 
-def _local_copy(variable: str, split: str | None, options: ReadOptions) -> Iterator[Row]:
+def _local_copy(variable: str, split: str | None, known: Set[str]) -> Iterator[Row]:
     for part in filter(None, os.environ[variable].split(os.pathsep)):
         path = Path(part).expanduser()
         if not path.exists():
@@ -129,15 +130,15 @@ def _local_copy(variable: str, split: str | None, options: ReadOptions) -> Itera
                 f"{variable} names a file, which would serve for every split. "
                 f"Set {variable}_{split.upper()}, or point {variable} at a folder with a file for each split."
             )
-        yield from _read_path(path, split, None, options)
+        yield from _read_path(path, split, None, known)
 
 
-def _read_path(path: Path, split: str | None, purpose: Purpose | None, options: ReadOptions) -> Iterator[Row]:
+def _read_path(path: Path, split: str | None, purpose: Purpose | None, known: Set[str]) -> Iterator[Row]:
     if not path.is_dir():
-        return read_file(path, options)
+        return read_file(path, known)
     files = _files_in(path, split, purpose)
     log.info(f"Reading {counted(len(files), 'file')} in {path}.")
-    return chain.from_iterable(read_file(file, options) for file in files)
+    return chain.from_iterable(read_file(file, known) for file in files)
 
 
 def _files_in(folder: Path, split: str | None, purpose: Purpose | None) -> list[Path]:

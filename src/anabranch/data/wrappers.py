@@ -5,7 +5,7 @@ An instruction speaks of how to respond and not of the subject. Whatever might b
 
 import re
 
-from anabranch.data.row import SPACE
+from anabranch.data.cells import SPACE
 
 _MARKER = r"(?:final )?answer\W{0,2}:|\\boxed\s?\{+\s?\}+|####|</?answer>"
 _DIRECTIVE = re.compile(rf"step[ -]by[ -]step|{_MARKER}", re.IGNORECASE)

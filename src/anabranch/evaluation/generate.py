@@ -8,7 +8,8 @@ from anabranch.core.decision import DEFAULT_ROUNDS, StrategyName
 from anabranch.core.problem import Problem
 from anabranch.core.settings import EngineSettings, Prompt, Sampling
 from anabranch.core.trace import Trace
-from anabranch.data import Data, Source, load_problems
+from anabranch.data import Data, Source
+from anabranch.data.loading import load_prompts
 from anabranch.distributed.ranks import ALONE
 from anabranch.engine.engine import Engine
 from anabranch.engine.request import requests_for
@@ -38,9 +39,9 @@ def generate(
     out: str | Path | None = None,
     view: AbstractContextManager[Watch] | None = None,
 ) -> list[Trace]:
-    """Answer one problem or a data set. The traces come in order, graded where there is a gold or a user's grader.
+    """Answer one problem or a data set. The traces are graded where there is a gold or a user's grader.
 
-    With a `strategy`, each problem's samples become one trace.
+    There is one for each row and sample, in order, repeats too. With a `strategy`, a row's samples become one trace.
     The keys that `sampling` sets replace the model's own. With `engine.remote`, servers sample, and no weights are
     loaded. On the local engine, a `view` takes the progress bar's place and is shown each step's tokens.
     """
@@ -48,14 +49,16 @@ def generate(
         raise AnabranchError("Give either a problem or a data set.")
     if not isinstance(problem, str | None):
         raise AnabranchError("A problem is one string. Give several, or rows, as `data`.")
+    if problem is not None and not problem.strip():
+        raise AnabranchError("The prompt is empty.")
     if samples < 1:
         raise AnabranchError(f"samples must be at least 1, not {samples}.")
     choosing = EvalSettings.parse({"samples": samples, "strategy": strategy, "rounds": rounds})
     trace_grader = TraceGrader(grader)
-    source = None if data is None else Data.parse(data)
+    source = None if data is None else Data.parse(data).for_function(not trace_grader.needs_gold)
     if out is not None:
         outputs.check_output(Path(out), outputs.TRACES, source and source.source)
-    problems = load_problems(source, need_answer=False) if source else [Problem("0", problem or "")]
+    problems = load_prompts(source) if source else [Problem("0", problem or "")]
     info, sampler = open_sampler(model, engine)
     asked = info.prompt_with(prompt)
     requests = requests_for(info, problems, asked, info.sampling_with(sampling), 1 if strategy else samples)

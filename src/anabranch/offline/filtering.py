@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from anabranch.data import Data, Source
+from anabranch.data.entry import PROBLEM_KEY
 from anabranch.errors import AnabranchError
-from anabranch.offline.rows import Tally, read_candidates, token_counter
+from anabranch.offline.rows import Candidate, Tally, read_candidates, token_counter
 from anabranch.storage import outputs
 
 
@@ -17,10 +18,10 @@ def filter_traces(
     """Drop problems whose responses are all right or all wrong, and then right responses that are too long."""
     sources, out = [Data.parse(each) for each in data], Path(out)
     outputs.check_output(out, outputs.FILTERED, *(each.source for each in sources))
-    signs: dict[bytes, set[int]] = defaultdict(set)
+    signs: dict[str, set[int]] = defaultdict(set)
     for candidate in read_candidates(sources):
         if (sign := candidate.sign) is not None:
-            signs[candidate.group].add(sign)
+            signs[_group(candidate)].add(sign)
     if not signs:
         raise AnabranchError("No row has a reward or a verdict. Run `anabranch offline verify` first.")
     tally, count, problems = Tally("responses"), token_counter(tokenizer), set()
@@ -30,16 +31,20 @@ def filter_traces(
         for candidate in read_candidates(sources):
             if (sign := candidate.sign) is None:
                 tally.dropped["the verdict is unknown"] += 1
-            elif len(signs[candidate.group]) < 2:
+            elif len(signs[_group(candidate)]) < 2:
                 tally.dropped[f"all responses to the problem are {'right' if sign > 0 else 'wrong'}"] += 1
             elif sign > 0 and max_positive_tokens and count(candidate) > max_positive_tokens:
                 tally.dropped[f"right, but longer than {max_positive_tokens:,} tokens"] += 1
             else:
                 tally.kept += 1
                 tally.notes["positive" if sign > 0 else "negative"] += 1
-                problems.add(candidate.group)
-                yield candidate.row.values | {"reward": sign}
+                problems.add(_group(candidate))
+                yield candidate.entry.row.values | {"reward": sign}
 
     outputs.FILTERED.write(out, rows())
     tally.notes["problems"] = len(problems)
     return tally
+
+
+def _group(candidate: Candidate) -> str:
+    return candidate.entry.row.values.get(PROBLEM_KEY) or candidate.group

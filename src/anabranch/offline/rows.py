@@ -1,19 +1,19 @@
 """Rows that hold a response: our traces, plain text, or the paper's `prompt`, `response`, `reward`."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from anabranch.core.problem import Problem
 from anabranch.core.trace import Trace
-from anabranch.data import Data, Row
-from anabranch.data.cells import MISSING, Cells
-from anabranch.data.graded import problem_columns, trace_of
-from anabranch.data.reader import Reader, fingerprint
+from anabranch.data import Data
+from anabranch.data.cells import cell, is_blank, scalar
+from anabranch.data.entry import Entry
+from anabranch.data.reader import Reader
 from anabranch.errors import AnabranchError
 from anabranch.grading import gold_fault
 from anabranch.grading.verdicts import TraceGrader
@@ -38,62 +38,65 @@ class Tally:
         return "\n".join([*lines, *(f"  {name}: {count:,}" for name, count in self.notes.items())])
 
 
-class ProblemRow(NamedTuple):
-    row: Row
-    problem: Problem
+class Candidate(NamedTuple):
+    entry: Entry
+    same_if: str | None
 
     @property
-    def group(self) -> bytes:
-        """Ids may clash between files, so a problem is known by its text."""
-        return fingerprint(self.problem.text)
+    def group(self) -> str:
+        """Ids may clash between files, so a problem is known by its content."""
+        return self.entry.key(self.same_if).hex()
 
     def gold(self, grader: TraceGrader) -> str | None:
-        answer = self.problem.answer
+        answer = self.entry.problem.answer
         return None if answer is None or (grader.is_maths and gold_fault(answer)) else answer
 
     def to_grade(self, grader: TraceGrader) -> tuple[Trace, Problem]:
-        problem = replace(self.problem, answer=self.gold(grader), response=None)
-        return trace_of(self.row, self.problem.response or "", problem, whole=not grader.needs_gold), problem
+        return self.entry.to_grade(self.gold(grader))
 
     @property
     def sign(self) -> int | None:
-        return sign_of(self.row.values, self.row.where)
+        return sign_of(self.entry)
 
 
-def sign_of(columns: Mapping[str, Any], where: str) -> int | None:
+def sign_of(entry: Entry) -> int | None:
     """+1 or -1 from a row's verdict, or else from a reward of 1/0 or +1/-1. None where it is unknown.
 
     The verdict comes first because a GRPO rollout's reward may be shaped.
     """
-    cells = Cells(Row(dict(columns), where))
-    if (verdict := cells.get("verdict")[1]) not in (MISSING, None, ""):
-        return SIGNS.get(str(verdict))
-    if (reward := cells.get("reward")[1]) in (MISSING, None, ""):
+    columns = entry.row.values if entry.trace else entry.problem.extra
+    if verdict := scalar(cell(columns, "verdict")):
+        return SIGNS.get(verdict.lower())
+    if is_blank(reward := cell(columns, "reward")):
         return None
-    if (sign := SIGNS.get(str(reward).lower().strip().removesuffix(".0"))) is None:
-        raise AnabranchError(f"{where}: the reward is {reward!r:.40}, and offline RL takes 1/0 or +1/-1.")
+    if (sign := SIGNS.get((scalar(reward) or "").lower().removesuffix(".0"))) is None:
+        raise AnabranchError(f"{entry.row.where}: the reward is {reward!r:.40}, and offline RL takes 1/0 or +1/-1.")
     return sign
 
 
-def read_candidates(sources: Iterable[Data], problems: Iterable[Problem] = ()) -> Iterator[ProblemRow]:
-    """A response may be empty, but a source in which every one is has none.
+def read_candidates(
+    sources: Iterable[Data], grader: TraceGrader | None = None, problems: Iterable[Problem] = ()
+) -> Iterator[Candidate]:
+    """A row may lack its response, but a source in which every row does is an error.
 
-    A row whose problem is among `problems` gets that one's other columns, which may hold what a file cannot.
+    `problems` are those that the rows were sampled from. They are distinct, and may hold what a file cannot.
     """
-    extras = {problem.text: problem.extra for problem in problems}
+    sampled = {problem.id: problem for problem in problems}
     for data in sources:
+        data = data.for_function(bool(sampled or (grader and not grader.needs_gold)))
         reader, any_response = Reader(data, "train"), False
-        for row, problem in islice(reader.with_rows(), data.limit):
-            any_response |= problem.response is not None
-            yield ProblemRow(
-                row, replace(problem, extra=extras.get(problem.text) or problem_columns(row, problem.extra))
-            )
+        for entry in islice(reader, data.limit):
+            any_response |= entry.problem.response is not None
+            if problem := sampled.get(entry.problem.id):
+                entry = entry._replace(problem=replace(problem, response=entry.problem.response))
+            # With no grader to go by, traces that were sampled for different columns stay apart.
+            yield Candidate(entry, data.same_if or ("columns" if entry.trace and not grader else None))
         reader.finish()
         if not any_response:
             raise reader.lacks("response", "a response")
 
 
-def token_counter(tokenizer: str | Path | None) -> Callable[[ProblemRow], int]:
+def token_counter(tokenizer: str | Path | None) -> Callable[[Candidate], int]:
     """A trace knows its length. Other rows need a model's tokenizer, which is loaded when the first comes."""
 
     @cache
@@ -102,13 +105,13 @@ def token_counter(tokenizer: str | Path | None) -> Callable[[ProblemRow], int]:
 
         return load_tokenizer(str(tokenizer)).encode
 
-    def count(candidate: ProblemRow) -> int:
-        if isinstance(known := candidate.row.values.get("total_tokens"), int):
+    def count(candidate: Candidate) -> int:
+        if isinstance(known := candidate.entry.row.values.get("total_tokens"), int):
             return known
         if tokenizer is None:
             raise AnabranchError(
-                f"{candidate.row.where} has no total_tokens. Give --model, to count with its tokenizer."
+                f"{candidate.entry.row.where} has no total_tokens. Give --model, to count with its tokenizer."
             )
-        return len(encoder()(candidate.problem.response or ""))
+        return len(encoder()(candidate.entry.problem.response or ""))
 
     return count

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 from anabranch.core.problem import Problem
 from anabranch.data import Data, Source
+from anabranch.data.problems import row_of
 from anabranch.errors import AnabranchError
 from anabranch.functions.calling import Function
 from anabranch.grading.verdicts import TraceGrader
-from anabranch.offline.rows import SIGNS, ProblemRow, Tally, read_candidates, token_counter
+from anabranch.offline.rows import SIGNS, Candidate, Tally, read_candidates, token_counter
 from anabranch.storage import outputs
 
 
@@ -57,7 +57,7 @@ def select_with(
 ) -> Tally:
     """`problems` are those of `read_candidates`."""
     outputs.check_output(out, outputs.PROBLEMS, *(each.source for each in sources))
-    candidates = read_candidates(sources, problems)
+    candidates = read_candidates(sources, rules, problems)
     signed = ((each, 1) for each in candidates) if attempts else _signed(candidates, rules, regrade)
     records = _records(signed, rules, token_counter(tokenizer) if min_mean_tokens else lambda _: 0)
     tally, kept = Tally("problems"), []
@@ -67,15 +67,15 @@ def select_with(
         elif reason := _why_not(record, min_mean_tokens, attempts):
             tally.dropped[reason] += 1
         else:
-            kept.append(_row(record.problem))
+            kept.append(row_of(record.problem))
     outputs.PROBLEMS.write(out, kept)
     tally.kept, tally.notes["responses read"] = len(kept), sum(record.responses for record in records)
     return tally
 
 
 def _signed(
-    candidates: Iterable[ProblemRow], grader: TraceGrader, regrade: bool
-) -> Iterator[tuple[ProblemRow, int | None]]:
+    candidates: Iterable[Candidate], grader: TraceGrader, regrade: bool
+) -> Iterator[tuple[Candidate, int | None]]:
     """Each response with +1 or -1, or None where that is unknown."""
     for is_known, some in groupby(candidates, lambda candidate: not regrade and candidate.sign is not None):
         if is_known:
@@ -86,12 +86,12 @@ def _signed(
 
 
 def _records(
-    signed: Iterable[tuple[ProblemRow, int | None]], grader: TraceGrader, count_tokens: Callable[[ProblemRow], int]
+    signed: Iterable[tuple[Candidate, int | None]], grader: TraceGrader, count_tokens: Callable[[Candidate], int]
 ) -> list[_Record]:
-    records: dict[bytes, _Record] = {}
+    records: dict[str, _Record] = {}
     for candidate, sign in signed:
-        extra = {} if grader.needs_gold else candidate.problem.extra
-        problem = replace(candidate.problem, answer=None, response=None, extra=extra)
+        entry = candidate.entry
+        problem = replace(entry.problem, answer=None, response=None, dialogue=None, extra=entry.problem_columns)
         record = records.setdefault(candidate.group, _Record(problem))
         record.problem = replace(record.problem, answer=candidate.gold(grader) or record.problem.answer)
         record.responses += 1
@@ -106,9 +106,3 @@ def _why_not(record: _Record, min_mean_tokens: int, attempts: int | None) -> str
         return f"responses of at most {min_mean_tokens:,} tokens on average"
     always_solved = record.correct % attempts == 0 if attempts else record.correct and not record.wrong
     return "every candidate is correct" if always_solved else None
-
-
-def _row(problem: Problem) -> dict[str, Any]:
-    optional = {"messages": [dict(message) for message in problem.messages or ()], "extra": dict(problem.extra)}
-    row = {"id": problem.id, "problem": problem.text, "answer": problem.answer}
-    return row | {key: value for key, value in optional.items() if value}

@@ -1,22 +1,24 @@
 """Step 3: give each response a reward of +1 or -1, or none where its verdict is unknown."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from anabranch.core.problem import Problem
 from anabranch.core.trace import Trace
 from anabranch.data import Data, Source
+from anabranch.data.entry import PROBLEM_KEY
 from anabranch.functions.calling import Function
 from anabranch.grading import Grade, Verdict
 from anabranch.grading.verdicts import TraceGrader, as_read
 from anabranch.offline.judge import Case, judge
-from anabranch.offline.rows import ProblemRow, Tally, read_candidates
+from anabranch.offline.rows import Candidate, Tally, read_candidates
 from anabranch.offline.settings import Verification
 from anabranch.storage import outputs
 
 
-class _Entry(NamedTuple):
+class _Graded(NamedTuple):
     """What is held of a row between reading it and writing it, since the rows themselves may not fit in memory."""
 
     grade: Grade | None
@@ -39,36 +41,37 @@ def verify_with(
 ) -> Tally:
     """`problems` are those of `read_candidates`."""
     outputs.check_output(out, outputs.VERIFIED, *(each.source for each in sources))
-    graded = grader.grade_stream(read_candidates(sources, problems), lambda candidate: candidate.to_grade(grader))
-    entries = [_entry(trace, settings.method) for _, trace in graded]
-    cases = dict.fromkeys(entry.case for entry in entries if entry.case)
+    candidates = partial(read_candidates, sources, grader, problems)
+    graded = grader.grade_stream(candidates(), lambda candidate: candidate.to_grade(grader))
+    held = [_graded(trace, settings.method) for _, trace in graded]
+    cases = dict.fromkeys(each.case for each in held if each.case)
     judged = judge(cases, settings, out.with_name(f"{out.name}.replies"))
     tally = Tally("responses")
     tally.notes.update({"correct": 0, "wrong": 0})
 
     def rows() -> Iterator[dict[str, Any]]:
         # Not strict: a shard that is still being sampled has grown since the first pass.
-        for entry, candidate in zip(entries, read_candidates(sources), strict=False):
-            by_judge = judged[entry.case] if entry.case else None
-            yield candidate.row.values | _settle(candidate, entry.grade, by_judge, tally)
+        for each, candidate in zip(held, candidates(), strict=False):
+            by_judge = judged[each.case] if each.case else None
+            yield candidate.entry.row.values | _settle(candidate, each.grade, by_judge, tally)
 
     outputs.VERIFIED.write(out, rows())
     return tally
 
 
-def _entry(trace: Trace, method: str) -> _Entry:
+def _graded(trace: Trace, method: str) -> _Graded:
     if trace.verdict is None:
-        return _Entry(None, None)
+        return _Graded(None, None)
     grade = Grade(cast(Verdict, trace.verdict), trace.extracted)
     is_settled = method == "rules" or (method == "both" and trace.correct)
     # An unfinished response has no final answer, however promising its last lines look.
     if is_settled or trace.answer is None or trace.finish == "length":
-        return _Entry(grade, None)
+        return _Graded(grade, None)
     case = Case.of(as_read(trace), trace.answer)
-    return _Entry(grade, case if case.excerpt else None)
+    return _Graded(grade, case if case.excerpt else None)
 
 
-def _settle(candidate: ProblemRow, grade: Grade | None, judged: bool | str | None, tally: Tally) -> dict[str, Any]:
+def _settle(candidate: Candidate, grade: Grade | None, judged: bool | str | None, tally: Tally) -> dict[str, Any]:
     outcome: bool | str
     if grade is None:
         outcome = "no gold answer" if candidate.sign is None else candidate.sign > 0
@@ -91,6 +94,7 @@ def _settle(candidate: ProblemRow, grade: Grade | None, judged: bool | str | Non
         "extracted": grade and grade.extracted,
         "rules_verdict": grade and grade.verdict,
         "judge_verdict": None if judged is None else _verdict(judged),
+        PROBLEM_KEY: candidate.group,
     }
 
 

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 from anabranch.core import progress
 from anabranch.core.problem import Problem
-from anabranch.data import Data, load_problems, read_problems, stream_demonstrations
+from anabranch.data import Data, load_problems, stream_demonstrations
+from anabranch.data.reader import Reader
 from anabranch.evaluation.scorer import Scorer
 from anabranch.functions.calling import TIMEOUT, UserFunction, digest_function, names_file
 from anabranch.grading.rewards import Reward, functions_of
@@ -153,5 +154,8 @@ def _has_responses(stage: Stage) -> bool:
     """Reading a first row also shows a missing file now, and not after another stage's hours of tokenising."""
     if isinstance(stage, GrpoStage) or (isinstance(stage, SftStage) and stage.stitch):
         return False
-    columns = {str(name).lower() for name in next(read_problems(stage.data)).extra}
-    return not isinstance(stage, OfflineStage) or bool(columns & {"reward", "verdict", "prompt_ids"})
+    reader = Reader(stage.data)
+    if (first := next(iter(reader), None)) is None:
+        raise reader.lacks("problem", "a problem")
+    columns = {str(name).lower() for name in first.problem.extra}
+    return not isinstance(stage, OfflineStage) or bool(first.trace or columns & {"reward", "verdict"})

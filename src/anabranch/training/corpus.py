@@ -10,7 +10,9 @@ from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import Prompt, Sampling
 from anabranch.core.trace import Trace
-from anabranch.data import Data, stream_demonstrations
+from anabranch.data import Data
+from anabranch.data.entry import Entry
+from anabranch.data.loading import demonstration_entries
 from anabranch.errors import AnabranchError
 from anabranch.offline.rows import sign_of
 from anabranch.tokenizer import demonstration
@@ -46,13 +48,13 @@ class Corpus:
         """Responses with a reward of 1 or -1, in the order of their problems' ids and their sample numbers."""
         dataset = TokenizedDataset(self.folder)
         dropped = Counter[str]()
-        for problem in stream_demonstrations(data, avoid=avoid):
-            sign = sign_of(problem.extra, f"Problem {problem.id}")
+        for row in demonstration_entries(data, avoid):
+            sign = sign_of(row)
             if sign is None:
                 dropped["with no reward or verdict"] += 1
             elif sign > 0 or not only_positives:
                 try:
-                    trace = self._stored_trace(problem) or self._tokenized_trace(problem)
+                    trace = self._as_sampled(row.trace) or self._tokenized_trace(row)
                     self._add(dataset, replace(trace, reward=sign))
                 except FormatError as fault:
                     dropped[f"{'positive' if sign > 0 else 'negative'}, {fault}"] += 1
@@ -61,12 +63,10 @@ class Corpus:
         self._report(len(dataset.entries), dropped, "response")
         return dataset
 
-    def _stored_trace(self, problem: Problem) -> Trace | None:
-        """The row with the ids that were sampled, if it is a trace that was made with this tokenizer."""
-        if not {"ids", "prompt_ids", "logprobs", "grammar"} <= problem.extra.keys():
+    def _as_sampled(self, trace: Trace | None) -> Trace | None:
+        """A stored trace with the ids that were sampled, if it was made with this tokenizer."""
+        if trace is None or not trace.ids:
             return None
-        columns = {"id": problem.id, "problem": problem.text, "answer": problem.answer, "text": problem.response}
-        trace = Trace.from_row({**problem.extra, **columns})
         tokenizer = self.tokenizer
         same_tags = trace.grammar.tags == tokenizer.grammar.tags[: len(trace.grammar.tags)]
         if not same_tags or max(trace.ids) >= tokenizer.size or tokenizer.decode(trace.ids) != trace.text:
@@ -75,10 +75,11 @@ class Corpus:
             raise FormatError(f"sampled under the {trace.join} join")
         return replace(trace, sampling=self.sampling, grammar=tokenizer.grammar)
 
-    def _tokenized_trace(self, problem: Problem) -> Trace:
+    def _tokenized_trace(self, row: Entry) -> Trace:
+        problem = row.problem
         text = problem.messages[-1]["content"] if problem.messages else problem.text
         prompt = self.prompt.replace(template="raw") if self.tokenizer.is_templated(text) else self.prompt
-        finished = problem.extra.get("finish") != "length"
+        finished = (row.trace.finish if row.trace else problem.extra.get("finish")) != "length"
         return demonstration.trace_of(problem, self.tokenizer, prompt, self.sampling, finished=finished)
 
     def _add(self, dataset: TokenizedDataset, trace: Trace) -> None:
