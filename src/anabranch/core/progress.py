@@ -3,15 +3,13 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from datetime import timedelta
 from time import monotonic
 from typing import Protocol
 
 from rich.console import Console
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Column, Table
+from rich.progress import BarColumn, Progress, TextColumn
 
 _SECONDS_TO_FIRST_LINE = 5
 _SECONDS_BETWEEN_LINES = 20
@@ -75,54 +73,46 @@ class Advance(Protocol):
         """Count one more unit as done, and show `note` beside the bar."""
 
 
-class _Bar:
+class _Status:
+    """The text beside a bar. It becomes a string only when it is shown, so counting costs little."""
+
     def __init__(self, title: str, total: int, done: int, *, live: bool, counts_tokens: bool) -> None:
-        self.title, self.total, self.done = title, total, done
-        self.counts_tokens = counts_tokens
+        self.title, self.total, self.done, self.counts_tokens = title, total, done, counts_tokens
+        self.tokens = self.at_once = 0
         self._live = live
         self._done_before = done
         self._started = self._advanced = monotonic()
         self._next_line = self._started + _SECONDS_TO_FIRST_LINE
-        self._tokens = 0
-        self._at_once = 0
         self._note = ""
 
-    def advance(self, note: str = "") -> None:
+    def advance(self, note: str) -> None:
         self.done += 1
         self._advanced, self._note = monotonic(), note
-        self._log_if_due()
+        self.log_if_due()
 
-    def add_tokens(self, tokens: int, at_once: int) -> None:
-        self._tokens += tokens
-        self._at_once = max(self._at_once, at_once)
-        self._log_if_due()
-
-    def status(self) -> str:
-        finished = self.done >= self.total
-        elapsed = (self._advanced if finished else monotonic()) - self._started
-        left = self._seconds_left()
-        if finished:
-            clock = f"took {_clock(elapsed)}"
-        else:
-            clock = f"{_clock(elapsed)} so far" if left is None else f"{_clock(left)} left"
-        tokens = f"{self._tokens:,} tokens  {self._tokens / elapsed:,.0f}/s" if self._tokens and elapsed else ""
-        return "  ".join(filter(None, [f"{self.done}/{self.total}", clock, tokens, self._note]))
-
-    def _seconds_left(self) -> float | None:
-        """Responses that start together end close together, so the pace is unknown until a whole batch has ended."""
-        done, remaining = self.done - self._done_before, self.total - self.done
-        if done < max(self._at_once, 1):
-            return None
-        begun = min(self._at_once, remaining) / 2  # On average, those in progress are half written.
-        return (self._advanced - self._started) * (remaining - begun) / (done + begun)
-
-    def _log_if_due(self) -> None:
+    def log_if_due(self) -> None:
         if not self._live and (self.done == self.total or monotonic() >= self._next_line):
             self._next_line = monotonic() + _SECONDS_BETWEEN_LINES
-            log.info(f"{self.title}  {self.status()}")
+            log.info(f"{self.title}  {self}")
+
+    def __str__(self) -> str:
+        elapsed = (self._advanced if self.done >= self.total else monotonic()) - self._started
+        tokens = f"{self.tokens:,} tokens  {self.tokens / elapsed:,.0f}/s" if self.tokens and elapsed else ""
+        return "  ".join(filter(None, [f"{self.done}/{self.total}", self._time(elapsed), tokens, self._note]))
+
+    def _time(self, elapsed: float) -> str:
+        """Rich's own estimate would be far out, because responses that start together end close together."""
+        done, remaining = self.done - self._done_before, self.total - self.done
+        if remaining <= 0:
+            return f"took {timedelta(seconds=round(elapsed))}"
+        if done < max(self.at_once, 1):  # The pace is unknown until a whole batch has ended.
+            return f"{timedelta(seconds=round(elapsed))} so far"
+        begun = min(self.at_once, remaining) / 2  # On average, those in progress are half written.
+        left = (self._advanced - self._started) * (remaining - begun) / (done + begun)
+        return f"{timedelta(seconds=round(left))} left"
 
 
-_open_bars: list[_Bar] = []
+_open_bars: list[_Status] = []
 """The outermost bar comes first."""
 
 
@@ -134,28 +124,26 @@ def bar(title: str, total: int, done: int = 0, *, counts_tokens: bool = False) -
     and the bar also shows what samplers report through `count_tokens`.
     """
     live = (console.is_terminal or console.is_jupyter) and log.isEnabledFor(logging.INFO)
-    outermost = not _open_bars
-    opened = _Bar(title, total, done, live=live, counts_tokens=counts_tokens)
-    _open_bars.append(opened)
+    status = _Status(title, total, done, live=live, counts_tokens=counts_tokens)
+    name, text = (TextColumn(each, markup=False) for each in ("{task.description}", "{task.fields[status]}"))
+    display = Progress(name, BarColumn(20), text, console=console, transient=bool(_open_bars), disable=not live)
+    task = display.add_task(title, total=total, completed=done, status=status)
+
+    def advance(note: str = "") -> None:
+        display.advance(task)
+        status.advance(note)
+
+    _open_bars.append(status)
     try:
-        with Live(console=console, get_renderable=_draw_bars) if live and outermost else nullcontext():
-            yield opened.advance
+        with display:
+            yield advance
     finally:
-        _open_bars.remove(opened)
+        _open_bars.remove(status)
 
 
 def count_tokens(tokens: int, at_once: int) -> None:
     """Tell the innermost bar about newly sampled tokens, and how many responses are being written at once."""
-    if _open_bars and _open_bars[-1].counts_tokens:
-        _open_bars[-1].add_tokens(tokens, at_once)
-
-
-def _draw_bars() -> Table:
-    table = Table.grid(Column(no_wrap=True), Column(), Column(no_wrap=True), padding=(0, 1))
-    for each in _open_bars.copy():  # Another thread draws them.
-        table.add_row(each.title, ProgressBar(each.total, each.done, width=20), each.status())
-    return table
-
-
-def _clock(seconds: float) -> timedelta:
-    return timedelta(seconds=round(seconds))
+    if _open_bars and (status := _open_bars[-1]).counts_tokens:
+        status.tokens += tokens
+        status.at_once = max(status.at_once, at_once)
+        status.log_if_due()
