@@ -1,4 +1,5 @@
 import sys
+from contextlib import nullcontext
 from importlib.machinery import ModuleSpec
 from unittest import mock
 
@@ -9,6 +10,10 @@ import anabranch
 import forked
 import tiny
 from anabranch import AnabranchError
+from anabranch.distributed.interrupts import Stopped
+from anabranch.recipes.toml import load_recipe, resolved
+from anabranch.recipes.tracking import Trackers
+from anabranch.storage.run_folder import RunFolder
 from anabranch.training.sft import Sft
 
 ROWS = [{"problem": str(i), "answer": 1, "response": "1"} for i in range(4)]
@@ -70,3 +75,14 @@ def test_a_failing_tracker_only_warns_and_a_missing_one_stops_before_any_work(re
     ):
         anabranch.run(recipe | {"track": ["wandb"]}, out=tmp_path / "other")
     assert not (tmp_path / "other").exists()
+
+
+@pytest.mark.parametrize(("error", "exit_code"), [(None, 0), (AnabranchError("no"), 1), (Stopped(15), 1)])
+def test_wandb_shows_a_run_as_finished_only_if_it_was(recipe, tmp_path, wandb, error, exit_code):
+    settings, folder = load_recipe(recipe | {"track": ["wandb"]}), RunFolder(tmp_path / "run")
+    folder.begin(resolved(settings))
+    with pytest.raises(type(error)) if error else nullcontext(), Trackers() as trackers:
+        trackers.open(settings, folder)
+        if error:
+            raise error
+    wandb.init().finish.assert_called_once_with(exit_code=exit_code)

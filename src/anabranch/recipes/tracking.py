@@ -4,19 +4,13 @@ import os
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
-from typing import Any, Protocol
+from typing import Any, Self
 
 from anabranch.core.progress import log
 from anabranch.errors import AnabranchError
 from anabranch.recipes.recipe import Recipe
 from anabranch.recipes.toml import resolved
 from anabranch.storage.run_folder import RunFolder
-
-
-class _Tracker(Protocol):
-    def add(self, section: str, step: int, values: Mapping[str, float]) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class _TensorBoard:
@@ -32,7 +26,7 @@ class _TensorBoard:
         for name, value in values.items():
             self._writers[section].add_scalar(name, value, step)
 
-    def close(self) -> None:
+    def close(self, exit_code: int) -> None:
         for writer in self._writers.values():
             writer.close()
 
@@ -41,13 +35,14 @@ class _WeightsAndBiases:
     def __init__(self, recipe: Recipe, folder: RunFolder) -> None:
         import wandb
 
+        stages = {stage["name"]: stage for stage in resolved(recipe)["stage"]}
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "anabranch"),
             name=os.environ.get("WANDB_NAME", folder.path.resolve().name),
             id=folder.remember("wandb", uuid.uuid4().hex[:12]),
             resume="allow",
             dir=str(folder.path),
-            config=resolved(recipe.replace(engine={})) | {"stage": _by_name(recipe)},
+            config=resolved(recipe.replace(engine={})) | {"stage": stages},
         )
         self._sections: set[str] = set()
 
@@ -57,14 +52,12 @@ class _WeightsAndBiases:
             self._run.define_metric(f"{section}/*", step_metric=f"{section}/step")
         self._run.log({f"{section}/{name}": value for name, value in {**values, "step": step}.items()})
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, exit_code: int) -> None:
+        self._run.finish(exit_code=exit_code)
 
 
-_TRACKERS: dict[str, Callable[[Recipe, RunFolder], _Tracker]] = {
-    "tensorboard": _TensorBoard,
-    "wandb": _WeightsAndBiases,
-}
+_Tracker = _TensorBoard | _WeightsAndBiases
+_TRACKERS: dict[str, type[_Tracker]] = {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiases}
 
 
 def check_installed(names: Sequence[str]) -> None:
@@ -79,6 +72,13 @@ class Trackers:
     def __init__(self) -> None:
         self._open: dict[str, _Tracker] = {}
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        """A run that failed or was stopped must not show as finished."""
+        self._each(lambda tracker: tracker.close(exit_code=1 if error_type else 0))
+
     def open(self, recipe: Recipe, folder: RunFolder) -> None:
         for name in dict.fromkeys(recipe.track):
             try:
@@ -92,7 +92,7 @@ class Trackers:
         self._each(lambda tracker: tracker.add(section, step, values))
 
     def close(self) -> None:
-        self._each(lambda tracker: tracker.close())
+        self.__exit__(None)
 
     def _each(self, call: Callable[[_Tracker], None]) -> None:
         for name, tracker in list(self._open.items()):
@@ -101,7 +101,3 @@ class Trackers:
             except Exception as error:
                 log.warning(f"The run goes on without {name}: {error}")
                 del self._open[name]
-
-
-def _by_name(recipe: Recipe) -> dict[str, Any]:
-    return {stage["name"]: stage for stage in resolved(recipe)["stage"]}
