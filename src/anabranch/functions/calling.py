@@ -1,6 +1,6 @@
 """A user's function: a callable in Python, or `file.py:name` in a recipe or a flag.
 
-Rewards, graders, advantages and objectives are all loaded and called here, so they all fail with the same messages.
+All are loaded and called here, so they all get copies of their arguments, and fail with the same messages.
 """
 
 import inspect
@@ -21,6 +21,7 @@ from anabranch.core.trace import Trace
 from anabranch.errors import AnabranchError
 from anabranch.functions import time_limits, user_files
 from anabranch.functions.identity import digest_callable, digest_file, is_library_file
+from anabranch.functions.isolation import copied, process_restored
 
 Function = str | Callable[..., Any]
 """A setting that holds a built-in name, `file.py:name`, or a callable."""
@@ -34,6 +35,8 @@ class FunctionError(AnabranchError):
 
 
 class _Batched:
+    """This name and the code of `__call__` are part of the digests that runs have stored."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         update_wrapper(self, function, updated=())
@@ -85,16 +88,24 @@ class UserFunction:
         self._is_batched = isinstance(self._function, _Batched)
         self._check_signature([f"{name}s" for name in parameters] if self._is_batched else parameters)
 
-    def __call__(self, *arguments: Any, where: str = "") -> Any:
-        """`where` ends the messages, as in "on problem 7"."""
-        return self._call_all([(arguments, where)])[0]
+    def __call__(self, argument: Any, *, where: str = "") -> Any:
+        """`where` ends the messages, as in "on problem 7". If the function sorts a list, the caller's is sorted too."""
+        given = copied(argument)
+        copies = list(given) if isinstance(given, list) else []
+        (result,) = self._call_all([([given], where)])
+        if copies:
+            originals = dict(zip(map(id, copies), argument, strict=True))
+            if sorted(map(id, given)) != sorted(originals):
+                raise self.error(f"added, removed or replaced items of its list {where}; it may only reorder them.")
+            argument[:] = [originals[id(each)] for each in given]
+        return result
 
     def on_each(self, traces: Sequence[Trace], problems: Sequence[Problem]) -> list[Any]:
         """The result for each trace, from a plain, an async or a batched function."""
         if not self._is_batched or not traces:
-            return self._call_all([(pair, locate(*pair)) for pair in zip(traces, problems, strict=True)])
+            return self._call_all([(copied(pair), locate(*pair)) for pair in zip(traces, problems, strict=True)])
         where = f"on a batch of {len(traces)} traces that starts with problem {problems[0].id}"
-        results = as_python(self(list(traces), list(problems), where=where))
+        results = as_python(self._call_all([(copied([list(traces), list(problems)]), where)])[0])
         if not isinstance(results, list | tuple):
             raise self.bad_result(results, where, "a list with one result for each trace")
         if len(results) != len(traces):
@@ -117,6 +128,7 @@ class UserFunction:
         except TypeError:
             raise self.error(f"must take ({', '.join(parameters)}), but it takes {signature}.") from None
 
+    @process_restored()
     def _call_all(self, calls: Sequence[tuple[Sequence[Any], str]]) -> list[Any]:
         results = []
         for arguments, where in calls:
@@ -124,9 +136,9 @@ class UserFunction:
             with self._reporting(where):
                 results.append(time_limits.call_within(self._timeout, call) if self._timeout else call())
         waiting = [index for index, result in enumerate(results) if inspect.isawaitable(result)]
-        coroutines = [self._await(results[index], calls[index][1]) for index in waiting]
+        started = [time_limits.start(self._await(results[index], calls[index][1])) for index in waiting]
         try:
-            awaited = time_limits.await_within(self._timeout, coroutines)
+            awaited = time_limits.wait_within(self._timeout, started)
         except time_limits.Overdue as overdue:
             raise self._too_slow(calls[waiting[overdue.args[0]]][1], overdue) from None
         for index, result in zip(waiting, awaited, strict=True):
@@ -168,6 +180,7 @@ def locate(trace: Trace, problem: Problem) -> str:
     return f"on problem {problem.id} (sample {trace.sample})"
 
 
+@process_restored()
 def _load(reference: str, role: str) -> Callable[..., Any]:
     path, _, name = reference.rpartition(":")
     file = Path(path).expanduser()

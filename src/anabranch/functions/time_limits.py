@@ -7,16 +7,15 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent import futures
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
-from types import FrameType
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 
 _REPEAT_SECONDS = 0.25
 _abandoned: list[object] = []
-"""Calls that would not end. Collecting one as garbage would run it again."""
+"""Calls that ran out of time. Collecting one as garbage would run it again."""
 
 
 class Overdue(BaseException):
@@ -25,25 +24,48 @@ class Overdue(BaseException):
 
 def call_within(seconds: float, call: Callable[[], _T]) -> _T:
     """The call stays on the main thread where it can, since reward functions often use signals themselves."""
-    if threading.current_thread() is threading.main_thread():
-        return _call_on_main_thread(seconds, call)
-    outcome: futures.Future[_T] = futures.Future()
+    if threading.current_thread() is not threading.main_thread():
+        return wait_within(seconds, [start(call)])[0]
+    from greenlet import getcurrent, greenlet
 
-    def work() -> None:
+    caller, task, deadline = getcurrent(), greenlet(call), time.monotonic() + seconds
+
+    def leave(*_: object) -> None:
+        nonlocal deadline
+        if getcurrent() is not caller and time.monotonic() >= deadline:
+            deadline = time.monotonic() + _REPEAT_SECONDS
+            _abandoned.append(getcurrent())
+            caller.switch()
+
+    with _signalled(leave, seconds):
+        result = task.switch()
+        if task.dead:
+            return result
+        overdue = Overdue()
+        with suppress(Exception, SystemExit):  # The call has a moment to clean up, and is then left for good.
+            task.throw(overdue)
+    raise overdue
+
+
+def start(work: Callable[[], _T] | Coroutine[Any, Any, _T]) -> futures.Future[_T]:
+    """Begin work in the background. A plain call gets a thread of its own, so one that hangs holds up no other."""
+    if isinstance(work, Coroutine):
+        return asyncio.run_coroutine_threadsafe(work, _event_loop(os.getpid()))
+    outcome: futures.Future[_T] = futures.Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
         try:
-            outcome.set_result(call())
+            outcome.set_result(work())
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=work, daemon=True).start()
-    if not futures.wait([outcome], seconds).done:
-        raise Overdue
-    return outcome.result()
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
 
 
-def await_within(seconds: float | None, coroutines: Sequence[Coroutine[Any, Any, _T]]) -> list[_T]:
-    """Run all at once. The limit is on the wait for the next to finish, since they may queue for a server."""
-    started = [asyncio.run_coroutine_threadsafe(each, _event_loop(os.getpid())) for each in coroutines]
+def wait_within(seconds: float | None, started: Sequence[futures.Future[_T]]) -> list[_T]:
+    """The limit is on the wait for the next to finish, since they may queue for a server."""
     unfinished = set(started)
     try:
         while unfinished:
@@ -63,44 +85,12 @@ def await_within(seconds: float | None, coroutines: Sequence[Coroutine[Any, Any,
 def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
     """One loop serves every step, because a user's clients and semaphores belong to the loop that first used them."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True, name="async rewards").start()
+    threading.Thread(target=loop.run_forever, daemon=True, name="async functions").start()
     return loop
 
 
-def _call_on_main_thread(seconds: float, call: Callable[[], _T]) -> _T:
-    """At the deadline, `Overdue` is raised inside the call. If the call still goes on, its stack is left behind."""
-    from greenlet import getcurrent, greenlet
-
-    caller, task = getcurrent(), greenlet(call)
-    deadline = time.monotonic() + seconds
-    overdue = Overdue()
-    raised_at: float | None = None
-
-    def interrupt(number: int, frame: FrameType | None) -> None:
-        nonlocal raised_at
-        now = time.monotonic()
-        if getcurrent() is caller or now < deadline:
-            return
-        if raised_at is None:
-            raised_at = now
-            raise overdue
-        if now > raised_at + _REPEAT_SECONDS:
-            _abandoned.append(getcurrent())
-            caller.switch()
-
-    try:
-        with _signalled(interrupt, seconds):
-            result = task.switch()
-    except (Exception, SystemExit):
-        if raised_at is None:
-            raise
-    if raised_at is not None:
-        raise overdue
-    return result
-
-
 @contextmanager
-def _signalled(handler: Callable[[int, FrameType | None], None], seconds: float) -> Iterator[None]:
+def _signalled(handler: Callable[..., None], seconds: float) -> Iterator[None]:
     """Call the handler again and again after some seconds. SIGALRM is left free for the user's code.
 
     A thread sends the signal to code that waits, and the kernel's CPU timer to code that never releases the GIL.

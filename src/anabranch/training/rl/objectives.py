@@ -1,10 +1,8 @@
 """A stage's objective: one of those in `losses`, or a user's function, whose loss and gradient are checked."""
 
 from collections.abc import Sequence
-from copy import copy
 from functools import partial
 from itertools import chain, repeat
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,8 +23,7 @@ def objective_of(stage: GrpoStage) -> Objective:
 def _checked(objective: UserFunction, batch: LossInputs) -> Tensor:
     """Every fault shows here, before the model's backward pass, in which the other ranks would be waiting."""
     where = _locate(batch.traces)
-    own = _copied(batch)
-    loss = objective(own, where=where)
+    loss = objective(batch, where=where)
     tokens = len(batch.logprobs)
     if not isinstance(loss, Tensor) or loss.shape != (tokens,):
         found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
@@ -37,7 +34,7 @@ def _checked(objective: UserFunction, batch: LossInputs) -> Tensor:
     gradient = None
     if loss.requires_grad:
         try:
-            (gradient,) = torch.autograd.grad(loss.sum(), own.logprobs, retain_graph=True, allow_unused=True)
+            (gradient,) = torch.autograd.grad(loss.sum(), batch.logprobs, retain_graph=True, allow_unused=True)
         except (Exception, SystemExit) as error:
             raise objective.error(f"returned a loss whose backward pass raised {error!r} {where}.") from error
     if gradient is None:
@@ -46,15 +43,6 @@ def _checked(objective: UserFunction, batch: LossInputs) -> Tensor:
         )
     _check_finite(objective, batch, gradient, "a loss with a gradient")
     return loss.to(batch.logprobs.device)
-
-
-def _copied(batch: LossInputs) -> LossInputs:
-    """The function may change these in place, and the terms that are added to its loss still get the originals."""
-
-    def copy_of(value: Any) -> Any:
-        return value.clone() if isinstance(value, Tensor) else copy(value)
-
-    return LossInputs(**{name: copy_of(value) for name, value in vars(batch).items()})
 
 
 def _check_finite(objective: UserFunction, batch: LossInputs, values: Tensor, what: str) -> None:
