@@ -20,7 +20,8 @@ from anabranch.core.settings import suggest
 from anabranch.core.trace import Trace
 from anabranch.errors import AnabranchError
 from anabranch.functions import time_limits, user_files
-from anabranch.functions.identity import digest_callable, digest_file, is_library_file
+from anabranch.functions.contents import is_library_file
+from anabranch.functions.identity import digest_callable, digest_file
 from anabranch.functions.isolation import copied, process_restored
 
 Function = str | Callable[..., Any]

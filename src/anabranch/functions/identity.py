@@ -1,16 +1,15 @@
 """Digests of users' functions, so that a result is never taken for that of another reward.
 
 A function in a file is known by the file's text, and by that of the files beside it that it imports. A callable is
-known by its code and by the plain immutable values that it can reach. Any other object counts by its type alone.
+known by its code and the immutable values that it reaches, and then by any mutable data that it reaches.
 """
 
 import ast
-import dis
 import inspect
 import re
-import sysconfig
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
@@ -20,10 +19,15 @@ from pathlib import Path, PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from anabranch.storage.identity import digest
+from anabranch.functions.contents import code_in, data_in, is_library_file, variables_of
+from anabranch.storage.identity import digest, digest_stream
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, Enum, Decimal, Fraction, PurePath)
-_LIBRARY_FOLDERS = (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1])
+
+_at_start: ContextVar[dict[int, tuple[Any, str]]] = ContextVar("at_start")
+"""By their ids, the values that the current run's functions reach, with the digests that they started with."""
+_left_by_runs: dict[int, tuple[str, str]] = {}
+"""By a value's id, the digests with which it started and ended its latest run."""
 
 
 def digest_file(path: Path) -> str:
@@ -52,63 +56,96 @@ def _imported_files(text: str, package: Path, root: Path) -> list[Path]:
 
 
 def digest_callable(function: Any) -> str:
-    return digest(_describe(function, set()))
+    """`CODE`, or `CODE+DATA` if it reaches mutable data. Version 0.1.0 stored `CODE` alone, which must not change."""
+    seen: set[int] = set()
+    found: list[Any] = []
+    code = digest(_describe(function, seen, found))
+    further_code = digest_stream(_follow(code_in, seen, found))
+    data = list(filter(None, map(_digest_at_start, found)))
+    return f"{code}+{digest(further_code, data)}" if data else code
 
 
-def _describe(value: Any, seen: set[int]) -> Any:
+@contextmanager
+def one_run() -> Iterator[None]:
+    """What changes within the block, such as a function's cache, counts as unchanged in this process's later runs."""
+    at_start: dict[int, tuple[Any, str]] = {}
+    token = _at_start.set(at_start)
+    try:
+        yield
+    finally:
+        _at_start.reset(token)
+        _left_by_runs.update({key: (first, _digest_now(value)) for key, (value, first) in at_start.items()})
+
+
+def _digest_at_start(value: Any) -> str:
+    at_start = _at_start.get({})
+    if id(value) not in at_start:
+        now = _digest_now(value)
+        first, last = _left_by_runs.get(id(value), (now, now))
+        at_start[id(value)] = value, first if now == last else now
+    return at_start[id(value)][1]
+
+
+def _digest_now(value: Any) -> str:
+    """It is empty for a value that has no data."""
+    if (data := data_in(value)) is None:
+        return ""
+    seen: set[int] = set()
+    found: list[Any] = []
+    inner = _follow(lambda each: (data_in(each), code_in(each)), seen, found)
+    return digest(_describe(data, seen, found), digest_stream(inner))
+
+
+def _follow(parts_of: Callable[[Any], Any], seen: set[int], found: list[Any]) -> Iterator[Any]:
+    """Describe the parts of each value that was found, which may find more. A repeated value is only a number."""
+    numbers: dict[int, int] = {}
+    for value in found:
+        if id(value) not in numbers:
+            numbers[id(value)] = len(numbers)
+            yield _describe(parts_of(value), seen, found)
+        yield numbers[id(value)]
+
+
+def _describe(value: Any, seen: set[int], found: list[Any]) -> Any:
+    """Describe code and immutable values. Whatever may hold more than that is added to `found`."""
     if isinstance(value, _PLAIN):
         return repr(value)
     if isinstance(value, re.Pattern):
         return value.pattern, value.flags
     if isinstance(value, tuple):
-        return [_describe(item, seen) for item in value]
+        return [_describe(item, seen, found) for item in value]
     if isinstance(value, frozenset):
-        return sorted(repr(_describe(item, set(seen))) for item in value)
+        return sorted(repr(_describe(item, set(seen), found)) for item in sorted(value, key=repr))
+    if isinstance(value, CodeType):
+        return value.co_code.hex(), value.co_names, _describe(value.co_consts, seen, found)
+    if isinstance(value, partial):
+        return _describe((value.func, value.args, tuple(sorted(value.keywords.items()))), seen, found)
+    found.append(value.__self__ if isinstance(value, MethodType | BuiltinFunctionType) else value)
     if isinstance(value, type | ModuleType | BuiltinFunctionType):
         return value.__name__
-    if isinstance(value, CodeType):
-        return value.co_code.hex(), value.co_names, _describe(value.co_consts, seen)
-    if isinstance(value, partial):
-        return _describe((value.func, value.args, tuple(sorted(value.keywords.items()))), seen)
     if isinstance(value, MethodType):
-        return type(value.__self__).__name__, _describe(value.__func__, seen)
+        return type(value.__self__).__name__, _describe(value.__func__, seen, found)
     if isinstance(value, FunctionType):
-        return _describe_function(value, seen)
+        return _describe_function(value, seen, found)
     call = inspect.getattr_static(value, "__call__", None)
     wrapped = getattr(value, "__dict__", {}).get("__wrapped__")
-    return type(value).__name__, [_describe(each, seen) for each in (call, wrapped) if isinstance(each, FunctionType)]
+    functions = [each for each in (call, wrapped) if isinstance(each, FunctionType)]
+    return type(value).__name__, [_describe(each, seen, found) for each in functions]
 
 
-def _describe_function(function: FunctionType, seen: set[int]) -> Any:
+def _describe_function(function: FunctionType, seen: set[int], found: list[Any]) -> Any:
     if id(function) in seen:
         return function.__name__
     seen.add(id(function))
-    instructions = list(_instructions(function.__code__))
-    # What a function assigns to, such as a count of its calls, is its state and not a setting.
-    assigned = {each.argval for each in instructions if each.opname in ("STORE_GLOBAL", "STORE_DEREF")}
-    named = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
-    reached = {name: function.__globals__[name] for name in named & function.__globals__.keys()}
-    for name, value in reached.items():
-        # A library's functions count by name, so that upgrading it does not stop a run from going on.
-        if isinstance(value, FunctionType) and is_library_file(value.__code__.co_filename):
-            reached[name] = value.__qualname__
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # The cell is still empty.
-            reached[name] = cell.cell_contents
-    values = tuple((name, reached[name]) for name in sorted(reached.keys() - assigned))
+    code = function.__code__
     defaults = function.__defaults__, tuple(sorted((function.__kwdefaults__ or {}).items()))
-    return _describe((function.__code__, defaults, values), seen)
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
-
-
-def is_library_file(name: str) -> bool:
-    """Whether code is Python's, Anabranch's or an installed package's, and so not the user's own."""
-    file = Path(name)
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
-    return is_installed or name.startswith("<frozen ") or any(map(file.is_relative_to, _LIBRARY_FOLDERS))
+    described, variables = _describe((code, defaults), seen, found), []
+    for name, value in variables_of(function).items():
+        is_global = name not in code.co_freevars
+        kept = [] if is_global and is_library_file(code.co_filename) else found  # A library's state is not the user's.
+        # A library's functions count by name, so that upgrading it does not stop a run from going on.
+        if is_global and isinstance(value, FunctionType) and is_library_file(value.__code__.co_filename):
+            kept.append(value)
+            value = value.__qualname__
+        variables.append(_describe((name, value), seen, kept))
+    return [*described, variables]
