@@ -89,16 +89,19 @@ class UserFunction:
         self._is_batched = isinstance(self._function, _Batched)
         self._check_signature([f"{name}s" for name in parameters] if self._is_batched else parameters)
 
-    def __call__(self, argument: Any, *, where: str = "") -> Any:
-        """`where` ends the messages, as in "on problem 7". If the function sorts a list, the caller's is sorted too."""
-        given = copied(argument)
+    def __call__(self, first: Any, *others: Any, where: str = "") -> Any:
+        """`where` ends the messages, as in "on problem 7".
+
+        If `first` is a list and the function reorders its copy, the caller's own items are put in that order.
+        """
+        given = copied(first)
         copies = list(given) if isinstance(given, list) else []
-        (result,) = self._call_all([([given], where)])
+        (result,) = self._call_all([([given, *copied(others)], where)])
         if copies:
-            originals = dict(zip(map(id, copies), argument, strict=True))
+            originals = dict(zip(map(id, copies), first, strict=True))
             if sorted(map(id, given)) != sorted(originals):
                 raise self.error(f"added, removed or replaced items of its list {where}; it may only reorder them.")
-            argument[:] = [originals[id(each)] for each in given]
+            first[:] = [originals[id(each)] for each in given]
         return result
 
     def on_each(self, traces: Sequence[Trace], problems: Sequence[Problem]) -> list[Any]:
