@@ -25,12 +25,13 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
-from anabranch import Model, Problem
+from anabranch import Problem
 from anabranch.core import scoring
 from anabranch.distributed.devices import choose_device, choose_precision, describe_device
 from anabranch.engine.engine import Engine
 from anabranch.engine.request import Request
 from anabranch.kernels.interface import IMPLEMENTATION
+from anabranch.model.model import set_up_model
 from anabranch.training.learner import Learner
 from anabranch.training.settings import LearnerSettings
 
@@ -91,7 +92,7 @@ def make_model(shape, device):
     with device:
         transformer = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
-    return Model(transformer, tokenizer, choose_precision("auto", device))
+    return set_up_model(transformer, tokenizer, choose_precision("auto", device))
 
 
 class Sides:

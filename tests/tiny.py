@@ -17,7 +17,7 @@ from anabranch.core.settings import EngineSettings, Prompt, Sampling
 from anabranch.engine.engine import Engine
 from anabranch.engine.request import requests_for
 from anabranch.kernels.plain import PlainAttention
-from anabranch.model.model import Model
+from anabranch.model.model import Model, set_up_model
 from anabranch.training import packing
 from anabranch.training.learner import Learner
 
@@ -55,7 +55,7 @@ def transformer(kind, vocabulary, seed=0, **changes):
 
 def model(kind="llama", *, tags=True, plan=False, precision=torch.float32, spare_rows=9, words=None, **changes):
     words = words or tokenizer()
-    made = Model(transformer(kind, len(words) + spare_rows, **changes), words, precision)
+    made = set_up_model(transformer(kind, len(words) + spare_rows, **changes), words, precision)
     if tags:
         made.add_tags(ALL_TAGS if plan else TAGS)
         with torch.no_grad():  # Means of random rows are all alike, which would hide a wrong tag.

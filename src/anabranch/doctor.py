@@ -28,7 +28,7 @@ from anabranch.kernels.cpu import ops, paged_attention
 from anabranch.kernels.cuda import flex
 from anabranch.kernels.interface import FEATURES, Heads
 from anabranch.model.inference import choose_kernel
-from anabranch.model.model import Model
+from anabranch.model.model import Model, set_up_model
 from anabranch.recipes.estimate import Estimator
 from anabranch.recipes.recipe import Recipe
 from anabranch.recipes.stages import Size
@@ -120,7 +120,8 @@ def _random_model(config: Qwen3Config, mesh: Mesh, precision: torch.dtype) -> Mo
     torch.manual_seed(0)
     with mesh.device:
         transformer = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    model = Model(transformer, PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="<end>"), precision)
+    hf_tokenizer = PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="<end>")
+    model = set_up_model(transformer, hf_tokenizer, precision)
     model.add_tags()
     return model
 

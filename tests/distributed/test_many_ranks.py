@@ -14,9 +14,9 @@ import forked
 from anabranch import AnabranchError
 from anabranch.distributed.mesh import joined
 from anabranch.distributed.ranks import Ranks
-from anabranch.distributed.sharding import local
 from anabranch.grading.rewards import Reward
 from anabranch.model.loading import load_for_training
+from anabranch.model.shards import local
 from anabranch.storage import files
 
 VARIANTS = {

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("c++
 
 
 def run(program, **variables):
-    start = "import torch, psutil, random, os\nfrom anabranch.kernels.cpu import arena\n"
+    start = "import torch, psutil, random, os\nfrom anabranch.kernels.cpu import allocators\n"
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")} | variables
     command = [sys.executable, "-c", start + textwrap.dedent(program)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
@@ -24,7 +24,8 @@ def test_blocks_never_overlap_and_join_up_again_when_freed():
     run("""
         from concurrent.futures import ThreadPoolExecutor
         earlier = torch.ones(2**18)
-        assert arena.install()
+        allocators.tune(with_arena=True)
+        assert allocators._arena()
         del earlier
         first = torch.empty(2**16).data_ptr()
 
@@ -42,7 +43,7 @@ def test_blocks_never_overlap_and_join_up_again_when_freed():
         kept, freed = torch.ones(2**20), torch.ones(2**26)
         del freed
         before = psutil.Process().memory_info().rss
-        arena.release()
+        allocators.release()
         assert before - psutil.Process().memory_info().rss > 0.9 * 2**28 and kept.all()
 
         if not (child := os.fork()):
@@ -65,5 +66,5 @@ def test_blocks_never_overlap_and_join_up_again_when_freed():
     ("variables", "warns"), [({"CXX": "false"}, True), ({"MALLOC_MMAP_THRESHOLD_": "4096"}, False)]
 )
 def test_without_a_compiler_or_where_the_user_tunes_malloc_pytorch_keeps_its_own(variables, warns):
-    said = run("assert arena.install() is None; arena.release()", **variables)
+    said = run("allocators.tune(with_arena=True); allocators.release(); assert not allocators._arena()", **variables)
     assert ("without the compiled allocator" in said) == warns

@@ -7,7 +7,9 @@ import transformers
 import tiny
 from anabranch import AnabranchError, Prompt, Sampling, load_model
 from anabranch.core.grammar import TAGS
+from anabranch.kernels.cpu import allocators
 from anabranch.model import inference
+from anabranch.model.model import Model
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -80,3 +82,14 @@ def test_packed_weights_give_the_same_traces(monkeypatch):
     plain, packed = (tiny.sample(model, tiny.requests(model), kernel=kernel) for kernel in ("plain", "packed"))
     assert [trace.ids for trace in plain] == [trace.ids for trace in packed]
     torch.testing.assert_close(tiny.sampled_logprobs(plain[0]), tiny.sampled_logprobs(packed[0]), atol=1e-4, rtol=0)
+
+
+def test_loading_tunes_the_processs_allocators_and_a_constructor_does_not(tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr(allocators, "tune", lambda with_arena: calls.append(with_arena))
+    for width in (32, 256):
+        Model(tiny.transformer("llama", 19, hidden_size=width), tiny.tokenizer()).save(tmp_path / str(width))
+    assert calls == []
+    load_model(tmp_path / "32")
+    load_model(tmp_path / "256", trainable=True)
+    assert calls == [False, True]

@@ -1,9 +1,5 @@
-"""Choosing a device and a precision, and managing its memory."""
+"""Choosing a device and a precision, and measuring its memory."""
 
-import ctypes
-import os
-import platform
-from functools import cache
 from pathlib import Path
 
 import psutil
@@ -14,8 +10,6 @@ from anabranch.core.settings import suggest
 from anabranch.errors import AnabranchError
 
 _PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_M_TRIM_THRESHOLD = -1  # These two are mallopt's constants.
-_M_MMAP_THRESHOLD = -3
 
 
 def choose_device(name: str) -> torch.device:
@@ -66,29 +60,6 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
-def user_tunes_malloc() -> bool:
-    return "MALLOC_MMAP_THRESHOLD_" in os.environ or "MALLOC_TRIM_THRESHOLD_" in os.environ
-
-
-@cache
-def keep_freed_memory() -> None:
-    """Make glibc reuse the memory of freed tensors, unless the user has set its `MALLOC_` variables.
-
-    By default it returns each large block to the system, and the next tensor then faults on every page.
-    """
-    if platform.libc_ver()[0] == "glibc" and not user_tunes_malloc():
-        libc = ctypes.CDLL(None)
-        if not libc.mallopt(_M_MMAP_THRESHOLD, 2**27):
-            libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # Older versions allow no more.
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-
-
-def return_freed_memory() -> None:
-    """Give the system back the holes in glibc's heap."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 def free_bytes(device: torch.device) -> int:
     if device.type not in ("cpu", "mps"):  # Those two use the host's memory.
         torch.accelerator.empty_cache()
@@ -102,9 +73,6 @@ def free_bytes(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    messages = (
-        "can't allocate memory",
-        "not enough memory",
-        "out of memory",
-    )  # The CPU's and Apple's are plain errors.
+    """On the CPU and on Apple's GPU it is a plain error."""
+    messages = ("can't allocate memory", "not enough memory", "out of memory")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in messages)

@@ -48,9 +48,7 @@ class Mesh:
     @property
     def requesting(self) -> Ranks:
         """The ranks that share out what is to be sampled. Only the first can ask the sampling ranks."""
-        if self.link is None:
-            return self.world
-        return ALONE if self.world.first else Ranks(rank=-1)  # No share is ever dealt to that rank.
+        return Ranks(size=1, is_member=self.world.first) if self.link else self.world
 
 
 @contextmanager

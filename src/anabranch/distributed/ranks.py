@@ -24,10 +24,12 @@ class Ranks:
     size: int = 1
     per_node: int = 1
     group: Any = None
+    is_member: bool = True
+    """A process that stands outside the group gets no share of its work."""
 
     @property
     def first(self) -> bool:
-        return self.rank == 0
+        return self.is_member and self.rank == 0
 
     def gather(self, value: T) -> list[T]:
         """Return each rank's value, in the order of the ranks."""
@@ -91,7 +93,7 @@ class Ranks:
         for each, total in costs.most_common():
             owners[each] = loads.index(min(loads))
             loads[owners[each]] += total
-        return [item for item in items if owners[key(item)] == self.rank]
+        return [item for item in items if self.is_member and owners[key(item)] == self.rank]
 
     def titled(self, title: str) -> str:
         """The title for a progress bar of shared work, which counts only the first rank's share."""

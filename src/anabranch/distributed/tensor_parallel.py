@@ -28,25 +28,26 @@ _reduce_scatter_single = getattr(distributed, "reduce_scatter_single", distribut
 class TensorParallel:
     """`carried` is the type in which activations go into attention and the MLP."""
 
-    def __init__(self, mesh: DeviceMesh, carried: torch.dtype) -> None:
+    def __init__(self, mesh: DeviceMesh, plan: Plan, carried: torch.dtype) -> None:
         self.size = mesh.size()
         self.gathers_twice = True
         """Drop each gathered input after use, and gather it again for the backward pass. Recomputed layers must not."""
         self._mesh = mesh
         self._rank = mesh.get_local_rank()
         self._group = mesh.get_group()
+        self._plan = plan
         self._carried = carried
         self._outside_layers: list[nn.Module] = []
         self._tokens = 0
 
-    def split_layer(self, layer: nn.Module, plan: Plan) -> None:
+    def split_layer(self, layer: nn.Module) -> None:
         placements = {}
-        for name, style in plan.items():
+        for name, style in self._plan.items():
             for part, parameter in layer.get_submodule(name).named_parameters():
                 placements[parameter] = _placement(style, part)
         self._distribute(layer.modules(), placements)
         for name, child in layer.named_children():
-            mixes = any(each.startswith(f"{name}.") for each in plan)
+            mixes = any(each.startswith(f"{name}.") for each in self._plan)
             vars(child)["forward"] = partial(
                 self._on_all_tokens if mixes else self._on_own_tokens, child, child.forward
             )

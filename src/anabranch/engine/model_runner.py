@@ -12,9 +12,9 @@ from anabranch.engine.batch_sampler import BatchSampler
 from anabranch.engine.scheduler import SchedulerOutput
 from anabranch.engine.sequence import Sequence
 from anabranch.kernels.cpu.paged_attention import CpuPagedAttention
+from anabranch.kernels.interface import Keys
 from anabranch.kernels.kv_pool import KVPool, PoolAttention, gathering
 from anabranch.kernels.recurrence import StatePool
-from anabranch.kernels.tiles import Keys
 from anabranch.model import head, inference
 from anabranch.model.model import Model
 from anabranch.model.network import Batch

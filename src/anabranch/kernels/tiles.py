@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from anabranch.core.graph import Segment, SegmentSlice
-from anabranch.kernels.interface import Keys as Keys
+from anabranch.kernels.interface import Keys
 
 _MAX_ROWS = 128
 _MAX_STACK_KEYS = 8192

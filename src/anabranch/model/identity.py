@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from anabranch.distributed.devices import precision_name
-from anabranch.model import sources
+from anabranch.model import lora, sources
+from anabranch.model.network import Network
 from anabranch.storage.identity import digest
 from anabranch.tokenizer.tokenizer import Tokenizer
 
@@ -41,21 +42,34 @@ _IGNORED_CONFIG_KEYS = frozenset(
 )
 
 
+def loaded_identity(network: Network, tokenizer: Tokenizer, weights: Iterable[tuple[str, Tensor]]) -> dict[str, str]:
+    """It reads every weight, and is the same on any device and any number of ranks."""
+    return {
+        "weights": _weights_digest(weights),
+        **_without_weights(network.transformer.config, lora.scales(network), tokenizer),
+        "precision": _describe_precision(network.precision, network.parameters()),
+    }
+
+
+def earliest_digest(weights: Iterable[tuple[str, Tensor]]) -> str:
+    """The digest that the earliest folders stored, which covers only a sample of each weight. It must not change."""
+    state = hashlib.blake2b(digest_size=8)
+    for _, weight in weights:
+        state.update(weight.flatten()[:: weight.numel() // 997 + 1].float().cpu().numpy().tobytes())
+    return state.hexdigest()
+
+
 def stored_identity(name: str | Path) -> dict[str, str]:
-    """The identity of a model's files, without building the model. It cannot be compared with `Model.identity()`."""
+    """The identity of a model's files, without building the model. It cannot be compared with `loaded_identity`."""
     return {"weights": weight_files_digest(name)} | identity_without_weights(name)
 
 
 def identity_without_weights(name: str | Path) -> dict[str, str]:
     """The part of `stored_identity` that needs only the model's small files."""
-    config = sources.read_config(name)
     adapter = sources.read_adapter(name)
+    scales = [adapter.settings.alpha / adapter.settings.rank] if adapter else []
     tokenizer = Tokenizer(sources.read_tokenizer(name), sources.read_stop_ids(name))
-    return {
-        "config": config_digest(config, [adapter.settings.alpha / adapter.settings.rank] if adapter else []),
-        "tokenizer": tokenizer_digest(tokenizer),
-        "end_tokens": describe_end_tokens(tokenizer),
-    }
+    return _without_weights(sources.read_config(name), scales, tokenizer)
 
 
 def weight_files_digest(name: str | Path) -> str:
@@ -67,7 +81,7 @@ def weight_files_digest(name: str | Path) -> str:
     return _json_digest(digests)
 
 
-def weights_digest(weights: Iterable[tuple[str, Tensor]]) -> str:
+def _weights_digest(weights: Iterable[tuple[str, Tensor]]) -> str:
     """Digest every value as fp32, so that neither the device nor the dtype that holds it counts."""
     digests = {}
     for name, weight in weights:
@@ -78,13 +92,17 @@ def weights_digest(weights: Iterable[tuple[str, Tensor]]) -> str:
     return _json_digest(digests)
 
 
-def config_digest(config: Any, lora_scales: Iterable[float]) -> str:
-    """Digest the settings that differ from the architecture's defaults, and the factors on any adapters' outputs."""
+def _without_weights(config: Any, lora_scales: Iterable[float], tokenizer: Tokenizer) -> dict[str, str]:
+    """The config counts where it differs from its family's defaults, with the factors on any adapters' outputs."""
     changed = _changed_settings(_as_json(config.to_dict()), _as_json(type(config)().to_dict()))
-    return _json_digest([config.model_type, changed, sorted(set(lora_scales))])
+    return {
+        "config": _json_digest([config.model_type, changed, sorted(set(lora_scales))]),
+        "tokenizer": _tokenizer_digest(tokenizer),
+        "end_tokens": " ".join(map(str, tokenizer.grammar.ends)),
+    }
 
 
-def tokenizer_digest(tokenizer: Tokenizer) -> str:
+def _tokenizer_digest(tokenizer: Tokenizer) -> str:
     hf_tokenizer = tokenizer.hf
     parts = {
         "vocabulary": sorted(hf_tokenizer.get_vocab().items()),
@@ -106,16 +124,10 @@ def tokenizer_digest(tokenizer: Tokenizer) -> str:
     return _json_digest(parts)
 
 
-def describe_end_tokens(tokenizer: Tokenizer) -> str:
-    return " ".join(map(str, tokenizer.grammar.ends))
-
-
-def describe_precision(compute: torch.dtype, weights: Iterable[Tensor]) -> str:
+def _describe_precision(compute: torch.dtype, weights: Iterable[Tensor]) -> str:
     """For example "bf16", or "bf16 with fp32 weights". Weights that are kept narrower change no result."""
     others = sorted({precision_name(weight.dtype) for weight in weights if weight.itemsize > compute.itemsize})
-    if not others:
-        return precision_name(compute)
-    return f"{precision_name(compute)} with {' and '.join(others)} weights"
+    return precision_name(compute) + (f" with {' and '.join(others)} weights" if others else "")
 
 
 def _json_digest(value: Any) -> str:

@@ -11,9 +11,13 @@ from anabranch.core.settings import Prompt, Sampling
 from anabranch.distributed.devices import choose_device, choose_precision
 from anabranch.distributed.mesh import Mesh
 from anabranch.errors import AnabranchError, check_version
+from anabranch.kernels.cpu import allocators, ops, training_layers
+from anabranch.kernels.layers import LLAMA_FAMILIES
+from anabranch.kernels.products import is_mixed
 from anabranch.model import saving, sources
 from anabranch.model.defaults import Defaults
-from anabranch.model.model import Model
+from anabranch.model.model import Model, set_up_model
+from anabranch.model.network import Network
 from anabranch.model.settings import Lora
 from anabranch.storage.files import read_json
 from anabranch.storage.outputs import DEFAULTS_FILE
@@ -32,7 +36,7 @@ def load_model(name: str | Path, *, device: str = "auto", precision: str = "auto
         model = load_for_training(name, mesh, dtype, lora=stored.settings if stored else None)
     else:
         model = _load(name, mesh, dtype, dtype)
-        model.network.narrow_weights(only_frozen=False)
+        _narrow_weights(model.network, only_frozen=False)
     if model.needs_tags(model.tokenizer.tags):
         log.warning(f"Some tags of {name} have the same embedding, so it cannot tell them apart. Training mends that.")
     return model
@@ -56,9 +60,8 @@ def load_for_training(
     model = _load(base, mesh, precision, None if mesh.sharded and not merges_adapter else dtype)
     for table in (model.network.transformer.get_input_embeddings(), model.network.output):
         table.to(dtype)  # The tags' rows are derived from these, and must not depend on how they were stored.
-    for wanted in (stored.tags if stored else (), tags):
-        if model.needs_tags(wanted):
-            model.add_tags(wanted)
+    model.add_tags(stored.tags if stored else ())
+    model.add_tags(tags)
     if lora:
         source = Path(sources.locate(base))
         adapter = model.adapt(lora, str(source.resolve() if source.exists() else base), seed)
@@ -70,7 +73,7 @@ def load_for_training(
     if mesh.sharded:
         model.shard(mesh)
     else:
-        model.network.narrow_weights(only_frozen=True)
+        _narrow_weights(model.network, only_frozen=True)
     return model
 
 
@@ -78,8 +81,7 @@ def _load(name: str | Path, mesh: Mesh, precision: torch.dtype, weights_dtype: t
     """Load a plain model. If the name stands for an adapter, that is merged into its base."""
     if stored := sources.read_adapter(name):
         model = _load(stored.base, mesh, precision, weights_dtype)
-        if stored.tags:
-            model.add_tags(stored.tags)
+        model.add_tags(stored.tags)
         adapter = model.adapt(stored.settings, stored.base)
         adapter.load(stored.weights)
         adapter.merge()
@@ -91,9 +93,22 @@ def _load(name: str | Path, mesh: Mesh, precision: torch.dtype, weights_dtype: t
         transformer.generation_config = GenerationConfig(eos_token_id=stop_ids or None)
         if not mesh.sharded:
             transformer.to(mesh.device)
-        model = Model(transformer, sources.read_tokenizer(name), precision, for_sharding=mesh.sharded)
+        model = set_up_model(transformer, sources.read_tokenizer(name), precision, for_sharding=mesh.sharded)
     restore_defaults(model, name)
     return model
+
+
+def _narrow_weights(network: Network, *, only_frozen: bool) -> None:
+    """On a CPU, keep in bf16 each of the layers' matrices that loses nothing by it. No result changes."""
+    # Other families may read a linear layer's weight without calling the layer.
+    known = network.transformer.config.model_type in LLAMA_FAMILIES and training_layers.suits(network.transformer)
+    if not (known and network.precision == torch.float32 and is_mixed(network.device, network.precision)):
+        return
+    for layer in network.layers:
+        for weight in (module.weight for module in layer.modules() if type(module) is torch.nn.Linear):
+            if not (only_frozen and weight.requires_grad) and ops.fits_bf16(weight):
+                weight.data = weight.data.bfloat16()
+    allocators.release()
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:

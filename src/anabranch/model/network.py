@@ -16,16 +16,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from anabranch.core.graph import SegmentSlice
-from anabranch.distributed.devices import keep_freed_memory, return_freed_memory
 from anabranch.kernels import recurrence
 from anabranch.kernels.attention import TiledAttention
-from anabranch.kernels.cpu import arena, ops, training_layers
 from anabranch.kernels.cpu import attention as cpu_attention
+from anabranch.kernels.cpu import training_layers
 from anabranch.kernels.cuda import compiled_layers, flex
 from anabranch.kernels.interface import Attend, Heads, Keys
 from anabranch.kernels.kv_pool import as_tensor
-from anabranch.kernels.layers import LLAMA_FAMILIES, Override
-from anabranch.kernels.products import is_mixed
+from anabranch.kernels.layers import Override
 from anabranch.kernels.recurrence import Recurrence, StatePool
 from anabranch.model import architecture, head
 from anabranch.model.head import Bans, Targets
@@ -99,10 +97,6 @@ class Network(nn.Module):
         super().__init__()
         self.transformer = transformer.eval()  # Dropout would make the trainer differ from the sampler.
         self.precision = precision
-        if self.device.type == "cpu":
-            keep_freed_memory()
-            if training_layers.suits(transformer):
-                arena.install()
         training_layers.install(transformer)
         config = transformer.config
         self.is_recurrent = architecture.is_recurrent(config)
@@ -195,25 +189,6 @@ class Network(nn.Module):
         memo = {id(each): each for each in (*self.parameters(), *self.buffers(), self.transformer.config)}
         memo |= {id(old): new for old, new in replacements.items()}
         return copy.deepcopy(self, memo)
-
-    def narrow_weights(self, *, only_frozen: bool) -> None:
-        """On a CPU, keep in bf16 each of the layers' matrices that loses nothing by it. No result changes."""
-        # Other families may read a linear layer's weight without calling the layer.
-        known = self.transformer.config.model_type in LLAMA_FAMILIES and training_layers.suits(self.transformer)
-        if not (known and self.precision == torch.float32 and is_mixed(self.device, self.precision)):
-            return
-        for layer in self.layers:
-            for weight in (module.weight for module in layer.modules() if type(module) is nn.Linear):
-                if not (only_frozen and weight.requires_grad) and ops.fits_bf16(weight):
-                    weight.data = weight.data.bfloat16()
-        return_freed_memory()
-        arena.release()
-
-    def widened(self) -> Self:
-        """A copy in which the weights that were narrowed are as wide as the embeddings again."""
-        dtype = self.output.weight.dtype
-        narrow = {name: each for name, each in self.named_parameters() if each.itemsize < dtype.itemsize}
-        return self.with_weights({name: each.to(dtype) for name, each in narrow.items()})
 
     def checkpoint_activations(self, enabled: bool) -> None:
         """Recompute each layer in the backward pass instead of keeping its activations."""

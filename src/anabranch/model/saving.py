@@ -2,40 +2,80 @@
 
 import shutil
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import torch
 from safetensors import SafetensorError
 from transformers import GenerationConfig
 
 from anabranch.errors import AnabranchError
-from anabranch.model import sources
-from anabranch.model.defaults import Defaults
-from anabranch.model.lora import Adapter
+from anabranch.model import lora, sources
 from anabranch.model.network import Network
-from anabranch.storage.files import write_json
-from anabranch.storage.outputs import DEFAULTS_FILE
+from anabranch.storage.files import atomic, write_json
+from anabranch.storage.outputs import DEFAULTS_FILE, writing_model
 from anabranch.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from anabranch.model.model import Model
 
 VERSION = 1
 
 
-def write_model(
-    folder: Path,
-    network: Network,
-    tokenizer: Tokenizer,
-    defaults: Defaults,
-    adapter: Adapter | None = None,
-    *,
-    weights: bool = True,
+def save(model: "Model", folder: Path) -> None:
+    """Write the adapter, or else the weights, of which those that were narrowed become as wide as the embeddings."""
+    network = _unsharded(model, only_trained=bool(model.adapter))
+
+    def write() -> None:
+        if model.adapter and model.adapter.has_base_in(folder):
+            raise AnabranchError(f"{folder} holds the base model that this adapter needs. Name another folder.")
+        with writing_model(folder) as temporary:
+            _write(temporary, model, network if model.adapter else _widened(network), model.adapter)
+
+    model.mesh.world.on_first(write)
+
+
+def save_merged(model: "Model", folder: Path) -> None:
+    """Write whole weights in the compute precision, with any adapter merged."""
+    precision = model.network.precision
+    network = _unsharded(model, dtype=precision)
+
+    def write() -> None:
+        plain = lora.merged(network) if model.adapter else network
+        weights = {name: weight.detach().to("cpu", precision) for name, weight in plain.named_parameters()}
+        with atomic(folder) as temporary:
+            _write(temporary, model, plain.with_weights(weights))
+
+    model.mesh.world.on_first(write)
+
+
+def save_beside_checkpoint(model: "Model", folder: Path) -> None:
+    """Add the files that let a checkpoint's folder load as a model. An adapter is small, and is written in full."""
+    network = _unsharded(model, only_trained=True) if model.adapter else model.network
+    model.mesh.world.on_first(lambda: _write(folder, model, network, model.adapter, weights=False))
+
+
+def _unsharded(model: "Model", *, only_trained: bool = False, dtype: torch.dtype | None = None) -> Network:
+    return model.shards.for_saving(only_trained=only_trained, dtype=dtype) if model.shards else model.network
+
+
+def _widened(network: Network) -> Network:
+    wide = network.output.weight.dtype
+    narrow = {name: each for name, each in network.named_parameters() if each.itemsize < wide.itemsize}
+    return network.with_weights({name: each.to(wide) for name, each in narrow.items()})
+
+
+def _write(
+    folder: Path, model: "Model", network: Network, adapter: lora.Adapter | None = None, *, weights: bool = True
 ) -> None:
     """With an `adapter`, its files take the place of the config and the weights."""
     stored = {
         "version": VERSION,
-        "prompt": defaults.prompt.model_dump(),
-        "join": defaults.sampling.join,
-        "sampling": defaults.sampling.model_dump(exclude={"join", "seed"}),
+        "prompt": model.prompt.model_dump(),
+        "join": model.sampling.join,
+        "sampling": model.sampling.model_dump(exclude={"join", "seed"}),
     }
     write_json(folder / DEFAULTS_FILE, stored)
-    generation = _name_end_tokens(network, tokenizer)
+    generation = _name_end_tokens(network, model.tokenizer)
     try:
         with sources.quiet():
             if adapter:
@@ -46,7 +86,7 @@ def write_model(
             else:
                 network.transformer.config.save_pretrained(folder)
             generation.save_pretrained(folder)
-            tokenizer.hf.save_pretrained(folder)
+            model.tokenizer.hf.save_pretrained(folder)
         for file in folder.glob("*.safetensors"):  # Their writer lets only the owner read them, whatever the umask.
             shutil.copymode(folder / DEFAULTS_FILE, file)
     except Exception as error:

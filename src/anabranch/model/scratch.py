@@ -10,7 +10,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from anabranch.core.markup import ALL_TAGS_PATTERN
 from anabranch.distributed.devices import choose_device, choose_precision
-from anabranch.model.model import Model
+from anabranch.model.model import Model, set_up_model
 
 _END = "<|end|>"
 
@@ -62,4 +62,4 @@ def scratch_model(
         torch.manual_seed(seed)
         transformer: Any = LlamaForCausalLM(scratch_config(hf_tokenizer, layers, width, heads))
     chosen = choose_device(device)
-    return Model(transformer.to(chosen), hf_tokenizer, choose_precision(precision, chosen))
+    return set_up_model(transformer.to(chosen), hf_tokenizer, choose_precision(precision, chosen))

@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
 
 from anabranch.errors import AnabranchError
 from anabranch.kernels.cpu import training_layers
@@ -13,6 +12,8 @@ from anabranch.model.network import Network
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
+
+    from anabranch.distributed.tensor_parallel import TensorParallel
 
 _IN_LAYER = "layers.*."
 _SPLIT = ("colwise", "rowwise")
@@ -41,23 +42,9 @@ def plan_of(network: Network, ranks: int) -> dict[str, Any]:
     return plan
 
 
-class Splitter:
-    """Splits each module of a network that it is called with: first the layers, and then the network itself."""
+def tensor_parallel(network: Network, mesh: "DeviceMesh") -> "TensorParallel":
+    from anabranch.distributed.tensor_parallel import TensorParallel  # DTensor is slow to import.
 
-    def __init__(self, network: Network, mesh: "DeviceMesh") -> None:
-        from anabranch.distributed.tensor_parallel import TensorParallel  # DTensor is slow to import.
-
-        self._network = network
-        self._plan = plan_of(network, mesh.size())
-        rounds_in_products = is_mixed(torch.device(mesh.device_type), network.precision) and training_layers.suits(
-            network.transformer
-        )
-        self._parallel = TensorParallel(mesh, torch.float32 if rounds_in_products else network.precision)
-
-    def __call__(self, module: nn.Module) -> None:
-        network = self._network
-        if module is not network:
-            self._parallel.split_layer(module, self._plan)
-            return
-        self._parallel.split_rest(network, network.layers, network.transformer.get_input_embeddings(), network.output)
-        network.tensor_parallel = self._parallel
+    is_ours = is_mixed(torch.device(mesh.device_type), network.precision) and training_layers.suits(network.transformer)
+    carried = torch.float32 if is_ours else network.precision  # Our CPU layers round only within their products.
+    return TensorParallel(mesh, plan_of(network, mesh.size()), carried)

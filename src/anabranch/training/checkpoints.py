@@ -13,6 +13,7 @@ from anabranch.core.progress import log
 from anabranch.core.trace import Trace
 from anabranch.distributed.ranks import Ranks
 from anabranch.errors import AnabranchError, check_version
+from anabranch.model import saving
 from anabranch.model.model import Model
 from anabranch.model.sources import checkpoint_errors
 from anabranch.storage import files
@@ -42,7 +43,7 @@ def save(folder: Path, step: int, learner: Learner, score: float | None) -> None
             checkpoint.save(learner.state(), checkpoint_id=unfinished, **_among(model))
         if ahead := [trace.to_row() for share in ranks.gather(learner.next_rollouts) for trace in share]:
             ranks.on_first(lambda: files.write_lines(unfinished / _NEXT_ROLLOUTS, ahead))
-        model.write_beside_checkpoint(unfinished)
+        saving.save_beside_checkpoint(model, unfinished)
         names = ranks.on_first(lambda: sorted(file.name for file in unfinished.iterdir()))
         shares = ranks.together(lambda: _checksums(unfinished, names[ranks.rank :: ranks.size]))
         checksums = dict(sorted(item for share in shares for item in share.items()))
@@ -88,7 +89,7 @@ def load(path: Path, learner: Learner) -> None:
     has_checksums = ranks.on_first((path / CHECKPOINT_FILE).exists)
     if has_checksums:
         ranks.together(lambda: _verify(path, ranks))
-    else:  # Checkpoints of the oldest format also lack the reference, which is then the stage's first weights.
+    else:  # The earliest folders' checkpoints also lack the reference, which is then the stage's first weights.
         del state["reference"]
     try:
         ranks.together((path / ".metadata").stat)

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from anabranch.core.scoring import Example
 from anabranch.core.trace import Trace
-from anabranch.distributed.sharding import copies, local
 from anabranch.errors import AnabranchError
 from anabranch.kernels.cuda import compiled_layers, flex
 from anabranch.kernels.products import accumulating
 from anabranch.model.model import Model
+from anabranch.model.shards import copies, local
 from anabranch.training import passes
 from anabranch.training.settings import LearnerSettings
 

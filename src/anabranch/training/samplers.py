@@ -16,15 +16,14 @@ from anabranch.core import scoring
 from anabranch.core.progress import log
 from anabranch.core.settings import EngineSettings, Remote
 from anabranch.distributed.link import Link
-from anabranch.distributed.sharding import local
-from anabranch.engine.engine import Engine, pool_tokens
+from anabranch.engine.engine import Engine
 from anabranch.engine.request import ModelInfo, Request, Sampler
 from anabranch.errors import AnabranchError
-from anabranch.model.inference import choose_kernel
 from anabranch.model.model import Model
+from anabranch.model.shards import local
 from anabranch.storage import files
 from anabranch.training import memory, passes
-from anabranch.training.sampling_ranks import SAMPLING_ADVICE, EngineChoices, SamplingRanks
+from anabranch.training.sampling_ranks import SAMPLING_ADVICE, EngineChoices, SamplingRanks, engine_choices
 
 REMOTE_GAP = MAX_GAP
 _PROBE_PASS_TOKENS = 2048
@@ -77,7 +76,9 @@ class Samplers:
         with memory.advising("sampling", SAMPLING_ADVICE):
             unsharded = model.for_sampling()
             if self._engine_settings is None:
-                self._engine_settings = self._choose(model, unsharded, max(self._spare_copies - allocated_copies, 0))
+                world = model.mesh.world
+                own = engine_choices(unsharded, world.per_node, self._reserved_bytes(model, allocated_copies))
+                self._engine_settings = self._settle(model, world.gather(own))
             engine = Engine(unsharded, self._engine_settings)
             try:
                 yield model, engine
@@ -105,26 +106,19 @@ class Samplers:
             except AnabranchError as error:
                 log.warning(f"The run is complete, but the servers may not hold its final weights. {error}")
 
-    def _choose(self, model: Model, unsharded: Model, copies: int) -> EngineSettings:
-        """Timing and free memory vary, so the choice is made once for a run and all its ranks."""
-        ranks = model.mesh.world
-        on_cpu = model.device.type == "cpu"
-        reserved = copies * sum(local(each).nbytes for each in model.network.parameters() if each.requires_grad)
-        if model.mesh.sharding.offload and not on_cpu:
-            reserved = 0
-        ranks_on_device = ranks.per_node if on_cpu else 1
-        free_tokens = min(ranks.gather(pool_tokens(unsharded, reserved * ranks_on_device)))
+    def _reserved_bytes(self, model: Model, allocated_copies: int) -> int:
+        """What this rank's training has yet to allocate on its device."""
+        if model.mesh.sharding.offload and model.device.type != "cpu":
+            return 0
+        trained = sum(local(each).nbytes for each in model.network.parameters() if each.requires_grad)
+        return trained * max(self._spare_copies - allocated_copies, 0)
+
+    def _settle(self, model: Model, by_rank: list[EngineChoices]) -> EngineSettings:
+        """Free memory varies, so the choices of the rank that has the least are stored for the whole run."""
 
         def choose() -> EngineChoices:
-            return {"kernel": choose_kernel(unsharded.network), "pool_tokens": max(free_tokens // ranks_on_device, 1)}
-
-        return self._settle(model, choose)
-
-    def _settle(self, model: Model, choose: Callable[[], EngineChoices]) -> EngineSettings:
-        """A pool that cannot hold one response is not stored, since the run would then never get a larger one."""
-
-        def checked() -> EngineChoices:
-            choices = choose()
+            choices = min(by_rank, key=lambda each: each["pool_tokens"])
+            # Such a pool is not stored, since the run would then never get a larger one.
             if choices["pool_tokens"] < model.sampling.max_tokens and not self._settings.pool_tokens:
                 raise AnabranchError(
                     "Out of memory while making room for one response. Lower max_tokens, or set sharding.samplers. "
@@ -132,13 +126,13 @@ class Samplers:
                 )
             return choices
 
-        choices = model.mesh.world.on_first(lambda: self._remember(checked))
+        choices = model.mesh.world.on_first(lambda: self._remember(choose))
         return self._settings.replace(**choices | self._settings.model_dump(exclude_defaults=True))
 
     def _update_ranks(self, model: Model, link: Link) -> SamplingRanks:
         self._ranks = ranks = self._ranks or SamplingRanks(link, model)
         ranks.push()
-        ranks.settings = self._engine_settings = self._engine_settings or self._settle(model, ranks.choose)
+        ranks.settings = self._engine_settings = self._engine_settings or self._settle(model, ranks.choices())
         return ranks
 
     def _update_servers(self, model: Model, settings: Remote, max_gap: float) -> RemoteSampler:
@@ -164,11 +158,10 @@ def _probe_request(model: Model) -> Request:
 
 
 def _score(model: Model, examples: list[scoring.Example]) -> list[Tensor]:
-    """Ranks that split the layers must score the same examples, so each takes part in those of the others."""
+    """Ranks that split the layers must make the same passes, so they all score each one's examples in turn."""
     peers = model.mesh.tensor
-    shares = peers.gather(examples)
-    scores = passes.score(model, [example for share in shares for example in share], _PROBE_PASS_TOKENS)
-    return scores[sum(map(len, shares[: peers.rank])) :][: len(examples)]
+    by_rank = [passes.score(model, share, _PROBE_PASS_TOKENS) for share in peers.gather(examples)]
+    return by_rank[peers.rank]
 
 
 def _push(servers: RemoteSampler, folder: Path) -> None:

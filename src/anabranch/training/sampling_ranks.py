@@ -13,13 +13,13 @@ import torch
 from anabranch.core.settings import EngineSettings
 from anabranch.core.trace import Trace
 from anabranch.distributed import interrupts
-from anabranch.distributed.devices import keep_freed_memory
 from anabranch.distributed.link import Link
 from anabranch.distributed.mesh import Mesh
 from anabranch.distributed.ranks import Ranks
 from anabranch.engine.engine import Engine, pool_tokens
 from anabranch.engine.request import Request
 from anabranch.errors import AnabranchError
+from anabranch.kernels.cpu import allocators
 from anabranch.model import lora
 from anabranch.model.inference import choose_kernel
 from anabranch.model.model import Model
@@ -29,6 +29,13 @@ EngineChoices = dict[str, Any]
 
 SAMPLING_ADVICE = "Lower engine.pool_tokens or engine.max_pass_tokens, or sample on other servers (engine.remote)."
 _REQUESTS_AT_ONCE = 4096  # For each rank. An evaluation that is cut short loses at most these.
+
+
+def engine_choices(model: Model, per_node: int, reserved_bytes: int = 0) -> EngineChoices:
+    """The kernel and the size of the KV pool that suit this rank. On a CPU, a machine's ranks share its memory."""
+    sharing = per_node if model.device.type == "cpu" else 1
+    tokens = pool_tokens(model, reserved_bytes * sharing) // sharing
+    return {"kernel": choose_kernel(model.network), "pool_tokens": max(tokens, 1)}
 
 
 class _End(NamedTuple):
@@ -58,11 +65,7 @@ class _Sampler:
         self._model.network = lora.with_plain_embeddings(self._network) if self._is_adapted else self._network
 
     def choose(self) -> EngineChoices:
-        ranks_on_device = self._link.per_node if self._device.type == "cpu" else 1
-        return {
-            "kernel": choose_kernel(self._model.network),
-            "pool_tokens": pool_tokens(self._model) // ranks_on_device,
-        }
+        return engine_choices(self._model, self._link.per_node)
 
     def sample(self, requests: list[Request], settings: EngineSettings, interruptible: bool) -> list[Trace]:
         self._engine = self._engine or Engine(self._model, settings)
@@ -74,7 +77,7 @@ class _Sampler:
 def serve(mesh: Mesh) -> Any:
     """Answer the first rank until the run ends. Return what the run returns, or raise what it raises."""
     assert mesh.link is not None
-    keep_freed_memory()
+    allocators.tune(with_arena=False)
     sampler = _Sampler(mesh.link, mesh.device)
     with interrupts.deferred():
         while not isinstance(question := mesh.link.question(), _End):
@@ -113,7 +116,10 @@ class SamplingRanks:
         self.settings = EngineSettings()
         self._link = link
         self._model = model
-        model.mesh.world.on_first(self._describe)
+        empty = model.holding({name: weight.to("meta") for name, weight in model.whole_weights(for_sampling=True)})
+        torch.save(empty, saved := io.BytesIO())
+        take = partial(_Sampler.take_model, saved=saved.getvalue(), is_adapted=bool(model.adapter))
+        model.mesh.world.on_first(lambda: self._ask_all(take))
 
     def push(self) -> None:
         """The weights go one at a time, so no training rank needs room for them all."""
@@ -121,13 +127,13 @@ class SamplingRanks:
         with interrupts.deferred():
             if world.first:
                 self._link.ask([_Sampler.take_weights] * self._link.samplers)
-            for _, weight in self._model.weights_for_sampling():
+            for _, weight in self._model.whole_weights(for_sampling=True):
                 if world.first:
                     self._link.broadcast(weight.contiguous())
             world.on_first(self._answers)
 
-    def choose(self) -> EngineChoices:
-        return min(self._ask_all(_Sampler.choose), key=lambda choices: choices["pool_tokens"])
+    def choices(self) -> list[EngineChoices]:
+        return self._model.mesh.world.on_first(lambda: self._ask_all(_Sampler.choose))
 
     def sample(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Trace]]:
         """A signal cuts it short only in the main thread. Any other samples for a step that must then be saved."""
@@ -136,18 +142,13 @@ class SamplingRanks:
         while batch := list(islice(pending, count * _REQUESTS_AT_ONCE)):
             shares = [Ranks(rank, count).share(batch, lambda request: request.problem.id) for rank in range(count)]
             sampling = partial(_Sampler.sample, settings=self.settings, interruptible=interruptible)
-            for share, traces in zip(
-                shares, self._ask([partial(sampling, requests=each) for each in shares]), strict=True
-            ):
+            answers = self._ask([partial(sampling, requests=share) for share in shares])
+            for share, traces in zip(shares, answers, strict=True):
                 yield from zip(share, traces, strict=True)
             interrupts.check()
 
     def release(self) -> None:
         """The next `push` frees all that came from these weights."""
-
-    def _describe(self) -> None:
-        torch.save(self._model.without_weights(), saved := io.BytesIO())
-        self._ask_all(partial(_Sampler.take_model, saved=saved.getvalue(), is_adapted=bool(self._model.adapter)))
 
     def _ask_all(self, question: Callable[[_Sampler], Any]) -> list[Any]:
         return self._ask([question] * self._link.samplers)

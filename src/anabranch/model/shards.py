@@ -1,95 +1,95 @@
-"""Spreads a module's weights over the data ranks with FSDP2, and gathers them again for sampling and saving."""
+"""Spreads a network's weights over the mesh with FSDP2, and gathers them again for sampling and saving."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from anabranch.distributed.mesh import DATA_DIMENSIONS, Mesh
+from anabranch.model import splitting
+from anabranch.model.network import Network
 
 
 class Shards:
-    """Shards `root` in place, a layer at a time, so that weights which are mapped from disk never load all at once.
+    """Shards a network in place, a layer at a time, so that weights which are mapped from disk never load at once."""
 
-    `split` is first given each layer, and then the root, to spread along the mesh's `tensor` dimension.
-    """
-
-    def __init__(
-        self,
-        root: nn.Module,
-        layers: Sequence[nn.Module],
-        precision: torch.dtype,
-        mesh: Mesh,
-        split: Callable[[nn.Module], None],
-    ) -> None:
+    def __init__(self, network: Network, mesh: Mesh) -> None:
         from torch.distributed import fsdp  # It is slow to import, and one device never needs it.
 
         assert mesh.device_mesh is not None
         self.mesh = mesh
+        self._network: Any = network
+        # FSDP2 changes the modules, so plain copies start from this.
+        self._skeleton = network.with_weights({name: each.to("meta") for name, each in network.named_parameters()})
         has_replicas = mesh.device_mesh["replicate"].size() > 1
-        self._root: Any = root
-        self._precision = precision
         # Given a dimension with a single replica, FSDP2 would still reduce the gradients along it.
         options: dict[str, Any] = {"mesh": mesh.device_mesh[DATA_DIMENSIONS if has_replicas else "shard"]}
         if mesh.sharding.offload:
             options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=mesh.device.type != "cpu")
         # Layers are gathered in the compute precision. The embeddings are not, which keeps the residual stream in fp32.
-        mixed_precision = fsdp.MixedPrecisionPolicy(precision, torch.float32, cast_forward_inputs=False)
-        self._in_layers: set[nn.Parameter] = set()
+        mixed_precision = fsdp.MixedPrecisionPolicy(network.precision, torch.float32, cast_forward_inputs=False)
+        parallel = splitting.tensor_parallel(network, mesh.device_mesh["tensor"]) if mesh.tensor.size > 1 else None
+        layers = network.layers
         for layer in layers:
             self._place(layer)
-            split(layer)
+            if parallel:
+                parallel.split_layer(layer)
             fsdp.fully_shard(layer, mp_policy=mixed_precision, **options)
-            self._in_layers.update(layer.parameters())
-        self._place(root)
-        split(root)
-        fsdp.fully_shard(root, **options)
-        self._parameters = dict(root.named_parameters())
+        self._place(network)
+        if parallel:
+            parallel.split_rest(network, layers, network.transformer.get_input_embeddings(), network.output)
+        network.tensor_parallel = parallel
+        fsdp.fully_shard(network, **options)
+        self._in_layers = {parameter for layer in layers for parameter in layer.parameters()}
+        self._parameters = dict(network.named_parameters())
 
     def as_forward(self, work: Callable[[], None]) -> None:
         """Run code that calls inner modules, which FSDP2 allows only within a forward pass of the root."""
         from torch.distributed import fsdp
 
-        vars(self._root)["work"] = lambda _: work()  # On a GPU, FSDP2 fails on a call that has no arguments.
-        fsdp.register_fsdp_forward_method(self._root, "work")
+        vars(self._network)["work"] = lambda _: work()  # On a GPU, FSDP2 fails on a call that has no arguments.
+        fsdp.register_fsdp_forward_method(self._network, "work")
         with torch.no_grad():
-            vars(self._root).pop("work")(None)
+            vars(self._network).pop("work")(None)
         self.reshard()
 
     def reshard(self) -> None:
         """After a forward pass with no backward, the root still holds gathered weights, which an update would miss."""
-        self._root.reshard()
+        self._network.reshard()
 
     def whole(self, parameter: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Gather one weight from its shards, on every rank's device."""
         shard: Any = parameter.detach().to(self.mesh.device, dtype)
         return shard.full_tensor()
 
-    def for_sampling(self) -> Iterator[tuple[str, Tensor]]:
-        """Gather the weights on every rank, one at a time."""
+    def gathered(self, *, for_sampling: bool) -> Iterator[tuple[str, Tensor]]:
+        """Every weight in turn. For sampling, those of the layers come in the compute precision."""
         for name, parameter in self._parameters.items():
-            yield name, self.whole(parameter, self.computed_in(parameter))
+            is_rounded = for_sampling and parameter in self._in_layers
+            yield name, self.whole(parameter, self._network.precision if is_rounded else None)
 
-    def computed_in(self, parameter: Tensor) -> torch.dtype:
-        return self._precision if parameter in self._in_layers else parameter.dtype
-
-    def for_saving(self, *, only_trained: bool, dtype: torch.dtype | None) -> dict[str, Tensor]:
-        """Gather the weights in the host memory of the rank that writes files. The other ranks get none."""
+    def for_saving(self, *, only_trained: bool, dtype: torch.dtype | None) -> Network:
+        """A plain network with its weights in the host's memory. Only the rank that writes files gets them."""
         weights = {}
         for name, parameter in self._parameters.items():
             if parameter.requires_grad or not only_trained:
                 weight = self.whole(parameter, dtype)
                 if self.mesh.world.first:
                     weights[name] = weight.cpu()
-        return weights
+        return self.unsharded(weights)
+
+    def unsharded(self, weights: Mapping[str, Tensor]) -> Network:
+        network = self._skeleton.with_weights(weights)
+        network.shapes = self._network.shapes
+        return network
 
     def _place(self, module: nn.Module) -> None:
         """Move the weights that are not yet sharded to the device. Those that train become fp32."""
         for parameter in module.parameters():
             if type(parameter) is nn.Parameter:
-                dtype = torch.float32 if parameter.requires_grad else self._precision
+                dtype = torch.float32 if parameter.requires_grad else self._network.precision
                 parameter.data = parameter.data.to(self.mesh.device).to(dtype)
 
 
