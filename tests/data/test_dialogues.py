@@ -144,6 +144,11 @@ def test_a_broken_call_is_named():
         list(read_problems([{"messages": [USER, broken]}]))
 
 
+def test_an_unknown_role_is_named(caplog):
+    assert [problem.response for problem in read_problems([{"messages": [USER, turn("bot", "R")]}])] == [None]
+    assert "row 1 has 'bot'" in caplog.text
+
+
 def test_a_common_last_turn_is_no_contamination():
     rows = [{"messages": [turn("user", opening), REPLY, AGAIN, LAST]} for opening in ("Add 1.", "Add 2.")]
     held = Problem("0", "And now?", messages=(turn("user", "Add 1."), REPLY, AGAIN))

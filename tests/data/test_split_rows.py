@@ -26,6 +26,7 @@ def one(row, **settings):
         ({"context": None, "story": 17, "question": "How many?"}, "How many?"),
         ({"problem": None, "question": "How many?", "solution": STORY, "url": "https://a.b/cc/dd/ee/ff"}, "How many?"),
         ({"problem": "Add 1 and 2.", "A": 1, "B": 2}, "Add 1 and 2."),
+        ({"problem": "Add all four.", "a": 1, "b": 2, "c": 3, "d": 4, "answer": 10}, "Add all four."),
         ({"problem": "Do both parts.", "answer_a": "1", "answer_b": "2", "tags": ["sums", "easy"]}, "Do both parts."),
     ],
 )
@@ -78,6 +79,7 @@ def test_a_named_response_is_never_context():
         {"choices": {"text": ["21", "27", "29"], "label": ["A", "B", "C"]}, "answerKey": "C"},
         {"choices": [{"label": a, "text": b} for a, b in zip("ABC", ["21", "27", "29"], strict=True)], "gt": "C"},
         {"A": "21", "B": "27", "C": "29", "D": "", "answer": "C"},
+        {"a": "21", "b": "27", "c": "29", "n": 1, "answer": "C"},
         {"Option 1": "21", "Option 2": "27", "Option 3": "29", "answer_index": 2},
         {"Option 2": "27", "Option 1": "21", "Option 3": "29", "answer": 3},
         {"choices": {"text": ["21", "27", "29"], "label": ["1", "2", "3"]}, "answerKey": "3"},
@@ -107,7 +109,7 @@ def test_a_label_of_correctness_is_no_gold(label):
     assert one({"problem": "Q", "response": "R", "correct": label}).answer is None
 
 
-@pytest.mark.parametrize(("names", "gold"), [("ABCD", 3), ("ABCD", 10), ("ABCD", None), ("ABC", 3)])
+@pytest.mark.parametrize(("names", "gold"), [("ABCD", 3), ("ABCD", 10), ("ABCD", None), ("ABC", 3), ("abcd", 3)])
 def test_columns_that_may_be_options_or_operands_are_refused_until_a_setting_decides(names, gold):
     row = {"problem": "Q", **{name: number for number, name in enumerate(names, 1)}, "answer": gold}
     with pytest.raises(AnabranchError, match=f"row 1: .*--options-column {','.join(names)} or --options-column none"):

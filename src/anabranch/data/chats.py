@@ -9,6 +9,7 @@ from anabranch.data.cells import SPACE, fold, is_nested, parsed, scalar, without
 from anabranch.errors import AnabranchError
 
 REASONING = ("reasoning_content", "reasoning", "reasoning_details", "thinking", "thought", "chain_of_thought", "cot")
+ROLES = ("system", "user", "assistant", "tool")
 _SPEAKERS = {
     "human": "user",
     "developer": "system",
@@ -110,7 +111,7 @@ def _parts(content: Any, role: str, where: str) -> tuple[str, list[str]]:
 
 def _call(call: Any, where: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
-    if isinstance(function, Mapping) and isinstance(function.get("name"), str):
+    if isinstance(function, Mapping) and scalar(function.get("name")):
         arguments = _as_written(function.get("arguments") or function.get("parameters") or {})
         if isinstance(arguments, dict):
             known_as = {"id": call["id"]} if "id" in call else {}

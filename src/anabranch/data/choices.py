@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
-from string import ascii_uppercase
+from itertools import pairwise, takewhile
+from string import ascii_lowercase, ascii_uppercase, digits
 from typing import Any, NamedTuple
 
 from anabranch.data.cells import cell, mostly, parsed, scalar
 from anabranch.data.row import Row
 from anabranch.errors import AnabranchError
 
-_PREFIX = r"(?i:(?P<sure>option|choice)|opt?|answer(?=.?[a-z]))[ _-]?"
-_LETTERED_COLUMN = re.compile(rf"(?:{_PREFIX}|(?=[A-Z]))(?P<label>[A-Za-z\d])")
+_LETTERED_COLUMN = re.compile(r"(?i)(?:option|choice|opt?|answer(?=.?[a-z]))?[ _-]?(?:[a-z]|(?<=.)\d)")
+_LABELS = (ascii_lowercase, digits, digits[1:])
 _USUAL_COUNT = 4
 
 
@@ -27,17 +27,18 @@ def option_columns(names: Iterable[str], rows: Sequence[Row], golds: Sequence[st
 
     Columns such as `A` or `answer_a` may also be operands or parts of the answer, so their golds must be their letters.
     """
-    found = [match for name in names if (match := _LETTERED_COLUMN.fullmatch(name.strip()))]
-    found.sort(key=lambda match: match["label"].upper())
-    columns, labels = [match[0] for match in found], "".join(match["label"].upper() for match in found)
-    if len(found) < 2 or not any(run.startswith(labels) for run in (ascii_uppercase, "0123456789", "123456789")):
+    lettered = {name.strip().lower(): name.strip() for name in names if _LETTERED_COLUMN.fullmatch(name.strip())}
+    series = [[name[:-1] + label for label in labels] for name in lettered for labels in _LABELS]
+    longest = max((list(takewhile(lettered.__contains__, each)) for each in series), key=len, default=[])
+    if len(longest) < 2:
         return []
+    columns, letters = [lettered[name] for name in longest], set(ascii_uppercase[: len(longest)])
     known = [(row, gold) for row, gold in zip(rows, golds, strict=True) if gold]
-    letters = set(ascii_uppercase[: len(found)])
-    if found[0]["sure"] or mostly(_bare(gold) in letters for _, gold in known):
+    if longest[0].startswith(("option", "choice")) or mostly(_bare(gold) in letters for _, gold in known):
         return columns
     is_in_a_cell = [gold in (scalar(cell(row.values, column)) for column in columns) for row, gold in known]
-    if len(found) < _USUAL_COUNT and not (known and all(is_in_a_cell)):
+    # Variables are usually few, or in lower case.
+    if (len(columns) < _USUAL_COUNT or columns[0] == "a") and not (known and all(is_in_a_cell)):
         return []
     raise AnabranchError(
         f"{rows[0].where}: the columns {', '.join(columns)} may be options to choose from, or other values. Say which "
@@ -91,7 +92,8 @@ def _split(text: str) -> dict[str, str]:
     for letter, following in pairwise(ascii_uppercase):
         if _unlettered(rest, letter) == rest:
             break
-        options[letter], rest, *_ = *re.split(rf"(?i){gap}(?=\(?{following} ?[.):])", rest, maxsplit=1), ""
+        options[letter], *later = re.split(rf"(?i){gap}(?=\(?{following} ?[.):])", rest, maxsplit=1)
+        rest = "".join(later)
     return options
 
 

@@ -7,7 +7,6 @@ different values: they are then one column under two names, as in files that wer
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, partial
-from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from anabranch.data import choices
@@ -38,6 +37,8 @@ USUAL = {
     "reasoning": REASONING,
     "options": ("choices", "options", "answer_choices", "answer_options", "endings"),
 }
+# A problem or a response that the user names is whole, and nothing is put before it.
+_PART_OF = {"context": "problem", "reasoning": "response"}
 _LONGEST_BARE_GOLD = 60
 
 
@@ -90,8 +91,9 @@ class Columns:
         cells_of = cache(partial(self._cells, rows))
         for role in USUAL:
             candidates = {column: cells_of(column) for column in self._candidates(role)}
-            for column, cells in candidates.items() if role not in self._named else ():
-                candidates[column] = list(map(partial(_as_role, role, column), cells, records))
+            if role not in self._named:
+                for column, cells in candidates.items():
+                    candidates[column] = list(map(partial(_as_role, role, column), cells, records))
             self._settle(role, candidates, records)
         has_options = "options" in self._named or any(role == "options" for role, _ in self._used)
         if len(self.names) > known and not has_options:
@@ -109,10 +111,10 @@ class Columns:
         if (named := self._named.get(role)) in self.names:
             return [named]
         names = [named] if named else list(USUAL[role])
-        if role == "context":  # A problem that the user named is whole, and no named column has a second role.
-            names = [name for name in names if "problem" not in self._named and name not in self._named.values()]
-        if role == "reasoning" and "response" in self._named:
+        if role in _PART_OF and _PART_OF[role] in self._named:
             return []
+        if role == "context":
+            names = [name for name in names if name not in map(fold, self._named.values())]
         if role == "response" and not named:
             others = {fold(name) for name in self.names if name != self._named.get("problem")}
             if self._grading or not others.isdisjoint(_RESPONSES):
@@ -152,15 +154,15 @@ class Columns:
         kept: dict[str, list[Any]] = {}
         # The replies in chats that go on to another question are the last resort for a response.
         for column in sorted(candidates, key=lambda name: role == "response" and mostly(map(_asks, candidates[name]))):
-            pairs = (zip(records, candidates[column], cells, repeat(other)) for other, cells in kept.items())
-            clashes = ((record, other) for record, ours, theirs, other in chain(*pairs) if _differ(ours, theirs))
-            record, other = next(clashes, (None, None))
-            if record is None:
-                kept[column] = candidates[column]
+            ours = candidates[column]
+            clashes = ((other, at) for other in kept for at in range(len(ours)) if _differ(ours[at], kept[other][at]))
+            other, at = next(clashes, (None, 0))
+            if other is None:
+                kept[column] = ours
             elif (role, column) in self._used or fold(column) == fold(other):
                 raise AnabranchError(
-                    f"{record.row.where}: the columns '{other}' and '{column}' differ, and either could be the {role}. "
-                    "Rename one, or name the right one with its flag."
+                    f"{records[at].row.where}: the columns '{other}' and '{column}' differ, and either could be the "
+                    f"{role}. Rename one, or name the right one with its flag."
                 )
             else:
                 self._ruled_out.add((role, column))

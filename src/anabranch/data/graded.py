@@ -10,7 +10,6 @@ from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.trace import Trace
 from anabranch.data.cells import fold, is_blank, is_nested
-from anabranch.data.chats import Chat
 from anabranch.data.entry import Entry
 from anabranch.data.reader import TOTAL, Reader
 from anabranch.data.settings import Data
@@ -77,9 +76,9 @@ def _keeping_own_columns(entry: Entry, renamed: dict[str, str]) -> dict[str, Any
 
 def _to_grade(entry: Entry, grader: TraceGrader) -> tuple[Trace, Problem]:
     where, response = entry.row.where, entry.record.cells.get("response")
-    if is_nested(response) and not isinstance(response, Chat) and entry.problem.response is None:
+    if is_nested(response) and entry.problem.response is None:
         column = entry.record.columns["response"]
-        raise AnabranchError(f"{where}: '{column}' is not text. Give each response a row of its own.")
+        raise AnabranchError(f"{where}: '{column}' is not text, nor a chat that ends with a reply to grade.")
     _require(entry, "response")
     if re.fullmatch(rf"\s*{TOTAL}:?\s*", entry.problem.response or ""):
         log.warning(f"{where} looks like a row of totals, and is graded as a response.")

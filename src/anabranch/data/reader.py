@@ -7,7 +7,8 @@ from itertools import groupby, islice
 
 from anabranch.core.progress import log
 from anabranch.core.wording import counted, first_few
-from anabranch.data.cells import is_blank
+from anabranch.data.cells import is_blank, scalar
+from anabranch.data.chats import ROLES, Chat
 from anabranch.data.columns import Columns
 from anabranch.data.decimal_commas import DecimalCommas
 from anabranch.data.entry import Entry, is_own
@@ -20,12 +21,13 @@ from anabranch.errors import AnabranchError
 
 EMPTY = "{data}: left out {rows} with an empty problem"
 _LABEL_ROW = "{data} has {rows} whose problem looks like a label, as in a row of totals or of units"
+_OTHER_ROLE = "{data} has {rows} with a message whose role is unknown, and which is therefore no reply"
 _NO_OPTIONS = "{data} has {rows} whose options cannot be read, and so are not shown to the model"
 _NO_SUCH_OPTION = "{data} has {rows} whose gold is not clearly one option's letter, text or index from 0"
 _TEXT_LEFT_OUT = "{data} has text that may belong to its problems in a column that the model is not shown"
 TOTAL = r"(?i:(?:grand |sub-?)?totals?)\b"
 # Up to three words with no formula and no end of a sentence, such as "Average" or "(text)", or any total's title.
-_LABEL = re.compile(r"(?=\D)[\w():\[\]%#,&-]{1,20}+(?: [\w():\[\]%#,&-]{1,20}+){0,2}|" + TOTAL + r"[^?.=]{0,40}")
+_LABEL = re.compile(r"(?=\D)[\w():\[\]%#,&`-]{1,20}+(?: [\w():\[\]%#,&`-]{1,20}+){0,2}|" + TOTAL + r"[^?.=]{0,40}")
 _BATCH_ROWS = 256
 
 
@@ -127,8 +129,11 @@ class Reader:
         record, problem, where = entry.record, entry.problem, entry.row.where
         if record.cells and len(self._first) < _BATCH_ROWS:
             self._first.append(entry)
-        if not problem.messages and _LABEL.fullmatch(problem.text):
-            self.warnings[_LABEL_ROW].append(f"{where} has {problem.text!r}")
+        if _LABEL.fullmatch(asked := scalar(record.cells.get("problem")) or ""):
+            self.warnings[_LABEL_ROW].append(f"{where} has {asked!r}")
+        turns = (turn for value in record.cells.values() if isinstance(value, Chat) for turn in value)
+        if role := next((turn["role"] for turn in turns if turn["role"] not in ROLES), None):
+            self.warnings[_OTHER_ROLE].append(f"{where} has {role!r}")
         if record.options and record.gold and not problem.answer:
             self.warnings[_NO_SUCH_OPTION].append(f"{where} has {record.gold:.40}")
         if not record.options and not is_blank(record.cells.get("options")):

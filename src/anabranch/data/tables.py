@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Set
 from itertools import chain, islice
 from typing import IO
 
+from anabranch.core.progress import log
 from anabranch.data.cells import fold
 from anabranch.data.row import Row
 from anabranch.errors import AnabranchError
@@ -18,6 +19,8 @@ def read_table(file: IO[str], name: str, known: Set[str]) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     head = list(islice(file, _HEADER_LINES))
     start, delimiter = _find_header(head, name, known)
+    if start > 1:
+        log.info(f"{name}: the header is on line {start}, and the lines above it are skipped.")
     records = _records(chain(head[start - 1 :], file), delimiter, name, start, strict=True)
     header = [cell.strip() for cell in next(records, (0, []))[1]]
     while header and not header[-1]:

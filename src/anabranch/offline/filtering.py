@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from anabranch.data import Data, Source
-from anabranch.data.entry import PROBLEM_KEY
 from anabranch.errors import AnabranchError
-from anabranch.offline.rows import Candidate, Tally, read_candidates, token_counter
+from anabranch.offline.rows import Tally, read_candidates, token_counter
 from anabranch.storage import outputs
 
 
@@ -21,7 +20,7 @@ def filter_traces(
     signs: dict[str, set[int]] = defaultdict(set)
     for candidate in read_candidates(sources):
         if (sign := candidate.sign) is not None:
-            signs[_group(candidate)].add(sign)
+            signs[candidate.group].add(sign)
     if not signs:
         raise AnabranchError("No row has a reward or a verdict. Run `anabranch offline verify` first.")
     tally, count, problems = Tally("responses"), token_counter(tokenizer), set()
@@ -31,20 +30,16 @@ def filter_traces(
         for candidate in read_candidates(sources):
             if (sign := candidate.sign) is None:
                 tally.dropped["the verdict is unknown"] += 1
-            elif len(signs[_group(candidate)]) < 2:
+            elif len(signs[candidate.group]) < 2:
                 tally.dropped[f"all responses to the problem are {'right' if sign > 0 else 'wrong'}"] += 1
             elif sign > 0 and max_positive_tokens and count(candidate) > max_positive_tokens:
                 tally.dropped[f"right, but longer than {max_positive_tokens:,} tokens"] += 1
             else:
                 tally.kept += 1
                 tally.notes["positive" if sign > 0 else "negative"] += 1
-                problems.add(_group(candidate))
+                problems.add(candidate.group)
                 yield candidate.entry.row.values | {"reward": sign}
 
     outputs.FILTERED.write(out, rows())
     tally.notes["problems"] = len(problems)
     return tally
-
-
-def _group(candidate: Candidate) -> str:
-    return candidate.entry.row.values.get(PROBLEM_KEY) or candidate.group

@@ -12,7 +12,7 @@ from anabranch.core.problem import Problem
 from anabranch.core.trace import Trace
 from anabranch.data import Data
 from anabranch.data.cells import cell, is_blank, scalar
-from anabranch.data.entry import Entry
+from anabranch.data.entry import PROBLEM_KEY, Entry
 from anabranch.data.reader import Reader
 from anabranch.errors import AnabranchError
 from anabranch.grading import gold_fault
@@ -40,12 +40,8 @@ class Tally:
 
 class Candidate(NamedTuple):
     entry: Entry
-    same_if: str | None
-
-    @property
-    def group(self) -> str:
-        """Ids may clash between files, so a problem is known by its content."""
-        return self.entry.key(self.same_if).hex()
+    group: str
+    """The key of its problem. Ids may clash between files, so a problem is known by its content."""
 
     def gold(self, grader: TraceGrader) -> str | None:
         answer = self.entry.problem.answer
@@ -89,8 +85,11 @@ def read_candidates(
             any_response |= entry.problem.response is not None
             if problem := sampled.get(entry.problem.id):
                 entry = entry._replace(problem=replace(problem, response=entry.problem.response))
-            # With no grader to go by, traces that were sampled for different columns stay apart.
-            yield Candidate(entry, data.same_if or ("columns" if entry.trace and not grader else None))
+            if grader or data.same_if:
+                yield Candidate(entry, entry.key(data.same_if).hex())
+            else:  # A trace's `extra` is all about its problem, while a plain row's other columns may not be.
+                stored = entry.row.values.get(PROBLEM_KEY)
+                yield Candidate(entry, stored or entry.key("columns" if entry.trace else "prompt").hex())
         reader.finish()
         if not any_response:
             raise reader.lacks("response", "a response")
