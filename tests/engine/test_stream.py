@@ -40,12 +40,11 @@ def test_the_tokens_of_the_steps_make_up_the_trace(sampling):
     assert any(trace.blocks for trace in traces.values())
     for request, trace in traces.items():
         made = [token for step in steps for token in step.get(request, ())]
-        read, counts = ReadingOrder().add(made), TokenCounts()
+        read = ReadingOrder().add(made)
         assert [(token.id, token.logprob) for token in read] == list(zip(trace.ids, trace.logprobs, strict=True))
         assert "".join(token.text for token in read) == trace.text
-        for token in made:
-            counts.add(token)
-        assert (counts.total, counts.critical) == (trace.total_tokens, trace.critical_tokens)
+        assert TokenCounts.of(made) == (trace.total_tokens, trace.critical_tokens, trace.cut_paths)
+        assert {(t.piece.block, t.piece.path): t.piece.limit for t in made if t.piece and t.piece.limit} == trace.cuts
 
         def text(*place, made=made):
             return "".join(token.piece.text for token in made if token.piece and token.piece[:3] == place)

@@ -79,13 +79,16 @@ def test_a_client_may_wait_longer_than_the_limit_for_an_answer_and_between_reque
     assert b"200 OK" in read_until(client, b"}")
 
 
-def test_a_client_that_never_reads_loses_its_connection(running, client):
-    connections = running._http.server_state.connections
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_never_reads_holds_its_place_and_then_loses_it_and_its_connection(running, client, stream):
+    connections, left = running._http.server_state.connections, metric(running, "requests_total", status="499")
     wait_for(lambda: any(each.client == client.getsockname() for each in connections.copy()))
     (own,) = (each for each in connections.copy() if each.client == client.getsockname())
     own.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1024)
-    body = json.dumps(chat(stream=True, min_tokens=200, max_tokens=200, logprobs=True, top_logprobs=20)).encode()
+    places, lost = [], own.connection_lost
+    own.connection_lost = lambda error: places.append(metric(running, "responses_queued")) or lost(error)
+    body = json.dumps(chat(stream=stream, min_tokens=200, max_tokens=200, logprobs=True, top_logprobs=20)).encode()
     client.sendall(post(len(body)) + body)
     wait_for(lambda: own not in connections)
-    assert metric(running, "requests_total", status="499") == 1
     serving.wait_until_whole(running)
+    assert (places, metric(running, "requests_total", status="499")) == ([1], left + 1)

@@ -1,4 +1,3 @@
-import asyncio
 import json
 import re
 import signal
@@ -103,26 +102,6 @@ def test_a_request_that_breaks_a_pass_fails_alone(stream, monkeypatch):
         assert texts == [trace.text for trace in serving.expected(*others)]
         assert metric(server, "step_failures_total") == 2
         wait_until_whole(server)
-
-
-def test_a_client_that_stops_reading_holds_its_place_and_then_loses_it():
-    """Through ASGI, since a socket's buffers would take megabytes to fill."""
-    with serving.start(client_timeout=0.2) as server:
-        body = json.dumps(chat(stream=True, min_tokens=900, max_tokens=900)).encode()
-        incoming, places = [{"type": "http.request", "body": body}], []
-
-        async def receive():
-            return incoming.pop() if incoming else await asyncio.Future()
-
-        async def send(message):
-            places.append(metric(server, "responses_queued"))
-            await asyncio.Future()
-
-        scope = {"type": "http", "method": "POST", "path": "/v1/chat/completions", "headers": [], "query_string": b""}
-        with stalled(server, after=2), ThreadPoolExecutor() as pool:  # Playwright may own this thread's loop.
-            pool.submit(asyncio.run, server._http.config.app(scope, receive, send)).result(serving.PATIENCE)
-            wait_until_whole(server)
-        assert (places, metric(server, "requests_total", status="499")) == ([1], 1)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])

@@ -3,6 +3,8 @@ import math
 import openai
 import pytest
 import serving
+from openai.types.chat.completion_create_params import CompletionCreateParamsBase as ChatFields
+from openai.types.completion_create_params import CompletionCreateParamsBase as TextFields
 
 from anabranch import Sampling, generate
 from anabranch.core.markup import Block
@@ -158,8 +160,35 @@ def test_a_conversation_reaches_the_engine_with_the_assistants_blocks_and_no_oth
 def test_fields_that_ask_for_nothing_change_nothing(client):
     harmless = {"frequency_penalty": 0.0, "presence_penalty": 0, "tools": [], "tool_choice": "auto", "user": "u"}
     harmless |= {"response_format": {"type": "text"}, "logit_bias": {}, "top_k": -1, "stop": [""], "max_tokens": None}
+    harmless |= {"prompt_cache_options": {"ttl": "30m"}, "moderation": {"model": "m"}, "ignore_eos": False}
     assert texts(complete(client, seed=1, extra=harmless)) == texts(complete(client, seed=1))
     assert texts(complete(client, top_p=0)) == texts(complete(client, temperature=0))
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [("/v1/chat/completions", ChatFields.__annotations__), ("/v1/completions", TextFields.__annotations__)],
+)
+def test_no_field_of_the_client_or_of_sampling_is_unknown(running, path, fields):
+    for field in [*fields, *Sampling.model_fields]:
+        _, answer = serving.ask(running, {field: 0}, path, {"Authorization": "Bearer secret"})
+        assert answer["error"]["code"] != "unknown_parameter", field
+
+
+def test_ignore_eos_gives_as_many_tokens_as_were_asked_for(client):
+    options = {"seed": 0, "n": 4, "max_tokens": 40}
+    assert complete(client, extra={"fork": "never"}, **options).usage.completion_tokens < 160
+    assert complete(client, extra={"fork": "never", "ignore_eos": True}, **options).usage.completion_tokens == 160
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_a_repeated_prompt_gets_fresh_draws_and_offsets_point_into_the_text(client):
+    options = {"model": "any", "seed": 4, "logprobs": 0, "extra_body": {"fork": "always"}}
+    first, second = client.completions.create(prompt=["1+", "1+"], **options).choices
+    samples = client.completions.create(prompt="1+", n=2, **options).choices
+    assert samples[0].text == first.text != second.text == samples[1].text
+    offset = first.logprobs.text_offset[first.logprobs.tokens.index("<Summary>")]
+    assert offset == first.text.index("<Summary>")
 
 
 @pytest.mark.parametrize("choice", [{}, {"tool_choice": "auto"}, {"tool_choice": "none"}])

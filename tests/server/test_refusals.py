@@ -36,6 +36,10 @@ def refusal(answer):
         (json.dumps(chat(temperature=0.5)).replace("0.5", "1e999").encode(), "temperature"),
         (chat(temperature=1e-40), "temperature"),
         (chat(temperature=-1), "temperature"),
+        (chat(temperature=1e300), "temperature"),
+        (chat(top_p=-1), "top_p"),
+        (chat(moderation={"model": "m", "policy": {"output": {"mode": "block"}}}), "does not moderate"),
+        (chat("1" * 90, fork="always"), "too few to fork with paths = 2. Shorten it."),
         (chat(temperature="1"), "temperature"),
         (chat(seed=10**40), "seed"),
         (chat(top_k=10**20), "top_k"),
@@ -92,7 +96,7 @@ def test_a_bad_body_is_refused_with_its_reason(running, body, reason):
     assert status == 400 and reason in message
 
 
-@pytest.mark.parametrize("edge", [{"temperature": 1e-8}, {"top_p": 1e-300}, {"seed": 2**64 - 1}, {"top_k": 2**31 - 1}])
+@pytest.mark.parametrize("edge", [{"temperature": 1e-8}, {"top_p": 1e-300}, {"seed": 2**64 - 1}, {"top_k": 2**64 - 1}])
 def test_the_most_extreme_values_that_are_accepted_work(running, edge):
     assert ask(running, chat(logprobs=True, top_logprobs=20, max_tokens=4, **edge))[0] == 200
 
@@ -109,6 +113,13 @@ def test_the_advice_for_a_long_prompt_works(running, limit):
     _, message = refusal(ask(running, {"prompt": "1" * 97, "max_tokens": 5}, "/v1/completions"))
     assert "lower max_tokens to 3." in message
     assert ask(running, {"prompt": "1" * 97, "max_tokens": 3}, "/v1/completions")[0] == 200
+
+
+def test_a_limit_is_to_be_raised_only_if_the_context_has_room_for_that(running):
+    assert "Raise it" in ask(running, chat(max_tokens=10))[1]["warning"]
+    for limits in ({}, {"max_tokens": 5}, {"max_critical_tokens": 5}):
+        _, answer = ask(running, chat("1" * 85, **limits))
+        assert answer["warning"].endswith("Shorten it.") and answer["room"] == 100 - answer["usage"]["prompt_tokens"]
 
 
 def test_a_body_past_the_limit_is_refused_without_waiting_for_its_end(running):

@@ -4,6 +4,7 @@ import pytest
 import serving
 
 import anabranch
+import tiny
 from anabranch import EngineSettings, Sampling
 from anabranch.engine.engine import Engine
 
@@ -45,6 +46,17 @@ def test_a_text_completion_may_have_a_single_candidate_and_a_stop(server, prompt
     assert len(choice["candidates"]) == 2 and "1" not in choice["text"]
     first, last = (call.args[1].prompt_ids for call in add.call_args_list)
     assert last[: len(first)] == first and last[-3:] == first[-3:] and len(last) > 2 * len(first)
+
+
+@pytest.mark.parametrize("strategy", ["vote", "confidence", "aggregate"])
+def test_a_candidate_votes_for_just_what_the_client_would_get(strategy):
+    model = tiny.model(words=tiny.tokenizer(["\nFinal Answer: 12", "\nFinal Answer: 72", " "]), num_hidden_layers=1)
+    body = serving.chat(" ", strategy=strategy, n=4, fork="never", min_tokens=20, max_tokens=20, stop="2", seed=0)
+    with serving.start(model) as server:
+        (choice,) = serving.ask(server, body)[1]["choices"]
+    assert choice["candidates"][choice["winner"]]["text"] == choice["message"]["content"]
+    assert not any("2" in each["text"] for each in choice["candidates"])
+    assert choice["tally"] and {each["answer"] for each in choice["tally"]} <= {"1", "7"}
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ from anabranch.cli import display
 from anabranch.engine import confidence
 from anabranch.engine.request import Request
 from anabranch.grading.verdicts import TraceGrader
-from anabranch.strategies.contest import Contest
-from anabranch.strategies.interface import Brief
+from anabranch.strategies.driver import StrategyDriver
+from anabranch.strategies.interface import StrategyInputs
 
 PROBLEM = Problem("0", "1+2")
 ROWS = [{"problem": f"1+{n}", "answer": str(n + 1)} for n in range(3)]
@@ -24,7 +24,7 @@ SHORT = Sampling(max_tokens=40)
 
 def decide(strategy, texts, *, samples=None, grader="math", confidences=None, context=5000, asked=None):
     """Sample i answers texts[i]. A prompt is the bytes of its note."""
-    brief = Brief(
+    inputs = StrategyInputs(
         request=Request(PROBLEM, [1], Sampling(max_tokens=100)),
         samples=samples or len(texts),
         rounds=2,
@@ -32,16 +32,16 @@ def decide(strategy, texts, *, samples=None, grader="math", confidences=None, co
         context=context,
         prompt_with_note=lambda note: list(note.encode()),
     )
-    contest, winner = Contest(strategy, brief), None
+    driver, winner = StrategyDriver(strategy, inputs), None
     while not winner:
         if asked is not None:
-            asked.append(contest.wave)
-        numbers = [request.sample for request in contest.wave]
+            asked.append(driver.wave)
+        numbers = [request.sample for request in driver.wave]
         traces = [
             replace(Trace.of_text(texts[i], PROBLEM), sample=i, confidence=confidences and confidences[i])
             for i in numbers
         ]
-        winner = contest.advance(traces)
+        winner = driver.advance(traces)
     return winner
 
 
@@ -114,9 +114,10 @@ def test_each_round_of_aggregate_reads_four_of_the_last_and_fits_the_context(con
         assert len(set(notes)) > 1 and ("x" * 100 in notes[0]) == (context == 5000)
 
 
-def test_aggregate_says_when_the_context_has_no_room():
-    with pytest.raises(AnabranchError, match="Lower max_tokens"):
-        decide("aggregate", marked("11"), context=150)
+@pytest.mark.parametrize(("context", "advice"), [(200, "Lower max_tokens"), (120, "Shorten the problem")])
+def test_aggregate_says_what_would_make_room_in_the_context(context, advice):
+    with pytest.raises(AnabranchError, match=advice):
+        decide("aggregate", marked("11"), context=context)
 
 
 @pytest.fixture(scope="module")

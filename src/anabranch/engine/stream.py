@@ -5,13 +5,13 @@ order of the finished text. A token's `piece` has no tags, and is for a view tha
 """
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from anabranch.core.grammar import PATH, PATH_END, PLAN, SUMMARY
+from anabranch.core.grammar import PATH, PLAN, SUMMARY
 from anabranch.core.response import Branch
-from anabranch.core.structure import TRUNK, Part
+from anabranch.core.structure import TRUNK, Limit, Part, TokenRecord
 from anabranch.engine.request import Request
 from anabranch.engine.sequence import Alternatives, Sequence
 from anabranch.tokenizer.detokenizer import Detokenizer
@@ -29,6 +29,8 @@ class Piece(NamedTuple):
     closed: bool
     cut: bool
     """Whether it is the runtime that closed the part, for lack of room."""
+    limit: Limit | None
+    """The limit that cut the part, if that is a path."""
 
 
 class Token(NamedTuple):
@@ -39,13 +41,13 @@ class Token(NamedTuple):
     alternatives: Alternatives
     text: str
     """What it adds to the response's text: nothing while a character is incomplete, and then all of it."""
-    tag: str | None
-    block: int
-    """The number of its block, from 1. In the main chain, this is the number of blocks before it."""
-    path: int
-    """The number of its path, from 1 in each block, or 0 outside the paths."""
+    record: TokenRecord
     piece: Piece | None
     """This is None without text, between the parts, and in the copy of a plan's item at the start of a path."""
+
+    @property
+    def block(self) -> int:
+        return self.record.role.block
 
 
 Watch = Callable[[Mapping[Request, list[Token]]], None]
@@ -92,21 +94,31 @@ class TokenStream:
         tokens = []
         for index in range(cursor.position, len(branch.ids)):
             cursor.position += 1
-            token, logprob = branch.ids[index], branch.logprobs[index]
-            part, block, number = branch.records[index].role
-            forced = logprob is None
-            tag = self._tokenizer.grammar.tag_of.get(token)
+            token, record = branch.ids[index], branch.records[index]
             text = cursor.detokenizer.add(token)
             if self.sequence.finished and cursor is self._trunk and cursor.position == len(branch.ids):
                 text += cursor.detokenizer.flush()
-            closed = tag not in (None, PLAN, PATH, SUMMARY)
-            piece = None
-            if part and text:
-                cut = closed and forced and part != "main"
-                piece = Piece(block, part, number, text.removesuffix(tag or ""), closed, cut)
-            alternatives = [] if forced else self.sequence.alternatives.get(branch, [])
-            tokens.append(Token(token, logprob, alternatives, text, tag, block, branch.path, piece))
+            piece = _piece(text, self._tokenizer.grammar.tag_of.get(token), record)
+            alternatives = self.sequence.alternatives.get(branch, []) if record.source == "model" else []
+            tokens.append(Token(token, branch.logprobs[index], alternatives, text, record, piece))
         return tokens
+
+
+def _piece(text: str, tag: str | None, record: TokenRecord) -> Piece | None:
+    part, block, path = record.role
+    if not (part and text):
+        return None
+    closed = tag not in (None, PLAN, PATH, SUMMARY)
+    cut = closed and record.source == "runtime" and part != "main"
+    return Piece(block, part, path, text.removesuffix(tag or ""), closed, cut, record.cut)
+
+
+def joined(pieces: Iterable[Piece]) -> list[Piece]:
+    """One piece for each part, with all its text so far."""
+    parts: defaultdict[tuple[int, Part, int], list[Piece]] = defaultdict(list)
+    for piece in pieces:
+        parts[piece.block, piece.part, piece.path].append(piece)
+    return [own[-1]._replace(text="".join(piece.text for piece in own)) for own in parts.values()]
 
 
 class ReadingOrder:
@@ -119,32 +131,31 @@ class ReadingOrder:
     def add(self, tokens: Iterable[Token]) -> list[Token]:
         ready = []
         for token in tokens:
-            if token.path == TRUNK:
+            if token.record.role.branch == TRUNK:
                 ready.append(token)
                 self._path = 1
                 continue
-            self._waiting[token.path].append(token)
+            self._waiting[token.record.role.branch].append(token)
             while self._waiting[self._path]:
                 ready.append(self._waiting[self._path].popleft())
-                if ready[-1].tag == PATH_END:
+                if ready[-1].piece and ready[-1].piece.closed:
                     self._path += 1
         return ready
 
 
-class TokenCounts:
-    """A response's `total_tokens`, `critical_tokens` and `cut_paths` so far."""
+class TokenCounts(NamedTuple):
+    """A trace's `total_tokens`, `critical_tokens` and `cut_paths`, for a response that may end inside a block."""
 
-    def __init__(self) -> None:
-        self.total = self.critical = self.cut_paths = 0
-        self._path_lengths: Counter[tuple[int, int]] = Counter()
-        self._longest_path: Counter[int] = Counter()
+    total: int = 0
+    critical: int = 0
+    cut_paths: int = 0
 
-    def add(self, token: Token) -> None:
-        self.total += 1
-        self.cut_paths += token.tag == PATH_END and token.logprob is None
-        if token.path != TRUNK:
-            self._path_lengths[token.block, token.path] += 1
-            if self._path_lengths[token.block, token.path] <= self._longest_path[token.block]:
-                return
-            self._longest_path[token.block] += 1
-        self.critical += 1
+    @classmethod
+    def of(cls, tokens: Collection[Token]) -> Self:
+        lengths = Counter((token.block, token.record.role.branch) for token in tokens)
+        paths: defaultdict[int, list[int]] = defaultdict(list)
+        for (block, branch), length in lengths.items():
+            if branch != TRUNK:
+                paths[block].append(length)
+        off_critical_path = sum(sum(own) - max(own) for own in paths.values())
+        return cls(len(tokens), len(tokens) - off_critical_path, sum(bool(token.record.cut) for token in tokens))

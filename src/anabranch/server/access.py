@@ -29,17 +29,13 @@ def resolve(settings: ServerSettings) -> tuple[socket.AddressFamily, Any]:
 
 def listen(settings: ServerSettings) -> socket.socket:
     family, address = resolve(settings)
-    # asyncio turns Nagle's delay off only where the protocol is named, which `socket.create_server` does not do.
-    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-        listener.listen()
+        listener = socket.create_server(address, family=family)
     except OSError as error:
-        listener.close()
         if error.errno == errno.EADDRINUSE:
             raise AnabranchError(f"Port {settings.port} of {settings.host} is in use. Choose another --port.") from None
         raise AnabranchError(f"Cannot listen on port {settings.port} of {settings.host}: {error.strerror}.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Otherwise a stream's small chunks would wait.
     return listener
 
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
 from importlib.resources import files
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -11,12 +13,13 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from anabranch.errors import AnabranchError
 from anabranch.server import access
 from anabranch.server.bodies import ChatBody, TextBody
+from anabranch.server.completion import Completion, RequestQueue
 from anabranch.server.deployment import Deployment
-from anabranch.server.errors import ApiError, internal_error
-from anabranch.server.formatter import Json, ResponseFormatter
-from anabranch.server.response import CLIENT_LEFT, CompletionResponse, RequestQueue
+from anabranch.server.errors import ApiError, client_left, internal_error
+from anabranch.server.formatter import Json
 from anabranch.server.settings import ServerSettings
 
 _PAGE_HEADERS = {
@@ -42,6 +45,8 @@ def make_app(deployment: Deployment, queue: RequestQueue) -> FastAPI:
         if isinstance(error, HTTPException):
             message = f"{error.detail}: {request.method} {request.scope['path'][:100]}. The API is under /v1."
             error = ApiError(message, status=error.status_code)
+        elif isinstance(error, AnabranchError):
+            error = ApiError(str(error))
         refusal = error if isinstance(error, ApiError) else internal_error()
         queue.metrics.requests.labels(refusal.status).inc()
         return JSONResponse(refusal.body, refusal.status, refusal.headers)
@@ -49,7 +54,7 @@ def make_app(deployment: Deployment, queue: RequestQueue) -> FastAPI:
     app = FastAPI(
         openapi_url=None,
         dependencies=[Depends(check_site)],
-        exception_handlers=dict.fromkeys([ApiError, HTTPException, Exception], refuse),
+        exception_handlers=dict.fromkeys([ApiError, AnabranchError, HTTPException, Exception], refuse),
     )
     _add_open_routes(app, queue)
     app.include_router(_keyed_routes(deployment, queue), dependencies=[Depends(check_key)])
@@ -87,21 +92,21 @@ def _keyed_routes(deployment: Deployment, queue: RequestQueue) -> APIRouter:
         "max_model_len": deployment.context,
         "has_tags": deployment.model.has_tags,
         "sampling": deployment.sampling.model_dump(exclude={"seed"}),
+        "examples": getattr(deployment.model, "examples", []),
     }
 
-    async def answer(request: Request, kind: type[ChatBody | TextBody]) -> Response:
-        body = kind.parse(await _read(request, queue.settings))
-        requests, contest = await asyncio.to_thread(deployment.work, body)  # A long prompt takes a while to tokenise.
-        formatter = ResponseFormatter(body, requests, deployment.model.tokenizer, deployment.name)
-        return CompletionResponse(queue, formatter, contest)
+    async def admit(request: Request) -> AsyncIterator[Completion]:
+        """FastAPI goes on from the `yield` once the answer has been sent, or has failed."""
+        kind = ChatBody if request.scope["path"].endswith("/chat/completions") else TextBody
+        body = kind.read(await _read(request, queue.settings))
+        completion = await asyncio.to_thread(Completion, deployment, queue, body)  # Tokenising may take a while.
+        with completion.admitted():
+            yield completion
 
     @router.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await answer(request, ChatBody)
-
     @router.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        return await answer(request, TextBody)
+    async def complete(request: Request, completion: Annotated[Completion, Depends(admit)]) -> Response:
+        return await completion.respond(request)
 
     @router.get("/v1/models")
     async def models() -> Json:
@@ -136,5 +141,5 @@ async def _read(request: Request, settings: ServerSettings) -> bytes:
     except TimeoutError:
         raise ApiError(f"The body did not arrive in {settings.client_timeout:g} seconds.", status=408) from None
     except ClientDisconnect:
-        raise ApiError("The client left.", status=CLIENT_LEFT) from None
+        raise client_left() from None
     return bytes(data)

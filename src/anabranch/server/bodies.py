@@ -3,11 +3,11 @@
 import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
 from anabranch.core.decision import StrategyName
-from anabranch.core.settings import MAX_PATHS, Join, Sampling, suggest
+from anabranch.core.settings import Sampling, suggest
 from anabranch.server.errors import ApiError
 
 MAX_CHOICES = 128
@@ -17,10 +17,11 @@ _SMALLEST = 1e-8  # Far below it, in fp32, a temperature makes logits infinite a
 
 _IGNORED = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "parallel_tool_calls"),
-    *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "keep_alive", "chat_id", "session_id"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt"),
+    *("keep_alive", "chat_id", "session_id"),
     *("tools", "functions"),  # A model that is offered tools may always answer in words, and this one does.
 }
-_ALIASES = {"repeat_penalty": "repetition_penalty"}  # This is llama.cpp's and Ollama's name.
+_ALIASES = {"repeat_penalty": "repetition_penalty", "max_completion_tokens": "max_tokens"}
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "min_p": (0,),
     "typical_p": (1,),
@@ -39,8 +40,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 """The fields that the server does not support, each with the values that are accepted because they ask for nothing."""
 
-Count = Annotated[int, Field(ge=0, lt=2**31)]
-Length = Annotated[int, Field(ge=1, lt=2**31)]
 AlternativeCount = Annotated[int, Field(ge=0, le=_MAX_ALTERNATIVES)]
 
 
@@ -52,8 +51,10 @@ class StreamOptions(_Strict):
     include_usage: bool | None = None
 
 
-class Body(_Strict):
-    """The fields of both kinds of request. Sampling fields that are left out take the server's defaults."""
+class Body(Sampling):
+    """The fields of both kinds of request. Those of `Sampling` that are left out take the server's defaults."""
+
+    model_config = ConfigDict(strict=True)
 
     prompt_field: ClassVar[str]
     model: str | None = None
@@ -63,25 +64,13 @@ class Body(_Strict):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     stream_paths: bool = False
-    stop: Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=16)] = []
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1), AfterValidator(lambda p: max(p, _SMALLEST))] | None = None
-    top_k: Annotated[int, Field(ge=-1, lt=2**31), AfterValidator(lambda k: max(k, 0))] | None = None
-    presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
-    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
-    max_tokens: Length | None = None
-    max_critical_tokens: Length | None = None
-    min_tokens: Count | None = None
-    max_blocks: Count | None = None
-    paths: Annotated[int, Field(ge=1, le=MAX_PATHS)] | None = None
-    plan: bool | None = None
-    fork: Literal["model", "always", "never"] | None = None
-    join: Join | None = None
+    stop: list[Annotated[str, Field(max_length=256)]] = Field(default=[], max_length=16)
+    """This is not the sampler's `stop`: it matches in paths too, and is left out of the text."""
+    ignore_eos: bool = False
+    moderation: dict[str, Any] = Field(default={})
 
     @classmethod
-    def parse(cls, data: bytes) -> Self:
+    def read(cls, data: bytes) -> Self:
         try:
             # Unlike the standard library's parser, this refuses lone surrogates and deep nesting.
             values = from_json(data, allow_inf_nan=False)
@@ -90,15 +79,15 @@ class Body(_Strict):
         if not isinstance(values, dict):
             raise ApiError("The body must be a JSON object.")
         given = {key: value for key, value in values.items() if value is not None and key not in _IGNORED}
-        given = {_ALIASES.get(key, key): value for key, value in given.items()}
-        for key, value in given.items():
-            if key in _NEUTRAL and value not in _NEUTRAL[key]:
+        given |= {name: given.pop(alias) for alias, name in _ALIASES.items() if alias in given}
+        for key in [key for key in given if key not in cls.model_fields]:
+            if key not in _NEUTRAL:
+                message = f"Unknown field '{key[:60]}'. {suggest(key[:60], cls.model_fields)}"
+                raise ApiError(message, param=key[:60], code="unknown_parameter")
+            if given.pop(key) not in _NEUTRAL[key]:
                 allowed = " or ".join(map(json.dumps, _NEUTRAL[key]))
                 message = f"This server does not support '{key}'" + (f", except as {allowed}." if allowed else ".")
                 raise ApiError(message, param=key, code="unsupported_parameter")
-            if key not in _NEUTRAL and key not in cls.model_fields:
-                message = f"Unknown field '{key[:60]}'. {suggest(key[:60], cls.model_fields)}"
-                raise ApiError(message, param=key[:60], code="unknown_parameter")
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -113,8 +102,7 @@ class Body(_Strict):
         raise NotImplementedError
 
     def sampling(self) -> dict[str, Any]:
-        """A request's `stop` is not the sampler's: it matches in paths too, and is left out of the text."""
-        return self.model_dump(include=Sampling.model_fields.keys() - {"stop"}, exclude_none=True)
+        return {key: value for key, value in self.given().items() if key in Sampling.model_fields and key != "stop"}
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -122,25 +110,40 @@ class Body(_Strict):
         stop = [stop] if isinstance(stop, str) else stop
         return [each for each in stop if each != ""] if isinstance(stop, list) else stop
 
+    @field_validator("top_k", mode="before")
+    @classmethod
+    def _minus_one_is_every_token(cls, top_k: Any) -> Any:
+        return 0 if top_k == -1 else top_k
+
+    @field_validator("top_p", mode="before")
+    @classmethod
+    def _leaves_a_token(cls, top_p: Any) -> Any:
+        return _SMALLEST if type(top_p) in (int, float) and 0 <= top_p < _SMALLEST else top_p
+
     @field_validator("temperature")
     @classmethod
     def _keeps_logits_finite(cls, temperature: float) -> float:
-        if 0 < temperature < _SMALLEST:
-            raise ValueError(f"Input should be 0, for the likeliest token, or at least {_SMALLEST}")
+        if temperature and not _SMALLEST <= temperature <= 100:
+            raise ValueError(f"Input should be 0, for the likeliest token, or from {_SMALLEST} to 100")
         return temperature
 
-    @model_validator(mode="after")
-    def _check_rounds(self) -> Self:
-        if self.rounds and self.strategy != "aggregate":
-            raise ValueError("rounds needs strategy = 'aggregate'")
-        return self
+    @field_validator("*")
+    @classmethod
+    def _fits_64_bits(cls, value: Any) -> Any:
+        if isinstance(value, int) and value.bit_length() > 64:
+            raise ValueError("Input should fit in 64 bits")
+        return value
 
     @model_validator(mode="after")
-    def _check_paths_stream(self) -> Self:
+    def _check_together(self) -> Self:
+        if self.rounds and self.strategy != "aggregate":
+            raise ValueError("rounds needs strategy = 'aggregate'")
         if self.stream_paths and not self.stream:
             raise ValueError("stream_paths needs stream = true")
         if self.stream_paths and self.stop:
             raise ValueError("stream_paths cannot go with stop, since it sends later paths before a stop is known")
+        if '"block"' in json.dumps(self.moderation.get("policy")):
+            raise ValueError("This server does not moderate, so a policy in moderation cannot block")
         return self
 
 
@@ -150,17 +153,12 @@ class ChatMessage(_Strict):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_tools(cls, message: Any) -> Any:
-        if isinstance(message, dict) and (message.get("tool_calls") or message.get("function_call")):
+    def _assistant_has_only_text(cls, message: Any) -> Any:
+        if not isinstance(message, dict) or message.get("role") != "assistant":
+            return message
+        if message.get("tool_calls") or message.get("function_call"):
             raise ValueError("This server does not support tool calls")
-        return message
-
-    @model_validator(mode="before")
-    @classmethod
-    def _assistant_may_say_nothing(cls, message: Any) -> Any:
-        if isinstance(message, dict) and message.get("role") == "assistant" and message.get("content") is None:
-            return message | {"content": ""}
-        return message
+        return message | {"content": ""} if message.get("content") is None else message
 
     @field_validator("content", mode="before")
     @classmethod
@@ -176,10 +174,9 @@ class ChatMessage(_Strict):
 class ChatBody(Body):
     prompt_field = "messages"
     messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
-    max_completion_tokens: Length | None = None
     logprobs: bool = False
     top_logprobs: AlternativeCount = 0
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default={})
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
 
@@ -193,9 +190,6 @@ class ChatBody(Body):
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
-    def sampling(self) -> dict[str, Any]:
-        return super().sampling() | ({"max_tokens": self.max_completion_tokens} if self.max_completion_tokens else {})
-
     def turns(self) -> list[dict[str, str]]:
         return [{"role": each.role.replace("developer", "system"), "content": each.content} for each in self.messages]
 
@@ -207,16 +201,12 @@ class ChatBody(Body):
         return messages
 
     @model_validator(mode="after")
-    def _check_prefill(self) -> Self:
+    def _check_chat(self) -> Self:
         if (self.continue_final_message or self.add_generation_prompt is False) and not self.is_prefilled:
             raise ValueError(
                 "Either start a new turn (add_generation_prompt), or continue a last message that is the assistant's "
                 "(continue_final_message)"
             )
-        return self
-
-    @model_validator(mode="after")
-    def _check_logprobs(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs = true")
         return self

@@ -1,58 +1,68 @@
 """One choice as a client reads it: in reading order, and cut at its first stop string."""
 
-from collections import deque
-from typing import NamedTuple
+from bisect import bisect_left
+from dataclasses import replace
+from typing import Literal, NamedTuple
 
-from anabranch.core.decision import Decision
-from anabranch.engine.stream import Piece, ReadingOrder, Token, TokenCounts, TokenStream
+from anabranch.core.trace import Trace
+from anabranch.engine.sequence import Sequence
+from anabranch.engine.stream import Piece, ReadingOrder, Token, TokenCounts, TokenStream, joined
 from anabranch.tokenizer.detokenizer import settled_length
+from anabranch.tokenizer.tokenizer import Tokenizer
 
 
 class Delta(NamedTuple):
-    """What a step added to a choice."""
+    """What a choice has gained since its last delta."""
 
     choice: int
     text: str
-    tokens: list[Token]
-    """The tokens that make up `text`."""
+    tokens: list[tuple[int, Token]]
+    """The tokens that make up `text`, each after its offset in the choice's whole text."""
     pieces: list[Piece]
-    """What the step wrote in every path, including the paths that `text` has not reached yet."""
+    """What was written in every path, including the paths that `text` has not reached yet."""
     finish: str | None
-    decision: Decision | None = None
-    """Under a strategy, the last delta has this."""
+    trace: Trace | None = None
+    """The last delta has this, with the text that the client gets."""
+    counts: TokenCounts = TokenCounts()
+    """The last delta counts the tokens up to the stop string, however far later paths had got."""
 
 
 class ChoiceStream:
-    """`counts` covers the tokens up to the stop string, so it does not depend on how far later paths had got."""
+    """Call `read` after every step in which the sequence advanced, and `take` whenever a delta is wanted."""
 
-    def __init__(self, index: int, stream: TokenStream, stop: list[str]) -> None:
-        self.counts = TokenCounts()
+    def __init__(self, index: int, sequence: Sequence, tokenizer: Tokenizer, stop: list[str]) -> None:
+        self.finish: Literal["stop", "length"] | None = None
         self._index = index
-        self._stream = stream
+        self._tokenizer = tokenizer
+        self._stream = TokenStream(sequence, tokenizer)
         self._stop = stop
         self._order = ReadingOrder()
-        # Text is held back while a stop string may begin in it. Each held token has its offset in the whole text.
-        self._held_text = ""
-        self._held_tokens: deque[tuple[int, Token]] = deque()
-        self._sent = 0
+        self._text = ""
+        self._tokens: list[tuple[int, Token]] = []
+        self._pieces: list[Piece] = []
+        self._taken = 0
 
-    def read(self) -> Delta:
+    def read(self) -> None:
         new = self._stream.read()
+        self._pieces += [token.piece for token in new if token.piece]
         for token in self._order.add(new):
-            self.counts.add(token)
-            self._held_tokens.append((self._sent + len(self._held_text), token))
-            self._held_text += token.text
-            stops = [self._held_text.index(stop) for stop in self._stop if stop in self._held_text]
-            if stops:
-                return self._send(min(stops), new, "stop")
+            offset = len(self._text)
+            self._tokens.append((offset, token))
+            self._text += token.text
+            found = [self._text.find(stop, max(offset - len(stop), 0)) for stop in self._stop]
+            if stops := [start for start in found if start >= 0]:
+                self._text, self.finish = self._text[: min(stops)], "stop"
+                return
         if self._stream.sequence.finished:
-            return self._send(len(self._held_text), new, self._stream.sequence.response.finish)
-        return self._send(settled_length(self._held_text, self._stop), new, None)
+            self.finish = self._stream.sequence.response.finish
 
-    def _send(self, length: int, new: list[Token], finish: str | None) -> Delta:
-        text, self._held_text = self._held_text[:length], self._held_text[length:]
-        self._sent += length
-        tokens = []
-        while self._held_tokens and self._held_tokens[0][0] < self._sent:
-            tokens.append(self._held_tokens.popleft()[1])
-        return Delta(self._index, text, tokens, [token.piece for token in new if token.piece], finish)
+    def take(self) -> Delta:
+        """Text is held back while a stop string may begin in it."""
+        start, end = self._taken, len(self._text) if self.finish else settled_length(self._text, self._stop)
+        first, last = (bisect_left(self._tokens, offset, key=lambda pair: pair[0]) for offset in (start, end))
+        delta = Delta(self._index, self._text[start:end], self._tokens[first:last], joined(self._pieces), self.finish)
+        self._taken, self._pieces = end, []
+        if not self.finish:
+            return delta
+        trace = replace(self._stream.sequence.trace(self._tokenizer), text=self._text, finish=self.finish)
+        return delta._replace(trace=trace, counts=TokenCounts.of([token for _, token in self._tokens]))

@@ -27,7 +27,7 @@ def with_timeout(seconds: float) -> type[asyncio.Protocol]:
 
         def pause_writing(self) -> None:
             super().pause_writing()
-            self._reading_due = self._abort_after(2 * seconds)  # The response gives up first, and is counted as lost.
+            self._reading_due = self._abort_after(seconds)  # The response then ends as if its client had left.
 
         def resume_writing(self) -> None:
             super().resume_writing()

@@ -7,17 +7,16 @@ from dataclasses import dataclass, replace
 from anabranch.core.decision import DEFAULT_ROUNDS
 from anabranch.core.problem import Problem
 from anabranch.core.settings import Prompt, Sampling
-from anabranch.engine.request import Request, check_sampling
-from anabranch.errors import AnabranchError
+from anabranch.engine.request import Request, check_sampling, no_room_to_fork
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.model import Model
 from anabranch.server.bodies import MAX_CHOICES, Body, ChatBody, TextBody
 from anabranch.server.errors import ApiError
-from anabranch.strategies.contest import Contest
-from anabranch.strategies.interface import Brief
+from anabranch.strategies.driver import StrategyDriver
+from anabranch.strategies.interface import StrategyInputs
 from anabranch.tokenizer.prompts import restated, with_note
 
-_NO_PROBLEM = Problem("request", "")
+_NO_PROBLEM = Problem("1", "")
 _MAX_LOGPROBS = 2**20
 _MAX_CHARACTERS_A_TOKEN = 32  # Far above any text's mean. A prompt past it is refused without the work of tokenising.
 
@@ -32,40 +31,35 @@ class Deployment:
     samples: int
     context: int
 
-    def work(self, body: ChatBody | TextBody) -> tuple[list[Request], Contest | None]:
-        """Make a request for each response, and under a strategy the contest that decides which of them are sampled.
-
-        The requests have the stage and step of `generate`, so a seed samples the same.
-        """
-        try:
-            requests = self._requests(body)
-            return requests, body.strategy and Contest(body.strategy, self._brief(body, requests))
-        except AnabranchError as error:
-            raise ApiError(str(error)) from None
-
-    def _requests(self, body: ChatBody | TextBody) -> list[Request]:
+    def requests(self, body: ChatBody | TextBody) -> list[Request]:
+        """One for each response. They have the stage and step of `generate`, so a seed samples the same."""
         samples = body.n or self.samples
         if isinstance(body, TextBody) and samples * len(body.prompt) > MAX_CHOICES:
             raise ApiError(f"The prompts and n ask for more than {MAX_CHOICES} choices.", param="n")
         defaults = {"seed": secrets.randbits(31)} | self.sampling.given()
         sampling = self.model.sampling_with(self.sampling.replace(**defaults | body.sampling()))
-        requests = []
+        requests: list[Request] = []
         for ids in self._prompts(body):
-            fitted = self._fit(sampling, len(ids), body)
-            check_sampling(self.model.tokenizer.grammar, fitted)
-            for sample in range(samples):
-                requests.append(Request(_NO_PROBLEM, ids, fitted, sample, alternatives=body.alternatives or 0))
+            first = Request(_NO_PROBLEM, ids, self._fit(sampling, len(ids), body), alternatives=body.alternatives or 0)
+            if sampling.fork == "always" and (reason := self._too_long_to_fork(first)):
+                raise self._too_long(reason, body)
+            check_sampling(self.model.tokenizer.grammar, first.sampling)
+            earlier = sum(each.prompt_ids == ids for each in requests)  # A repeated prompt gets fresh draws.
+            requests += [replace(first, sample=earlier + sample) for sample in range(samples)]
         if sum(each.alternatives * each.sampling.max_tokens for each in requests) > _MAX_LOGPROBS:
             message = f"That could list over {_MAX_LOGPROBS:,} alternative tokens. Lower n, max_tokens or their number."
             raise ApiError(message, param="logprobs")
         return requests
 
-    def _brief(self, body: ChatBody | TextBody, requests: list[Request]) -> Brief:
+    def driver(self, body: ChatBody | TextBody, requests: list[Request]) -> StrategyDriver | None:
+        """If the body names a strategy, its waves are sampled in place of `requests`."""
+        if not body.strategy:
+            return None
         if isinstance(body, TextBody) and len(body.prompt) != 1:
             raise ApiError("A strategy takes one prompt.", param="prompt")
         if body.stop and requests[0].sampling.fork != "never":
             raise ApiError("With a strategy, stop needs fork = 'never', since it could cut a block.", param="stop")
-        return Brief(
+        inputs = StrategyInputs(
             request=replace(requests[0], tag_names=self.prompt.tag_names),
             samples=len(requests),
             rounds=body.rounds or DEFAULT_ROUNDS,
@@ -73,6 +67,22 @@ class Deployment:
             context=self.context,
             prompt_with_note=lambda note: next(self._prompts(body, note)),
         )
+        return StrategyDriver(body.strategy, inputs)
+
+    def room(self, request: Request) -> int:
+        """The most that `max_tokens` can be after this prompt."""
+        return self.context - len(request.prompt_ids)
+
+    def warning(self, request: Request) -> str | None:
+        return self._too_long_to_fork(request) or no_room_to_fork(self.model.tokenizer.grammar, request.sampling)
+
+    def _too_long_to_fork(self, request: Request) -> str | None:
+        """If no limit could be raised far enough for a block, it is the prompt that must change."""
+        grammar, room = self.model.tokenizer.grammar, self.room(request)
+        widest = request.sampling.replace(max_tokens=room, max_critical_tokens=None)
+        if grammar.tags and no_room_to_fork(grammar, widest):
+            return f"The prompt leaves {room} tokens, too few to fork with paths = {widest.paths}. Shorten it."
+        return None
 
     def _prompts(self, body: ChatBody | TextBody, note: str = "") -> Iterator[list[int]]:
         tokenizer = self.model.tokenizer
@@ -106,7 +116,8 @@ class Deployment:
         if wanted > room:
             reason = f"The prompt has {length}, and the response needs room for {wanted} more."
             raise self._too_long(f"{reason} Shorten the prompt, or lower max_tokens to {room}.", body)
-        return sampling.replace(max_tokens=min(sampling.max_tokens, room))
+        most = min(sampling.max_tokens, room)
+        return sampling.replace(max_tokens=most, min_tokens=most if body.ignore_eos else sampling.min_tokens)
 
     def _too_long(self, reason: str, body: Body) -> ApiError:
         message = f"This model's maximum context length is {self.context} tokens. {reason}"

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+CLIENT_LEFT = 499  # This is the status that nginx logs.
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -15,6 +16,10 @@ class ApiError(Exception):
         self.headers = _HEADERS.get(status, {})
         kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
         self.body: dict[str, Any] = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def client_left() -> ApiError:
+    return ApiError("The client left.", status=CLIENT_LEFT)
 
 
 def internal_error() -> ApiError:

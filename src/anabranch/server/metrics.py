@@ -36,3 +36,9 @@ class ServerMetrics:
         self.waiting.set(stats.waiting)
         self.kv_capacity.set(stats.capacity)
         self.kv_used.set(stats.used_slots)
+
+    def record_request(self, usage: dict[str, int], seconds: float) -> None:
+        self.prompt_tokens.inc(usage["prompt_tokens"])
+        self.completion_tokens.inc(usage["completion_tokens"])
+        self.critical_tokens.inc(usage["critical_tokens"])
+        self.duration.observe(seconds)

@@ -17,10 +17,10 @@ from anabranch.model.model import Model
 from anabranch.server import access, connection
 from anabranch.server.app import make_app
 from anabranch.server.bodies import MAX_CHOICES
+from anabranch.server.completion import RequestQueue
 from anabranch.server.deployment import Deployment
 from anabranch.server.engine_loop import EngineLoop
 from anabranch.server.metrics import ServerMetrics
-from anabranch.server.response import RequestQueue
 from anabranch.server.settings import ServerSettings
 from anabranch.tokenizer.prompts import TEMPLATES, WITHOUT_INSTRUCTION
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from anabranch.errors import AnabranchError
-from anabranch.strategies.interface import Brief, Waves
+from anabranch.strategies.interface import StrategyInputs, Waves
 
 _SOURCES = 4
 _CHARACTERS_A_TOKEN = 4
@@ -16,32 +16,33 @@ _NOTE = (
 )
 
 
-def aggregate(brief: Brief) -> Waves:
-    sources = min(_SOURCES, brief.samples)
-    room = brief.context - brief.request.sampling.max_tokens
-    if (needed := len(_prompt(brief, [""] * sources)) + sources * _FEWEST_TOKENS) > room:
+def aggregate(inputs: StrategyInputs) -> Waves:
+    sources = min(_SOURCES, inputs.samples)
+    room = inputs.context - inputs.request.sampling.max_tokens
+    if (needed := len(_prompt(inputs, [""] * sources)) + sources * _FEWEST_TOKENS) > room:
+        advice = "Lower max_tokens" if needed < inputs.context else "Shorten the problem"
         raise AnabranchError(
             f"To show earlier answers, aggregate needs {needed} tokens for the prompt of problem "
-            f"{brief.request.problem.id}, and max_tokens leaves {room} of the context. Lower max_tokens."
+            f"{inputs.request.problem.id}, and max_tokens leaves {room} of the context. {advice}."
         )
-    rng = random.Random(repr((brief.request.sampling.seed, brief.request.prompt_ids)))
-    candidates = yield brief.requests(range(brief.samples))
-    for number in range(1, brief.rounds + 1):
-        requests = brief.requests(range(number * brief.samples, (number + 1) * brief.samples))
+    rng = random.Random(repr((inputs.request.sampling.seed, inputs.request.prompt_ids)))
+    candidates = yield inputs.requests(range(inputs.samples))
+    for number in range(1, inputs.rounds + 1):
+        requests = inputs.requests(range(number * inputs.samples, (number + 1) * inputs.samples))
         texts = [each.text for each in candidates]
-        prompts = [_fitted(brief, rng.sample(texts, sources), room) for _ in requests]
+        prompts = [_fitted(inputs, rng.sample(texts, sources), room) for _ in requests]
         candidates = yield [replace(each, prompt_ids=ids) for each, ids in zip(requests, prompts, strict=True)]
-    return brief.leader(candidates)
+    return candidates
 
 
-def _fitted(brief: Brief, attempts: Sequence[str], room: int) -> list[int]:
+def _fitted(inputs: StrategyInputs, attempts: Sequence[str], room: int) -> list[int]:
     """Attempts that are too long for the context lose their beginnings, since the answer comes last."""
     kept = min(max(map(len, attempts)), _CHARACTERS_A_TOKEN * room)
-    while len(prompt := _prompt(brief, [text[max(len(text) - kept, 0) :] for text in attempts])) > room:
+    while len(prompt := _prompt(inputs, [text[max(len(text) - kept, 0) :] for text in attempts])) > room:
         kept = kept * 3 // 4
     return prompt
 
 
-def _prompt(brief: Brief, attempts: Sequence[str]) -> list[int]:
+def _prompt(inputs: StrategyInputs, attempts: Sequence[str]) -> list[int]:
     listed = "\n\n".join(f"Attempt {number}:\n{text.strip()}" for number, text in enumerate(attempts, 1))
-    return brief.prompt_with_note(_NOTE.format(attempts=listed))
+    return inputs.prompt_with_note(_NOTE.format(attempts=listed))

@@ -3,15 +3,15 @@
 from math import ceil
 from statistics import median
 
-from anabranch.strategies.interface import Brief, Waves
+from anabranch.strategies.interface import StrategyInputs, Waves
 
 _MOST_FIRST_SAMPLES = 16
 
 
-def confidence(brief: Brief) -> Waves:
-    first = min(ceil(brief.samples / 2), _MOST_FIRST_SAMPLES)
-    candidates = yield brief.requests(range(first), min_confidence=0)
-    if first < brief.samples:
+def confidence(inputs: StrategyInputs) -> Waves:
+    first = min(ceil(inputs.samples / 2), _MOST_FIRST_SAMPLES)
+    candidates = yield inputs.requests(range(first), min_confidence=0)
+    if first < inputs.samples:
         bar = median(each.confidence or 0 for each in candidates)
-        candidates = candidates + (yield brief.requests(range(first, brief.samples), min_confidence=bar))
-    return brief.leader(candidates)
+        candidates = candidates + (yield inputs.requests(range(first, inputs.samples), min_confidence=bar))
+    return candidates

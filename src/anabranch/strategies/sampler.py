@@ -10,8 +10,8 @@ from anabranch.core.settings import Prompt
 from anabranch.core.trace import Trace
 from anabranch.engine.request import ModelInfo, Request, Sampler
 from anabranch.grading.verdicts import TraceGrader
-from anabranch.strategies.contest import Contest
-from anabranch.strategies.interface import Brief
+from anabranch.strategies.driver import StrategyDriver
+from anabranch.strategies.interface import StrategyInputs
 from anabranch.tokenizer.prompts import restated, with_note
 
 _PROBLEMS_AT_ONCE = 128  # These fill a batch, and their prompts stay cached from one wave to the next.
@@ -29,11 +29,11 @@ class StrategySampler:
     rounds: int
 
     def sample(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Trace]]:
-        """Every contest is begun before any sampling, so that a problem which has no room fails at once."""
-        waiting = [(request, self._contest(request)) for request in requests]
+        """Every driver is made before any sampling, so that a problem which has no room fails at once."""
+        waiting = [(request, self._driver(request)) for request in requests]
         while waiting:
             running, waiting = dict(waiting[:_PROBLEMS_AT_ONCE]), waiting[_PROBLEMS_AT_ONCE:]
-            owners = {each: request for request, contest in running.items() for each in contest.wave}
+            owners = {each: request for request, driver in running.items() for each in driver.wave}
             traces: dict[Request, Trace] = {}
             for finished, trace in self.sampler.sample(owners):
                 traces[finished] = trace
@@ -49,8 +49,8 @@ class StrategySampler:
     def release(self) -> None:
         self.sampler.release()
 
-    def _contest(self, request: Request) -> Contest:
-        brief = Brief(
+    def _driver(self, request: Request) -> StrategyDriver:
+        inputs = StrategyInputs(
             request=request,
             samples=self.samples_for(request.problem.benchmark or ""),
             rounds=self.rounds,
@@ -58,7 +58,7 @@ class StrategySampler:
             context=self.model.context,
             prompt_with_note=partial(self._prompt_with_note, request.problem),
         )
-        return Contest(self.strategy, brief)
+        return StrategyDriver(self.strategy, inputs)
 
     def _prompt_with_note(self, problem: Problem, note: str) -> list[int]:
         messages = problem.messages and tuple(with_note(problem.messages, note))

@@ -3,19 +3,20 @@
 from math import comb
 
 from anabranch.core.decision import Candidate
-from anabranch.strategies.interface import WAVE, Brief, Waves
+from anabranch.strategies.interface import StrategyInputs, Waves
 
+_WAVE = 4
 _SAFE = 0.95
 
 
-def vote(brief: Brief) -> Waves:
+def vote(inputs: StrategyInputs) -> Waves:
     candidates: list[Candidate] = []
-    while left := brief.samples - len(candidates):
-        first, second, *_ = [round(votes) for votes, _ in brief.tally(candidates)] + [0, 0]
+    while left := inputs.samples - len(candidates):
+        first, second, *_ = [len(voters) for voters in inputs.tally(candidates)] + [0, 0]
         if first - second > left or _chance_of_leading(first, second) >= _SAFE:
             break
-        candidates += yield brief.requests(range(len(candidates), len(candidates) + min(WAVE, left)))
-    return brief.leader(candidates)
+        candidates += yield inputs.requests(range(len(candidates), len(candidates) + min(_WAVE, left)))
+    return candidates
 
 
 def _chance_of_leading(first: int, second: int) -> float:

@@ -1,4 +1,4 @@
-"""One problem's way through a strategy, which keeps the record of its candidates."""
+"""Takes one problem through a strategy, for a batch and for the server alike, and keeps the record of it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,22 +10,24 @@ from anabranch.grading import extract
 from anabranch.grading.verdicts import as_read
 from anabranch.strategies.aggregate import aggregate
 from anabranch.strategies.confidence import confidence
-from anabranch.strategies.interface import Brief, Strategy
+from anabranch.strategies.interface import Strategy, StrategyInputs
 from anabranch.strategies.vote import vote
 
 STRATEGIES: dict[StrategyName, Strategy] = {"vote": vote, "confidence": confidence, "aggregate": aggregate}
 
 
-class Contest:
+class StrategyDriver:
     """Sample the requests in `wave` and pass their traces to `advance`, until that returns the winner."""
 
-    def __init__(self, strategy: StrategyName, brief: Brief) -> None:
+    def __init__(self, strategy: StrategyName, inputs: StrategyInputs) -> None:
         self._strategy = strategy
-        self._request = brief.request
-        self._waves = STRATEGIES[strategy](brief)
+        self._inputs = inputs
+        self._waves = STRATEGIES[strategy](inputs)
         self._traces: list[Trace] = []
         self._candidates: list[Candidate] = []
         self.wave = next(self._waves)
+        self.tally: list[list[Candidate]] = []
+        """The voters for each answer in the final vote, with the winner's first."""
 
     def advance(self, traces: Sequence[Trace]) -> Trace | None:
         number = self._candidates[-1].wave + 1 if self._candidates else 1
@@ -35,12 +37,17 @@ class Contest:
         try:
             self.wave = self._waves.send(new)
         except StopIteration as end:
-            winner = next(index for index, each in enumerate(self._candidates) if each is end.value)
-            decision = Decision(
-                self._strategy, self._request.prompt_ids, self._candidates, winner, self._request.sample
-            )
-            return replace(self._traces[winner], decision=decision)
+            return self._decide(end.value)
         return None
+
+    def _decide(self, voters: list[Candidate]) -> Trace:
+        """If no voter has an answer, the first one wins."""
+        self.tally = self._inputs.tally(voters)
+        leader = self.tally[0][0] if self.tally else voters[0]
+        winner = next(index for index, each in enumerate(self._candidates) if each is leader)
+        request = self._inputs.request
+        decision = Decision(self._strategy, request.prompt_ids, self._candidates, winner, request.sample)
+        return replace(self._traces[winner], decision=decision)
 
 
 def _candidate(request: Request, trace: Trace, wave: int) -> Candidate:

@@ -1,0 +1,166 @@
+"""The life of an accepted request: it takes a place in the queue, is sampled and sent, and frees the place."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from fastapi import Request as HttpRequest
+from fastapi.responses import Response, StreamingResponse
+from sse_starlette import EventSourceResponse
+
+from anabranch.core.decision import Decision
+from anabranch.engine.request import Request
+from anabranch.server.bodies import ChatBody, TextBody
+from anabranch.server.choice import Delta
+from anabranch.server.deployment import Deployment
+from anabranch.server.engine_loop import EngineLoop, Submission
+from anabranch.server.errors import CLIENT_LEFT, ApiError, client_left
+from anabranch.server.formatter import Json, ResponseFormatter
+from anabranch.server.metrics import ServerMetrics
+from anabranch.server.settings import ServerSettings
+
+_WRITE_BYTES = 2**16
+
+
+class RequestQueue:
+    """Bounds the responses in the server. Each keeps its place until it is read, so slow readers count too."""
+
+    def __init__(self, engine_loop: EngineLoop, settings: ServerSettings, metrics: ServerMetrics) -> None:
+        self.engine_loop = engine_loop
+        self.settings = settings
+        self.metrics = metrics
+        self._taken = 0
+        metrics.queued.set_function(lambda: self._taken)
+
+    @contextmanager
+    def places(self, wanted: int) -> Iterator[None]:
+        limit = self.settings.max_queue
+        if wanted > limit:
+            raise ApiError(f"That is {wanted} responses, and this server's queue holds {limit}.", param="n")
+        if self._taken + wanted > limit:
+            raise ApiError(f"The queue of {limit} responses is full. Try again soon.", status=429, code="queue_full")
+        self._taken += wanted
+        try:
+            yield
+        finally:
+            self._taken -= wanted
+
+
+class Completion:
+    """Call `respond`, and send what it returns, inside `admitted`."""
+
+    def __init__(self, deployment: Deployment, queue: RequestQueue, body: ChatBody | TextBody) -> None:
+        self._queue = queue
+        self._body = body
+        self._requests = deployment.requests(body)
+        self._driver = deployment.driver(body, self._requests)
+        self._formatter = ResponseFormatter(deployment, body, self._requests[0])
+        self._accepted = time.monotonic()
+        self._status = 200
+        self._was_read = False
+        self._cancellations = ExitStack()
+        self._finished: list[Delta] = []
+        self._decision: Decision | None = None
+
+    @contextmanager
+    def admitted(self) -> Iterator[None]:
+        with self._queue.places(len(self._requests)), self._cancellations:
+            yield
+            self._queue.metrics.requests.labels(self._status if self._was_read else CLIENT_LEFT).inc()
+
+    async def respond(self, request: HttpRequest) -> Response:
+        if self._body.stream:
+            return EventSourceResponse(self._until_read(self._events(), request), sep="\n", ping=0)
+        answering = asyncio.create_task(self._whole())
+        leaving = asyncio.ensure_future(request.receive())  # After the body, only a disconnection can come.
+        await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+        leaving.cancel()
+        if answering.cancel():
+            raise client_left()
+        data = answering.result()
+        parts, headers = self._until_read(_in_parts(data), request), {"content-length": str(len(data))}
+        return StreamingResponse(parts, headers=headers, media_type="application/json")
+
+    async def _until_read(self, parts: AsyncIterator[str], request: HttpRequest) -> AsyncIterator[str]:
+        async for part in parts:
+            yield part
+        self._was_read = not await request.is_disconnected()
+
+    async def _whole(self) -> str:
+        choices = sorted([choice async for choice in self._choices()], key=lambda choice: choice["index"])
+        return await asyncio.to_thread(_encode, self._formatter.head | {"choices": choices, "usage": self._usage()})
+
+    async def _events(self) -> AsyncIterator[str]:
+        head = self._formatter.head
+        try:
+            for choice in self._formatter.openings(1 if self._driver else len(self._requests)):
+                yield _encode(head | {"choices": [choice]})
+            async for choice in self._choices():
+                yield _encode(head | {"choices": [choice]})
+            usage = self._usage()
+            if self._body.stream_options.include_usage:
+                yield _encode(head | {"choices": [], "usage": usage})
+        except ApiError as error:
+            self._status = error.status
+            yield _encode(error.body)
+        yield "[DONE]"
+
+    async def _choices(self) -> AsyncIterator[Json]:
+        if not self._driver:
+            async for delta in self._sample(self._requests, self._body.stream):
+                if delta.text or delta.finish or (self._body.stream_paths and delta.pieces):
+                    yield self._formatter.choice(delta)
+            return
+        responses: list[Delta] = []
+        while not self._decision:
+            wave = [delta async for delta in self._sample(self._driver.wave, streams=False)]
+            wave.sort(key=lambda delta: delta.choice)
+            responses += wave
+            winner = await asyncio.to_thread(self._driver.advance, [delta.trace for delta in wave if delta.trace])
+            self._decision = winner.decision if winner else None
+        yield self._formatter.winner(self._decision, self._driver.tally, responses)
+
+    async def _sample(self, requests: list[Request], streams: bool) -> AsyncIterator[Delta]:
+        loop = asyncio.get_running_loop()
+        updates: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
+
+        def deliver(update: Delta | ApiError) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(updates.put_nowait, update)
+
+        earlier = len(self._finished)
+        submission = Submission(requests, self._body.stop, streams, deliver, None if earlier else self._accepted)
+        self._queue.engine_loop.submit(submission)
+        self._cancellations.callback(self._queue.engine_loop.cancel, submission)
+        while len(self._finished) < earlier + len(requests):
+            update = await updates.get()
+            if isinstance(update, ApiError):
+                raise update
+            if update.finish:
+                self._finished.append(update)
+            yield update
+
+    def _usage(self) -> Json:
+        """Count the finished request, for its client and in the metrics. A prompt that responses share counts once."""
+        prompts = {tuple(delta.trace.prompt_ids) for delta in self._finished if delta.trace}
+        total, critical, cut_paths = map(sum, zip(*(delta.counts for delta in self._finished), strict=True))
+        usage = {
+            "prompt_tokens": sum(map(len, prompts)),
+            "completion_tokens": total,
+            "critical_tokens": self._decision.critical_tokens if self._decision else critical,
+        }
+        self._queue.metrics.record_request(usage, time.monotonic() - self._accepted)
+        return usage | {"cut_paths": cut_paths, "total_tokens": usage["prompt_tokens"] + total}
+
+
+async def _in_parts(data: str) -> AsyncIterator[str]:
+    """A write waits for the client only before it starts, so one large write would not wait for a slow reader."""
+    for start in range(0, len(data), _WRITE_BYTES):
+        yield data[start : start + _WRITE_BYTES]
+
+
+def _encode(value: Json) -> str:
+    """Use ASCII only, so that no client splits an event at a Unicode line separator, and no terminal sees escapes."""
+    return json.dumps(value, separators=(",", ":"))
