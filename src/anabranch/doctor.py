@@ -14,7 +14,6 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
 from anabranch.core.problem import Problem
-from anabranch.core.trace import Trace
 from anabranch.distributed.devices import choose_device, choose_precision, describe_device, precision_name
 from anabranch.distributed.launch import launched_size
 from anabranch.distributed.mesh import Mesh, joined
@@ -67,8 +66,9 @@ def examine(device: str, precision: str, tensor: int = 1) -> dict[str, Any]:
         if mesh.sharded:
             model.shard(mesh)
         steps = {join: _step(model, recipe, join) for join in ("merge", "reencode")}
+        packages = {name: version(name) for name in ("anabranch", "torch", "transformers")}
         return {
-            "versions": {"python": platform.python_version(), "system": platform.platform(), **_versions()},
+            "versions": {"python": platform.python_version(), "system": platform.platform(), **packages},
             "device": describe_device(mesh.device),
             "ranks": mesh.world.size,
             "precision": precision_name(model.network.precision),
@@ -82,35 +82,19 @@ def examine(device: str, precision: str, tensor: int = 1) -> dict[str, Any]:
         }
 
 
-def _versions() -> dict[str, str]:
-    return {name: version(name) for name in ("anabranch", "torch", "transformers")}
-
-
 def _recipe(device: str, precision: str, tensor: int, on_cpu: bool) -> Recipe:
     """A random model never ends a path by itself, so every response is as long as it may be."""
     problems, tokens = (2 * launched_size(), 48) if on_cpu else (8 * launched_size(), 512)
-    stage = {
-        "kind": "grpo",
-        "data": "-",
-        "steps": 2,
-        "batch": problems,
-        "samples": _SAMPLES,
-        "lr": 1e-6,
-        "reward": _varied,
-    }
+    stage = {"kind": "grpo", "data": "-", "steps": 2, "batch": problems, "samples": _SAMPLES, "lr": 1e-6}
     return load_recipe(
         {
             "model": {"name": "-", "device": device, "precision": precision, "prompt": "{problem}"},
             "sharding": {"tensor": tensor},
             "sampling": {"fork": "always", "max_blocks": 1, "max_tokens": tokens},
             "engine": {"pool_tokens": problems // launched_size() * _SAMPLES * (_PROMPT_TOKENS + tokens)},
-            "stage": [stage],
+            "stage": [stage | {"reward": lambda trace, problem: trace.sample}],
         }
     )
-
-
-def _varied(trace: Trace, problem: Problem) -> float:
-    return trace.sample
 
 
 def _random_model(config: Qwen3Config, mesh: Mesh, precision: torch.dtype) -> Model:

@@ -1,3 +1,6 @@
+import os
+import pickle
+
 import pytest
 import torch
 
@@ -6,6 +9,10 @@ from anabranch import AnabranchError, load_model
 from anabranch.distributed.mesh import Mesh
 from anabranch.model.loading import load_for_training
 from anabranch.model.settings import Lora
+from anabranch.storage import files
+from anabranch.training import checkpoints
+from anabranch.training.learner import Learner
+from anabranch.training.settings import LearnerSettings
 
 
 def contents(folder):
@@ -35,3 +42,37 @@ def test_an_adapter_is_not_saved_over_its_own_base(name, tmp_path, monkeypatch):
     with pytest.raises(AnabranchError, match="holds the base model"):
         model.save(name)
     assert contents(tmp_path / "base") == before
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+def test_an_adapter_is_refused_once_its_base_has_other_weights(trainable, tmp_path):
+    tiny.model().save(tmp_path / "base")
+    model = load_for_training(tmp_path / "base", Mesh(torch.device("cpu")), torch.float32, lora=Lora(rank=2))
+    model.save(tmp_path / "adapter")
+    tiny.model().save(tmp_path / "base")
+    load_model(tmp_path / "adapter", trainable=trainable)
+    tiny.model(seed=1).save(tmp_path / "base")
+    with pytest.raises(AnabranchError, match="have changed since the adapter"):
+        load_model(tmp_path / "adapter", trainable=trainable)
+    defaults = files.read_json(path := tmp_path / "adapter" / "anabranch.json")
+    del defaults["base"]  # Version 0.1.0 saved it like this.
+    files.write_json(path, defaults)
+    load_model(tmp_path / "adapter", trainable=trainable)
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_loading_a_checkpoint_as_a_model_runs_nothing_that_its_files_name(tmp_path):
+    model = tiny.model()
+    checkpoints.save(tmp_path, 1, Learner(model, LearnerSettings(lr=1), 1), None)
+    assert load_model(tmp_path / "1").identity() == model.identity()
+    (tmp_path / "1" / ".metadata").write_bytes(pickle.dumps(MakesAFolder(tmp_path / "made")))
+    with pytest.raises(AnabranchError, match=r"asks to run \w+.mkdir"):
+        load_model(tmp_path / "1")
+    assert not (tmp_path / "made").exists()

@@ -37,10 +37,7 @@ def _as_text(report: dict[str, Any]) -> str:
         ("Sampler", f"engine.kernel = {report['sampler']}"),
         *(("Passed" if passed else "FAILED", name) for name, passed in report["kernels"].items()),
         *((join, _step_as_text(step)) for join, step in report["steps"].items()),
-        (
-            "Memory",
-            f"{report['peak_gb']:.1f} GB a device at the peak, and {report['estimated_gb']:.1f} estimated",
-        ),
+        ("Memory", f"{report['peak_gb']:.1f} GB a device at the peak, and {report['estimated_gb']:.1f} estimated"),
         ("Verdict", "All is well." if report["healthy"] else "Something FAILED. Any warnings above give the reason."),
     ]
     return "\n".join(f"{title:10}{text}" for title, text in rows)

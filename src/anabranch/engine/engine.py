@@ -133,9 +133,7 @@ def pool_tokens(model: Model, reserved_bytes: int = 0) -> int:
     """How many tokens fit in the pool's share of what is free once the runner has its copy of the weights."""
     network = model.network
     free = free_bytes(network.device) - reserved_bytes - copied_bytes(network)
-    # The host's memory has other users. A GPU needs only room for a pass.
-    room = (
-        _HOST_SHARE * free if network.device.type in ("cpu", "mps") else max(_GPU_SHARE * free - _PASS_BYTES, free / 2)
-    )
+    on_host = network.device.type in ("cpu", "mps")  # That memory has other users. A GPU needs only room for a pass.
+    room = _HOST_SHARE * free if on_host else max(_GPU_SHARE * free - _PASS_BYTES, free / 2)
     token_bytes = network.token_bytes * (2 if network.is_recurrent else 1)  # States get as much room as the pool has.
     return max(1, min(int(room / token_bytes), _MAX_POOL_TOKENS))

@@ -151,4 +151,4 @@ def _suits_sdpa(variant: Variant) -> bool:
 
 
 def _returns_logsumexp(query: Tensor) -> bool:
-    return query.is_cpu and hasattr(_ATEN, "_scaled_dot_product_flash_attention_for_cpu_backward")
+    return query.is_cpu

@@ -1,5 +1,6 @@
 """Compares a kernel with its plain twin before the kernel is used."""
 
+import re
 from array import array
 from collections.abc import Callable, Sequence
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from anabranch.core.graph import Segment, SegmentSlice
 from anabranch.core.progress import log
 from anabranch.errors import AnabranchError
-from anabranch.kernels.interface import Heads, Keys, MakeAttention, Variant
+from anabranch.kernels.interface import Heads, Keys, MakeAttention, Variant, end_to_end
 from anabranch.kernels.kv_pool import KVPool, PoolAttention, gathering
 from anabranch.kernels.plain import PlainAttention
 
@@ -41,10 +42,14 @@ def passes(kernel: str, trial: Callable[[], Pairs], precision: torch.dtype) -> b
     except (torch.OutOfMemoryError, AnabranchError):
         raise
     except Exception as error:  # Compilers and drivers raise all kinds.
-        first_line = str(error).strip().partition("\n")[0]
-        reason = f"{type(error).__name__}: {first_line[:200]}"
+        reason = f"{type(error).__name__}: {first_line(error)[:200]}"
     log.warning(f"Going on more slowly without {kernel} ({reason}).")
     return False
+
+
+def first_line(error: BaseException) -> str:
+    """A line that ends in a colon is joined to the next, which has the cause."""
+    return re.sub(r":\n\s*", ": ", str(error).strip()).partition("\n")[0] or type(error).__name__
 
 
 def outputs_agree(found: Tensor, expected: Tensor, precision: torch.dtype) -> bool:
@@ -62,12 +67,7 @@ def _trial_graph(copies: int = 1) -> tuple[list[SegmentSlice], Keys]:
     """A prompt, paths and their join, with lengths on both sides of the kernels' block sizes."""
     prompt = Segment([0] * 140)
     paths = [Segment([0] * length, [prompt]) for length in (1, 150, 33) * copies]
-    keys = {}
-    rows = 0
-    for segment in (prompt, *paths, Segment([0] * 9, paths)):
-        keys[segment] = array("q", range(rows, rows + len(segment.ids)))
-        rows += len(segment.ids)
-    return [SegmentSlice(segment, 0, len(segment.ids)) for segment in keys], keys
+    return end_to_end([prompt, *paths, Segment([0] * 9, paths)])
 
 
 def pool_trial(kernel: PoolAttention, heads: Heads, *, decoding: bool = False) -> Pairs:

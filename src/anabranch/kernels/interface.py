@@ -8,6 +8,7 @@ Shapes, here and in the kernels: T rows in the pass, L keys, H query heads, G ke
 
 from array import array
 from collections.abc import Callable, Mapping, Sequence
+from itertools import count, islice
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -63,6 +64,13 @@ class Attend(Protocol):
 
 
 MakeAttention = Callable[[Sequence[SegmentSlice], Keys, torch.device], Attend]
+
+
+def end_to_end(segments: Sequence[Segment]) -> tuple[list[SegmentSlice], Keys]:
+    """The slices and the keys of a pass that holds these whole segments, in this order."""
+    rows = count()
+    keys = {segment: array("q", islice(rows, len(segment.ids))) for segment in segments}
+    return [SegmentSlice(segment, 0, len(segment.ids)) for segment in segments], keys
 
 
 class Unsupported(Exception):

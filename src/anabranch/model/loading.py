@@ -16,6 +16,8 @@ from anabranch.kernels.layers import LLAMA_FAMILIES
 from anabranch.kernels.products import is_mixed
 from anabranch.model import saving, sources
 from anabranch.model.defaults import Defaults
+from anabranch.model.identity import weight_files_digest
+from anabranch.model.lora import Adapter
 from anabranch.model.model import Model, set_up_model
 from anabranch.model.network import Network
 from anabranch.model.settings import Lora
@@ -63,12 +65,7 @@ def load_for_training(
     model.add_tags(stored.tags if stored else ())
     model.add_tags(tags)
     if lora:
-        source = Path(sources.locate(base))
-        adapter = model.adapt(lora, str(source.resolve() if source.exists() else base), seed)
-        if stored:
-            if stored.settings != adapter.settings:
-                raise AnabranchError(f"{name} is an adapter with {stored.settings}, so model.lora must say the same.")
-            adapter.load(stored.weights)
+        _adapt(model, lora, base, name, seed)
     restore_defaults(model, name)
     if mesh.sharded:
         model.shard(mesh)
@@ -82,9 +79,7 @@ def _load(name: str | Path, mesh: Mesh, precision: torch.dtype, weights_dtype: t
     if stored := sources.read_adapter(name):
         model = _load(stored.base, mesh, precision, weights_dtype)
         model.add_tags(stored.tags)
-        adapter = model.adapt(stored.settings, stored.base)
-        adapter.load(stored.weights)
-        adapter.merge()
+        _adapt(model, stored.settings, stored.base, name).merge()
         model.adapter = None
     else:
         transformer = sources.read_transformer(name, weights_dtype)
@@ -96,6 +91,23 @@ def _load(name: str | Path, mesh: Mesh, precision: torch.dtype, weights_dtype: t
         model = set_up_model(transformer, sources.read_tokenizer(name), precision, for_sharding=mesh.sharded)
     restore_defaults(model, name)
     return model
+
+
+def _adapt(model: Model, settings: Lora, base: str | Path, name: str | Path, seed: int = 0) -> Adapter:
+    """Add adapters to a model that was loaded from `base`. If `name` stands for an adapter, they get its weights."""
+    source = Path(sources.locate(base))
+    adapter = model.adapt(settings, str(source.resolve() if source.exists() else base), seed)
+    adapter.base_digest = weight_files_digest(base)
+    if stored := sources.read_adapter(name):
+        if stored.settings != adapter.settings:
+            raise AnabranchError(f"{name} is an adapter with {stored.settings}, so model.lora must say the same.")
+        if stored.base_digest not in (None, adapter.base_digest):
+            raise AnabranchError(
+                f"The weights of {base} have changed since the adapter {name} was trained on them. Put them back, or "
+                f"remove 'base' from the adapter's {DEFAULTS_FILE} to use it on these."
+            )
+        adapter.load(stored.weights)
+    return adapter
 
 
 def _narrow_weights(network: Network, *, only_frozen: bool) -> None:

@@ -32,6 +32,8 @@ class Adapter:
         import peft
 
         self.settings = settings.replace(targets=targets(network, settings.targets))
+        self.base_digest: str | None = None
+        """That of the base's files, where they are known. It is saved with the adapter."""
         self._base = Path(base)
         self._network = network
         transformer = network.transformer

@@ -74,7 +74,7 @@ def _write(
         "join": model.sampling.join,
         "sampling": model.sampling.model_dump(exclude={"join", "seed"}),
     }
-    write_json(folder / DEFAULTS_FILE, stored)
+    write_json(folder / DEFAULTS_FILE, stored | ({"base": adapter.base_digest} if adapter else {}))
     generation = _name_end_tokens(network, model.tokenizer)
     try:
         with sources.quiet():

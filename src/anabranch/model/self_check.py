@@ -3,7 +3,6 @@
 The check catches what a config does not show, so that an unknown architecture is refused and is never silently wrong.
 """
 
-from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import cycle, islice
@@ -12,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anabranch.core.graph import Segment, SegmentSlice
+from anabranch.core.graph import Segment
 from anabranch.distributed.devices import is_out_of_memory
 from anabranch.errors import AnabranchError
 from anabranch.kernels.attention import TiledAttention
-from anabranch.kernels.check import outputs_agree
-from anabranch.kernels.interface import IMPLEMENTATION, Heads, Unsupported, Variant
+from anabranch.kernels.check import first_line, outputs_agree
+from anabranch.kernels.interface import IMPLEMENTATION, Heads, Unsupported, Variant, end_to_end
 from anabranch.kernels.recurrence import StatePool
 from anabranch.model import architecture
 from anabranch.model.network import Batch, LayerShapes, Network
@@ -44,8 +43,8 @@ def install_attention(network: Network, hf_tokenizer: Any) -> None:
     except Exception as error:  # This is a stranger's code, which was written for other arguments.
         if isinstance(error, AnabranchError) or is_out_of_memory(error):
             raise
-        first_line = str(error).partition("\n")[0]
-        architecture.refuse(config, f"its layers fail under graph attention ({type(error).__name__}: {first_line})")
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        architecture.refuse(config, f"its layers fail under graph attention ({cause})")
     if not outputs_agree(found, expected, network.precision):
         architecture.refuse(config, "its tokens see each other, or their positions, in a way that the graph does not")
 
@@ -73,11 +72,7 @@ def _on_a_fork(network: Network, ids: list[int]) -> tuple[Tensor, LayerShapes]:
     """The same logits, with a sibling in the way."""
     prefix = Segment(ids[_PREFIX])
     branch = Segment(ids[_BRANCH], [prefix])
-    keys, rows = {}, 0
-    for segment in (prefix, Segment(ids[_SIBLING], [prefix]), branch, Segment(ids[_TIP], [branch])):
-        keys[segment] = array("q", range(rows, rows + len(segment.ids)))
-        rows += len(segment.ids)
-    slices = [SegmentSlice(segment, 0, len(segment.ids)) for segment in keys]
+    slices, keys = end_to_end([prefix, Segment(ids[_SIBLING], [prefix]), branch, Segment(ids[_TIP], [branch])])
     tiled, states = TiledAttention(slices, keys, network.device), StatePool()
     heads: dict[int, Heads] = {}
     ranks = network.tensor_parallel.size if network.tensor_parallel else 1  # Each sees only its share of the heads.
@@ -96,7 +91,7 @@ def _on_a_fork(network: Network, ids: list[int]) -> tuple[Tensor, LayerShapes]:
     hidden = network.hidden(batch, None)[keys[branch][0] :]
     if not heads:
         raise Unsupported("it has no attention that can be replaced")
-    state_bytes = sum(part.nbytes for layer in states.values() for part in layer[rows - 1].values())
+    state_bytes = sum(part.nbytes for layer in states.values() for part in layer[len(ids) - 1].values())
     return network.logits(hidden.to(network.output.weight.dtype)), LayerShapes(heads, state_bytes)
 
 

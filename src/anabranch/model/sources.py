@@ -1,7 +1,5 @@
 """Finding and reading what a model's name stands for: a Hub id, a folder, a run, an adapter or a checkpoint."""
 
-import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,13 +13,13 @@ from transformers.utils.hub import cached_file
 from anabranch.core.grammar import ALL_TAGS
 from anabranch.distributed.devices import is_out_of_memory
 from anabranch.errors import AnabranchError
+from anabranch.kernels.check import first_line
 from anabranch.model import architecture, checks, lora
 from anabranch.model.settings import Lora
 from anabranch.storage.files import read_json
 from anabranch.storage.outputs import CHECKPOINT_FILE, DEFAULTS_FILE
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In the order in which transformers tries them.
-_CHECKPOINT_PREFIX = "model.transformer."
 # A decoder's own names for its weights, from those that it has beside a vision tower.
 _DECODER_NAMES = {r"^language_model\.(?=model\.|lm_head\.)": "", r"^model\.language_model\.": "model."}
 
@@ -31,6 +29,8 @@ class StoredAdapter(NamedTuple):
     settings: Lora
     weights: str
     tags: tuple[str, ...]
+    base_digest: str | None
+    """That of the base's files when the adapter was trained. Adapters that version 0.1.0 saved have none."""
 
 
 def locate(name: str | Path) -> str:
@@ -64,15 +64,15 @@ def read_adapter(name: str | Path) -> StoredAdapter | None:
         return None
     config = read_json(path)
     weights = find_file(name, lora.WEIGHTS_FILE)
-    rows = config.get("trainable_token_indices")
-    if not (weights and isinstance(rows, dict) and find_file(name, DEFAULTS_FILE)):
+    defaults, rows = find_file(name, DEFAULTS_FILE), config.get("trainable_token_indices")
+    if not (weights and defaults and isinstance(rows, dict)):
         raise AnabranchError(f"{name} is not a whole adapter of Anabranch's. Merge it into its base model with peft.")
     base = config["base_model_name_or_path"]
     if Path(base).is_absolute() and not Path(base).exists():
         raise AnabranchError(f"{name} is an adapter for {base}, which does not exist. Correct that in {path}.")
     settings = Lora(rank=config["r"], alpha=config["lora_alpha"], targets=sorted(config["target_modules"]))
     tag_count = max(map(len, rows.values())) - 1  # One of the rows belongs to the end token.
-    return StoredAdapter(base, settings, str(weights), ALL_TAGS[:tag_count])
+    return StoredAdapter(base, settings, str(weights), ALL_TAGS[:tag_count], read_json(defaults).get("base"))
 
 
 def read_config(name: str | Path) -> Any:
@@ -107,9 +107,8 @@ def read_stop_ids(name: str | Path) -> list[int]:
     if path := find_file(name, "generation_config.json"):
         return as_ids(read_json(path).get("eos_token_id"))
     config = _read_any_config(name)
-    return as_ids(getattr(config, "eos_token_id", None)) or as_ids(
-        getattr(config.get_text_config(), "eos_token_id", None)
-    )
+    of_whole, of_text = (as_ids(getattr(each, "eos_token_id", None)) for each in (config, config.get_text_config()))
+    return of_whole or of_text
 
 
 def as_ids(eos_token_id: int | list[int] | None) -> list[int]:
@@ -143,8 +142,10 @@ def read_transformer(name: str | Path, dtype: torch.dtype | None) -> Any:
     has_tower = _read_any_config(name).model_type != config.model_type
     with loading(name), _without_warnings():
         if (Path(source) / CHECKPOINT_FILE).exists():
+            from anabranch.model.checkpoint_files import read_weights
+
             model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-            options |= {"config": config, "state_dict": _checkpoint_weights(source), "dtype": dtype or torch.float32}
+            options |= {"config": config, "state_dict": read_weights(source), "dtype": dtype or torch.float32}
             loaded = model_class.from_pretrained(None, **options)
         else:
             options |= {"dtype": dtype or "auto", "trust_remote_code": False}
@@ -171,34 +172,6 @@ def _describe_as_decoder(transformer: Any) -> None:
     config.tie_word_embeddings = transformer.get_output_embeddings().weight is transformer.get_input_embeddings().weight
 
 
-def _checkpoint_weights(folder: str) -> dict[str, torch.Tensor]:
-    from torch.distributed import checkpoint
-
-    with checkpoint_errors(f"Cannot read the checkpoint {folder}"):
-        stored: dict[str, Any] = checkpoint.FileSystemReader(folder).read_metadata().state_dict_metadata
-        state = {key: torch.empty(each.size) for key, each in stored.items() if key.startswith(_CHECKPOINT_PREFIX)}
-        checkpoint.load(state, checkpoint_id=folder, no_dist=True)
-    return {key.removeprefix(_CHECKPOINT_PREFIX): weight for key, weight in state.items()}
-
-
-@contextmanager
-def checkpoint_errors(failure: str) -> Iterator[None]:
-    """Give a plain message for the error in which `torch.distributed.checkpoint` wraps any rank's failure."""
-    from torch.distributed.checkpoint import CheckpointException
-
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            yield
-    except CheckpointException as error:
-        cause = next(iter(error.failures.values()))[0]
-        if isinstance(cause, KeyboardInterrupt):
-            raise cause from None
-        while not isinstance(cause, OSError) and cause.__context__:
-            cause = cause.__context__
-        raise AnabranchError(f"{failure} ({_first_line(cause)}).") from None
-
-
 @contextmanager
 def loading(name: str | Path) -> Iterator[None]:
     """Give a plain message for whatever a library raises on reading a model's files, which may be any exception."""
@@ -208,12 +181,7 @@ def loading(name: str | Path) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, AnabranchError) or is_out_of_memory(error):
             raise
-        raise AnabranchError(f"Cannot load the model '{name}' from a folder or the Hub: {_first_line(error)}") from None
-
-
-def _first_line(error: BaseException) -> str:
-    """A line that ends in a colon is joined to the next, which has the cause."""
-    return re.sub(r":\n\s*", ": ", str(error).strip()).partition("\n")[0] or type(error).__name__
+        raise AnabranchError(f"Cannot load the model '{name}' from a folder or the Hub: {first_line(error)}") from None
 
 
 @contextmanager

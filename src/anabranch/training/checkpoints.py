@@ -15,7 +15,6 @@ from anabranch.distributed.ranks import Ranks
 from anabranch.errors import AnabranchError, check_version
 from anabranch.model import saving
 from anabranch.model.model import Model
-from anabranch.model.sources import checkpoint_errors
 from anabranch.storage import files
 from anabranch.storage.checkpoints import steps_in
 from anabranch.storage.outputs import CHECKPOINT_FILE
@@ -34,12 +33,14 @@ def save(folder: Path, step: int, learner: Learner, score: float | None) -> None
     """The checkpoint gets its name only once every rank's files are on the disk. A higher `score` is better."""
     from torch.distributed import checkpoint  # Slow to import, and only training needs it.
 
+    from anabranch.model.checkpoint_files import plain_errors
+
     model = learner.model
     ranks = model.mesh.world
     path = folder / str(step)
     unfinished = ranks.on_first(lambda: files.temporary_name(path))
     try:
-        with checkpoint_errors("writing failed"):
+        with plain_errors("writing failed"):
             checkpoint.save(learner.state(), checkpoint_id=unfinished, **_among(model))
         if ahead := [trace.to_row() for share in ranks.gather(learner.next_rollouts) for trace in share]:
             ranks.on_first(lambda: files.write_lines(unfinished / _NEXT_ROLLOUTS, ahead))
@@ -84,6 +85,8 @@ def _publish(unfinished: Path, path: Path, manifest: dict[str, Any]) -> None:
 def load(path: Path, learner: Learner) -> None:
     from torch.distributed import checkpoint
 
+    from anabranch.model.checkpoint_files import plain_errors
+
     state = learner.state()
     ranks = learner.model.mesh.world
     has_checksums = ranks.on_first((path / CHECKPOINT_FILE).exists)
@@ -93,7 +96,7 @@ def load(path: Path, learner: Learner) -> None:
         del state["reference"]
     try:
         ranks.together((path / ".metadata").stat)
-        with checkpoint_errors(f"Cannot read the checkpoint {path}"):
+        with plain_errors(f"Cannot read the checkpoint {path}"):
             checkpoint.load(state, checkpoint_id=path, **_among(learner.model))
     except (AnabranchError, OSError) as error:
         if has_checksums:  # The files are whole, so an earlier checkpoint would do no better.

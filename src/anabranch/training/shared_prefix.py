@@ -1,6 +1,5 @@
 """Computes the start that all prompts share, such as an instruction, apart from the micro-batches of an update."""
 
-from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anabranch.core.graph import Segment, SegmentSlice, shared_length
+from anabranch.core.graph import Segment, shared_length
 from anabranch.core.scoring import Example
 from anabranch.kernels.attention import TiledAttention
-from anabranch.kernels.interface import Attend, Variant
+from anabranch.kernels.interface import Attend, Variant, end_to_end
 from anabranch.model.head import Targets
 from anabranch.model.network import Batch, Network
 
@@ -65,9 +64,8 @@ class SharedPrefix:
 
             return recording
 
-        segment, device = Segment(self._ids), self._network.device
-        slices = [SegmentSlice(segment, 0, self._length)]
-        keys = {segment: array("q", range(self._length))}
+        slices, keys = end_to_end([Segment(self._ids)])
+        device = self._network.device
         batch = Batch.of(slices, keys, TiledAttention(slices, keys, device), device)
         self._network.hidden(replace(batch, wrap=record), None)
         return states

@@ -4,7 +4,6 @@ Streaming the weights empties the processor's caches, so each of the fifty small
 cold. With one row in a pass, they would take longer than the products do.
 """
 
-from array import array
 from collections.abc import Mapping
 from itertools import chain
 from types import SimpleNamespace
@@ -13,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anabranch.core.graph import Segment, SegmentSlice
+from anabranch.core.graph import Segment
 from anabranch.kernels import check, layers
 from anabranch.kernels.cpu import native
 from anabranch.kernels.cpu.ops import PanelLinear
 from anabranch.kernels.cpu.paged_attention import CpuPagedAttention
-from anabranch.kernels.interface import Heads, Variant
+from anabranch.kernels.interface import Heads, Variant, end_to_end
 from anabranch.kernels.kv_pool import KVPool
 
 _TRIAL_POSITIONS = [0, 1, 2, 7, 300]
@@ -50,9 +49,7 @@ def _linears(layer: Any) -> list[list[nn.Linear]]:
 @torch.no_grad()
 def _trial(backbone: nn.Module, heads: Mapping[int, Heads]) -> Tensor:
     rows = len(_TRIAL_POSITIONS)
-    segment = Segment([0] * rows)
-    slots = {segment: array("q", range(rows))}
-    attend = CpuPagedAttention([SegmentSlice(segment, 0, rows)], slots, KVPool(rows, heads))
+    attend = CpuPagedAttention(*end_to_end([Segment([0] * rows)]), KVPool(rows, heads))
     ids, positions = torch.arange(rows)[None], torch.tensor([_TRIAL_POSITIONS])
     with torch.autocast("cpu", heads[0].dtype, enabled=heads[0].dtype != torch.float32):
         return backbone(input_ids=ids, position_ids=positions, use_cache=False, attend=attend).last_hidden_state

@@ -41,7 +41,6 @@ class CpuPagedAttention:
         shape = self.rows, groups, heads // groups, width
         if variant.sinks is not None:
             variant = variant._replace(sinks=variant.sinks.float().contiguous())
-        native.call(
-            "attend", *inputs, pool, self.struct, output, *shape, native.struct(*native.variant_fields(variant))
-        )
+        fields = native.struct(*native.variant_fields(variant))
+        native.call("attend", *inputs, pool, self.struct, output, *shape, fields)
         return output.to(query.dtype)
