@@ -5,11 +5,12 @@ import torch
 import transformers
 
 import tiny
-from anabranch import AnabranchError, Prompt, Sampling, load_model
+from anabranch import AnabranchError, EngineSettings, Prompt, Sampling, load_model
 from anabranch.core.grammar import TAGS
 from anabranch.kernels.cpu import allocators
 from anabranch.model import inference
 from anabranch.model.model import Model
+from anabranch.training.samplers import Samplers
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -82,6 +83,12 @@ def test_packed_weights_give_the_same_traces(monkeypatch):
     plain, packed = (tiny.sample(model, tiny.requests(model), kernel=kernel) for kernel in ("plain", "packed"))
     assert [trace.ids for trace in plain] == [trace.ids for trace in packed]
     torch.testing.assert_close(tiny.sampled_logprobs(plain[0]), tiny.sampled_logprobs(packed[0]), atol=1e-4, rtol=0)
+
+
+def test_a_run_that_stored_the_packed_kernel_goes_on_with_it():
+    model = tiny.model()
+    with Samplers(EngineSettings(), remember=lambda _: {"kernel": "packed", "pool_tokens": 500}).on(model) as opened:
+        assert opened[1].kernel == ("packed" if torch.backends.mkldnn.is_available() else "plain")
 
 
 def test_loading_tunes_the_processs_allocators_and_a_constructor_does_not(tmp_path, monkeypatch):
