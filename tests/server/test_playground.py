@@ -1,5 +1,6 @@
 import json
 import re
+from collections import Counter
 from contextlib import contextmanager
 
 import pytest
@@ -8,6 +9,7 @@ from playwright.sync_api import expect
 
 import anabranch
 import tiny
+from anabranch.core import markup
 
 HOSTILE = "<script>window.ran=1</script><img src=x onerror=window.ran=1>\x1b[31m"
 WAIT = {"timeout": 1000 * serving.PATIENCE}
@@ -84,19 +86,70 @@ def test_paths_fill_in_side_by_side_and_join_and_fit_a_phone(page):
     assert min(box["width"] for box in boxes(page)) > 140
 
 
-def test_a_strategys_candidates_stand_side_by_side_with_the_winner_and_the_stopped_marked(page):
-    sampling = anabranch.Sampling(seed=1, fork="never", min_tokens=48)
+def test_candidates_are_drawn_as_responses_with_their_confidence_and_the_winner_and_the_stopped_marked(page):
+    sampling = anabranch.Sampling(seed=1, fork="always", min_tokens=48)
     (trace,) = anabranch.generate(serving.model(), "1+2", samples=8, strategy="confidence", sampling=sampling)
+    candidates = trace.decision.candidates
     with serving.start(sampling=sampling) as server:
         page.goto(server.url)
         page.select_option("[name=strategy]", "confidence")
-        run(page, fork="never")
+        run(page)
         finished(page)
-    marks = [" · stopped" * each.stopped for each in trace.decision.candidates]
+    marks = [" · stopped" * each.stopped for each in candidates]
     marks[trace.decision.winner] = " · winner"
     assert " · stopped" in marks
-    assert page.locator(".candidate h2").all_text_contents() == [f"candidate {i}{m}" for i, m in enumerate(marks, 1)]
-    assert len(set(page.locator(".candidate").evaluate_all("all => all.map(e => e.getBoundingClientRect().top)"))) == 2
+    assert page.locator(".candidate > h2").all_text_contents() == [f"candidate {i}{m}" for i, m in enumerate(marks, 1)]
+    for drawn, candidate in zip(page.locator(".candidate").all(), candidates, strict=True):
+        blocks = [part for part in markup.parse(candidate.text) if isinstance(part, markup.Block)]
+        assert drawn.locator(".path .text").all_text_contents() == [p.strip() for b in blocks for p in b.paths]
+        assert f"confidence {candidate.confidence:.2f}" in drawn.inner_text()
+    assert "<Path>" not in page.inner_text("main")
+    assert f"Low confidence stopped {marks.count(' · stopped')} candidate" in page.inner_text(".tally")
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+@pytest.mark.parametrize("samples", [4, 32])
+def test_a_vote_shows_its_tally_and_says_if_it_stopped_early(page, samples):
+    model = tiny.model(words=tiny.tokenizer(["\nFinal Answer: 1\n", "\nFinal Answer: 7\n", "?"]), num_hidden_layers=1)
+    sampling = anabranch.Sampling(seed=0, fork="never", min_tokens=1, max_tokens=1)
+    (trace,) = anabranch.generate(model, "?", samples=samples, strategy="vote", sampling=sampling)
+    candidates = trace.decision.candidates
+    votes = Counter(each.extracted for each in candidates if each.extracted)
+    assert votes and (len(candidates) < samples) == (samples == 32)
+    with serving.start(model, sampling=sampling) as server:
+        page.goto(server.url)
+        page.select_option("[name=strategy]", "vote")
+        run(page, "?", fork="never", n=samples)
+        finished(page)
+    rows = [row.split()[:2] for row in page.locator(".tally tr").all_inner_texts()]
+    assert rows == [[answer, str(count)] for answer, count in votes.most_common()]
+    assert (f"stopped early, after {len(candidates)} of {samples}" in page.inner_text(".tally")) == (samples == 32)
+
+
+def test_an_invalid_number_of_samples_does_not_matter_once_it_is_hidden(page):
+    with serving.start() as server, sent(page) as bodies:
+        page.goto(server.url)
+        page.select_option("[name=strategy]", "vote")
+        page.fill("[name=n]", "500")
+        page.select_option("[name=strategy]", "")
+        run(page)
+        finished(page)
+    assert [body["n"] for body in bodies] == [1]
+
+
+def test_a_models_examples_are_text_that_a_click_asks(page, monkeypatch):
+    examples = ["1+2", f"{HOSTILE}\n{'3 ' * 200}"]
+    monkeypatch.setattr(serving.model(), "examples", examples, raising=False)
+    with serving.start() as server, sent(page) as bodies:
+        page.set_viewport_size({"width": 360, "height": 700})
+        page.goto(server.url)
+        page.locator("#examples button").last.click()
+        finished(page)
+    assert bodies[0]["messages"][0]["content"] == page.input_value("#problem") == examples[1]
+    assert page.locator("#examples button").count() == 2 and "<script>" in page.inner_text("#examples")
+    assert page.locator("body script, body img").count() == 0 and page.evaluate("window.ran") is None
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
 def test_a_plans_items_head_their_paths(page):
@@ -112,7 +165,7 @@ def test_a_plans_items_head_their_paths(page):
     (block,) = trace.blocks
     cards = [card.locator(".text").all_text_contents() for card in page.locator(".path").all()]
     assert cards == [[item.strip(), path.strip()] for item, path in zip(block.plan, block.paths, strict=True)]
-    assert page.locator(".plan:has(.item) h3").all_inner_texts() == ["plan item"] * 3
+    assert page.locator(".plan:has(.item) h3").all_inner_texts() == ["plan item", "plan item", "plan item · cut"]
     assert plain["choices"][0]["message"]["content"].startswith("<Parallel><Path>")
 
 
@@ -146,14 +199,14 @@ def test_the_page_asks_for_the_key_shows_refusals_and_stops(page):
         page.fill("#key", "secret")
         page.press("#key", "Enter")
         run(page, max_tokens=5000)
-        expect(page.locator("#error")).to_contain_text("maximum context length", **WAIT)
+        expect(page.locator("#error")).to_contain_text("lower Max tokens to", **WAIT)
         with serving.stalled(server, after=1):
             run(page, max_tokens=500, seed=7)
             expect(page.locator(".path")).to_have_count(2, **WAIT)
             page.click("#run")
             expect(page.locator("#facts")).to_have_text("stoppedseed 7", **WAIT)
             serving.wait_until_whole(server)
-        assert page.is_hidden("#error") and page.is_hidden("#unlock")
+        assert page.is_hidden("#error") and page.is_hidden("#unlock") and page.is_hidden("#examples")
 
 
 @pytest.mark.parametrize("field", ["#problem", "[name=seed]"])
@@ -228,6 +281,39 @@ def test_a_deadline_marks_the_paths_that_it_cuts_and_says_when_none_fit(page):
         finished(page)
         marked = ["cut" in heading for heading in page.locator(".path h2").all_text_contents()]
         assert marked == [(1, path) in trace.cuts for path in (1, 2, 3, 4)]
-        expect(page.locator("#facts")).to_contain_text(f"{trace.cut_paths} paths cut")
+        assert page.inner_text("#advice").startswith(f"Deadline = 16 left no room to finish {trace.cut_paths} paths")
+        assert page.locator("#advice").bounding_box()["y"] < page.locator("#response").bounding_box()["y"]
         run(page, fork="model", max_critical_tokens=10)
-        expect(page.locator("#facts")).to_contain_text("max_critical_tokens = 10 leaves no room to fork", **WAIT)
+        expect(page.locator("#advice")).to_contain_text("Deadline = 10 leaves no room to fork with Paths = 4", **WAIT)
+        finished(page)
+        assert "_" not in page.inner_text("#advice")
+
+
+@pytest.mark.parametrize(
+    ("problem", "fields", "advice"),
+    [
+        ("1+2", {"max_tokens": 30}, "Max tokens = 30 left no room to finish 1 response. Raise it, to at most 94."),
+        ("1+2", {"max_critical_tokens": 30}, "Deadline = 30 left no room to finish 1 response. Raise it, or clear it."),
+        ("1" * 67, {}, "The prompt leaves 30 tokens, too few to finish 1 response. Shorten it."),
+        ("1" * 67, {"max_tokens": 30}, "The prompt leaves 30 tokens, too few to finish 1 response. Shorten it."),
+    ],
+    ids=["max tokens", "deadline", "context", "max tokens that fill the context"],
+)
+def test_advice_names_the_limit_that_ended_a_response_and_can_be_followed(page, problem, fields, advice):
+    with serving.start(sampling=anabranch.Sampling(min_tokens=48), max_context=100) as server:
+        page.goto(server.url)
+        run(page, problem, fork="never", **fields)
+        finished(page)
+    assert page.inner_text("#advice") == advice
+
+
+@pytest.mark.parametrize("leaves_the_field", [True, False])
+def test_a_cleared_deadline_is_none_even_if_the_model_has_one(page, leaves_the_field):
+    with serving.start(sampling=anabranch.Sampling(max_critical_tokens=20, min_tokens=48)) as server:
+        page.goto(server.url)
+        run(page, fork="never")
+        expect(page.locator("#facts")).to_contain_text("20 tokens", **WAIT)
+        page.fill("[name=max_critical_tokens]", "")
+        page.press("#problem" if leaves_the_field else "[name=max_critical_tokens]", "Enter")
+        expect(page.locator("#facts")).to_contain_text("48 tokens", **WAIT)
+    assert page.input_value("[name=max_critical_tokens]") == ""

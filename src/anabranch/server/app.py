@@ -79,7 +79,8 @@ def _add_open_routes(app: FastAPI, queue: RequestQueue) -> None:
 
     add_file("/", "index.html", "text/html")
     add_file("/playground.css", "playground.css", "text/css")
-    add_file("/playground.js", "playground.js", "text/javascript")
+    for script in ("playground.js", "drawing.js", "advice.js"):
+        add_file(f"/{script}", script, "text/javascript")
 
 
 def _keyed_routes(deployment: Deployment, queue: RequestQueue) -> APIRouter:

@@ -60,9 +60,11 @@ class ResponseFormatter:
 
     def winner(self, decision: Decision, tally: list[list[Candidate]], responses: Sequence[Delta]) -> Json:
         """The one choice of a strategy. `responses` has the whole of each candidate."""
-        pairs = zip(decision.candidates, responses, strict=True)
         return self.choice(responses[decision.winner]._replace(choice=0)) | {
-            "candidates": [asdict(candidate) | self._pieces(response) for candidate, response in pairs],
+            "candidates": [
+                asdict(candidate) | {"finish_reason": response.finish} | self._pieces(response)
+                for candidate, response in zip(decision.candidates, responses, strict=True)
+            ],
             "winner": decision.winner,
             "tally": [{"answer": same[0].extracted, "votes": len(same), "weight": weight(same)} for same in tally],
         }

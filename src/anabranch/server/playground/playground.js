@@ -1,26 +1,35 @@
-// Streams a response with `stream_paths` and draws its pieces. A model's text only ever goes into text nodes.
+// Asks the server for a response with `stream_paths`, and has it drawn.
 
-const NARROWEST_PATH = 150;
+import { adviceOn } from "./advice.js";
+import { Drawing, arrange, drawCandidates, element, tallyCard, visible } from "./drawing.js";
+
 const CANDIDATES = 8;
-const CONTROL = /[\x00-\x08\x0b-\x1f\x7f-\x9f]/g;
+const NO_DEADLINE = 2 ** 31; // A request that gave none would get the server's.
 
 const byId = (id) => document.getElementById(id);
 const form = byId("ask");
 const response = byId("response");
-const settings = [...form.elements].filter((field) => field.name);
+const deadline = form.max_critical_tokens;
+const settings = [...form.elements].filter((field) => field.name && field !== form.n);
 const defaults = {}; // The server's own value for each setting, as a field would hold it.
 let running = null; // The controller of the response that is being written.
 
-function element(tag, className = "", text = "") {
-  return Object.assign(document.createElement(tag), { className, textContent: text });
+function labelOf(name) {
+  return form[name].labels[0].firstChild.textContent.trim();
 }
 
-function visible(text) {
-  return text.replace(CONTROL, (control) => `\\x${control.charCodeAt(0).toString(16).padStart(2, "0")}`);
+// The server names a setting by its key, and the reader knows it by its label. Some keys are also ordinary words.
+function withLabels(message) {
+  const keys = /\w+_\w+|\w+(?= =|:)|(?<=lower )\w+/g;
+  return message.replace(keys, (key) => (settings.some(({ name }) => name === key) ? labelOf(key) : key));
 }
 
 function showError(message) {
-  Object.assign(byId("error"), { textContent: visible(message), hidden: !message });
+  Object.assign(byId("error"), { textContent: visible(withLabels(message)), hidden: !message });
+}
+
+function showAdvice(sentences) {
+  byId("advice").replaceChildren(...sentences.filter(Boolean).map((text) => element("p", "", withLabels(text))));
 }
 
 function showFacts(facts) {
@@ -48,8 +57,18 @@ function explain(error) {
   showError(error instanceof TypeError ? "The server cannot be reached." : error.message);
 }
 
+// An empty field stands for the server's value, except that an empty deadline is none.
 function isChosen(field) {
-  return !field.disabled && field.value !== "" && field.value !== defaults[field.name];
+  return !field.disabled && field.value !== (defaults[field.name] ?? "") && (field.value !== "" || field === deadline);
+}
+
+function showExamples(examples) {
+  const list = byId("examples");
+  const shown = [...list.querySelectorAll("button")].map((button) => button.value);
+  if (JSON.stringify(shown) === JSON.stringify(examples)) return; // A button keeps its focus.
+  const buttons = examples.map((text) => Object.assign(element("button", "", text), { type: "button", value: text, title: text }));
+  list.replaceChildren(element("span", "", "Try"), ...buttons);
+  list.hidden = !examples.length;
 }
 
 // Shows the model, and the server's defaults in the fields that the reader has not set.
@@ -63,6 +82,7 @@ async function connect(signal) {
     field.disabled = !model.has_tags && ["fork", "paths"].includes(field.name);
   }
   byId("width").textContent = model.sampling.plan ? "Most paths" : "Paths";
+  showExamples(model.examples);
 }
 
 async function* chunksOf(answer) {
@@ -79,103 +99,51 @@ async function* chunksOf(answer) {
   throw new Error("The connection ended before the response did.");
 }
 
-function arrange(block) {
-  const paths = block.children.length;
-  const rows = Math.ceil(paths / Math.max(1, Math.floor(response.clientWidth / NARROWEST_PATH)));
-  block.style.setProperty("--across", Math.ceil(paths / rows));
-  block.classList.toggle("framed", rows > 1 || paths === 1);
-}
-
-// The parts of one response. A block takes as many paths as arrive for it, and a plan's item heads its path's card.
-class Drawing {
-  parts = new Map();
-  blocks = new Map();
-
-  add(piece) {
-    const place = `${piece.block} ${piece.part} ${piece.path}`;
-    if (!this.parts.has(place)) {
-      if (piece.part === "main" && !piece.text.trim()) return;
-      const planned = piece.part === "path" && this.parts.get(`${piece.block} plan ${piece.path}`);
-      const card = planned ? planned.node.closest(".card") : this.open(piece);
-      this.parts.set(place, { node: card.querySelector(piece.part === "plan" ? ".item" : ":scope > :last-child"), text: "" });
-    }
-    const part = this.parts.get(place);
-    part.text += visible(piece.text);
-    part.node.textContent = part.text.trim();
-    part.node.classList.toggle("open", !piece.closed);
-    if (piece.cut && piece.part === "path") part.node.closest(".card").querySelector("h2").append(element("span", "cut", " · cut"));
-  }
-
-  open({ block, part, path }) {
-    const card = element("div", `card part ${path ? "path" : part}`);
-    if (part !== "main") card.append(element("h2", "", path ? `path ${path}` : part));
-    if (part === "plan") {
-      card.appendChild(element("div", "plan")).append(element("h3", "", "plan item"), element("div", "text item"));
-    }
-    card.append(element("div", "text"));
-    if (!path) {
-      this.blocks.get(block)?.classList.add("joined");
-      return response.appendChild(card);
-    }
-    if (!this.blocks.has(block)) this.blocks.set(block, response.appendChild(element("div", "block")));
-    card.style.setProperty("--path", path - 1);
-    this.blocks.get(block).append(card);
-    arrange(this.blocks.get(block));
-    return card;
-  }
-}
-
-// A strategy's candidates go above the response that won, with a row for each wave.
-function drawCandidates({ candidates, winner }) {
-  const waves = new Map();
-  candidates.forEach(({ wave, text, extracted, stopped }, index) => {
-    if (!waves.has(wave)) waves.set(wave, element("div", "block joined"));
-    const card = waves.get(wave).appendChild(element("div", "card part candidate"));
-    const heading = element("h2", "", `candidate ${index + 1}`);
-    if (index === winner) heading.append(element("span", "winner", " · winner"));
-    if (stopped) heading.append(element("span", "cut", " · stopped"));
-    card.style.setProperty("--path", index);
-    card.append(heading, element("div", "text item", visible(extracted ?? "")), element("div", "text", visible(text).trim()));
-  });
-  response.prepend(...waves.values());
-  waves.forEach(arrange);
+function valueOf(field) {
+  if (field === deadline && !field.value) return NO_DEADLINE;
+  return field.type === "number" ? +field.value : field.value;
 }
 
 function requestBody(problem) {
-  const chosen = settings.filter(isChosen);
-  return JSON.stringify({
-    ...Object.fromEntries(chosen.map((field) => [field.name, field.type === "number" ? +field.value : field.value])),
+  return {
+    ...Object.fromEntries(settings.filter(isChosen).map((field) => [field.name, valueOf(field)])),
     messages: [{ role: "user", content: problem.toWellFormed() }],
     n: form.strategy.value ? +form.n.value || CANDIDATES : 1,
     stream: true,
     stream_paths: true,
     stream_options: { include_usage: true },
-  });
+  };
 }
 
 // Draws the response to a problem. It keeps `facts` up to date, so that they outlast a stop or an error.
 async function write(problem, facts, signal) {
   await connect(signal); // The key may be new, and so may the server.
   const started = performance.now();
-  const answer = await call("v1/chat/completions", { method: "POST", body: requestBody(problem), signal });
-  const drawing = new Drawing();
-  let finish = null;
-  for await (const { error, choices, usage, seed, warning } of chunksOf(answer)) {
+  const body = requestBody(problem);
+  const limits = { maxTokens: valueOf(form.max_tokens), deadline: valueOf(deadline) };
+  const answer = await call("v1/chat/completions", { method: "POST", body: JSON.stringify(body), signal });
+  const drawing = new Drawing(response);
+  const pieces = [];
+  let choice = {};
+  for await (const { error, choices, usage, seed, warning, room } of chunksOf(answer)) {
     signal.throwIfAborted();
     if (error) throw new Error(error.message);
-    if (warning) facts.warning = warning;
+    if (warning && !facts.seed) showAdvice([warning]);
     if (seed !== undefined) facts.seed = `seed ${seed}`;
-    choices[0]?.pieces?.forEach((piece) => drawing.add(piece));
-    if (choices[0]?.candidates) drawCandidates(choices[0]);
-    finish ??= choices[0]?.finish_reason;
-    if (usage) {
-      facts.totals = [
-        `${usage.completion_tokens} tokens`,
-        `${usage.critical_tokens} on the critical path`,
-        usage.cut_paths && `${usage.cut_paths} ${usage.cut_paths > 1 ? "paths" : "path"} cut for lack of room`,
-        finish === "length" && "cut short",
-        `${((performance.now() - started) / 1000).toFixed(2)} s`,
-      ];
+    choice = choices[0] ?? choice;
+    for (const piece of choices[0]?.pieces ?? []) {
+      drawing.add(piece);
+      pieces.push(piece);
+    }
+    if (!usage) continue;
+    const { completion_tokens: total_tokens, critical_tokens } = usage;
+    const seconds = (performance.now() - started) / 1000;
+    facts.totals = [`${total_tokens} tokens`, `${critical_tokens} on the critical path`, `${seconds.toFixed(2)} s`];
+    const responses = choice.candidates ?? [{ ...choice, pieces, total_tokens, critical_tokens }];
+    showAdvice([warning, ...adviceOn(responses, { ...limits, room })]);
+    if (choice.candidates) {
+      response.prepend(tallyCard(choice, body));
+      drawCandidates(byId("candidates"), choice);
     }
   }
 }
@@ -190,12 +158,14 @@ function setRunning(controller) {
 async function run(problem) {
   running?.abort();
   const controller = new AbortController();
-  const facts = { totals: [], seed: "", warning: "" };
+  const facts = { totals: [], seed: "" };
   setRunning(controller);
   byId("hint").hidden = true;
   response.replaceChildren();
+  byId("candidates").replaceChildren();
   showError("");
-  showFacts(["writing…"]);
+  showAdvice([]);
+  showFacts([form.strategy.value ? "sampling the candidates…" : "writing…"]);
   try {
     await write(problem, facts, controller.signal);
   } catch (error) {
@@ -203,7 +173,7 @@ async function run(problem) {
     else explain(error);
   }
   if (running !== controller) return;
-  showFacts([...facts.totals, facts.seed, facts.warning]);
+  showFacts([...facts.totals, facts.seed]);
   setRunning(null);
 }
 
@@ -223,9 +193,15 @@ form.addEventListener("keydown", (event) => {
 });
 // The arrows of an empty field would count from 1.
 form.addEventListener("focusout", ({ target }) => {
-  if (target.name in defaults && !target.validity.badInput) target.value ||= defaults[target.name];
+  if (target.name in defaults && target !== deadline && !target.validity.badInput) target.value ||= defaults[target.name];
 });
-form.strategy.addEventListener("change", () => (byId("samples").hidden = !form.strategy.value));
+// A hidden field is disabled too, or else an invalid value in it would block the form unseen.
+form.strategy.addEventListener("change", () => (byId("samples").hidden = form.n.disabled = !form.strategy.value));
+byId("examples").addEventListener("click", ({ target, detail }) => {
+  if (!target.matches("button") || detail > 1) return;
+  byId("problem").value = target.value;
+  form.requestSubmit();
+});
 byId("run").addEventListener("click", (event) => {
   event.preventDefault();
   if (event.detail > 1) return; // The second click of a double click would undo the first.
@@ -237,5 +213,5 @@ byId("unlock").addEventListener("submit", (event) => {
   showError("");
   connect().then(() => byId("problem").focus(), explain);
 });
-addEventListener("resize", () => response.querySelectorAll(".block").forEach(arrange));
+addEventListener("resize", () => document.querySelectorAll(".block").forEach(arrange));
 connect().catch(explain);
