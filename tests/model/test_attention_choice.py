@@ -13,14 +13,9 @@ from anabranch.model.network import Batch
 
 
 @pytest.mark.parametrize(
-    ("asked", "keep_attention", "used"),
-    [
-        (TiledAttention, False, cpu_attention.CpuAttention),
-        (TiledAttention, True, TiledAttention),
-        (PlainAttention, False, PlainAttention),
-    ],
+    ("asked", "used"), [(TiledAttention, cpu_attention.CpuAttention), (PlainAttention, PlainAttention)]
 )
-def test_the_devices_kernel_replaces_only_tiled_attention_that_is_not_kept(asked, keep_attention, used):
+def test_the_devices_kernel_replaces_only_tiled_attention(asked, used):
     network = tiny.model(head_dim=16).network
     if not cpu_attention.available(network.heads[0]):
         pytest.skip("the CPU kernels are not compiled")
@@ -29,5 +24,5 @@ def test_the_devices_kernel_replaces_only_tiled_attention_that_is_not_kept(asked
     keys = {segment: array("q", range(3))}
     batch = Batch.of(slices, keys, asked(slices, keys, network.device), network.device)
     wrap = mock.Mock(side_effect=lambda attend: attend)
-    network.hidden(replace(batch, wrap=wrap, keep_attention=keep_attention), None)
+    network.hidden(replace(batch, wrap=wrap), None)
     assert type(wrap.call_args.args[0]) is used
