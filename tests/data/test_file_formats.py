@@ -165,6 +165,12 @@ def test_a_decimal_comma_draws_a_warning_in_any_format(read, caplog, name, gold)
     assert f"has {gold}" in caplog.text
 
 
+@pytest.mark.parametrize("gold", ["(4)", "4.5-"])
+def test_a_spreadsheets_negative_number_is_named(read, caplog, gold):
+    assert read("a.csv", table(rows=[("a", gold)])) == [("a", gold)]
+    assert f"line 2 has {gold}" in caplog.text
+
+
 def test_thousands_and_lists_draw_no_warning(read, caplog):
     assert len(read("a.csv", table(rows=[("a", "1,250"), ("b", "1, 2"), ("c", "(1,2)"), ("d", "1,2,3")]))) == 4
     assert not caplog.text

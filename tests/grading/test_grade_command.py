@@ -145,7 +145,7 @@ def test_a_gold_that_is_an_options_text_is_met_by_its_text_or_its_letter(tmp_pat
 
 
 def test_a_row_of_totals_is_named(tmp_path, caplog):
-    (tmp_path / "in.csv").write_text("response,gold\nTotal: 5 apples,5\nTotal,5\n")
+    (tmp_path / "in.csv").write_text("id,response,gold\n1,Total: 5 apples,5\nTotal,,5\n")
     grade_file(tmp_path / "in.csv", tmp_path / "out.jsonl")
     assert caplog.text.count("row of totals") == 1 and "line 3" in caplog.text
 

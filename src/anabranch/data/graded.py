@@ -22,6 +22,7 @@ from anabranch.grading.verdicts import TraceGrader
 from anabranch.storage import outputs
 
 _LETTER = re.compile(r"(?:\\\w+|[\W_])*+[A-Z](?:[.):}*$]|\Z)")
+_TOTAL = re.compile(rf"\s*{TOTAL}:?\s*")
 
 
 def grade_file(
@@ -80,7 +81,7 @@ def _to_grade(entry: Entry, grader: TraceGrader) -> tuple[Trace, Problem]:
         column = entry.record.columns["response"]
         raise AnabranchError(f"{where}: '{column}' is not text, nor a chat that ends with a reply to grade.")
     _require(entry, "response")
-    if re.fullmatch(rf"\s*{TOTAL}:?\s*", entry.problem.response or ""):
+    if entry.row.delimiter and any(map(_TOTAL.fullmatch, entry.row.values.values())):
         log.warning(f"{where} looks like a row of totals, and is graded as a response.")
     trace, problem = entry.to_grade(_gold(entry, grader) if grader.needs_gold else entry.problem.answer)
     return trace, problem if entry.trace else replace(problem, extra={**entry.row.values, **problem.extra})

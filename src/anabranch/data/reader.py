@@ -22,12 +22,14 @@ from anabranch.errors import AnabranchError
 EMPTY = "{data}: left out {rows} with an empty problem"
 _LABEL_ROW = "{data} has {rows} whose problem looks like a label, as in a row of totals or of units"
 _OTHER_ROLE = "{data} has {rows} with a message whose role is unknown, and which is therefore no reply"
+_NEGATIVE = "{data} has {rows} whose gold is not read as negative, since no minus sign comes first"
 _NO_OPTIONS = "{data} has {rows} whose options cannot be read, and so are not shown to the model"
 _NO_SUCH_OPTION = "{data} has {rows} whose gold is not clearly one option's letter, text or index from 0"
 _TEXT_LEFT_OUT = "{data} has text that may belong to its problems in a column that the model is not shown"
 TOTAL = r"(?i:(?:grand |sub-?)?totals?)\b"
 # Up to three words with no formula and no end of a sentence, such as "Average" or "(text)", or any total's title.
 _LABEL = re.compile(r"(?=\D)[\w():\[\]%#,&`-]{1,20}+(?: [\w():\[\]%#,&`-]{1,20}+){0,2}|" + TOTAL + r"[^?.=]{0,40}")
+_ACCOUNTANTS_MINUS = re.compile(r"\([\d.]+\)|[\d.]+-")
 _BATCH_ROWS = 256
 
 
@@ -116,6 +118,8 @@ class Reader:
         self.count += 1
         self.used |= dict.fromkeys(entry.record.columns.items())
         self._commas.look_at(entry.row, entry.problem.answer)
+        if entry.row.delimiter and _ACCOUNTANTS_MINUS.fullmatch(entry.problem.answer or ""):
+            self.warnings[_NEGATIVE].append(f"{entry.row.where} has {entry.problem.answer}")
         return entry
 
     def _note_empty(self, entry: Entry) -> None:
