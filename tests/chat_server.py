@@ -18,7 +18,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.respond = lambda body: "Hello."
-        self.bodies, self.keys, self.paths = [], [], []
+        self.bodies, self.keys, self.paths, self.headers = [], [], [], []
         self.closing = threading.Event()
 
     def script(self, *steps):
@@ -32,6 +32,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.bodies.append(body)
         self.server.keys.append(self.headers["Authorization"])
         self.server.paths.append(self.path)
+        self.server.headers.append(str(self.headers))
         answer = self.server.respond(body)
         if answer is None:
             return

@@ -214,6 +214,11 @@ class Vllm(StandIn):
 class Sglang(StandIn):
     owner = "sglang"
 
+    def __init__(self, folder, *, deterministic=True, **options):
+        self.deterministic = deterministic
+        """None stands for a front end that does not say."""
+        super().__init__(folder, **options)
+
     def answer(self, route, query, body, key):
         if route == "/update_weights_from_disk":
             require(self.admin_key, "The server has no admin key. Restart with --admin-api-key to enable.", 403)
@@ -228,11 +233,14 @@ class Sglang(StandIn):
         if route == "/detokenize":
             skip = body.get("skip_special_tokens", True)
             return {"text": self.tokenizer.decode(body["tokens"], skip_special_tokens=skip)}
+        if route == "/server_info" and self.deterministic is not None:
+            return {"enable_deterministic_inference": self.deterministic}
         require(route == "/generate", "Not Found", 404)
         return self.generation(body, lambda abort: self.generate(body, abort))
 
     def generate(self, body, abort):
-        only(body, "input_ids sampling_params return_logprob")
+        only(body, "input_ids sampling_params return_logprob watermark")
+        require(body.get("watermark") == {"enabled": False}, "this server would watermark the text")
         given = body["sampling_params"]
         only(
             given,
@@ -242,7 +250,8 @@ class Sglang(StandIn):
         require(settings["top_k"] == -1 or settings["top_k"] >= 1, "top_k must be -1 (disable) or at least 1")
         require(all(abs(bias) <= 1e30 for bias in biases.values()), "logit_bias values must be finite numbers")
         count, stops = given.get("max_new_tokens", 128), given.get("stop_token_ids", [])
-        seed = given.get("sampling_seed", 42)
+        if (seed := given.get("sampling_seed")) is None:
+            seed = len(self.bodies) if self.deterministic is False else 42
         ids, logprobs, finish = self.write(body["input_ids"], count, stops, biases, seed, settings, "tempered")
         if abort:
             ids, logprobs, finish = ids[:1], [-99.0], "abort"
@@ -259,7 +268,7 @@ class Handler(BaseHTTPRequestHandler):
         key = self.headers.get("Authorization", "").removeprefix("Bearer ") or None
         server.routes.append(url.path)
         try:
-            require((self.command == "GET") == (url.path == "/v1/models"), "Method Not Allowed", 405)
+            require((self.command == "GET") == (url.path in ("/v1/models", "/server_info")), "Method Not Allowed", 405)
             status, reply = 200, server.answer(url.path, parse_qs(url.query), body, key)
         except Refused as refusal:
             status, reply = refusal.status, {"error": {"message": str(refusal)}}

@@ -2,14 +2,12 @@ import json
 import socket
 import threading
 import time
-from email.utils import formatdate
 from types import SimpleNamespace
 
 import pytest
 
-from anabranch.clients import endpoint
 from anabranch.clients import http as calls
-from anabranch.clients.chat import ChatReply, ChatRequest, Failure
+from anabranch.clients.chat import Failure, endpoint_chat
 from anabranch.core.problem import Problem
 from anabranch.core.settings import EndpointSettings, Prompt, Sampling
 from anabranch.errors import AnabranchError
@@ -20,8 +18,13 @@ KEY = "made-up-key-123"
 def ask(url, count=1, sampling=None, prompt=None, **settings):
     settings = EndpointSettings(**{"backoff": 0, "retries": 2} | settings)
     prompt = prompt or Prompt(template="{problem}")
-    chat = endpoint.EndpointChat(url, "teacher", prompt, sampling or Sampling(), settings)
-    return [outcome for _, outcome in chat.ask(ChatRequest(Problem("0", "Why?"), sample) for sample in range(count))]
+    chat = endpoint_chat(url, "teacher", prompt, sampling or Sampling(), settings)
+    outcomes = [outcome for _, outcome in chat.sampler.sample(chat.requests_for([Problem("0", "Why?")], count))]
+    return [each if isinstance(each, Failure) else said(each.text, each.finish) for each in outcomes]
+
+
+def said(text, finish="stop"):
+    return text, finish
 
 
 def error(status, message, **more):
@@ -42,7 +45,7 @@ def waits(monkeypatch):
 
 
 def test_only_the_settings_that_were_given_are_sent(server):
-    assert ask(server.url) == [ChatReply("Hello.")]
+    assert ask(server.url) == [said("Hello.")]
     assert server.bodies == [{"model": "teacher", "messages": [{"role": "user", "content": "Why?"}], "temperature": 1}]
     assert server.keys == [None]
 
@@ -85,15 +88,14 @@ def test_the_address_may_be_written_in_several_ways(server, ending):
         (ended("insufficient_system_resource"), "unfinished reply"),
         (ended("aborted"), "unfinished reply"),
         (ended("a reason that is new"), "unfinished reply"),
-        (ended("stop", error={"code": 502, "message": "Provider down"}), "HTTP 502"),
-        (error(200, "Slow down", code="429"), "HTTP 429"),
-        (error(200, "Overloaded", code="server_error"), "HTTP 200"),
+        (ended("stop", error={"code": 502, "message": "Provider down"}), "error in the reply"),
+        (error(200, "Slow down", code="429"), "error in the reply"),
     ],
 )
 def test_a_passing_fault_is_retried_and_a_lasting_one_is_a_failure(server, fault, reason):
     server.script(fault, fault, "At last.", fault, fault, fault)
     reply, failure = ask(server.url, 2, concurrency=1)
-    assert (reply, failure.reason, len(server.bodies)) == (ChatReply("At last."), reason, 6)
+    assert (reply, failure.reason, len(server.bodies)) == (said("At last."), reason, 6)
 
 
 @pytest.mark.parametrize(
@@ -101,52 +103,44 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_is_a_failure(server, fault
 )
 def test_other_names_for_a_finish_are_known(server, finish_reason, finish):
     server.script(ended(finish_reason))
-    assert ask(server.url) == [ChatReply("Half of a", finish)]
+    assert ask(server.url) == [said("Half of a", finish)]
 
 
 @pytest.mark.parametrize(
-    ("answer", "said"),
+    ("answer", "words"),
     [
         (error(403, "Flagged for", metadata={"reasons": ["violence"], "flagged_input": "A key"}), "violence"),
-        (error(200, "Your input was flagged", code=403), "HTTP 403: Your input was flagged"),
+        (error(200, "Your input was flagged", code=403), "Your input was flagged"),
         (error(200, "The provider went away"), "The provider went away"),
         (error(400, "Provider returned error", metadata={"raw": "The prompt is too long"}), "too long"),
-        (error(400, "temperature must be at most 2"), "at most 2"),
+        (error(400, "temperature must be at most 2", param="temperature", code="above_max_value"), "at most 2"),
         (ended("error", error={"code": 502, "message": "The provider went away"}), "The provider went away"),
         ((200, {}, '{"error": "Out of memory"}'), "Out of memory"),
         ((200, {}, '{"status": {"text": "Out of memory"}}'), "Out of memory"),
-        ((403, {}, "<html>Blocked by a firewall</html>"), "firewall"),
+        ((403, {}, "<html>Blocked by a firewall</html>"), "firewall</html> No key was sent"),
         ({"message": {"content": None, "refusal": "I cannot help."}}, "refused: I cannot help."),
         (ended("content_filter"), "refused: content_filter"),
     ],
 )
-def test_one_request_fails_alone_with_the_servers_reason(server, answer, said):
+def test_one_request_fails_alone_with_the_servers_reason(server, answer, words):
     server.script(answer, "Fine.")
     failure, reply = ask(server.url, 2, concurrency=1, retries=0)
-    assert isinstance(failure, Failure) and said in str(failure)
-    assert reply == ChatReply("Fine.")
+    assert isinstance(failure, Failure) and words in str(failure)
+    assert reply == said("Fine.")
 
 
-@pytest.mark.parametrize(
-    ("field", "status", "message"),
-    [
-        ("temperature", 400, "Unsupported value: 'temperature' does not support 0 with this model."),
-        ("temperature", 400, "invalid temperature: only 1 is allowed for this model"),
-        ("top_k", 400, "Unrecognized request argument supplied: top_k"),
-        ("seed", 422, [{"loc": ["body", "seed"], "msg": "Extra inputs are not permitted"}]),
-    ],
-)
-def test_a_field_that_the_model_rejects_is_left_out_from_then_on(server, caplog, field, status, message):
-    server.respond = lambda body: error(status, message) if field in body else "Fine."
+@pytest.mark.parametrize(("field", "code"), [("temperature", "unsupported_value"), ("seed", "unsupported_parameter")])
+def test_a_field_that_the_model_rejects_is_left_out_from_then_on(server, caplog, field, code):
+    server.respond = lambda body: error(400, "Not here.", param=field, code=code) if field in body else "Fine."
     sampling = Sampling(temperature=0, top_k=5, seed=1)
-    assert ask(server.url, 9, sampling, concurrency=3, retries=0) == [ChatReply("Fine.")] * 9
+    assert ask(server.url, 9, sampling, concurrency=3, retries=0) == [said("Fine.")] * 9
     assert len(server.bodies) <= 12
     assert server.bodies[-1].keys() == {"model", "messages", "temperature", "top_k", "seed"} - {field}
     assert caplog.text.count(f"Going on without {field}") == 1
 
 
 def test_a_limit_on_tokens_is_renamed_and_never_dropped(server):
-    server.respond = lambda body: error(400, "'max_tokens' and 'max_completion_tokens' are not supported.")
+    server.respond = lambda body: error(400, "It is not supported.", param="max_tokens", code="unsupported_parameter")
     [failure] = ask(server.url, sampling=Sampling(max_tokens=9))
     assert "not supported" in failure.detail
     assert [(body.get("max_tokens"), body.get("max_completion_tokens")) for body in server.bodies] == [
@@ -165,18 +159,18 @@ def test_a_silent_server_and_one_that_sends_only_spaces_time_out(server):
 
 
 def test_waits_double_and_honour_retry_after(server, waits):
-    date = formatdate(time.time() + 800, usegmt=True)
-    busy = [(429, {"Retry-After": "120"}, ""), (503, {"Retry-After": date}, "")]
+    busy = [(429, {"Retry-After": "120"}, ""), (503, {"Retry-After": "800.5"}, "")]
     server.script((500, {}, ""), (500, {}, ""), *busy, "Done.")
-    assert ask(server.url, retries=4, backoff=1) == [ChatReply("Done.")]
+    assert ask(server.url, retries=4, backoff=1) == [said("Done.")]
     assert 1 <= waits[0] <= 1.5 < 2 <= waits[1] <= 3
-    assert waits[2] == 120 < waits[3] <= 800
+    assert waits[2:] == [120, 800.5]
 
 
 def test_a_bad_request_fails_alone_and_never_shows_the_key(server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\n")
-    server.script((400, {}, f"too long for {KEY}"), "Fine.")
-    assert ask(server.url, 2, concurrency=1) == [Failure("HTTP 400", "too long for [key]"), ChatReply("Fine.")]
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    server.script((400, {}, f"too long for {KEY} or {KEY[:10]}..."), "Fine.")
+    assert ask(server.url, 2, concurrency=1) == [Failure("HTTP 400", "too long for [key] or [key]"), said("Fine.")]
     assert server.keys == [f"Bearer {KEY}"] * 2
 
 
@@ -184,13 +178,11 @@ def test_a_bad_request_fails_alone_and_never_shows_the_key(server, monkeypatch):
     ("answer", "message"),
     [
         ((401, {}, f"bad key {KEY}"), "Check the key in the variable OPENAI_API_KEY"),
-        (error(401, f"Wrong: {KEY[:4]}****{KEY[-4:]} or {KEY[:10]}..."), r"Wrong: \[key\] or \[key\]\)"),
-        ((403, {}, ""), "refused access"),
-        (error(403, "Key limit exceeded"), "Key limit exceeded"),
-        (error(200, "Add credits", code=402), "no credit.*Add credits"),
-        ((404, {}, KEY), "no model 'teacher'"),
-        ((400, {}, "The model `teacher` does not exist"), "no model 'teacher'"),
-        ((429, {}, '{"code": "insufficient_quota"}'), "no credit"),
+        (error(401, f"Wrong: {KEY[:4]}****{KEY[-4:]}"), r"\(HTTP 401\)"),
+        (error(402, "Add credits"), "HTTP 402: Add credits"),
+        ((404, {}, KEY), "Cannot ask the model 'teacher'.*/v1/chat/completions"),
+        ((307, {"Location": "/elsewhere"}, ""), "HTTP 307"),
+        (error(429, "No quota is left", code="insufficient_quota"), "No quota is left"),
         ((429, {"Retry-After": "86400"}, ""), "pause of 86400 seconds"),
     ],
 )
@@ -198,7 +190,7 @@ def test_a_fault_that_every_request_would_meet_stops_at_once(server, monkeypatch
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     server.respond = lambda body: answer
     with pytest.raises(AnabranchError, match=message) as error:
-        ask(server.url, 50, concurrency=1)
+        ask(server.url, 50, concurrency=1, key_variable="OPENAI_API_KEY")
     assert len(server.bodies) == 1
     assert KEY not in str(error.value)
 
@@ -212,7 +204,7 @@ def test_a_server_that_is_down_stops_the_run(server):
 
 def test_thinking_that_used_the_whole_budget_is_a_reply(server):
     server.script({"message": {"content": None, "reasoning_content": "Hmm"}, "finish_reason": "length"})
-    assert ask(server.url) == [ChatReply("<think>Hmm</think>", "length")]
+    assert ask(server.url) == [said("<think>Hmm</think>", "length")]
 
 
 def test_concurrency_is_reached_and_never_passed(server):
@@ -227,7 +219,7 @@ def test_concurrency_is_reached_and_never_passed(server):
         return "Yes."
 
     server.respond = respond
-    assert ask(server.url, 12, concurrency=3, retries=0) == [ChatReply("Yes.")] * 12
+    assert ask(server.url, 12, concurrency=3, retries=0) == [said("Yes.")] * 12
     assert max(seen) == 3
 
 
@@ -244,5 +236,5 @@ def test_mistakes_are_refused_before_any_request(server, monkeypatch):
         assert KEY not in str(error.value)
     monkeypatch.setenv("OPENAI_API_KEY", "two\nlines")
     with pytest.raises(AnabranchError, match="characters that a key cannot have"):
-        ask(server.url)
+        ask(server.url, key_variable="OPENAI_API_KEY")
     assert not server.bodies

@@ -91,12 +91,19 @@ def test_a_trace_without_the_key_is_local(model):
     assert Trace.from_row(row) == trace
 
 
-def test_paths_are_written_at_once_and_each_has_its_own_seed(start, model):
-    server, together = start(Sglang), threading.Barrier(3, timeout=PATIENCE)
+@pytest.mark.parametrize("deterministic", [True, None])
+def test_paths_are_written_at_once_and_each_has_its_own_seed(start, model, deterministic):
+    server, together = start(Sglang, deterministic=deterministic), threading.Barrier(3, timeout=PATIENCE)
     server.before = lambda number: number < 3 and together.wait() < 0
     [trace] = sample(connect(model, server), tiny.requests(model, 1, 1, fork="always", paths=3, max_tokens=48))
     assert len(set(trace.blocks[0].paths)) == 3
     assert len({body["sampling_params"]["sampling_seed"] for body in server.bodies}) == len(server.bodies)
+
+
+def test_an_sglang_that_is_not_deterministic_gets_no_seed(start, model):
+    server = start(Sglang, deterministic=False)
+    sample(connect(model, server), tiny.requests(model, 1, 2, max_tokens=3))
+    assert {body["sampling_params"]["sampling_seed"] for body in server.bodies} == {None}
 
 
 def test_servers_share_the_work_within_their_bounds(start, model):
@@ -210,7 +217,7 @@ def test_what_a_server_cannot_do_is_refused_before_any_work(start, model):
 
 def test_a_refusal_is_passed_on_and_not_retried(start, model):
     server = start(Vllm)
-    with pytest.raises(AnabranchError, match=r"refused /v1/completions \(HTTP 400\).*temperature must be"):
+    with pytest.raises(AnabranchError, match=r"refused /v1/completions \(HTTP 400: temperature must be"):
         sample(connect(model, server), tiny.requests(model, 1, 1, temperature=3))
     assert len(server.bodies) == 1
 

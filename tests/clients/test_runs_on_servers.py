@@ -169,7 +169,7 @@ def test_a_servers_mismatch_is_corrected_by_truncated_importance_weights(start, 
 
     traces, plain = report.rollouts, Learner(before, LearnerSettings(lr=1e-3, micro_batch_tokens=1), 1)
     exact = plain.score([scoring.as_sampled(trace) for trace in traces])
-    ratios = [(own - tiny.trace.sampled_logprobs).exp() for own, trace in zip(exact, traces, strict=True)]
+    ratios = [(own - tiny.sampled_logprobs(trace)).exp() for own, trace in zip(exact, traces, strict=True)]
     weights = [(2 * t.sample - 1) * 0.5**0.5 * ratio.clamp(max=1.02) for t, ratio in zip(traces, ratios, strict=True)]
     examples = [scoring.as_sampled(trace, flat=way == "flat") for trace in traces]
     expected = tiny.plain_gradient(before, examples, [-each / sum(map(len, ratios)) for each in weights])

@@ -7,7 +7,7 @@ import pytest
 
 from anabranch.coldstart import check, coldstart
 from anabranch.core import markup
-from anabranch.core.settings import EngineSettings, Sampling
+from anabranch.core.settings import EndpointSettings, EngineSettings, Sampling
 from anabranch.data import load_demonstrations
 from anabranch.errors import AnabranchError
 from anabranch.storage.files import read_lines, write_lines
@@ -70,7 +70,7 @@ def test_prompting_writes_sft_data_and_reports_both_rates(cli, server, command, 
     monkeypatch.setenv("OPENAI_API_KEY", "made-up-key-123")
     cut = {"message": {"content": GOOD}, "finish_reason": "length"}
     server.script(f"<think>Hmm.</think>{GOOD}", GOOD.replace("4", "5"), "Final Answer: 4", "<Path>", cut)
-    code, printed, notes = cli(*command, "--json")
+    code, printed, notes = cli(*command, "--json", "--key-variable", "OPENAI_API_KEY")
     report = json.loads(printed)
     assert (code, report["pass_rate"], report["usable_rate"]) == (0, 0.8, 0.4)
     assert report["rejected"] == {"no block": 1, "unmatched tags": 1, "cut short": 1}
@@ -95,6 +95,32 @@ def test_only_what_is_missing_is_asked(cli, server, command, out):
     write_lines(out.with_name("problems.jsonl"), [{"problem": "New?"}, *PROBLEMS])
     cli(*command)
     assert len(server.bodies) == 12
+
+
+def dialogue(number):
+    turns = [("user", f"Think of {number}."), ("assistant", "I have."), ("user", "Add 1.")]
+    return {"prompt": [{"role": role, "content": text} for role, text in turns], "answer": number + 1}
+
+
+def test_dialogues_with_one_last_turn_get_their_own_replies_and_keep_their_turns(server, out):
+    def respond(body):
+        number = int(body["messages"][0]["content"][-2])
+        return f"Way {len(server.bodies)} leads here.\nFinal Answer: {number + 1}"
+
+    server.respond, teacher = respond, {"endpoint": server.url, "requests": EndpointSettings(concurrency=1)}
+    for _ in range(2):
+        coldstart([dialogue(3), dialogue(5)], "teacher", out, method="stitch", samples=2, **teacher)
+    assert len(server.bodies) == 4
+    found = [(each.messages[0]["content"], each.text, each.response[-1]) for each in load_demonstrations(out)]
+    assert found == [("Think of 3.", "Add 1.", "4"), ("Think of 5.", "Add 1.", "6")]
+
+
+def test_rows_with_one_prompt_and_other_hidden_columns_get_their_own_replies(server, out):
+    rows = [{"problem": "Guess.", "secret": secret} for secret in "ab"]
+    server.respond, settings = lambda body: f"{BLOCK} {body['seed']}", {"sampling": Sampling(seed=1)}
+    made = coldstart(rows, "teacher", out, endpoint=server.url, grader=lambda trace, problem: True, **settings)
+    assert [each.extra["secret"] for each in made.demonstrations] == ["a", "b"]
+    assert len({each.response for each in made.demonstrations}) == 2
 
 
 def test_another_teacher_is_refused_once_there_is_a_reply(cli, server, command):
@@ -126,7 +152,7 @@ def test_a_killed_run_resumes(cli, server, command, out):
 def test_an_endpoint_and_check_need_no_torch(command, out):
     program = (
         "import sys; from anabranch.cli.main import main\n"
-        "assert 'httpx' not in sys.modules\n"
+        "assert not {'httpx', 'openai'} & sys.modules.keys()\n"
         f"for arguments in {[command, ['data', 'check', str(out)]]}:\n"
         "    try: main(arguments)\n"
         "    except SystemExit as stop: assert not stop.code\n"

@@ -1,14 +1,15 @@
 import re
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 import pytest
 
-from anabranch.clients.chat import ChatReply
 from anabranch.coldstart.solutions import read_solution
 from anabranch.coldstart.stitch import stitch
 from anabranch.core import markup
 from anabranch.core.grammar import FormatError
 from anabranch.core.problem import Problem
+from anabranch.core.trace import Trace
 from anabranch.grading import extract, grade
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.storage.files import read_lines
@@ -22,8 +23,12 @@ def grader():
         yield grader
 
 
+def reply(text, finish="stop"):
+    return replace(Trace.of_text(text, EIGHTEEN), finish=finish)
+
+
 def replies(results, count=1):
-    own = [ChatReply(f"By way {'abcdef'[way]} it is {n}.\nFinal Answer: {n}") for way, n in enumerate(results)]
+    own = [reply(f"By way {'abcdef'[way]} it is {n}.\nFinal Answer: {n}") for way, n in enumerate(results)]
     return [(Problem(str(number), f"Problem {number}", "18"), own) for number in range(count)]
 
 
@@ -45,20 +50,20 @@ def blocks(demonstrations):
     ],
 )
 def test_a_path_keeps_the_working_and_states_its_result(grader, text, working, result):
-    assert read_solution(ChatReply(text), EIGHTEEN, grader) == (working, result, result == "18")
+    assert read_solution(reply(text), EIGHTEEN, grader) == (working, result, result == "18")
 
 
 @pytest.mark.parametrize(
     ("reply", "reason"),
     [
-        (ChatReply("Add.\nFinal Answer: 18", "length"), "cut short"),
-        (ChatReply("<Path>Add.</Path>\nFinal Answer: 18"), "holds tags"),
-        (ChatReply("Final Answer: 18"), "no working"),
-        (ChatReply("She earns $18 in 2 days."), "no final answer"),
-        (ChatReply("It is not 18."), "no final answer"),
-        (ChatReply("She earns 9 + 9 = 18 million."), "no final answer"),
-        (ChatReply("Add.\nFinal Answer: 18 or 20"), "an unclear result"),
-        (ChatReply("Add.\nFinal Answer: [your answer]"), "an unclear result|no final answer"),
+        (reply("Add.\nFinal Answer: 18", "length"), "cut short"),
+        (reply("<Path>Add.</Path>\nFinal Answer: 18"), "holds tags"),
+        (reply("Final Answer: 18"), "no working"),
+        (reply("She earns $18 in 2 days."), "no final answer"),
+        (reply("It is not 18."), "no final answer"),
+        (reply("She earns 9 + 9 = 18 million."), "no final answer"),
+        (reply("Add.\nFinal Answer: 18 or 20"), "an unclear result"),
+        (reply("Add.\nFinal Answer: [your answer]"), "an unclear result|no final answer"),
     ],
 )
 def test_a_solution_that_cannot_be_a_path(grader, reply, reason):
@@ -78,6 +83,11 @@ def test_the_right_path_is_in_each_place_as_often(grader):
     places = Counter(["18" in path for path in block.paths].index(True) for block in blocks(kept))
     assert all(75 < places[place] < 125 for place in range(3))
     assert report.disagreeing == 300
+
+
+def test_problems_that_share_their_text_do_not_share_the_place_of_the_right_path(grader):
+    kept, _ = stitch(replies([18, 20]) * 20, grader, paths=2, seed=0)
+    assert {"18" in block.paths[0] for block in blocks(kept)} == {True, False}
 
 
 def test_summaries_are_truthful_and_varied(grader):
@@ -106,7 +116,7 @@ def test_real_solutions(grader, real_data):
         if row["kind"] == "gsm8k_gpt3":
             name = row["id"].rpartition("-")[0]
             groups[Problem(name, name, row["gold"], extra=())].append(row)
-    given = [(problem, [ChatReply(row["response"]) for row in rows]) for problem, rows in groups.items()]
+    given = [(problem, [reply(row["response"]) for row in rows]) for problem, rows in groups.items()]
     kept, report = stitch(given, grader, paths=2, seed=0)
     solvable = sum(len(rows) > 1 and any(row["correct"] for row in rows) for rows in groups.values())
     assert 0.95 * solvable <= report.usable <= solvable

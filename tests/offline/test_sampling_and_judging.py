@@ -47,7 +47,7 @@ def test_shards_together_are_the_whole_and_more_samples_add_to_a_file(model, tmp
         offline.sample(PROBLEMS, model, shards[0], sampling=Sampling(temperature=0.5))
 
 
-def test_samples_take_a_changed_gold_and_refuse_a_changed_prompt(model, tmp_path, caplog):
+def test_samples_take_a_changed_gold(model, tmp_path, caplog):
     out = tmp_path / "samples.jsonl"
     offline.sample(PROBLEMS, model, out, samples=2)
     ids = column(out, "ids")
@@ -56,20 +56,53 @@ def test_samples_take_a_changed_gold_and_refuse_a_changed_prompt(model, tmp_path
     assert {(each.problem == "0+1", each.answer) for each in read_traces(out)} == {(True, "1"), (False, "9")}
     assert "also holds 2 samples of problems that are not in this data" in caplog.text
 
-    def chats(system):
-        turns = [{"role": "system", "content": system}, {"role": "user", "content": "1+1"}]
-        return [{"prompt": turns, "answer": 2}]
 
-    offline.sample(chats("1"), model, tmp_path / "as-is.jsonl", prompt="as-is")
+def chat(system):
+    return {"prompt": [{"role": "system", "content": system}, {"role": "user", "content": "1+1"}], "answer": 2}
+
+
+def test_problems_that_differ_in_an_earlier_turn_have_their_own_samples(model, tmp_path):
+    out = tmp_path / "samples.jsonl"
+    offline.sample([chat("1")], model, out, samples=2)
+    assert offline.sample([chat("2"), chat("1")], model, out, samples=2).notes["sampled now"] == 2
+    assert [turns[0]["content"] for turns in column(out, "messages")] == ["1", "1", "2", "2"]
+    assert len(set(map(tuple, column(out, "prompt_ids")))) == 2
+
+
+def test_a_problem_whose_prompt_now_reads_otherwise_is_refused(model, tmp_path):
+    """A chat template that writes the date does that."""
+    offline.sample(PROBLEMS[:1], model, out := tmp_path / "samples.jsonl", samples=1)
+    files.write_lines(out, [each | {"prompt_ids": [1, *each["prompt_ids"]]} for each in files.read_lines(out)])
     with pytest.raises(AnabranchError, match="with another prompt"):
-        offline.sample(chats("2"), model, tmp_path / "as-is.jsonl", prompt="as-is")
+        offline.sample(PROBLEMS[:1], model, out, samples=1)
 
 
-def test_a_file_of_something_else_is_left_whole(model, tmp_path):
-    (tmp_path / "mine.jsonl").write_text('{"a": 1}')
+def test_rows_with_one_prompt_get_their_own_samples_in_every_shard_and_on_resuming(model, tmp_path):
+    rows, hidden = [{"problem": "1+1", "secret": secret} for secret in "ab"], {"grader": lambda trace, problem: True}
+    for samples in (1, 2):
+        offline.sample(rows, model, whole := tmp_path / "whole.jsonl", samples=samples, **hidden)
+    owners = sorted((each["sample"], each["id"], each["extra"]["secret"]) for each in files.read_lines(whole))
+    assert owners == [(0, "0", "a"), (1, "0", "a"), (2, "1", "b"), (3, "1", "b")]
+    for share in (1, 2):
+        offline.sample(rows, model, tmp_path / f"{share}.jsonl", samples=2, shard=(share, 2), **hidden)
+    assert drawn(tmp_path / "1.jsonl", tmp_path / "2.jsonl") == drawn(whole)
+
+
+@pytest.mark.parametrize("text", ['{"a": 1}', '{"a": 1', "Notes", '{"version": 1, "id": "7"}', '{"version": 1\n}'])
+def test_a_file_of_something_else_is_left_whole(model, tmp_path, text):
+    (tmp_path / "mine.jsonl").write_text(text)
     with pytest.raises(AnabranchError, match="does not hold samples"):
         offline.sample(PROBLEMS, model, tmp_path / "mine.jsonl")
-    assert (tmp_path / "mine.jsonl").read_text() == '{"a": 1}'
+    assert (tmp_path / "mine.jsonl").read_text() == text
+
+
+@pytest.mark.parametrize("length", [5, 200, -1])
+def test_a_log_whose_first_row_was_torn_resumes(model, tmp_path, length):
+    offline.sample(PROBLEMS[:1], model, out := tmp_path / "samples.jsonl", samples=1)
+    whole = out.read_bytes()
+    out.write_bytes(whole[:length])
+    offline.sample(PROBLEMS[:1], model, out, samples=1)
+    assert out.read_bytes() == whole
 
 
 def kill_when(condition, *arguments):
@@ -125,6 +158,15 @@ def test_the_judge_is_asked_only_about_what_the_rules_reject_and_only_once(serve
     assert (tally.notes["only the judge accepts"], tally.notes["rules and judge agree"]) == (1, 2)
     tally = judged(server, [row("a", "7.0")], out, by="judge")
     assert (column(out, "reward"), tally.notes["only the rules accept"]) == ([-1], 1)
+
+
+def test_a_judges_log_of_version_1_resumes_even_if_its_first_row_was_torn(server, tmp_path):
+    server.respond, log = fair, tmp_path / "v.jsonl.replies"
+    stored = '{"version": 1, "key": "94df330bf2e724c331384662c7270af9", "text": "0", "finish": "stop"}\n'
+    for text, requests in [(stored, 0), (stored[:30], 1)]:
+        log.write_text(text)
+        judged(server, [row("a", 8)], tmp_path / "v.jsonl")
+        assert (column(tmp_path / "v.jsonl", "reward"), len(server.bodies)) == ([-1], requests)
 
 
 @pytest.mark.parametrize("reply", ["10", "-1", "0.1", "1 or 0", "It is 1 because", "<think>1", (500, {}, "")])

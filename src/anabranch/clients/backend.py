@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-import httpx
+from httpx2 import URL
 
-from anabranch.clients.http import MALFORMED, ApiKey, HttpClient, TransientError
+from anabranch.clients.http import MALFORMED, HttpClient, TransientError
+from anabranch.clients.keys import ApiKey
 from anabranch.core.settings import Decoding
 from anabranch.core.trace import LogprobKind
-from anabranch.errors import AnabranchError
 from anabranch.tokenizer.tokenizer import Tokenizer
 
 MAX_GAP = 0.1
@@ -34,15 +34,11 @@ class CompletionRequest:
     seed: int
 
 
-class RefusedError(AnabranchError):
-    """A server refused a request, and a retry would not help."""
-
-
 @dataclass(frozen=True)
 class Address:
     """Where a server is, and the keys that it takes."""
 
-    url: httpx.URL
+    url: URL
     key: ApiKey
     admin_key: ApiKey
 
@@ -53,14 +49,7 @@ class Address:
         """POST `body` to the route, or GET it without one, and return the reply's JSON."""
         path, _, query = route.partition("?")
         url = self.url.copy_with(path=self.url.path.rstrip("/") + path).copy_merge_params(query)
-        key = self.admin_key if admin else self.key
-        response = client.send(url, key, body)
-        response.raise_if_transient()
-        if response.code in (401, 403):
-            raise key.refused(response)
-        if not response.ok:
-            raise RefusedError(f"The server at {self} refused {path} ({response.status}). {response.message}".rstrip())
-        return response.body
+        return client.send(url, self.admin_key if admin else self.key, body)
 
 
 class Backend(ABC):

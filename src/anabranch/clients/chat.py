@@ -1,45 +1,23 @@
-"""The interface by which a teacher or a judge is asked, wherever it runs. Importing this loads no torch."""
+"""A teacher or a judge, on the local engine or behind an endpoint. Only a local one loads torch."""
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeVar
 
-from anabranch.core.markup import for_grading
 from anabranch.core.problem import Problem
-from anabranch.core.settings import EngineSettings, Prompt, Sampling
-from anabranch.errors import AnabranchError
+from anabranch.core.settings import EndpointSettings, EngineSettings, Prompt, Sampling
+from anabranch.core.trace import Trace
 from anabranch.storage.identity import Identity
 
 if TYPE_CHECKING:
+    from anabranch.engine.request import Request
     from anabranch.model.model import Model
 
-FAILURES_SHOWN = 10
-"""A job shows this many different failures in full. Servers often make each one differ by a request's id."""
-
+TOO_LONG = "does not fit the context"
 _THINKING = re.compile(r"<(/?)(?:think|thinking|thought)>", re.IGNORECASE)
 
-
-@dataclass(frozen=True, eq=False)
-class ChatRequest:
-    """One reply to get. `sample` selects its random numbers."""
-
-    problem: Problem
-    sample: int = 0
-
-
-class ChatReply(NamedTuple):
-    text: str
-    """It includes any thinking."""
-    finish: Literal["stop", "length"] = "stop"
-
-
-def after_thinking(text: str) -> str:
-    """The text that follows the thinking, if that ends. Its opening tag may have been in the chat template."""
-    tags = list(_THINKING.finditer(text))
-    if not tags:
-        return text.strip()
-    return text[tags[-1].end() :].strip() if tags[-1][1] else ""
+Outcome = TypeVar("Outcome", covariant=True)
 
 
 class Failure(NamedTuple):
@@ -54,41 +32,48 @@ class Failure(NamedTuple):
         return f"{self.reason}: {self.detail}" if self.detail else self.reason
 
 
-class Chat(Protocol):
+class SamplerOf(Protocol[Outcome]):
+    """The engine's `Sampler` is a sampler of traces. An endpoint is one of traces and failures."""
+
+    def sample(self, requests: Iterable["Request"]) -> Iterator[tuple["Request", Outcome]]: ...
+
+
+class Chat(NamedTuple):
+    sampler: SamplerOf[Trace | Failure]
+    requests_for: Callable[[Sequence[Problem], int], list["Request"]]
+    """Makes that many requests for each problem, and none for one that is known not to fit the context."""
     identity: Identity
-    """All that decides a reply besides the question, to tell whether stored replies came from here."""
-
-    def ask(self, questions: Iterable[ChatRequest]) -> Iterator[tuple[ChatRequest, ChatReply | Failure]]:
-        """Yield each outcome when it is known, in any order. A fault that every question would meet is raised."""
 
 
-class LocalChat:
-    """A `Chat` on the local engine."""
+def local_chat(model: "Model", prompt: Prompt, sampling: Sampling, engine: EngineSettings | None = None) -> Chat:
+    from anabranch.engine.engine import Engine
+    from anabranch.engine.request import fitting, requests_for
 
-    def __init__(
-        self, model: "Model", prompt: Prompt, sampling: Sampling, engine: EngineSettings | None = None
-    ) -> None:
-        self._model, self._prompt, self._sampling, self._engine = model, prompt, sampling, engine
-        unused = {"paths", "max_blocks", "join"} if sampling.fork == "never" else None
-        decisive = sampling.model_dump(exclude=unused, exclude_defaults=True)
-        self.identity = Identity.of(model, prompt=prompt.identity(), sampling=decisive)
+    def requests(problems: Sequence[Problem], samples: int) -> list["Request"]:
+        kept = fitting(model.tokenizer, model.context, problems, prompt, sampling)
+        return requests_for(model, kept, prompt, sampling, samples)
 
-    def ask(self, questions: Iterable[ChatRequest]) -> Iterator[tuple[ChatRequest, ChatReply | Failure]]:
-        from anabranch.engine.engine import Engine
-        from anabranch.engine.request import Request, check_context, check_sampling
+    unused = {"paths", "max_blocks", "join"} if sampling.fork == "never" else None
+    decisive = sampling.model_dump(exclude=unused, exclude_defaults=True)
+    return Chat(Engine(model, engine), requests, Identity.of(model, prompt=prompt.identity(), sampling=decisive))
 
-        model, sampling = self._model, self._sampling
-        check_sampling(model.tokenizer.grammar, sampling)
-        asked: dict[Request, ChatRequest] = {}
-        for question in questions:
-            prompt_ids = model.tokenizer.encode_prompt(question.problem, self._prompt)
-            try:
-                check_context(model.context, question.problem, prompt_ids, sampling)
-            except AnabranchError as error:
-                yield question, Failure("does not fit the context", str(error))
-            else:
-                names = self._prompt.tag_names
-                asked[Request(question.problem, prompt_ids, sampling, question.sample, tag_names=names)] = question
-        if asked:
-            for request, trace in Engine(model, self._engine).sample(asked):
-                yield asked[request], ChatReply(for_grading(trace.text, trace.prefill, trace.tag_names), trace.finish)
+
+def endpoint_chat(url: str, model: str, prompt: Prompt, sampling: Sampling, settings: EndpointSettings | None) -> Chat:
+    from anabranch.clients.endpoint import EndpointSampler
+
+    endpoint = EndpointSampler(url, model, prompt, sampling, settings or EndpointSettings())
+    return Chat(endpoint, endpoint.requests_for, endpoint.identity)
+
+
+def as_trace(request: "Request", text: str, finish: Literal["stop", "length"]) -> Trace:
+    """A reply of which only the text is known. That includes any thinking."""
+    trace = Trace.of_text(text, request.problem)
+    return replace(trace, sample=request.sample, sampling=request.sampling, finish=finish)
+
+
+def after_thinking(text: str) -> str:
+    """The text that follows the thinking, if that ends. Its opening tag may have been in the chat template."""
+    tags = list(_THINKING.finditer(text))
+    if not tags:
+        return text.strip()
+    return text[tags[-1].end() :].strip() if tags[-1][1] else ""

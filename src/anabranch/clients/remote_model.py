@@ -41,7 +41,7 @@ class ServedModel(Defaults):
         return {"weights": weights} | identity.identity_without_weights(source) | server
 
     def fingerprint(self) -> str:
-        """The digest that version 0.1 stored, which covers only a sample of each file. It must not change."""
+        """The digest in the earliest folders, which covers only a sample of each file. It must not change."""
         if isinstance(self._source, Model):
             return f"{self._source.fingerprint()} on {self.served_as}"
         source = sources.locate(self._source)

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from anabranch.clients.backend import MAX_GAP, Backend, Completion, CompletionRequest
-from anabranch.clients.http import AccessError, HttpClient, ThreadPool, TransientError
+from anabranch.clients.http import HttpClient, RefusedError, TransientError
 from anabranch.clients.remote_model import ServedModel
 from anabranch.clients.router import Replica, Router, Work
+from anabranch.clients.threads import ThreadPool
 from anabranch.clients.weight_check import PROBE_SAMPLES, as_probe
 from anabranch.core import progress, scoring
 from anabranch.core.budget import Budget
@@ -105,9 +106,9 @@ class RemoteSampler:
         path = Path(folder).resolve()
         try:
             self._pushed = list(self._router.run_on_all(lambda client, backend: backend.load_weights(client, path)))
-        except AccessError as error:
-            raise AnabranchError(f"Cannot push the weights. {error}") from None
         except AnabranchError as error:
+            if isinstance(error, RefusedError) and error.status in (401, 403):
+                raise AnabranchError(f"Cannot push the weights. {error}") from None
             raise AnabranchError(
                 f"Cannot push the weights. {error}\nA server must be able to read {path}, and have been started on a "
                 f"model of the same shapes, with {self.model.rows} rows in its embedding."

@@ -9,11 +9,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from anabranch.clients import http
-from anabranch.clients.backend import Address, Backend, RefusedError
-from anabranch.clients.http import HttpClient, TransientError
+from anabranch.clients.backend import Address, Backend
+from anabranch.clients.http import HttpClient, RefusedError, TransientError
+from anabranch.clients.keys import ApiKey
 from anabranch.clients.llama_cpp import LlamaCpp
 from anabranch.clients.remote_model import ServedModel
 from anabranch.clients.sglang import Sglang
+from anabranch.clients.threads import ThreadPool
 from anabranch.clients.vllm import Vllm
 from anabranch.core.progress import log
 from anabranch.core.settings import Remote, suggest
@@ -49,8 +51,8 @@ class Router:
         self._model = model
         self._settings = settings
         self._training = training
-        key = http.ApiKey.read(settings)
-        admin_key = http.ApiKey.read(settings, "admin_key_variable")
+        key = ApiKey.read(settings)
+        admin_key = ApiKey.read(settings, "admin_key_variable")
         admin_key = admin_key._replace(value=admin_key.value or key.value)
         urls = map(http.parse_address, settings.urls)
         roots = dict.fromkeys(url.copy_with(path=url.path.rstrip("/").removesuffix("/v1") or "/") for url in urls)
@@ -98,7 +100,7 @@ class Router:
 
         # A server may drop a connection after an error, just as the next request starts on it.
         with HttpClient(self._settings, keep_alive=False) as client:
-            threads = http.ThreadPool(run_on, len(replicas))
+            threads = ThreadPool(run_on, len(replicas))
             for replica in replicas:
                 threads.start(replica)
             while not threads.idle:

@@ -1,9 +1,10 @@
 """SGLang, through its own `/generate`. It takes new weights only if it was started with `--admin-api-key`."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from anabranch.clients.backend import Backend, Completion, CompletionRequest, parse_completion, sampling_fields
-from anabranch.clients.http import HttpClient, TransientError
+from anabranch.clients.http import HttpClient, RefusedError, TransientError
 from anabranch.core.settings import Decoding
 from anabranch.core.trace import LogprobKind
 
@@ -13,6 +14,7 @@ _MARGIN = 6  # SGLang keeps this many tokens of its context free.
 
 class Sglang(Backend):
     kind = "sglang"
+    _needs_seeds = True
 
     def complete(self, client: HttpClient, request: CompletionRequest) -> Completion:
         parameters = {
@@ -20,12 +22,12 @@ class Sglang(Backend):
             "stop_token_ids": sorted(request.stops),
             "no_stop_trim": True,
             "logit_bias": dict.fromkeys(request.banned, _BAN),
-            "sampling_seed": request.seed,
+            "sampling_seed": request.seed if self._needs_seeds else None,
             "top_k": request.decoding.top_k or -1,
             **sampling_fields(request.decoding),
         }
         body = {"input_ids": request.prompt_ids, "sampling_params": parameters, "return_logprob": True}
-        reply = self.address.call(client, "/generate", body)["meta_info"]
+        reply = self.address.call(client, "/generate", body | {"watermark": {"enabled": False}})["meta_info"]
         if reply["finish_reason"]["type"] not in ("stop", "length"):
             raise TransientError("aborted generation")
         return parse_completion((token, logprob) for logprob, token, *_ in reply["output_token_logprobs"])
@@ -38,6 +40,10 @@ class Sglang(Backend):
 
     def prepare(self, client: HttpClient, training: bool) -> None:
         self.context = self.context and self.context - _MARGIN
+        # One seed slows its whole batch down. But a deterministic server gives all unseeded requests the same one, so
+        # that sibling paths would be alike, and a server that does not say what it is may be deterministic.
+        with suppress(RefusedError):
+            self._needs_seeds = self.address.call(client, "/server_info").get("enable_deterministic_inference", True)
 
     def load_weights(self, client: HttpClient, folder: Path) -> None:
         body = {"model_path": str(folder), "flush_cache": True}

@@ -8,12 +8,11 @@ from anabranch.clients.backend import (
     Backend,
     Completion,
     CompletionRequest,
-    RefusedError,
     is_narrowed,
     parse_completion,
     sampling_fields,
 )
-from anabranch.clients.http import HttpClient, TransientError
+from anabranch.clients.http import HttpClient, RefusedError, TransientError
 from anabranch.core.settings import Decoding
 from anabranch.core.trace import LogprobKind
 from anabranch.errors import AnabranchError

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from anabranch.clients.chat import ChatReply, after_thinking
+from anabranch.clients.chat import after_thinking
 from anabranch.core import markup
 from anabranch.core.grammar import PARALLEL, PLAN, SUMMARY_END, FormatError
 from anabranch.core.problem import Problem
 from anabranch.core.trace import Trace
 from anabranch.grading import extract
-from anabranch.grading.verdicts import TraceGrader
+from anabranch.grading.verdicts import TraceGrader, as_read
 
 VERDICT_FAULTS = {"wrong": "wrong answer", "no_answer": "no final answer", "timeout": "grader timed out"}
 _PLANNED = re.compile(rf"{PARALLEL}\s*{PLAN}")
@@ -35,7 +35,7 @@ class CheckReport:
         object.__setattr__(self, "usable_rate", self.usable / max(self.responses, 1))
 
 
-def check_finished(reply: ChatReply, text: str) -> None:
+def check_finished(reply: Trace, text: str) -> None:
     if reply.finish == "length":
         raise FormatError("cut short")
     if not text:
@@ -43,7 +43,7 @@ def check_finished(reply: ChatReply, text: str) -> None:
 
 
 def screen(
-    candidates: Sequence[tuple[Problem, ChatReply]],
+    candidates: Sequence[tuple[Problem, Trace]],
     grader: TraceGrader,
     *,
     need_block: bool,
@@ -55,7 +55,7 @@ def screen(
     rejected = Counter[str]()
     passed = without_block = 0
     for problem, reply in candidates:
-        text = after_thinking(reply.text)
+        text = after_thinking(as_read(reply))
         if text and markup.passes_stack_check(text):
             passed += 1
             without_block += PARALLEL not in text

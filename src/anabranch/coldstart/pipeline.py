@@ -1,19 +1,21 @@
 """`coldstart` and `check`: from a data set to a file of demonstrations."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from anabranch.clients.chat import Chat, ChatReply, LocalChat
+from anabranch.clients.chat import endpoint_chat, local_chat
 from anabranch.coldstart.checks import CheckReport, screen
 from anabranch.coldstart.replies import collect
 from anabranch.coldstart.stitch import StitchReport, check_stitching, stitch
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import EndpointSettings, EngineSettings, Prompt, Sampling, read_template, suggest
+from anabranch.core.trace import Trace
 from anabranch.core.wording import counted
 from anabranch.data import Data, Source, load_demonstrations, load_problems
+from anabranch.data.problems import row_of
 from anabranch.errors import AnabranchError
 from anabranch.functions.calling import Function
 from anabranch.grading.verdicts import TraceGrader
@@ -79,16 +81,21 @@ def coldstart(
     if check_answer:
         rules.check_golds(problems)
     if endpoint is None:
-        chat = _local(model, prompt, sampling, engine, device, precision)
+        from anabranch.model.loading import load_model
+
+        teacher = load_model(model, device=device, precision=precision) if isinstance(model, str | Path) else model
+        chat = local_chat(teacher, teacher.prompt_with(prompt), teacher.sampling_with(sampling), engine)
+    elif isinstance(model, str):
+        chat = endpoint_chat(endpoint, model, prompt, sampling, requests)
     else:
-        chat = _remote(endpoint, model, prompt, sampling, requests)
+        raise AnabranchError("With an endpoint, the model is the server's name for it, as a string.")
     replies, failed = collect(chat, problems, samples, out.with_name(f"{out.name}.replies"))
     report: CheckReport | StitchReport
     with rules:
         if stitching:
             kept, report = stitch(replies, rules, paths=sampling.paths, seed=sampling.seed)
         else:
-            candidates = [(problem, reply) for problem, own in replies for reply in own]
+            candidates = [(replace(problem, dialogue=None), reply) for problem, own in replies for reply in own]
             kept, report = screen(candidates, rules, need_block=True, check_answer=check_answer, plan=sampling.plan)
     write_demonstrations(out, kept, rules)
     return ColdStart(kept, report, failed)
@@ -104,7 +111,7 @@ def check(
     data, rules, check_answer = Data.parse(data), TraceGrader(grader or "math"), check_answer or grader is not None
     if out is not None:
         outputs.check_output(Path(out), outputs.DEMONSTRATIONS, data.source)
-    candidates = [(problem, ChatReply(problem.response or "")) for problem in load_demonstrations(data)]
+    candidates = [(problem, Trace.of_text(problem.response or "", problem)) for problem in load_demonstrations(data)]
     if check_answer and rules.needs_gold and all(problem.answer is None for problem, _ in candidates):
         raise AnabranchError(f"{data.label}: no row has a gold answer to check. Name one with --answer-column.")
     with rules:
@@ -114,36 +121,13 @@ def check(
     return report
 
 
-def _local(
-    model: "Model | str | Path",
-    prompt: Prompt,
-    sampling: Sampling,
-    engine: EngineSettings | None,
-    device: str,
-    precision: str,
-) -> Chat:
-    from anabranch.model.loading import load_model
-    from anabranch.model.model import Model
-
-    model = model if isinstance(model, Model) else load_model(model, device=device, precision=precision)
-    return LocalChat(model, model.prompt_with(prompt), model.sampling_with(sampling), engine)
-
-
-def _remote(
-    url: str, model: "Model | str | Path", prompt: Prompt, sampling: Sampling, requests: EndpointSettings | None
-) -> Chat:
-    from anabranch.clients.endpoint import EndpointChat
-
-    if not isinstance(model, str):
-        raise AnabranchError("With an endpoint, the model is the server's name for it, as a string.")
-    return EndpointChat(url, model, prompt, sampling, requests)
-
-
 def write_demonstrations(out: Path, demonstrations: Sequence[Problem], grader: TraceGrader) -> None:
     def row(each: Problem) -> dict[str, Any]:
-        for_grader = {"extra": dict(each.extra)} if each.extra and not grader.needs_gold else {}
-        own = {"id": each.id, "problem": each.text, "answer": each.answer, "response": each.response}
-        return {"version": VERSION, **own, **for_grader}
+        # An instruction around the problem is dropped, but other turns and tools are a part of what was asked.
+        messages = each.messages if len(each.messages or ()) > 1 else None
+        tools = {"tools": each.tools} if each.tools else {}
+        kept = replace(each, messages=messages, extra=tools if grader.needs_gold else each.extra)
+        return {"version": VERSION, **row_of(kept)}
 
     outputs.DEMONSTRATIONS.write(out, map(row, demonstrations))
     if demonstrations:

@@ -3,13 +3,13 @@
 import re
 from typing import NamedTuple
 
-from anabranch.clients.chat import ChatReply, after_thinking
+from anabranch.clients.chat import after_thinking
 from anabranch.coldstart.checks import VERDICT_FAULTS, check_finished
 from anabranch.core.grammar import FormatError
 from anabranch.core.problem import Problem
 from anabranch.core.trace import Trace
 from anabranch.grading import canonical, extract
-from anabranch.grading.verdicts import TraceGrader
+from anabranch.grading.verdicts import TraceGrader, as_read
 
 _LONGEST_RESULT = 30
 _TAG = re.compile(r"</?(?:Parallel|Path|Summary|answer)>|<\|", re.IGNORECASE)
@@ -31,9 +31,9 @@ class Solution(NamedTuple):
     correct: bool
 
 
-def read_solution(reply: ChatReply, problem: Problem, grader: TraceGrader) -> Solution:
+def read_solution(reply: Trace, problem: Problem, grader: TraceGrader) -> Solution:
     """Raises `FormatError` for a reply that cannot be a path, or of which a summary could not speak with certainty."""
-    text = after_thinking(reply.text)
+    text = after_thinking(as_read(reply))
     check_finished(reply, text)
     if _TAG.search(text):
         raise FormatError("holds tags")

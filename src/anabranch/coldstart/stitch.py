@@ -1,19 +1,18 @@
 """Demonstrations built from ordinary solutions, for teachers that cannot follow the parallel prompt."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from random import Random
 
-from anabranch.clients.chat import ChatReply
 from anabranch.coldstart.checks import screen
-from anabranch.coldstart.replies import Replies
 from anabranch.coldstart.solutions import Solution, read_solution
 from anabranch.coldstart.summaries import summarise
 from anabranch.core import markup
 from anabranch.core.grammar import FormatError
 from anabranch.core.problem import Problem
 from anabranch.core.settings import Sampling
+from anabranch.core.trace import Trace
 from anabranch.errors import AnabranchError
 from anabranch.grading.verdicts import TraceGrader
 
@@ -46,11 +45,17 @@ def check_stitching(sampling: Sampling, samples: int) -> None:
         raise AnabranchError("Stitching needs solutions that differ, and temperature 0 or top_k 1 gives only one.")
 
 
-def stitch(replies: Replies, grader: TraceGrader, *, paths: int, seed: int) -> tuple[list[Problem], StitchReport]:
+def stitch(
+    replies: Iterable[tuple[Problem, Sequence[Trace]]], grader: TraceGrader, *, paths: int, seed: int
+) -> tuple[list[Problem], StitchReport]:
     """At most one demonstration for each problem, so that easy problems weigh no more than hard ones."""
     kept: list[Problem] = []
     rejected, skipped, verdicts, disagreeing = Counter[str](), Counter[str](), Counter[bool](), 0
+    texts = Counter[str]()
     for problem, own in replies:
+        # A problem has its own random numbers, whatever else is in the run. So does each repeat of its text.
+        random = Random(f"{seed} {problem.text!a}{texts[problem.text] or ''}")
+        texts[problem.text] += 1
         solutions = _distinct_solutions(own, problem, grader, rejected)
         verdicts.update(solution.correct for solution in solutions)
         if not any(solution.correct for solution in solutions):
@@ -58,11 +63,11 @@ def stitch(replies: Replies, grader: TraceGrader, *, paths: int, seed: int) -> t
         elif len(solutions) < paths:
             skipped["too few different solutions"] += 1
         else:
-            # Keyed by the problem, so that it gets the same demonstration whatever else is in the run.
-            random = Random(f"{seed} {problem.text!a}")
             chosen = _choose(solutions, paths, random)
+            written = Trace.of_text(_write(chosen, random), problem)
+            asked = replace(problem, dialogue=None)  # Replies that the row came with are not to be imitated.
             # The gold is the user's text, and may break the format or not be read back as written.
-            built, report = screen([(problem, _write(chosen, random))], grader, need_block=True, check_answer=True)
+            built, report = screen([(asked, written)], grader, need_block=True, check_answer=True)
             kept += built
             skipped.update(report.rejected)
             disagreeing += bool(built) and not all(path.correct for path in chosen)
@@ -71,16 +76,16 @@ def stitch(replies: Replies, grader: TraceGrader, *, paths: int, seed: int) -> t
         right=verdicts[True],
         wrong=verdicts[False],
         rejected=dict(rejected.most_common()),
-        problems=len(replies),
+        problems=texts.total(),
         usable=len(kept),
-        usable_rate=len(kept) / len(replies),
+        usable_rate=len(kept) / texts.total(),
         disagreeing=disagreeing,
         skipped=dict(skipped.most_common()),
     )
 
 
 def _distinct_solutions(
-    replies: Sequence[ChatReply], problem: Problem, grader: TraceGrader, rejected: Counter[str]
+    replies: Sequence[Trace], problem: Problem, grader: TraceGrader, rejected: Counter[str]
 ) -> list[Solution]:
     found: dict[str, Solution] = {}
     for reply in replies:
@@ -104,7 +109,7 @@ def _choose(solutions: Sequence[Solution], paths: int, random: Random) -> list[S
     return chosen
 
 
-def _write(paths: Sequence[Solution], random: Random) -> ChatReply:
+def _write(paths: Sequence[Solution], random: Random) -> str:
     block = markup.Block(tuple(path.working for path in paths), summarise(paths, random))
     result = next(path.result for path in paths if path.correct)
-    return ChatReply(markup.render([block, f"\nFinal Answer: {result}"]))
+    return markup.render([block, f"\nFinal Answer: {result}"])

@@ -12,6 +12,7 @@ from anabranch.errors import AnabranchError
 
 Join = Literal["merge", "reencode"]
 MAX_PATHS = 16
+OPENAI_KEY = "OPENAI_API_KEY"
 PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
 _PROMPT_NAMES = ("parallel", "planned", "baseline", "think", "as-is", "raw")
 
@@ -186,8 +187,8 @@ class EndpointSettings(Settings):
     """Further attempts after a time-out, a busy or failing server, or an empty or malformed reply."""
     backoff: float = Field(default=1, ge=0)
     """Seconds before the first retry. Each later wait is twice as long."""
-    key_variable: str = "OPENAI_API_KEY"
-    """The name of the environment variable that holds the endpoint's key."""
+    key_variable: str | None = None
+    """The environment variable that holds the key. Only OpenAI and OPENAI_BASE_URL get OPENAI_API_KEY by default."""
 
 
 INCIDENTAL_KEYS = frozenset(
@@ -235,6 +236,6 @@ class EngineSettings(Settings):
     max_pass_tokens: int = Field(default=2048, ge=1)
     """Most tokens in one forward pass."""
     kernel: Literal["auto", "plain", "packed", "compiled"] = "auto"
-    """`plain` is PyTorch, `packed` adds oneDNN on a CPU, and `compiled` is our C or Triton. `auto` times them."""
+    """`plain` is PyTorch, `packed` adds oneDNN on a CPU, and `compiled` is our C or Triton. `auto` suits the device."""
     remote: Remote | None = None
     """Sample on other servers. The keys above are then unused."""

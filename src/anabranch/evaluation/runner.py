@@ -19,8 +19,10 @@ from anabranch.core.wording import counted, first_few
 from anabranch.distributed import interrupts
 from anabranch.distributed.mesh import Mesh
 from anabranch.engine.request import ModelInfo, Request, Sampler, fitting, requests_for
+from anabranch.errors import AnabranchError
 from anabranch.evaluation.behaviour import warn_of_cut_paths
-from anabranch.evaluation.sampling import sample_share, with_strategy
+from anabranch.evaluation.job import sample_missing
+from anabranch.evaluation.sampling import with_strategy
 from anabranch.evaluation.scorer import Evaluation, Scorer
 from anabranch.evaluation.scores import Score
 from anabranch.storage.evaluation_folder import EvaluationFolder
@@ -78,21 +80,24 @@ class Evaluator:
                 )
         wanted = {_key(each.prompt_ids, each.sample): each for own in self._requests.values() for each in own}
         stored = mesh.world.on_first(lambda: set(_by_key(folder.recover() if folder else ())))
-        missing = [request for key, request in wanted.items() if key not in stored]
         unstored: list[dict[str, Any]] = []
         traces: list[Trace] = []
+        clock = time.perf_counter()
+
+        def store(_: str, trace: Trace) -> None:
+            # Each row has the wall time since the row before, so those of a benchmark add up to its wall time.
+            nonlocal clock
+            previous, clock = clock, time.perf_counter()
+            row = trace.to_row() | {"seconds": (clock - previous) / mesh.requesting.size}
+            if folder:
+                folder.traces.append(row, mesh.requesting.rank)
+            else:
+                unstored.append(row)
 
         @interrupts.allowed()
         def sample() -> None:
-            clock = time.perf_counter()
-            for _, trace in sample_share(sampler, missing, mesh.requesting, title, len(wanted) - len(missing)):
-                # Each row has the wall time since the row before, so those of a benchmark add up to its wall time.
-                previous, clock = clock, time.perf_counter()
-                row = trace.to_row() | {"seconds": (clock - previous) / mesh.requesting.size}
-                if folder:
-                    folder.traces.append(row, mesh.requesting.rank)
-                else:
-                    unstored.append(row)
+            if failures := sample_missing(sampler, wanted, stored, store, title, mesh.requesting):
+                raise AnabranchError(f"Nothing is scored, since {counted(len(failures), 'request')} failed.")
 
         @interrupts.allowed()
         def conclude() -> list[Score]:

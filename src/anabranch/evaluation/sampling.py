@@ -1,17 +1,21 @@
 """Sampling many requests: graded as they finish, or for a log that several ranks fill together."""
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
+from anabranch.clients.chat import Outcome, SamplerOf
 from anabranch.core import progress
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import Prompt
 from anabranch.core.trace import Trace
-from anabranch.distributed.ranks import Ranks
 from anabranch.engine.request import ModelInfo, Request, Sampler
 from anabranch.evaluation.settings import EvalSettings
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.strategies.sampler import StrategySampler
+
+if TYPE_CHECKING:
+    from anabranch.distributed.ranks import Ranks
 
 
 def grade_sampled(sampled: Iterable[tuple[Request, Trace]], grader: TraceGrader) -> dict[Request, Trace]:
@@ -47,12 +51,13 @@ def with_strategy(
 
 
 def sample_share(
-    sampler: Sampler, missing: Sequence[Request], ranks: Ranks, title: str, done: int
-) -> Generator[tuple[Request, Trace]]:
+    sampler: SamplerOf[Outcome], missing: Sequence[Request], ranks: "Ranks | None", title: str, done: int
+) -> Generator[tuple[Request, Outcome]]:
     """Sample this rank's share of the requests under a progress bar. `done` counts those that were stored earlier."""
-    own = ranks.share(missing, lambda request: request.problem.text)
-    done //= ranks.size
-    with progress.bar(ranks.titled(title), done + len(own), done, counts_tokens=True) as advance:
-        for finished in sampler.sample(own):
+    if ranks:
+        missing = ranks.share(missing, lambda request: (request.problem.benchmark, request.problem.id))
+        title, done = ranks.titled(title), done // ranks.size
+    with progress.bar(title, done + len(missing), done, counts_tokens=True) as advance:
+        for finished in sampler.sample(missing):
             yield finished
             advance()

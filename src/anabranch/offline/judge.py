@@ -12,17 +12,18 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from anabranch.clients.chat import FAILURES_SHOWN, Chat, ChatReply, ChatRequest, Failure, LocalChat, after_thinking
-from anabranch.core import progress
+from anabranch.clients.chat import TOO_LONG, Chat, after_thinking, endpoint_chat, local_chat
 from anabranch.core.problem import Problem
 from anabranch.core.settings import Prompt, Sampling
-from anabranch.data.reader import fingerprint
+from anabranch.core.trace import Trace
+from anabranch.data.entry import fingerprint
 from anabranch.errors import check_version
 from anabranch.grading import canonical, extract
+from anabranch.grading.verdicts import as_read
 from anabranch.offline.settings import Verification
 from anabranch.storage import files
 from anabranch.storage.log import Log
-from anabranch.storage.outputs import FileKind
+from anabranch.storage.outputs import KIND, FileKind
 
 VERSION = 1
 _LOG = FileKind("judge", "a judge's replies")
@@ -81,39 +82,39 @@ def judge(cases: Collection[Case], settings: Verification, cache: Path) -> dict[
 
 
 def _ask(chat: Chat, cases: Iterable[Case], log: Log, title: str) -> dict[Case, bool | str]:
-    replies: dict[str, ChatReply] = {}
+    from anabranch.evaluation.job import sample_missing
+
+    verdicts: dict[str, bool | str] = {}
+    unmarked = set()
     for row in log.recover():
         check_version(row.get("version"), VERSION, log.path)
-        replies[row["key"]] = ChatReply(row["text"], row["finish"])
-    keys = {}
-    for case in cases:
-        legacy_key = _key(chat.identity.earliest, case)
-        keys[case] = legacy_key if legacy_key in replies else _key(chat.identity.values, case)
-    missing = [ChatRequest(Problem(key, case.question())) for case, key in keys.items() if key not in replies]
-    failures: dict[str, Failure] = {}
-    with progress.bar(title, len(keys), len(keys) - len(missing)) as advance:
-        for request, outcome in chat.ask(missing):
-            if isinstance(outcome, Failure):
-                failures[request.problem.id] = outcome
-            else:
-                log.append({"version": VERSION, "key": request.problem.id, **outcome._asdict()})
-                replies[request.problem.id] = outcome
-            advance()
-    verdicts = {key: _read(reply) for key, reply in replies.items()}
-    shown = list(dict.fromkeys(failures.values()))[:FAILURES_SHOWN]
-    for key, failure in failures.items():
-        verdicts[key] = f"the judge gave no reply ({failure if failure in shown else failure.reason})"
-    return {case: verdicts[key] for case, key in keys.items()}
+        verdicts[row["key"]] = _read(row["text"], row["finish"])
+        if KIND not in row:  # Only such a row can be from the earliest folders.
+            unmarked.add(row["key"])
+
+    def store(key: str, trace: Trace) -> None:
+        log.append({"version": VERSION, "key": key, "text": as_read(trace), "finish": trace.finish})
+        verdicts[key] = _read(as_read(trace), trace.finish)
+
+    keys = {case: _key(chat.identity.values, case) for case in cases}
+    for case, key in keys.items():
+        if unmarked and key not in verdicts and (earliest := _key(chat.identity.earliest, case)) in unmarked:
+            keys[case] = earliest
+    questions = [Problem(key, case.question()) for case, key in keys.items()]
+    wanted = {request.problem.id: request for request in chat.requests_for(questions, 1)}
+    for key, failure in sample_missing(chat.sampler, wanted, verdicts, store, title).items():
+        verdicts[key] = f"the judge gave no reply ({failure.reason})"
+    return {case: verdicts.get(key, f"the judge's question {TOO_LONG}") for case, key in keys.items()}
 
 
 def _key(judge: dict[str, Any], case: Case) -> str:
     return fingerprint(json.dumps(judge, sort_keys=True) + case.question()).hex()
 
 
-def _read(reply: ChatReply) -> bool | str:
-    if reply.finish == "length":
+def _read(text: str, finish: str) -> bool | str:
+    if finish == "length":
         return "the judge ran out of tokens; one that thinks needs more --judge-tokens"
-    verdict = _VERDICT.fullmatch(after_thinking(reply.text))
+    verdict = _VERDICT.fullmatch(after_thinking(text))
     return verdict[1] == "1" if verdict else "the judge's reply was not 0 or 1"
 
 
@@ -122,9 +123,7 @@ def _connect(settings: Verification) -> Chat:
     sampling = Sampling(fork="never", temperature=0, max_tokens=settings.judge_tokens)
     prompt = Prompt(template="{problem}")
     if settings.endpoint:
-        from anabranch.clients.endpoint import EndpointChat
-
-        return EndpointChat(settings.endpoint, settings.judge, prompt, sampling, settings.requests)
+        return endpoint_chat(settings.endpoint, settings.judge, prompt, sampling, settings.requests)
     from anabranch.model.loading import load_model
 
-    return LocalChat(load_model(settings.judge), prompt.replace(chat_arguments={"enable_thinking": False}), sampling)
+    return local_chat(load_model(settings.judge), prompt.replace(chat_arguments={"enable_thinking": False}), sampling)

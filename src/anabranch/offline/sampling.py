@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 from anabranch.core import progress
 from anabranch.core.problem import Problem
 from anabranch.core.settings import EngineSettings, Prompt, Sampling
+from anabranch.core.trace import Trace
 from anabranch.data import Data, Source, load_problems
-from anabranch.data.reader import fingerprint
+from anabranch.data.entry import fingerprint
 from anabranch.errors import AnabranchError
 from anabranch.functions.calling import Function
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.offline.rows import Tally
 from anabranch.storage import files, outputs
-from anabranch.storage.identity import Identity
+from anabranch.storage.identity import Identity, digest
 from anabranch.storage.log import Log
 
 if TYPE_CHECKING:
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
     from anabranch.engine.request import ModelInfo, Request, Sampler
     from anabranch.model.model import Model
 
-_Key = tuple[bytes, int]
-"""A digest of a problem's text, and a sample's number."""
+_Key = tuple[str, int]
+"""A digest of a prompt's ids, and a sample's number."""
 
 
 def sample(
@@ -53,14 +54,14 @@ def sample(
         raise AnabranchError(f"There is no shard {share} of {shares}; they count from 1.")
     if samples < 1:
         raise AnabranchError(f"samples must be at least 1, not {samples}.")
-    outputs.check_output(out, outputs.SAMPLES, data.source)
+    Log(out, outputs.SAMPLES).check(data.source)
     rules = TraceGrader(grader)
     data = data.for_function(not rules.needs_gold)
-    problems = load_problems(data, purpose="train", need_answer=rules.is_maths)[share - 1 :: shares]
+    problems = load_problems(data, purpose="train", need_answer=rules.is_maths)
     rules.check_golds(problems)
     opened, sampler = open_sampler(model, engine)
     prompt, sampling = opened.prompt_with(prompt), opened.sampling_with(sampling)
-    return sample_into(out, opened, sampler, problems, prompt, sampling, samples, step=int(pilot))
+    return sample_into(out, opened, sampler, problems, prompt, sampling, samples, step=int(pilot), shard=shard)
 
 
 def sample_into(
@@ -74,20 +75,23 @@ def sample_into(
     *,
     stage: str = "offline",
     step: int = 0,
+    shard: tuple[int, int] = (1, 1),
     mesh: "Mesh | None" = None,
 ) -> Tally:
-    """In a run, the ranks of `mesh` share the problems and leave the log in order. It must hold no other problems."""
+    """In a run, the ranks of `mesh` share the problems and leave the log in order, with no other rows."""
     from anabranch.distributed.ranks import Ranks
     from anabranch.engine.request import requests_for
-    from anabranch.evaluation.sampling import sample_share
+    from anabranch.evaluation.job import sample_missing
 
     if samples > 1 and sampling.temperature == 0:
         raise AnabranchError("At temperature 0 all samples of a problem would be the same.")
     if sampling.penalties:
         raise AnabranchError(f"These samples are for training, which takes no {sampling.penalties[0]}.")
+    # The shares are taken from all the requests, so that a prompt which is in two shares gets other draws in each.
     wanted = {
-        _key(request.problem.text, request.sample): replace(request, stage=stage, step=step)
-        for request in requests_for(model, problems, prompt, sampling, samples)
+        (digest(request.prompt_ids), request.sample): replace(request, stage=stage, step=step)
+        for place, request in enumerate(requests_for(model, problems, prompt, sampling, samples))
+        if place // samples % shard[1] + 1 == shard[0]
     }
     prompt_digest = fingerprint(repr(prompt.identity())).hex()
     identity = Identity.of(model, prompt=prompt_digest, stream=f"{stage} {step}", sampling=sampling.identity())
@@ -95,64 +99,65 @@ def sample_into(
     log = Log(out, outputs.SAMPLES)
     world, requesting = (mesh.world, mesh.requesting) if mesh else (Ranks(), Ranks())
 
-    def sample_missing() -> None:
-        for request, trace in sample_share(sampler, missing, requesting, "sample", len(wanted) - len(missing)):
-            log.append(trace.to_row(request.problem) | {"origin": origin}, requesting.rank)
+    def store(key: _Key, trace: Trace) -> None:
+        log.append(_with_problem(trace.to_row(), wanted[key].problem) | {"origin": origin}, requesting.rank)
 
     def put_in_order() -> None:
         places = {key: place for place, key in enumerate(wanted)}
         log.recover()
-        log.sort(lambda row: places[_key(row["problem"], row["sample"])])
+        log.sort(lambda row: places.get(_key(row)))
 
     with world.locked(out.parent, out.name):
-        if world.size > 1:
-            _ = identity.earliest  # The first rank may need it, and cannot compute it alone.
+        if mesh and world.on_first(lambda: any(isinstance(row["origin"]["model"], str) for row in log.recover())):
+            _ = identity.earliest  # The first rank will need it, and cannot compute it alone.
         done = world.on_first(lambda: _resume(log, identity, wanted))
-        missing = [request for key, request in wanted.items() if key not in done]
-        world.together(sample_missing)
+        world.together(lambda: sample_missing(sampler, wanted, done, store, "sample", requesting))
         if mesh:
             world.on_first(put_in_order)
-    tally = Tally("responses", kept=len(done) + len(missing))
-    tally.notes.update({"problems": len(problems), "sampled now": len(missing), "there already": len(done)})
+    new = len(wanted.keys() - done)
+    tally = Tally("responses", kept=len(wanted) if mesh else len(done) + new)
+    tally.notes.update({"problems": len(wanted) // samples, "sampled now": new, "there already": len(done)})
     return tally
 
 
-def _key(problem: str, sample: int) -> _Key:
-    return fingerprint(problem), sample
+def _key(row: Mapping[str, Any]) -> _Key:
+    return digest(row["prompt_ids"]), row["sample"]
 
 
 def _resume(log: Log, identity: Identity, wanted: Mapping[_Key, "Request"]) -> set[_Key]:
-    """The samples that the log has. They are given the golds that their problems have now."""
-    requests = {text: request for (text, _), request in wanted.items()}
+    """The samples that the log has. They are given the golds and columns that their problems have now."""
+    by_prompt = {prompt: request for (prompt, _), request in wanted.items()}
+    chats = {digest(request.problem.text, request.problem.messages) for request in by_prompt.values()}
+
+    def brought_up_to_date(row: dict[str, Any]) -> dict[str, Any]:
+        key = _key(row)
+        request = wanted.get(key) or by_prompt.get(key[0])
+        return _with_problem(row, request.problem) if request else row
+
     done, outdated = set(), 0
     for row in log.recover():
         if not isinstance(row, dict) or not isinstance(row.get("origin"), dict):
             raise AnabranchError(f"{log.path} holds rows that `offline sample` did not write. Name another file.")
         stored = row["origin"] | {"sampling": Sampling.parse(row["sampling"]).identity()}
         identity.check(stored, f"{log.path} holds samples", "Name another file.")
-        done.add(_key(row["problem"], row["sample"]))
-        if request := requests.get(fingerprint(row["problem"])):
-            if row["prompt_ids"] != request.prompt_ids:
-                raise AnabranchError(
-                    f"{log.path} holds samples of problem {row['id']} with another prompt. Name another file."
-                )
-            outdated += files.encode_line(row) != files.encode_line(_with_current_problem(row, request.problem))
-
-    def with_current_gold(row: dict[str, Any]) -> dict[str, Any]:
-        request = requests.get(fingerprint(row["problem"]))
-        return _with_current_problem(row, request.problem) if request else row
-
+        done.add(key := _key(row))
+        if key[0] not in by_prompt and digest(row["problem"], row.get("messages")) in chats:
+            raise AnabranchError(
+                f"{log.path} holds samples of problem {row['id']} with another prompt. Name another file."
+            )
+        outdated += files.encode_line(row) != files.encode_line(brought_up_to_date(row))
     if outdated:
-        files.write_lines(log.path, map(with_current_gold, log))
+        files.write_lines(log.path, map(brought_up_to_date, log))
         progress.log.warning(
-            f"{outdated:,} samples in {log.path} now have the changed golds and columns. Verify them again."
+            f"{outdated:,} samples in {log.path} now have the changed ids, golds and columns. Verify them again."
         )
-    if others := sum(text not in requests for text, _ in done):
+    if others := sum(prompt not in by_prompt for prompt, _ in done):
         progress.log.warning(f"{log.path} also holds {others:,} samples of problems that are not in this data.")
     log.path.touch()
     return done
 
 
-def _with_current_problem(row: dict[str, Any], problem: Problem) -> dict[str, Any]:
-    """Version 0.1 stored no other columns, and its rows stay as they are in that."""
-    return row | {"answer": problem.answer} | ({"extra": dict(problem.extra)} if "extra" in row else {})
+def _with_problem(row: dict[str, Any], problem: Problem) -> dict[str, Any]:
+    optional = {"extra": dict(problem.extra), "messages": problem.messages and list(map(dict, problem.messages))}
+    own = {"id": problem.id, "problem": problem.text, "answer": problem.answer}
+    return row | own | {name: value for name, value in optional.items() if value or name in row}

@@ -1,10 +1,11 @@
 """How responses are verified."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from anabranch.core.settings import EndpointSettings, Settings
+from anabranch.core.settings import OPENAI_KEY, EndpointSettings, Settings
 
 
 class Verification(Settings):
@@ -19,6 +20,19 @@ class Verification(Settings):
     judge_tokens: int = Field(default=16, ge=1)
     """Most tokens in the judge's reply. A judge that insists on thinking needs thousands."""
     requests: EndpointSettings = Field(default_factory=EndpointSettings)
+
+    @field_validator("requests", mode="before")
+    @classmethod
+    def _tell_a_named_key_from_the_old_default(cls, requests: Any) -> Any:
+        """Version 0.1.0 wrote OpenAI's variable into every run's recipe, beside all the other keys of this table.
+
+        Nobody named it there, so it counts for nothing. Where a user does name it, it is stored with a `$` in front.
+        """
+        given = requests.given() if isinstance(requests, EndpointSettings) else requests
+        if not isinstance(given, Mapping) or given.get("key_variable") != OPENAI_KEY:
+            return requests
+        is_written_out = given is requests and given.keys() >= {"concurrency", "timeout", "retries", "backoff"}
+        return {**given, "key_variable": None if is_written_out else f"${OPENAI_KEY}"}
 
     @model_validator(mode="after")
     def _check_judge(self) -> Self:

@@ -1,19 +1,18 @@
 """How a stage that is given problems gets responses to train on: by offline RL's four steps, or by stitching."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from anabranch import offline
-from anabranch.clients.chat import ChatReply
 from anabranch.coldstart.pipeline import write_demonstrations
 from anabranch.coldstart.stitch import stitch
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import Sampling
-from anabranch.data import Data, load_problems, stream_demonstrations
-from anabranch.data.reader import fingerprint
+from anabranch.data import Data, stream_demonstrations
+from anabranch.data.entry import fingerprint
 from anabranch.errors import AnabranchError
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.model import Model
@@ -23,8 +22,12 @@ from anabranch.offline.verification import verify_with
 from anabranch.storage import files
 from anabranch.storage.identity import digest
 from anabranch.storage.run_folder import RunFolder
+from anabranch.storage.traces import read_traces
 from anabranch.training.samplers import Samplers
 from anabranch.training.settings import OfflineStage, SftStage
+
+_EARLIEST_NAME = 12
+"""The length of a work folder's name in the earliest runs."""
 
 
 def collect(
@@ -63,10 +66,8 @@ def stitched(
         sample_into(samples, sampled, sampler, problems, *settings, stage=stage.name, mesh=model.mesh)
 
     def write() -> None:
-        replies = defaultdict(list)
-        for row in files.read_lines(samples):
-            replies[row["problem"]].append(ChatReply(row["text"], row["finish"]))
-        paired = [(problem, replies[problem.text]) for problem in problems]
+        traces = read_traces(samples)  # They are in the order of their problems.
+        paired = ((problem, list(islice(traces, stage.stitch))) for problem in problems)
         kept, report = stitch(paired, grader, paths=model.sampling.paths, seed=model.sampling.seed)
         if not kept:
             reasons = "; ".join(f"{count} with {reason}" for reason, count in report.skipped.items())
@@ -87,10 +88,12 @@ def _work_folder(how: list[object], problems: list[Problem], model: Model, folde
     asked = [(problem.id, problem.text, problem.answer, problem.messages) for problem in problems]
     settings: list[object] = [model.prompt.identity(), model.sampling.identity(), asked, *how]
     name = digest(model.identity(), settings)
-    legacy = folder.path / "offline" / fingerprint(repr((model.fingerprint(), *settings))).hex()[:12]
+    earliest = None
+    if model.mesh.world.on_first(lambda: any(folder.path.glob("offline/" + "?" * _EARLIEST_NAME))):
+        earliest = folder.path / "offline" / fingerprint(repr((model.fingerprint(), *settings))).hex()[:_EARLIEST_NAME]
 
     def open_folder() -> Path:
-        work = legacy if legacy.exists() else folder.offline(name)
+        work = earliest if earliest and earliest.exists() else folder.offline(name)
         for derived in ("hard", "verified", "kept"):  # They are made again from the samples.
             (work / f"{derived}.jsonl").unlink(missing_ok=True)
         return work
@@ -117,8 +120,8 @@ def _sample(
             )
             tally = model.mesh.world.on_first(selecting)
             _report(stage, "select", tally, work)
-            texts = {problem.text for problem in load_problems(hard, need_answer=False)}
-            problems = [problem for problem in problems if problem.text in texts]
+            ids = {row["id"] for row in files.read_lines(hard)}
+            problems = [problem for problem in problems if problem.id in ids]
         _report(stage, "sample", sample(work / "samples.jsonl", stage.samples, 0), work)
 
 

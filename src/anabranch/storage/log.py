@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from anabranch.storage import files
-from anabranch.storage.outputs import FileKind, check_kind
+from anabranch.storage import files, outputs
+from anabranch.storage.outputs import KIND, FileKind
+
+_BEGINNINGS_IN_VERSION_1 = (b'{"version": 1, "id": "', b'{"version": 1, "key": "', b'{"version": 1, "teacher": {')
 
 
 class Log:
@@ -25,10 +27,15 @@ class Log:
         """Yield the rows so far. It changes nothing, so another process may be appending."""
         return files.read_lines(self.path) if self.path.exists() else iter(())
 
+    def check(self, *sources: object) -> None:
+        """Refuse a path that would cost the user something, before the work whose rows go there."""
+        if self._kind and not self._is_first_row_torn():
+            outputs.check_output(self.path, self._kind, *sources)
+
     def recover(self) -> Iterator[dict[str, Any]]:
         """Make the log whole, so that appending can go on, and yield its rows. Nobody else may be appending."""
-        if self._kind:
-            check_kind(self.path, self._kind)
+        if self._kind and not self._is_first_row_torn():
+            outputs.check_kind(self.path, self._kind)
         if self.path.exists():
             _cut_torn_line(self.path)
         if parts := sorted(self.path.parent.glob(f".{glob.escape(self.path.name)}.*.part")):
@@ -37,21 +44,31 @@ class Log:
 
     def append(self, row: Mapping[str, Any], writer: int = 0) -> None:
         path = self.path.with_name(f".{self.path.name}.{writer}.part") if writer else self.path
-        line = files.encode_line(self._kind.mark(row) if self._kind else row)
+        line = files.encode_line({KIND: self._kind.name, **row} if self._kind else row)
         with path.open("ab") as file:
             file.write(line)
 
     def sort(self, key: Callable[[dict[str, Any]], Any]) -> None:
-        """Put the rows in the order of their keys, with each key once. Only the keys are held in memory."""
+        """Put the rows in the order of their keys, with each key once and no None. Only keys are held in memory."""
         offsets, offset = {}, 0
         with self.path.open("rb") as file:
             for line in file:
                 offsets[key(json.loads(line))] = offset
                 offset += len(line)
             with files.atomic(self.path) as temporary, temporary.open("wb") as ordered:
-                for place in sorted(offsets):
+                for place in sorted(offsets.keys() - {None}):
                     file.seek(offsets[place])
                     ordered.write(file.readline())
+
+    def _is_first_row_torn(self) -> bool:
+        """Whether the file is only a piece of a row of ours. `append` writes the kind first, so that a piece has it."""
+        if not (self._kind and self.path.is_file()):
+            return False
+        with self.path.open("rb") as file:
+            line = file.readline(2**27)
+        beginnings = (files.encode_line({KIND: self._kind.name})[:-2], *_BEGINNINGS_IN_VERSION_1)
+        begins_so = bool(line) and any(each.startswith(line[: len(each)]) for each in beginnings)
+        return begins_so and not line.endswith(b"\n") and not any(self)
 
     def _fold_in(self, parts: list[Path]) -> None:
         """A kill may leave a part's rows both here and in the part, so a reader must take each key once."""
