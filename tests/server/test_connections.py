@@ -84,6 +84,7 @@ def test_a_client_that_never_reads_holds_its_place_and_then_loses_it_and_its_con
     connections, left = running._http.server_state.connections, metric(running, "requests_total", status="499")
     wait_for(lambda: any(each.client == client.getsockname() for each in connections.copy()))
     (own,) = (each for each in connections.copy() if each.client == client.getsockname())
+    assert own.transport.get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
     own.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1024)
     places, lost = [], own.connection_lost
     own.connection_lost = lambda error: places.append(metric(running, "responses_queued")) or lost(error)

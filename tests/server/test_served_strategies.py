@@ -7,6 +7,7 @@ import anabranch
 import tiny
 from anabranch import EngineSettings, Sampling
 from anabranch.engine.engine import Engine
+from anabranch.strategies.driver import StrategyDriver
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +58,25 @@ def test_a_candidate_votes_for_just_what_the_client_would_get(strategy):
     assert choice["candidates"][choice["winner"]]["text"] == choice["message"]["content"]
     assert not any("2" in each["text"] for each in choice["candidates"])
     assert choice["tally"] and {each["answer"] for each in choice["tally"]} <= {"1", "7"}
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_strategy_that_fails_is_an_error_of_the_server_and_frees_its_places(server, stream, caplog):
+    with mock.patch.object(StrategyDriver, "advance", side_effect=RuntimeError("a private cause")):
+        status, answer = serving.ask(server, serving.chat(strategy="vote", n=2, stream=stream))
+    error = (serving.events(answer)[-1] if stream else answer)["error"]
+    assert (status, error["type"]) == (200 if stream else 500, "server_error")
+    assert "a private cause" in caplog.text and "private" not in error["message"]
+    serving.wait_until_whole(server)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_during_a_wave_frees_its_places(server, stream):
+    with serving.stalled(server, after=2):
+        connection = serving.send(server, serving.chat(strategy="vote", n=8, min_tokens=48, stream=stream))
+        serving.wait_for(lambda: serving.metric(server, "responses_running") == 4)
+        connection.close()
+        serving.wait_until_whole(server)
 
 
 @pytest.mark.parametrize(

@@ -78,15 +78,11 @@ class TokenStream:
 
     def _read_branches(self) -> list[Token]:
         response = self.sequence.response
-        tokens = [token for path in self._paths for token in self._read_branch(path)]
-        if self._paths and not response.paths:  # The join copied the paths onto the trunk.
-            self._trunk.position += sum(path.position for path in self._paths)
-            self._paths = []
-        tokens += self._read_branch(self._trunk)
-        for branch in response.paths[len(self._paths) :]:
-            detokenizer = Detokenizer(self._tokenizer, after=response.trunk.ids[-1])
-            self._paths.append(_BranchCursor(branch, detokenizer))
-            tokens += self._read_branch(self._paths[-1])
+        tokens = [token for cursor in (*self._paths, self._trunk) for token in self._read_branch(cursor)]
+        if response.paths != [cursor.branch for cursor in self._paths]:  # A block has forked or joined.
+            after = response.trunk.ids[-1]
+            self._paths = [_BranchCursor(path, Detokenizer(self._tokenizer, after)) for path in response.paths]
+            tokens += [token for cursor in self._paths for token in self._read_branch(cursor)]
         return tokens
 
     def _read_branch(self, cursor: _BranchCursor) -> list[Token]:
@@ -95,6 +91,8 @@ class TokenStream:
         for index in range(cursor.position, len(branch.ids)):
             cursor.position += 1
             token, record = branch.ids[index], branch.records[index]
+            if record.role.branch != branch.path:  # A join has copied it from a path.
+                continue
             text = cursor.detokenizer.add(token)
             if self.sequence.finished and cursor is self._trunk and cursor.position == len(branch.ids):
                 text += cursor.detokenizer.flush()

@@ -18,7 +18,7 @@ from anabranch.server import access
 from anabranch.server.bodies import ChatBody, TextBody
 from anabranch.server.completion import Completion, RequestQueue
 from anabranch.server.deployment import Deployment
-from anabranch.server.errors import ApiError, client_left, internal_error
+from anabranch.server.errors import ApiError, as_api_error, client_left
 from anabranch.server.formatter import Json
 from anabranch.server.settings import ServerSettings
 
@@ -45,9 +45,7 @@ def make_app(deployment: Deployment, queue: RequestQueue) -> FastAPI:
         if isinstance(error, HTTPException):
             message = f"{error.detail}: {request.method} {request.scope['path'][:100]}. The API is under /v1."
             error = ApiError(message, status=error.status_code)
-        elif isinstance(error, AnabranchError):
-            error = ApiError(str(error))
-        refusal = error if isinstance(error, ApiError) else internal_error()
+        refusal = as_api_error(error)
         queue.metrics.requests.labels(refusal.status).inc()
         return JSONResponse(refusal.body, refusal.status, refusal.headers)
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from anabranch.core.trace import Trace
 from anabranch.engine.sequence import Sequence
@@ -25,6 +25,8 @@ class Delta(NamedTuple):
     """The last delta has this, with the text that the client gets."""
     counts: TokenCounts = TokenCounts()
     """The last delta counts the tokens up to the stop string, however far later paths had got."""
+    fields: dict[str, Any] | None = None
+    """What else the client is told of the choice, such as a strategy's decision."""
 
 
 class ChoiceStream:

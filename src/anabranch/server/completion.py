@@ -10,16 +10,16 @@ from fastapi import Request as HttpRequest
 from fastapi.responses import Response, StreamingResponse
 from sse_starlette import EventSourceResponse
 
-from anabranch.core.decision import Decision
 from anabranch.engine.request import Request
 from anabranch.server.bodies import ChatBody, TextBody
 from anabranch.server.choice import Delta
 from anabranch.server.deployment import Deployment
 from anabranch.server.engine_loop import EngineLoop, Submission
-from anabranch.server.errors import CLIENT_LEFT, ApiError, client_left
+from anabranch.server.errors import CLIENT_LEFT, ApiError, as_api_error, client_left
 from anabranch.server.formatter import Json, ResponseFormatter
 from anabranch.server.metrics import ServerMetrics
 from anabranch.server.settings import ServerSettings
+from anabranch.strategies.driver import StrategyDriver
 
 _WRITE_BYTES = 2**16
 
@@ -62,7 +62,6 @@ class Completion:
         self._was_read = False
         self._cancellations = ExitStack()
         self._finished: list[Delta] = []
-        self._decision: Decision | None = None
 
     @contextmanager
     def admitted(self) -> Iterator[None]:
@@ -89,38 +88,38 @@ class Completion:
         self._was_read = not await request.is_disconnected()
 
     async def _whole(self) -> str:
-        choices = sorted([choice async for choice in self._choices()], key=lambda choice: choice["index"])
-        return await asyncio.to_thread(_encode, self._formatter.head | {"choices": choices, "usage": self._usage()})
+        deltas = sorted([delta async for delta in self._deltas()], key=lambda delta: delta.choice)
+        usage = self._usage()
+        return await asyncio.to_thread(self._formatter.answer, deltas, usage)  # Many alternatives take a while.
 
     async def _events(self) -> AsyncIterator[str]:
-        head = self._formatter.head
         try:
-            for choice in self._formatter.openings(1 if self._driver else len(self._requests)):
-                yield _encode(head | {"choices": [choice]})
-            async for choice in self._choices():
-                yield _encode(head | {"choices": [choice]})
+            for chunk in self._formatter.openings(1 if self._driver else len(self._requests)):
+                yield chunk
+            async for delta in self._deltas():
+                if delta.text or delta.finish or (self._body.stream_paths and delta.pieces):
+                    yield self._formatter.answer([delta])
             usage = self._usage()
             if self._body.stream_options.include_usage:
-                yield _encode(head | {"choices": [], "usage": usage})
-        except ApiError as error:
-            self._status = error.status
-            yield _encode(error.body)
+                yield self._formatter.answer([], usage)
+        except Exception as error:
+            refusal = as_api_error(error)
+            self._status = refusal.status
+            yield json.dumps(refusal.body)
         yield "[DONE]"
 
-    async def _choices(self) -> AsyncIterator[Json]:
-        if not self._driver:
-            async for delta in self._sample(self._requests, self._body.stream):
-                if delta.text or delta.finish or (self._body.stream_paths and delta.pieces):
-                    yield self._formatter.choice(delta)
-            return
+    def _deltas(self) -> AsyncIterator[Delta]:
+        return self._decide(self._driver) if self._driver else self._sample(self._requests, self._body.stream)
+
+    async def _decide(self, driver: StrategyDriver) -> AsyncIterator[Delta]:
         responses: list[Delta] = []
-        while not self._decision:
-            wave = [delta async for delta in self._sample(self._driver.wave, streams=False)]
+        while not driver.decision:
+            wave = [delta async for delta in self._sample(driver.wave, streams=False)]
             wave.sort(key=lambda delta: delta.choice)
             responses += wave
-            winner = await asyncio.to_thread(self._driver.advance, [delta.trace for delta in wave if delta.trace])
-            self._decision = winner.decision if winner else None
-        yield self._formatter.winner(self._decision, self._driver.tally, responses)
+            await asyncio.to_thread(driver.advance, [delta.trace for delta in wave if delta.trace])
+        fields = self._formatter.decision(driver.decision, driver.tally, responses)
+        yield responses[driver.decision.winner]._replace(choice=0, fields=fields)
 
     async def _sample(self, requests: list[Request], streams: bool) -> AsyncIterator[Delta]:
         loop = asyncio.get_running_loop()
@@ -146,11 +145,9 @@ class Completion:
         """Count the finished request, for its client and in the metrics. A prompt that responses share counts once."""
         prompts = {tuple(delta.trace.prompt_ids) for delta in self._finished if delta.trace}
         total, critical, cut_paths = map(sum, zip(*(delta.counts for delta in self._finished), strict=True))
-        usage = {
-            "prompt_tokens": sum(map(len, prompts)),
-            "completion_tokens": total,
-            "critical_tokens": self._decision.critical_tokens if self._decision else critical,
-        }
+        if self._driver and self._driver.decision:
+            critical = self._driver.decision.critical_tokens
+        usage = {"prompt_tokens": sum(map(len, prompts)), "completion_tokens": total, "critical_tokens": critical}
         self._queue.metrics.record_request(usage, time.monotonic() - self._accepted)
         return usage | {"cut_paths": cut_paths, "total_tokens": usage["prompt_tokens"] + total}
 
@@ -159,8 +156,3 @@ async def _in_parts(data: str) -> AsyncIterator[str]:
     """A write waits for the client only before it starts, so one large write would not wait for a slow reader."""
     for start in range(0, len(data), _WRITE_BYTES):
         yield data[start : start + _WRITE_BYTES]
-
-
-def _encode(value: Json) -> str:
-    """Use ASCII only, so that no client splits an event at a Unicode line separator, and no terminal sees escapes."""
-    return json.dumps(value, separators=(",", ":"))

@@ -1,7 +1,6 @@
 """The one thread that drives the engine. Other threads submit requests to it, and it delivers what they write."""
 
 import time
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -65,7 +64,10 @@ class EngineLoop:
                     self._inbox.get()()  # There is nothing to compute, so wait.
                 for _ in range(self._inbox.qsize()):
                     self._inbox.get()()
-                if self._unfinished and self._step() is None:
+                try:
+                    self._step()
+                except Exception as error:
+                    log.warning(f"A forward pass failed, so each of its responses is tried alone: {error!r}")
                     self._recover()
         finally:
             self.stopped = True
@@ -79,27 +81,24 @@ class EngineLoop:
                 sequence = self.engine.add(request)
                 submission.choices[sequence] = ChoiceStream(index, sequence, tokenizer, submission.stop)
                 self._unfinished[sequence] = submission
-        except Exception:
-            log.error(f"A request could not start.\n{traceback.format_exc()}")
-            self._fail(submission)
+        except Exception as error:
+            self._fail(submission, error)
 
-    def _step(self) -> list[Sequence] | None:
-        """Step the engine and deliver its tokens. Return the sequences that advanced, or None if the pass failed."""
+    def _step(self) -> list[Sequence]:
+        """Step the engine and deliver its tokens. Return the sequences that advanced."""
         computed = self.engine.computed_tokens
         try:
-            advanced = self.engine.step()
+            advanced = self.engine.step() if self._unfinished else []
         except Exception:
-            log.error(f"A forward pass failed.\n{traceback.format_exc()}")
             self._metrics.step_failures.inc()
             self.engine.release()
-            return None
+            raise
         self._metrics.computed_tokens.inc(self.engine.computed_tokens - computed)
         for sequence, submission in [(each, self._unfinished[each]) for each in advanced]:
             try:
                 self._publish(submission, sequence)
-            except Exception:
-                log.error(f"A response could not be decoded.\n{traceback.format_exc()}")
-                self._fail(submission)
+            except Exception as error:
+                self._fail(submission, error)
         return advanced
 
     def _publish(self, submission: Submission, sequence: Sequence) -> None:
@@ -119,17 +118,18 @@ class EngineLoop:
             if submission not in self._open:  # Another of its choices has just failed.
                 continue
             self.engine.resume(sequence)
-            while (advanced := self._step()) == []:  # A long sequence takes several passes to recompute.
-                pass
+            try:
+                while not self._step():  # A long sequence takes several passes to recompute.
+                    pass
+            except Exception as error:
+                self._fail(submission, error)
             self.engine.abort(sequence)
-            if advanced is None:
-                self._fail(submission)
         for sequence in self._unfinished:
             self.engine.resume(sequence)
 
-    def _fail(self, submission: Submission) -> None:
+    def _fail(self, submission: Submission, error: Exception) -> None:
         self._abort(submission)
-        submission.deliver(internal_error())
+        submission.deliver(internal_error(error))
 
     def _abort(self, submission: Submission) -> None:
         self._open.discard(submission)

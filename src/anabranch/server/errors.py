@@ -1,6 +1,10 @@
 """Refusals and failures, in OpenAI's shape."""
 
+import traceback
 from typing import Any
+
+from anabranch.core.progress import log
+from anabranch.errors import AnabranchError
 
 CLIENT_LEFT = 499  # This is the status that nginx logs.
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -22,8 +26,16 @@ def client_left() -> ApiError:
     return ApiError("The client left.", status=CLIENT_LEFT)
 
 
-def internal_error() -> ApiError:
+def internal_error(error: Exception) -> ApiError:
+    """Only the log gets the cause."""
+    log.error(f"A request failed.\n{''.join(traceback.format_exception(error)).rstrip()}")
     return ApiError("The server failed on this request. Its log says why.", status=500)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    return ApiError(str(error)) if isinstance(error, AnabranchError) else internal_error(error)
 
 
 def shutting_down() -> ApiError:

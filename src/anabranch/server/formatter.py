@@ -1,5 +1,6 @@
 """Formats deltas as OpenAI's objects: whole completions, and the chunks of a stream."""
 
+import json
 import time
 import uuid
 from collections.abc import Sequence
@@ -28,7 +29,7 @@ class ResponseFormatter:
         self._hidden = deployment.model.tokenizer.hidden
         self._bytes_of = cache(deployment.model.tokenizer.bytes_of)
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
-        self.head: Json = {
+        self._head: Json = {
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": chat_object if self._chat else "text_completion",
             "created": int(time.time()),
@@ -36,16 +37,34 @@ class ResponseFormatter:
             "seed": request.sampling.seed,
             "room": deployment.room(request),
         }
-        """What the answer, and each of its chunks, has besides `choices` and `usage`."""
         if warning := deployment.warning(request):
-            self.head["warning"] = warning
+            self._head["warning"] = warning
 
-    def openings(self, choices: int) -> list[Json]:
+    def openings(self, choices: int) -> list[str]:
         """What a stream says of each choice before its text."""
         first = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [{"index": index} | first for index in range(choices) if self._chat]
+        return [self._encode({"choices": [{"index": index} | first]}) for index in range(choices) if self._chat]
 
-    def choice(self, delta: Delta) -> Json:
+    def answer(self, deltas: Sequence[Delta], usage: Json | None = None) -> str:
+        """A whole answer, or one chunk of a stream."""
+        return self._encode({"choices": list(map(self._choice, deltas))} | ({"usage": usage} if usage else {}))
+
+    def decision(self, decision: Decision, tally: list[list[Candidate]], responses: Sequence[Delta]) -> Json:
+        """The fields that a strategy adds to its one choice. `responses` has the whole of each candidate."""
+        return {
+            "candidates": [
+                asdict(candidate) | {"finish_reason": response.finish} | self._pieces(response)
+                for candidate, response in zip(decision.candidates, responses, strict=True)
+            ],
+            "winner": decision.winner,
+            "tally": [{"answer": same[0].extracted, "votes": len(same), "weight": weight(same)} for same in tally],
+        }
+
+    def _encode(self, fields: Json) -> str:
+        """Use ASCII only, so that no client splits an event at a Unicode separator, and no terminal sees escapes."""
+        return json.dumps(self._head | fields, separators=(",", ":"))
+
+    def _choice(self, delta: Delta) -> Json:
         choice: Json = {"index": delta.choice, "logprobs": None, "finish_reason": delta.finish}
         if not self._chat:
             choice["text"] = delta.text
@@ -56,18 +75,7 @@ class ResponseFormatter:
         if self._body.alternatives is not None:
             shown = [(offset, token) for offset, token in delta.tokens if token.id not in self._hidden]
             choice["logprobs"] = self._chat_logprobs(shown) if self._chat else self._text_logprobs(shown)
-        return choice | self._pieces(delta)
-
-    def winner(self, decision: Decision, tally: list[list[Candidate]], responses: Sequence[Delta]) -> Json:
-        """The one choice of a strategy. `responses` has the whole of each candidate."""
-        return self.choice(responses[decision.winner]._replace(choice=0)) | {
-            "candidates": [
-                asdict(candidate) | {"finish_reason": response.finish} | self._pieces(response)
-                for candidate, response in zip(decision.candidates, responses, strict=True)
-            ],
-            "winner": decision.winner,
-            "tally": [{"answer": same[0].extracted, "votes": len(same), "weight": weight(same)} for same in tally],
-        }
+        return choice | self._pieces(delta) | (delta.fields or {})
 
     def _pieces(self, delta: Delta) -> Json:
         return {"pieces": [piece._asdict() for piece in delta.pieces]} if self._body.stream_paths else {}

@@ -26,6 +26,7 @@ class StrategyDriver:
         self._traces: list[Trace] = []
         self._candidates: list[Candidate] = []
         self.wave = next(self._waves)
+        self.decision: Decision | None = None
         self.tally: list[list[Candidate]] = []
         """The voters for each answer in the final vote, with the winner's first."""
 
@@ -46,8 +47,8 @@ class StrategyDriver:
         leader = self.tally[0][0] if self.tally else voters[0]
         winner = next(index for index, each in enumerate(self._candidates) if each is leader)
         request = self._inputs.request
-        decision = Decision(self._strategy, request.prompt_ids, self._candidates, winner, request.sample)
-        return replace(self._traces[winner], decision=decision)
+        self.decision = Decision(self._strategy, request.prompt_ids, self._candidates, winner, request.sample)
+        return replace(self._traces[winner], decision=self.decision)
 
 
 def _candidate(request: Request, trace: Trace, wave: int) -> Candidate:
