@@ -90,8 +90,10 @@ class Samplers:
         if self.remote:
             return self._servers_gap
         world, request = model.mesh.world, as_probe(_probe_request(model))
-        count = (self._link.samplers if world.first else 0) if self._link else 1
+        count = self._link.samplers if self._link else 1  # Each sampling rank gets a problem of its own.
         requests = [replace(request, problem=replace(PROBE, id=str(rank))) for rank in range(count)]
+        if self._link and not world.first:  # Only the first rank can ask them.
+            requests = []
         with world.failing_together():
             traces = [trace for _, trace in sampler.sample(requests)]
         pairs = zip(traces, _score(model, [*map(scoring.as_sampled, traces)]), strict=True)
