@@ -1,6 +1,6 @@
 """Time the grader beside plain math-verify, and count how often each agrees with a file's labels.
 
-    python benchmarks/grading.py FILE.jsonl    # rows of response, gold, correct
+    python benchmarks/grading.py FILE.jsonl    # rows of response, gold, correct, and perhaps problem
 
 Each runs in a fresh process, so imports, worker start-up and the workers' CPU time all count.
 """
@@ -17,7 +17,7 @@ def anabranch(rows: list[dict]) -> list[bool]:
     from anabranch.grading import Grader
 
     with Grader(workers=1) as grader:
-        grades = [grader.submit(row["response"], row["gold"]) for row in rows]
+        grades = [grader.submit(row["response"], row["gold"], row.get("problem")) for row in rows]
     return [grade.result().verdict == "correct" for grade in grades]
 
 

@@ -20,7 +20,8 @@ CASES = cases("answer_cases.txt")
 
 @pytest.mark.parametrize(("response", "relation", "gold"), cases("response_cases.txt"))
 def test_whole_responses(response, relation, gold):
-    assert (grade(response, gold).verdict == "correct") == (relation == "==")
+    problem, _, response = response.rpartition(" ⇒ ")
+    assert (grade(response, gold, problem).verdict == "correct") == (relation == "==")
 
 
 @pytest.mark.parametrize(("answer", "relation", "gold"), CASES)
@@ -97,8 +98,9 @@ def test_scrambled_answers_never_raise():
     pieces = sorted({piece for answer, _, _ in CASES for piece in re.findall(r"\\[a-z]+\{?|\w+|.", answer)})
     pieces += [*"(){}[],=<$ 01"] * 10 + ["\n", "\ud800", "\0", "\\boxed{", "<answer>", "</answer>", "Answer:"] * 3
     draw = random.Random(0)
-    for _ in range(3000):
+    for _ in range(2000):
         answer, gold = ("".join(draw.choices(pieces, k=draw.randrange(1, 12))) for _ in range(2))
         canonical(answer)
         extract(answer)
+        extract(f"Final Answer: {answer}", f"{gold}\nA. {gold}\nB. 1")
         matches(answer, gold, lambda *_: False)

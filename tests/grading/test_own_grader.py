@@ -29,8 +29,8 @@ def folder(tmp_path_factory):
     return folder
 
 
-def verdicts(grader, gold, *texts):
-    problem = Problem("1", "?", gold)
+def verdicts(grader, gold, *texts, question="?"):
+    problem = Problem("1", question, gold)
     with TraceGrader(grader) as loaded:
         return [(t.verdict, t.extracted) for t in loaded.grade((Trace.of_text(t, problem), problem) for t in texts)]
 
@@ -40,9 +40,22 @@ def test_each_kind_of_grader():
     unmarked = ("no_answer", None)
     assert verdicts("math", "1/2", *texts) == [("correct", "0.5"), ("correct", "1/2"), unmarked]
     assert verdicts("exact", "1/2", *texts) == [("wrong", "0.5"), ("correct", "1/2"), unmarked]
-    assert verdicts(lambda t, p: "." in t.text, None, *texts) == [("correct", "0.5"), ("wrong", "1/2"), unmarked]
+    assert verdicts(lambda t, p: "." in t.text, None, *texts) == [
+        ("correct", "0.5"),
+        ("wrong", "1/2"),
+        ("wrong", None),
+    ]
     assert verdicts(lambda t, p: True, None, texts[2]) == [("correct", None)]
     assert verdicts("math", None, texts[0]) == verdicts("exact", None, texts[0]) == [(None, "0.5")]
+
+
+def test_the_maths_grader_reads_the_problem_and_the_others_keep_the_marked_text():
+    text, question = "Final Answer: move 1 to peg 3", "Where does disc 1 go?"
+    assert verdicts("math", "3", text, question=question) == [("correct", "3")]
+    assert verdicts("math", None, text, question=question) == [(None, "3")]
+    for grader in ("exact", lambda trace, problem: trace.extracted == problem.answer):
+        assert verdicts(grader, "move 1 to peg 3", text, question=question) == [("correct", "move 1 to peg 3")]
+    assert verdicts("exact", "red", "red", question="Pick.\nA. red\nB. blue") == [("correct", "red")]
 
 
 @pytest.mark.parametrize("result", [None, 0.5, "yes", [True]])

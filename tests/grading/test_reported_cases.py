@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from anabranch.grading import grade
 
 
@@ -7,12 +9,27 @@ def rows(path):
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
-def test_every_reported_response_gets_its_label(real_data):
-    cases = rows(real_data / "grading/reported_cases.jsonl")
-    assert len(cases) == 109
-    expected = {True: ("correct",), False: ("wrong", "no_answer")}
-    misses = [case for case in cases if grade(case["response"], case["gold"]).verdict not in expected[case["correct"]]]
-    assert misses == []
+@pytest.mark.parametrize(
+    ("name", "size", "may_reject"),
+    [
+        ("capable_responses", 435, 2),
+        ("real_responses", 6417, 1),
+        ("edge_cases", 93, 0),
+        ("reported_cases", 109, 0),
+        ("more_cases", 45, 0),
+    ],
+)
+def test_no_wrong_response_is_accepted_and_few_right_ones_are_rejected(real_data, name, size, may_reject):
+    cases = rows(real_data / f"grading/{name}.jsonl")
+    assert len(cases) == size
+    misses = [
+        case
+        for case in cases
+        if not case.get("either")
+        and (grade(case["response"], case["gold"], case.get("problem")).verdict == "correct") != case["correct"]
+    ]
+    assert [case for case in misses if not case["correct"]] == []
+    assert len(misses) <= may_reject
 
 
 def test_reported_golds_are_read_from_their_solutions_and_lists(real_data):
@@ -30,4 +47,5 @@ def test_reported_golds_are_read_from_their_solutions_and_lists(real_data):
 def test_each_math500_solution_gives_its_answer_as_a_response_and_as_a_gold(real_data):
     for row in rows(real_data / "benchmarks/math500_test.jsonl"):
         assert grade(row["solution"], row["answer"]).verdict == "correct"
+        assert grade(f"Final Answer: {row['answer']}", row["answer"], row["problem"]).verdict == "correct"
         assert grade(f"Final Answer: {row['answer']}", row["solution"]).verdict == "correct"

@@ -1,156 +1,132 @@
-"""Choose the final answer of a response, in time linear in its length."""
+"""Take one answer from a response, without seeing the gold, in time linear in the response's length.
+
+So no response is right for two unequal numbers, and a hedge cannot earn more than a plain guess.
+"""
 
 import re
 
-from anabranch.grading.hedges import (
-    conjunction,
-    conjunction_in_solution,
-    contradicts,
-    corrects,
-    hedge_after,
-    hedge_before,
-    is_doubtful,
+from anabranch.grading.markers import find_markers, first_hint
+from anabranch.grading.notation import MAX_LENGTH, normalize, squeeze
+from anabranch.grading.options import as_option
+from anabranch.grading.sentences import restates, value_in, with_neighbours
+from anabranch.grading.visible import CONTROL_TOKEN, visible_text
+
+_NUMBER = r"[-−*• $]{0,4}\d[\d,./]*+[$*%]{0,3}"
+# Most responses end like this and have no other marker, so they need none of the slower reading.
+_PLAIN_ENDING = re.compile(r"(?:Final Answer:|####|A:) (\$?-?\d++(?:[,.]\d++)*+)\.?\s*+\Z")
+_BARE_ANSWER = re.compile(rf"{_NUMBER}|[*(]*[A-J][*).]*")
+# A heading that opens a new question or turn, such as "### Next question 2:".
+_HEADING = r"""[ #*\[]{0,9}+(?=[A-Z问题u])(?:[A-Z][a-z-]++[ ](?=[QqPp]))?
+    (?:Q|(?i:question|problem|exercise|example|instruction|task|input|human|user)|问题|题目)
+    (?:[ ]?\#?\d+[*\]]*[:.)\n]|[*\]]*[:：\n])"""
+_NEW_TURN = re.compile(rf"{CONTROL_TOKEN.pattern}|\n{_HEADING}|\.(?!u){_HEADING}", re.VERBOSE)
+_FORMATTING = r"(?:[\s$*}]|\\[][()]|\\q?quad|\\text\{){0,40}+"
+# The first two forms are line breaks in the middle of a sentence, which are found so that they are passed over.
+_BREAK = re.compile(
+    rf"""(?=[\n.。!?:,=\\aio])(?:
+    (?:\b(?:or|and|is|are)|[:,=]|\\\\|\\begin\{{[\w*}}{{]{{1,20}}) (?!\s{{1,9}}\d+[.)][ ]){_FORMATTING}
+    | \n{_FORMATTING}(?:(?:or|and)\b|=|\\end){_FORMATTING}
+    | (?P<end>\n|。
+        | (?<!\b[MD]r)(?<!\bMrs)(?<!\b[MR]s)(?<!\.[a-z])(?<!\.)(?<!approx)\.[*_$"]{{0,2}}(?:\\[])])?[ ]
+          (?!(?<=[a-z]\.[ ])(?<![a-z]{{4}}\.[ ])[a-z\d]|or\b)          # "sq. ft." goes on.
+        | [!?][*_$]{{0,2}}[ ](?![^A-Z])))""",
+    re.VERBOSE,
 )
-from anabranch.grading.markers import (
-    BARE_NUMBER,
-    NEAR,
-    Marker,
-    answer_after,
-    find_boxes,
-    find_markers,
-    line_end,
-    trim,
-    value_follows,
-)
-from anabranch.grading.run_on import before_run_on
-from anabranch.grading.visible import visible_text
-
-_START_OF_WORKING = re.compile(r"(?:Let|First|To|We|Step)\b")
-_DIGIT_OR_SIGN = re.compile(r"\d|-\$*$")
-_PROSE_OR_WORKING = re.compile(r"[=\n]|(?<![\\a-z])[a-z]{3}|box|approx")
-_DESCRIPTION = re.compile(r"(?:a|[a-z]{2,}) [a-z]{2}")
-_LETTER = re.compile(r"(?:\\\w+\{)?\(?[A-Z]\)?\}?")
-_MAX_PARTS = 64
-_CONTEXT = 1000
+_COLUMN = re.compile(rf"^(?: *+[-*•] .++|{_NUMBER})(?:\n(?: *+[-*•] .++|{_NUMBER}$))++", re.MULTILINE)
+_ITEM = re.compile(r"^(?: *[-*•] )?(.+)", re.MULTILINE)
+_LEADING_NUMBER = re.compile(rf"{_NUMBER}(?=(?<=,) |;| or\b)")
+# A label's answer of which a box, written here as \0, holds only a part, as in "Final Answer: 57, \boxed{58}".
+_FORMULA_AROUND = re.compile(r"(?=.*(?:\d|-\$*\0))(?!.*(?:=|(?<![\\a-z])[a-z]{3}|approx)).*", re.DOTALL)
+_JOINT = re.compile(r"(?:\W|\\[a-z]+|\b(?:and|or|[a-z]{1,9} and the \w+ is|\w(?:_\w)? ?=))*+")
+_ASKED_SCALE = re.compile(r" (?:many|in) (dozen|hundred|thousand|[mb]illion)s?\b")
+_LETTER = re.compile(r"(?:\\\w+\{)?\(?[A-J]\)?\}?")
+_BOLD_VALUE = re.compile(r"(?:^|\*\*)[\\$(]*\d[^*]*(?<! )\*\*|\*\*[\\$(]*\d[^*]*$")
+_NEAR = 120
+_MAX_MARKERS = 64
 
 
-def extract(response: str) -> str | None:
-    """Return the last answer that is marked as one, outside blocks and thinking, with its hedges and all its parts."""
-    text = before_run_on(visible_text(response), _has_answer)
-    answer = final_answer(text)
-    if not answer and BARE_NUMBER.fullmatch(text.strip()):
-        return text.strip()
-    return answer
+def extract(response: str, problem: str | None = None, *, whole: bool = False) -> str | None:
+    """Return the answer of the last marker outside blocks and thinking, or None if the response marks none.
+
+    A sentence is narrowed to its value, with the help of the `problem`'s text. With `whole`, it is left as it stands.
+    """
+    text = visible_text(response)
+    first = first_hint(text)
+    if plain := _PLAIN_ENDING.match(text, text.rfind("\n", 0, first) + 1):
+        return (problem and not whole and as_option(plain[1], problem)) or plain[1]
+    ending = text[max(0, first - _NEAR) :]
+    # An answer ends the response at the next turn, but a control token may also stand between a label and its answer.
+    turns = dict.fromkeys([*_NEW_TURN.split(ending), CONTROL_TOKEN.sub(" ", ending)])
+    marked = next(filter(None, (final_answer(turn, units=not whole) for turn in turns)), None)
+    if marked is None:
+        marked = CONTROL_TOKEN.sub(" ", text).strip()
+        if not (_BARE_ANSWER.fullmatch(marked) or as_option(marked, problem or "", marked=False)):
+            return None
+    if whole or len(marked) > MAX_LENGTH:
+        return marked
+    answer = _narrowed(marked, problem or "") if " " in marked or not marked.isascii() else marked
+    return (problem and (as_option(marked, problem) or as_option(answer, problem))) or answer
 
 
-def _has_answer(text: str) -> bool:
-    """Whether the text marks a value. "The answer is the sum of the parts" only describes one."""
-    answer = final_answer(text)
-    return answer is not None and not _is_working(answer) and not _DESCRIPTION.match(answer)
+def _narrowed(marked: str, problem: str) -> str:
+    """Return the value that a marked answer gives. The answer stays as it was written if it holds no other digits."""
+    text = normalize(marked)
+    # Numbers outside a bold value count no more than those of the problem.
+    value = value_in(text, f"{problem} {_BOLD_VALUE.sub(' ', marked)}" if "**" in marked else problem)
+    is_all = not re.search(r"\d", text.removeprefix(value))
+    # Where the problem asks for dozens, "7 dozen" is 7. Where it asks for m + n, that is a name.
+    if (asked := _ASKED_SCALE.search(problem)) and f" {asked[1]}" in value:
+        value, is_all = re.sub(f" {asked[1]}s?", "", value), False
+    name, _, result = value.partition("=")
+    if result and re.search(rf"(?<![-+=\d]){re.escape(squeeze(name))}\$?(?:\\\))?[.?]\s*$", squeeze(problem)):
+        value, is_all = result.strip(), False
+    return marked if is_all else value.replace("¤", "$")
 
 
-def final_answer(text: str, *, hedges: bool = True) -> str | None:
-    """Return the last marked answer in visible text. Without `hedges`, the prose around it is not read."""
-    explicit, phrase = find_markers(text)
-    boxes = find_boxes(text)
-    markers = explicit if _explicit_wins(text, explicit, boxes) else boxes
-    if phrase and (not markers or _phrase_wins(text, phrase, markers)):
-        markers = [phrase]
+def final_answer(text: str, *, units: bool = False, trusted: bool = False) -> str | None:
+    """Return the last marker's answer, joined to the other values that its sentence marks.
+
+    `units` adds the unit that follows a box. A `trusted` solution does not hedge, so only a list is joined in it.
+    """
+    text = text.rstrip("*_ \t\n")
+    markers = find_markers(text)
     if not markers:
         return None
-    answer, end = _content(text, markers[-1], len(text))
-    if not answer:
-        return None
-    after = text[end : end + _CONTEXT]
-    answer, first = _with_earlier_answers(text, markers, answer, after, hedges)
-    if not hedges:
-        return answer
-    rival = ""
-    if "box" in first.kind:
-        rival = hedge_before(text[max(0, first.start - 2 * NEAR) : first.start], answer, after)
-    every_marker = [*explicit, *boxes, phrase] if phrase else [*explicit, *boxes]
-    if not rival and len(every_marker) > 1:
-        rival = _rival(text, every_marker, first, after)
-    second_thought = hedge_after(answer, after)
-    if phrase and phrase.start >= end and not second_thought:
-        later, _ = _content(text, phrase, len(text))
-        second_thought = f" or {later}" if contradicts(later, answer) else ""
-    return rival + answer + second_thought
-
-
-def _explicit_wins(text: str, explicit: list[Marker], boxes: list[Marker]) -> bool:
-    """Whether the last explicit marker follows the last box, or its answer holds that box as only one part."""
-    if not explicit or not boxes:
-        return not boxes
-    marker, box = explicit[-1], boxes[-1]
-    if marker.kind == "tag":
-        return box.start <= marker.end
-    if marker.start > box.start:
-        return True
-    if box.start - marker.answer_start > NEAR:
-        return False
-    around_box = text[marker.answer_start : box.start] + text[box.end : line_end(text, box.end, len(text))]
-    return bool(_DIGIT_OR_SIGN.search(around_box)) and not _PROSE_OR_WORKING.search(around_box)
-
-
-def _phrase_wins(text: str, phrase: Marker, markers: list[Marker]) -> bool:
-    """A phrase overrides a marked answer only where it corrects that answer, or the marker only headed the working."""
-    marker = markers[-1]
-    if marker.kind == "tag" or phrase.start <= marker.answer_start or not value_follows(text, phrase):
-        return False
-    if marker.kind == "label" and _is_working(_content(text, marker, len(text))[0]):
-        return True
-    return corrects(text[marker.answer_start : phrase.start])
-
-
-def _is_working(answer: str) -> bool:
-    """Whether a marker only heads the working, as in "Answer: First, we add the parts"."""
-    return bool(_START_OF_WORKING.match(answer)) or answer.endswith(":")
-
-
-def _with_earlier_answers(
-    text: str, markers: list[Marker], answer: str, after: str, hedges: bool
-) -> tuple[str, Marker]:
-    """Join the last marker's answer to those that it does not replace, and return the first of their markers too."""
-    parts = [answer]
-    first = markers[-1]
-    for marker in reversed(markers[-_MAX_PARTS:-1]):
-        earlier, earlier_end = _content(text, marker, first.start)
-        if not earlier or marker.kind != first.kind or _is_working(earlier):
+    *earlier, last = markers
+    after = _first_sentence(text[last.end :])
+    answer = last.content or _trim(after)
+    if text.startswith("<", last.start):
+        answer = final_answer(answer) or _trim(answer)
+    start = first_box = last.start
+    for marker in reversed(earlier[-_MAX_MARKERS:]):
+        gap = text[marker.end : start]
+        if _first_sentence(gap) != gap or (trusted and not _JOINT.fullmatch(gap)):
             break
-        gap = text[earlier_end : first.start]
-        if hedges:
-            before = text[max(0, marker.start - NEAR) : marker.start]
-            # A letter and a value are no rivals, since the letter names the choice that has the value.
-            concludes = "box" not in first.kind or bool(_LETTER.fullmatch(earlier)) != bool(_LETTER.fullmatch(parts[0]))
-            joint = conjunction(before, earlier, gap, after, concludes=concludes)
-        else:
-            joint = conjunction_in_solution(earlier, gap, parts[0])
-        if not joint:
-            break
-        if earlier not in parts:
-            parts = [earlier, joint, *parts]
-        first = marker
-        after = ""
-    return "".join(parts), first
+        if last.content and not marker.content and start == last.start and _FORMULA_AROUND.fullmatch(f"{gap}\0{after}"):
+            return _trim(gap + last.content + after)
+        other = marker.content or ((number := _LEADING_NUMBER.match(gap)) and number[0].strip(", "))
+        # A letter and a value are no rivals, since the letter names the option that has the value.
+        is_rival = other and bool(_LETTER.fullmatch(other)) == bool(_LETTER.fullmatch(answer))
+        if other and is_rival and other not in answer.split(", ") and not restates(other, answer):
+            answer = other + (" or " if re.search(r"\bor\b", gap) else ", ") + answer
+        start, first_box = marker.start, marker.start if marker.content else first_box
+    if trusted or last.content is None:
+        return answer or None
+    before = text[max(0, first_box - _NEAR) : first_box]
+    before = before[max((found.end() for found in _BREAK.finditer(before) if found["end"]), default=0) :]
+    return with_neighbours(before, answer, after[:_NEAR], units)
 
 
-def _rival(text: str, markers: list[Marker], first: Marker, after: str) -> str:
-    """Return "4 or " where a marker of another kind gave 4 just before, and the response doubts which is right."""
-    earlier = [marker for marker in markers if marker.start < first.start]
-    marker = max(earlier, key=lambda marker: marker.start, default=first)
-    if marker.kind == first.kind or not ("box" in marker.kind or value_follows(text, marker)):
-        return ""
-    answer, end = _content(text, marker, first.start)
-    is_rival = answer and end < first.start and answer != _content(text, first, len(text))[0]
-    return f"{answer} or " if is_rival and is_doubtful(text[end : first.start], after) else ""
+def _first_sentence(text: str) -> str:
+    """A column of numbers or bullets is one sentence, and the full stop after an option's letter ends none."""
+    text = _COLUMN.sub(lambda column: ", ".join(dict.fromkeys(map(_trim, _ITEM.findall(column[0])))), text)
+    start = 2 if text[1:3] == ". " and "A" <= text[0] <= "J" else 0
+    return text[: next((found.start() for found in _BREAK.finditer(text, start) if found["end"]), None)]
 
 
-def _content(text: str, marker: Marker, limit: int) -> tuple[str, int]:
-    """Return the answer that a marker points at, and where that ends."""
-    if marker.kind == "tag":
-        inside = text[marker.answer_start : marker.end - len("</answer>")] if marker.end <= limit else ""
-        return final_answer(inside) or trim(inside), marker.end
-    if "box" in marker.kind:
-        return text[marker.answer_start : marker.end].removesuffix("}").strip(), marker.end
-    return answer_after(text, marker, limit)
+def _trim(answer: str) -> str:
+    """Remove the Markdown and the full stop around an answer."""
+    answer = answer.strip("*_` \t\n")
+    if answer.endswith("}") and answer.count("}") > answer.count("{"):
+        answer = answer[:-1]
+    return answer if answer.endswith("...") else answer.rstrip("*_`.。 \t\n")

@@ -29,4 +29,4 @@ def read_gold(text: str) -> str:
         text = json.loads('"' + item.replace('"', '\\"') + '"', strict=False) if is_escaped else item
     if not is_solution(text):
         return text
-    return final_answer(visible_text(text), hedges=False) or text.rpartition("####")[2].strip()
+    return final_answer(visible_text(text), trusted=True) or text.rpartition("####")[2].strip()

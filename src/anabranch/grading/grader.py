@@ -53,9 +53,9 @@ class Grader:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(workers, thread_name_prefix="grader")
 
-    def submit(self, response: str, gold: str) -> Future[Grade]:
+    def submit(self, response: str, gold: str, problem: str | None = None) -> Future[Grade]:
         """Start grading and return at once. The gold may be a worked solution. An unreadable gold matches nothing."""
-        answer = extract(response)
+        answer = extract(response, problem)
         gold = read_gold(gold)
         verdict: Verdict = "no_answer"
         if answer is not None:
@@ -93,9 +93,9 @@ class Grader:
             self._idle.put(worker)
 
 
-def grade(response: str, gold: str) -> Grade:
-    """Grade one response and wait for the verdict. Calls share workers, which end with the program."""
-    return _shared(os.getpid()).submit(response, gold).result()
+def grade(response: str, gold: str, problem: str | None = None) -> Grade:
+    """Grade one response to a problem, and wait for the verdict. Calls share workers, which end with the program."""
+    return _shared(os.getpid()).submit(response, gold, problem).result()
 
 
 @cache

@@ -4,8 +4,22 @@ import re
 import unicodedata
 from collections.abc import Callable
 from fractions import Fraction
+from functools import lru_cache
 
+_Replacement = str | Callable[[re.Match[str]], str]
+
+MAX_LENGTH = 1000
+"""Longer answers are not normalized, so that the work on any answer is bounded."""
 FUNCTIONS = "arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|sec|csc|log|ln|exp"
+# A word has three or more letters and a vowel. Other runs of letters, such as "xyz", are products of variables.
+WORD = re.compile(r"(?<![a-zA-Z\\])(?!abc|bcd|xyz)(?=[a-zA-Z]*(?:[aeiouAEIOU]|[b-v]y[b-v]|[b-v]{2}y))[a-zA-Z]{3,}+")
+VARIABLE_LETTER = re.compile(r"(?<![a-zA-Z\\])[a-zA-Z]")
+PROSE = re.compile(rf"{WORD.pattern}|\b(?:a[nst]|b[ey]|[dnst]o|[hw]e|i[fnst]|o[fnr]|up|[A-Z][a-z]+)\b|[\u4e00-\u9fff]")
+_SMALL = "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|thirteen|fourteen|fifteen|sixteen"
+_SMALL += "|seventeen|eighteen|nineteen"
+_TENS = "twenty|thirty|forty|fifty|sixty|seventy|eighty|ninety"
+_NUMBER_WORDS = dict(zip(f"{_SMALL}|{_TENS}".split("|"), (*range(20), *range(20, 100, 10)), strict=True))
+SPELLED_NUMBER = re.compile(rf"(?:(?:{_TENS})[ -](?=\w))?(?:{_SMALL}|{_TENS})(?![\w-])", re.IGNORECASE | re.ASCII)
 
 # fmt: off
 _SYMBOLS = str.maketrans({
@@ -35,11 +49,8 @@ _CALLS = {
     "asin": r"\arcsin(#1)", "acos": r"\arccos(#1)", "atan": r"\arctan(#1)", "max": r"\max(#1,#2)",
     "min": r"\min(#1,#2)", "lcm": r"\lcm(#1,#2)",
 }
-_BASES = {
-    "binary": 2, "two": 2, "three": 3, "four": 4, "five": 5, "six": 6, "seven": 7, "eight": 8, "octal": 8, "nine": 9,
-    "ten": 10, "decimal": 10, "eleven": 11, "twelve": 12, "sixteen": 16, "hex": 16, "hexadecimal": 16,
-}
 # fmt: on
+_BASES = _NUMBER_WORDS | {"binary": 2, "octal": 8, "decimal": 10, "hex": 16, "hexadecimal": 16}
 _MODULE = re.compile(r"\b(?:math|np|sympy)\.(?=[a-z])")
 _CALL = re.compile(rf"(?<![a-z\\])({'|'.join(_CALLS)})\(", re.IGNORECASE | re.ASCII)
 _COMMAND = re.compile(r"\\([a-zA-Z]+|.)")
@@ -62,6 +73,7 @@ _ONE_ARGUMENT = re.compile(rf" ?({_ARGUMENT}) ?")
 _DEPTH_CHANGE = {"(": 1, "[": 1, "{": 1, ")": -1, "]": -1, "}": -1}
 
 
+@lru_cache(4096)
 def normalize(answer: str) -> str:
     """Return the answer in plain LaTeX. The result has `¤` for the dollar sign, and plain `°`, `%`, `<=` and `>=`."""
     text = _plain_characters(answer)
@@ -81,6 +93,14 @@ def normalize(answer: str) -> str:
     for pattern, replacement in _NUMERALS:
         text = pattern.sub(replacement, text)
     return " ".join(text.split()).removesuffix(".").strip(" ,;")
+
+
+def with_numeral(text: str) -> str:
+    """Write in digits a number under a hundred that is spelled out at the start of the text."""
+    spelled = SPELLED_NUMBER.match(text)
+    if not spelled:
+        return text
+    return f"{sum(_NUMBER_WORDS[word] for word in re.split('[ -]', spelled[0].lower()))}{text[spelled.end() :]}"
 
 
 def squeeze(text: str) -> str:
@@ -103,8 +123,9 @@ def _plain_characters(text: str) -> str:
         # Compatibility forms would turn 2³ into 23 and 1½ into 11/2.
         text = re.sub(r"[⁰¹²³⁴-⁹⁺⁻ⁿ]+", r"^{\g<0>}", text)
         text = re.sub(r"[₀-₉₍₎]+", r"_{\g<0>}", text)
-        text = re.sub(r"[¼-¾⅐-⅞]", _vulgar_fraction, text)
-        text = unicodedata.normalize("NFKC", text.translate(_SYMBOLS)).translate(_SYMBOLS)
+        text = re.sub(r"[¼-¾⅐-⅞]", r"\\frac{\g<0>}", text)
+        text = unicodedata.normalize("NFKC", text.translate(_SYMBOLS))
+        text = re.sub(r"(?<=\\frac\{)(\d)⁄", r"\1}{", text).translate(_SYMBOLS)
         text = _EMOJI.sub("", text)
     return " ".join(text.replace("`", "").split())
 
@@ -121,11 +142,6 @@ def _calls_as_latex(text: str) -> str:
                 latex = latex.replace(f"#{number}", argument.strip())
             text = text[: call.start()] + latex + text[end + 1 :]
     return text
-
-
-def _vulgar_fraction(match: re.Match[str]) -> str:
-    top, bottom = unicodedata.normalize("NFKC", match[0]).split("⁄")
-    return rf"\frac{{{top}}}{{{bottom}}}"
 
 
 def _brace_arguments(text: str) -> str:
@@ -170,9 +186,6 @@ def _base_subscript(match: re.Match[str]) -> str:
     return f"{digits}_{{{base}}}"
 
 
-_Replacement = str | Callable[[re.Match[str]], str]
-
-
 def _compiled(*rules: tuple[str, _Replacement]) -> list[tuple[re.Pattern[str], _Replacement]]:
     return [(re.compile(pattern), replacement) for pattern, replacement in rules]
 
@@ -185,8 +198,9 @@ _SPELLINGS = _compiled(
     (r"^\"(.*)\"$|^'(.*)'$|^<([^<>,]+)>$", r"\1\2\3"),  # quotes and <angle brackets>
     (r"^\](.+,.+[][])$", r"(\1"),  # ]1, 2]
     (r"^([(\[].+,.+)\[$", r"\1)"),  # [1, 2[
-    (r"^\\\{ ?([a-z]) ?(?:\\mid|\||:)(.*\1.*)\\\}$", r"\2"),  # {x | x > 2}
-    (r"\*|(?<=\d) x (?=\d)|(?<=\d)x(?=10\^)", r"\\cdot "),  # 2*3, 2 x 3
+    (r"^\\\{ ?([a-z]) ?(?:\\in ?\\mathbb\{R\} ?)?(?:\\mid|\||:)(.*\1.*)\\\}$", r"\2"),  # {x | x > 2}
+    (r"(?i)all real(?:s| numbers) except (?:[a-z] ?= ?)?", r"x \\neq "),
+    (r"\*|(?<=[\w%]) x (?=¤?\d)|(?<=\d)x(?=\d)", r"\\cdot "),  # 2*3, 2 x 3
     (r"^~ ?(?=[\d¤])", r"\\approx "),  # ~5
     (r"~", " "),
     (r" ?\^ ?(?:\{ ?(?:\\circ|°) ?\}|\\circ|°)", "°"),  # degrees
@@ -200,7 +214,8 @@ _SPELLINGS = _compiled(
     (r"(?<=\d) ?sec(?= ?\(| [a-z]$)", r"\\sec"),
     (r"(?i)(?<![a-z\\])(?:infinity|inf|oo)\b", r"\\infty"),
     (r"(?<![\w})] )(?<![\w})])\+ ?(?=\\infty|\d)", ""),  # a leading plus
-    (r"(?i)(?:^|(?<=is )|(?<== ))(?:negative|minus) ", "-"),
+    (r"(?i)(?:^|(?<=is )|(?<== ))minus |\bnegative (?=[\d\\]|\w+$)", "-"),
+    ("per cent", "percent"),
     (r"\\(begin|end) ?\{[pb]?matrix\}", r"\\\1{matrix}"),
     (r"\( ?\\begin\{array\}\{\w+\}(.*)\\end\{array\} ?\)", r"\\begin{matrix}\1\\end{matrix}"),
     (r"\[ ?\\begin\{array\}\{\w+\}(.*)\\end\{array\} ?\]", r"\\begin{matrix}\1\\end{matrix}"),

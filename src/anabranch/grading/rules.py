@@ -4,18 +4,16 @@ import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from fractions import Fraction
-from functools import lru_cache
 
 from anabranch.grading.arithmetic import evaluate, far_apart
 from anabranch.grading.choices import read_choice
-from anabranch.grading.notation import normalize, squeeze
-from anabranch.grading.prose import CHANGES_VALUE, WORD, without_commentary, without_context
+from anabranch.grading.notation import MAX_LENGTH, WORD, normalize, squeeze
+from anabranch.grading.sentences import value_in
 from anabranch.grading.units import compatible
 from anabranch.grading.values import Compound, Equation, Quantity, Value, expand_signs, is_list, read, unknowns
 
 Algebra = Callable[[str, str], bool]
 
-_MAX_LENGTH = 1000
 _INTEGER = re.compile(r"([-+]?)([0-9]++)(?:\.0*+)?")
 # Most answers are such numbers. A gold with more decimal places may be a stored float, which has a rule of its own.
 _PLAIN_NUMBER = re.compile(r"\s*[-+]?(?:[1-9]\d{0,2}(?:,\d{3})+|\d++)(?:\.\d{0,13})?\s*", re.ASCII)
@@ -28,12 +26,10 @@ _STORED_FLOAT = re.compile(r"-?\d+\.\d{14,}")
 _NUMBER_AND_LETTER = re.compile(r"([\d.]+)([a-zA-Z](?:\^\{\d\})?)")
 # Articles, hyphens and an exclamation mark, which do not tell two answers in words apart.
 _WORD_TRIMMINGS = re.compile(r"^(?:the|an?) |!$|(?<=[a-z])-(?=[a-z])")
-# The forms "5 = x" and "... = 0".
-_SOLVED = re.compile(r"= ?[a-zA-Z0]$")
-# Problems often ask for a sum such as m + n. A sum of x and y is more often a line.
-_ASKED_SUM = re.compile(r"[a-w](?: ?[-+] ?[a-w])+ ?=")
 # Bases, times, ratios, money, ellipses, numbers side by side and unfinished sums.
 _NOT_ALGEBRA = re.compile(r"[\dA-F)]_\{\d|[:?¤%\"]|\.\.|\d \d|\\[lc]?dots|[^ -~°]|^[a-z]{2,} \d|\d [a-z]{2} \d|[-+]$")
+_SHORT_WORD = re.compile(r"\b(?:or|no|if)\b")
+_WORDED_PART = re.compile(r"[^a-zA-Z]*\d[^a-zA-Z]*, [a-z ]{4,}$")
 _UNORDERED = ("list", "union")
 
 
@@ -47,40 +43,43 @@ def _undecided(answer: str, gold: str) -> bool:
 
 def matches(answer: str, gold: str, algebra: Algebra = _undecided) -> bool:
     """Compare an extracted answer with a gold. Without `algebra`, this takes bounded time and may raise `Undecided`."""
-    if _PLAIN_NUMBER.fullmatch(answer) and _PLAIN_NUMBER.fullmatch(gold):
-        return Decimal(answer.replace(",", "")) == Decimal(gold.replace(",", ""))
-    if len(answer) > _MAX_LENGTH or gold_fault(gold):
+    if _PLAIN_NUMBER.fullmatch(number := answer.removeprefix("$")) and _PLAIN_NUMBER.fullmatch(gold):
+        return Decimal(number.replace(",", "")) == Decimal(gold.replace(",", ""))
+    if len(answer) > MAX_LENGTH or gold_fault(gold):
         return False
-    answer, gold = _clean(answer), _clean(gold)
-    # Where the gold has such context too, as in "12, a right triangle", it is a part of the answer.
-    if without_context(gold) == gold:
-        answer = without_context(answer)
+    answer = sentence = normalize(answer)
+    gold = normalize(gold)
+    # Where the gold lists words too, as in "12, a right triangle", they are a part of the answer.
+    if not _WORDED_PART.match(gold):
+        answer, gold = value_in(answer), value_in(gold)
     if squeeze(answer) == squeeze(gold):
         return True
     expected = read_choice(gold)
-    choice = read_choice(answer, expected=bool(expected))
+    choice = read_choice(answer, expected=bool(expected)) or (expected and read_choice(sentence, expected=True))
     if expected:
         if choice or not expected.text:
             return choice is not None and choice.letter == expected.letter
-        gold = expected.text
+        gold = value_in(expected.text)
     elif choice and choice.text:
-        answer = choice.text
-    target = _read(gold)
+        answer = value_in(choice.text)
+    target = expand_signs(read(gold))
     if is_list(target) and re.fullmatch(r"[-\d,]+", answer):
         # Against a list, 100,200 is two numbers.
         answer = answer.replace(",", ", ")
-    return _same(_read(answer), target, algebra)
+    return _same(expand_signs(read(answer)), target, algebra)
 
 
 def canonical(answer: str) -> str:
     """Return a key that plainly equal answers share. It leaves out units and names, and does no algebra."""
-    if integer := _integer(answer):
-        return integer
-    if len(answer) > _MAX_LENGTH:
+    if integer := _INTEGER.fullmatch(answer.strip()):
+        # It stays text, since Python refuses to convert very long integers.
+        digits = integer[2].lstrip("0")
+        return integer[1].strip("+") + digits if digits else "0"
+    if len(answer) > MAX_LENGTH:
         return " ".join(answer.split())
-    text = without_context(_clean(answer))
+    text = value_in(normalize(answer))
     choice = read_choice(text)
-    return choice.letter.lower() if choice else _key(_read(text))
+    return choice.letter.lower() if choice else _key(expand_signs(read(text)))
 
 
 def gold_fault(gold: str) -> str | None:
@@ -88,15 +87,15 @@ def gold_fault(gold: str) -> str | None:
     gold = gold.strip(" \n\r")
     if _INTEGER.fullmatch(gold):
         return None
-    if len(gold) > _MAX_LENGTH:
-        return f"it has over {_MAX_LENGTH} characters, so it is not a final answer"
+    if len(gold) > MAX_LENGTH:
+        return f"it has over {MAX_LENGTH} characters, so it is not a final answer"
     if _MISSING.fullmatch(gold.strip()):
         return f"'{gold}' marks a missing value"
     if _LOST_BACKSLASH.search(gold):
         return "it has a control character, perhaps from a lost backslash"
     if gold.count("{") - gold.count(r"\{") != gold.count("}") - gold.count(r"\}"):
         return "its braces do not balance"
-    text = _clean(gold)
+    text = normalize(gold)
     if not _ANY_VALUE.search(text):
         return "it holds no value" if text else "it is empty"
     if sum(map(text.count, "([")) != sum(map(text.count, ")]")) and not read_choice(text):
@@ -104,29 +103,10 @@ def gold_fault(gold: str) -> str | None:
     return None
 
 
-def _integer(text: str) -> str | None:
-    """Return an integer in its shortest spelling. It stays text, since Python refuses to convert very long integers."""
-    match = _INTEGER.fullmatch(text.strip())
-    if not match:
-        return None
-    digits = match[2].lstrip("0")
-    return match[1].strip("+") + digits if digits else "0"
-
-
-@lru_cache(4096)
-def _clean(text: str) -> str:
-    return without_commentary(normalize(text))
-
-
-@lru_cache(4096)
-def _read(text: str) -> Value:
-    return expand_signs(read(text))
-
-
 def _same(answer: Value, gold: Value, algebra: Algebra) -> bool:
     if is_list(answer) and not is_list(gold):
-        if isinstance(gold, Equation) and gold.name and isinstance(gold.sides[-1], Compound):
-            return _same(answer, gold.sides[-1], algebra)
+        if isinstance(gold, Equation) and gold.name and isinstance(gold.value, Compound):
+            return _same(answer, gold.value, algebra)
         point = _point(answer)
         if point and isinstance(gold, Compound):
             return _same(point, gold, algebra)
@@ -134,24 +114,19 @@ def _same(answer: Value, gold: Value, algebra: Algebra) -> bool:
         return all(_same(item, gold, algebra) for item in answer.items)
     if isinstance(answer, Equation) and isinstance(gold, Equation):
         if answer.name is not None and answer.name.lower() == (gold.name or "").lower():
-            return all(_same(side, gold.sides[-1], algebra) for side in answer.sides)
+            return _same(answer.value, gold.value, algebra)
         # Otherwise, copying a problem's equation 3x + 5 = 20 would count as solving it.
-        if gold.name and _is_number(gold.sides[-1]) and not _SOLVED.search(answer.text):
+        if gold.name and evaluate(gold.text.rpartition("=")[2]) is not None and not squeeze(answer.text).endswith("=0"):
             return False
         texts = (answer.text, gold.text)
         return all(text.count("=") == 1 and _is_algebra(text) for text in texts) and algebra(*texts)
     if isinstance(answer, Equation):
-        sides = answer.sides[1:] if _ASKED_SUM.match(answer.text) and not answer.name else answer.sides
-        return all(_same(side, gold, algebra) for side in sides)
+        return answer.name is not None and _same(answer.value, gold, algebra)
     if isinstance(gold, Equation):
-        return gold.name is not None and _same(answer, gold.sides[-1], algebra)
+        return gold.name is not None and _same(answer, gold.value, algebra)
     if isinstance(answer, Compound) and isinstance(gold, Compound):
         return _same_compound(answer, gold, algebra)
     return isinstance(answer, Quantity) and isinstance(gold, Quantity) and _same_quantity(answer, gold, algebra)
-
-
-def _is_number(value: Value) -> bool:
-    return isinstance(value, Quantity) and evaluate(value.text) is not None
 
 
 def _same_compound(answer: Compound, gold: Compound, algebra: Algebra) -> bool:
@@ -190,7 +165,7 @@ def _point(value: Compound) -> Compound | None:
     names = unknowns(value.items)
     if value.kind != "list" or value.either or len(set(names)) < len(value.items):
         return None
-    coordinates = [item.sides[-1] for item in value.items if isinstance(item, Equation)]
+    coordinates = [item.value for item in value.items if isinstance(item, Equation)]
     named = dict(zip(names, coordinates, strict=True))
     in_order = sorted(names) if all(len(name) == 1 for name in names) else names
     return Compound("()", tuple(named[name] for name in in_order))
@@ -235,15 +210,13 @@ def _is_share(share: Fraction, percent: Fraction) -> bool:
 def _is_algebra(text: str) -> bool:
     """Whether a LaTeX parser may read the text. It would take words, times and ratios for products and quotients."""
     symbols = re.sub(r"\\(?:begin|end)\{\w+\}", "", text)
-    return bool(text) and not (WORD.search(symbols) or CHANGES_VALUE.search(symbols) or _NOT_ALGEBRA.search(symbols))
+    return bool(text) and not (WORD.search(symbols) or _SHORT_WORD.search(symbols) or _NOT_ALGEBRA.search(symbols))
 
 
 def _spelling(text: str) -> str:
     """Return the text without what does not matter: spaces, the case of words, and the first zero in 07:15."""
-    if WORD.search(text) and "\\" not in text:
+    if (WORD.search(text) and "\\" not in text) or text.lower() == "no":
         text = _WORD_TRIMMINGS.sub("", text.casefold())
-    elif text.lower() == "no":
-        return "no"
     return squeeze(re.sub(r"^0(?=\d:)", "", text))
 
 
@@ -252,7 +225,7 @@ def _key(value: Value) -> str:
         number = evaluate(value.text)
         return str(number) if isinstance(number, Fraction) else _spelling(value.text.replace(r"\cdot", " "))
     if isinstance(value, Equation):
-        return _key(value.sides[-1]) if value.name is not None else squeeze(value.text)
+        return _key(value.value) if value.name is not None else squeeze(value.text)
     if point := _point(value):
         return _key(point)
     keys = [_key(item) for item in value.items]

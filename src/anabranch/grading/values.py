@@ -3,10 +3,11 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeGuard
 
-from anabranch.grading.notation import closing, squeeze
-from anabranch.grading.prose import CHANGES_VALUE, VARIABLE_LETTER, WORD, with_numeral, without_lead
+from anabranch.grading.arithmetic import Number, evaluate
+from anabranch.grading.notation import VARIABLE_LETTER, WORD, closing, squeeze, with_numeral
 from anabranch.grading.units import Unit, split_unit
 
 
@@ -28,9 +29,8 @@ class Compound:
 @dataclass(frozen=True)
 class Equation:
     name: str | None
-    """The first side, where it only names what follows: `x`, `f(x)`, `(a,b)` or `Area`."""
-    sides: tuple["Value", ...]
-    """The other sides."""
+    """The side that only names the other, if one does: `x`, `f(x)`, `(a,b)` or `Area`."""
+    value: "Value"
     text: str
 
 
@@ -38,7 +38,8 @@ Value = Quantity | Compound | Equation
 
 _MAX_NESTING = 8
 _THOUSANDS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
-_SEPARATOR = re.compile(r"[,;]? ?\b(?:and|or)\b|[,;]|或者?|和")
+# A number with commas in it is matched only so that it is passed over.
+_SEPARATOR = re.compile(rf"(?P<number>{_THOUSANDS.pattern})|[,;]? ?\b(?:and|or)\b|[,;]|或者?|和")
 _COMMA = re.compile(r"[,;]")
 _UNION = re.compile(r"\\cup(?![a-z])")
 _EQUALS = re.compile(r"(?<![<>!])=|\\in(?![a-z])")
@@ -58,6 +59,13 @@ _FORMULA = re.compile(r"[-+<>^\d,]|\\(?:pi|infty|sqrt|pm)|^[xyz]{2}|\|[xy]\|")
 _VARIABLES = re.compile(rf"\({_VARIABLE}(?:,{_VARIABLE})+\)")
 _SEGMENT = re.compile(r"\|([A-Z]{2})\||\\overline\{([A-Z]{2})\}")
 _SET_BRACES = re.compile(r"^\\\{(.*)\\\}$")
+_CONDITION = re.compile(r"[<>]|\\(?:neq|in)(?![a-z])")
+# `x \neq 1, 2`, where only numbers follow the sign.
+_EXCLUDED = re.compile(rf"({_VARIABLE}) ?\\neq(?!.*(?<![\\a-zA-Z])[a-zA-Z](?![a-zA-Z]))(.*)")
+_SET_MINUS = re.compile(r"\\(?:setminus|backslash)|- ?(?=\\\{)")
+_OPERATOR = re.compile(r"[-+=]| / |/(?=[a-z]{3})|\\cdot")
+_UNKNOWN = re.compile(r"(?<![a-zA-Z\\'])[a-zA-Z]{1,2}(?![a-zA-Z])|xyz|abc|\\(?:theta|alpha|beta|lambda)")
+_REALS = Compound("()", (Quantity(r"-\infty"), Quantity(r"\infty")))
 _PLUS_MINUS = re.compile(r"\\(?:pm|mp)(?![a-z])")
 _ALIASES = {
     **dict.fromkeys(("no solution", "no solutions", "no real solutions", "empty set", r"\{\}", "{}"), r"\emptyset"),
@@ -66,6 +74,7 @@ _ALIASES = {
 }
 
 
+@lru_cache(4096)
 def read(text: str, depth: int = 0) -> Value:
     """Read normalized text. Whatever has no structure that is known here is a quantity."""
     text = text.strip()
@@ -82,50 +91,59 @@ def read(text: str, depth: int = 0) -> Value:
         if factor:
             rows = [[f"{factor}({cell.strip()})" for cell in row] for row in rows]
         return Compound("matrix", tuple(compound("row", row) for row in rows))
-    if not depth:
-        text = without_lead(text)
-    parts = _split(_join_thousands(text), _SEPARATOR)
-    if len(parts) > 1 and not _names_what_is_counted(parts, text):
+    if excluded := _EXCLUDED.fullmatch(text):
+        return Equation(excluded[1], _without(_REALS, read(excluded[2], depth + 1)), text)
+    if len(parts := _split(text, _SEPARATOR)) > 1:
         either = " or " in text and " and " not in text
         values = compound("list", parts)
-        if either and all(map(_INEQUALITY.search, parts)):
-            return _union(values)
+        if all(map(_CONDITION.search, parts)):
+            return _conditions(values, either)
         return _as_solutions(values) or Compound("list", values.items, either)
     first, *others = _split(text, _APPROX)
     if others:
         text = others[0] if _is_name(first) else first
-    first, *others = _split(text, _EQUALS)
-    if others and _is_name(first):
-        return Equation(_SEGMENT.sub(r"\1\2", squeeze(first)), compound("list", others).items, text)
-    if others:
-        return Equation(None, compound("list", [first, *others]).items, text)
-    parts = _split(text, _UNION)
-    if len(parts) > 1:
+    if len(parts := _split(text, _EQUALS)) > 1:
+        return _equation(parts, text, depth)
+    if len(parts := _split(text, _SET_MINUS)) == 2:
+        return _without(*compound("list", parts).items)
+    if len(parts := _split(text, _UNION)) > 1:
         return compound("union", parts)
     if inequality := _as_interval(text):
         variable, interval = inequality
-        return Equation(variable, (read(interval, depth + 1),), text)
+        return Equation(variable, read(interval, depth + 1), text)
     bare = _SET_BRACES.sub(r"{\1}", text)
     if bare.startswith(("(", "[", "{")) and closing(bare, 0) == len(bare) - 1:
         # Only a space after some commas shows that the others group digits.
-        inside = _join_thousands(bare[1:-1]) if ", " in bare else bare[1:-1]
-        parts = _split(inside, _COMMA)
+        parts = _split(bare[1:-1], _SEPARATOR if ", " in bare else _COMMA)
         kind = "list" if bare[0] == "{" else bare[0] + bare[-1]
-        return _as_matrix(compound(kind, parts)) if len(parts) > 1 else read(inside, depth + 1)
+        return _as_matrix(compound(kind, parts)) if len(parts) > 1 else read(parts[0], depth + 1)
     text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
     return Quantity(*split_unit(with_numeral(text)))
+
+
+@lru_cache(4096)
+def quantity(text: str) -> Quantity:
+    """Read text as a single quantity, without the name that it may be given."""
+    value = read(text)
+    value = value.value if isinstance(value, Equation) and value.name is not None else value
+    return value if isinstance(value, Quantity) else Quantity(text)
 
 
 def is_list(value: Value) -> TypeGuard[Compound]:
     return isinstance(value, Compound) and value.kind == "list"
 
 
+def _items(value: Value, kind: str) -> tuple[Value, ...]:
+    """The items of a list or a union, of which any other value is the only one."""
+    return value.items if isinstance(value, Compound) and value.kind == kind else (value,)
+
+
 def expand_signs(value: Value) -> Value:
     r"""Replace `1 \pm x` with the list of its two values."""
     items: list[Value] = []
-    listed = value.items if is_list(value) else (value,)
+    listed = _items(value, "list")
     for item in listed:
-        inner = item.sides[0] if isinstance(item, Equation) and item.name and len(item.sides) == 1 else item
+        inner = item.value if isinstance(item, Equation) and item.name else item
         if isinstance(inner, Quantity) and len(_PLUS_MINUS.findall(inner.text)) == 1:
             items += [Quantity(_PLUS_MINUS.sub(sign, inner.text).lstrip("+ "), inner.unit) for sign in "+-"]
         else:
@@ -138,40 +156,31 @@ def _split(text: str, separator: re.Pattern[str]) -> list[str]:
     parts = []
     start = seen = depth = 0
     for match in separator.finditer(text):
-        depth += _depth(text[seen : match.start()])
-        seen = match.start()
-        if not depth:
+        passed, seen = text[seen : match.start()], match.start()
+        depth += sum(map(passed.count, "([{")) - sum(map(passed.count, ")]}"))
+        if not depth and match.lastgroup != "number":
             parts.append(text[start : match.start()].strip())
             start = match.end()
     return [*parts, text[start:].strip()]
 
 
-def _depth(text: str) -> int:
-    return sum(map(text.count, "([{")) - sum(map(text.count, ")]}"))
-
-
-def _join_thousands(text: str) -> str:
-    """Remove the commas that group digits, except inside brackets, where (1,250) is a pair."""
-
-    def joined(number: re.Match[str]) -> str:
-        return number[0] if _depth(text[: number.start()]) else number[0].replace(",", "")
-
-    return _THOUSANDS.sub(joined, text)
-
-
-def _names_what_is_counted(parts: list[str], text: str) -> bool:
-    """Whether the text is like "18 apples and pears", which is one value and not a list."""
-    if len(parts) != 2 or " and " not in text:
-        return False
-    return bool(re.search(r"\d.* [A-Za-z]{3,}$", parts[0]) and re.fullmatch("[A-Za-z]{3,}", parts[1]))
+def _equation(sides: list[str], text: str, depth: int) -> Value:
+    """A chain of arithmetic is its last side. An equation with unknowns stays whole, unless one side is a name."""
+    if re.fullmatch(_VARIABLE, sides[-1]) and not _is_name(sides[0]):
+        sides = sides[::-1]
+    last = read(sides[-1], depth + 1)
+    if _is_name(sides[0]):
+        return Equation(_SEGMENT.sub(r"\1\2", squeeze(sides[0])), last, text)
+    terms = [split_unit(term.strip(" ()"))[0] for term in _OPERATOR.split(text)]
+    return Equation(None, last, text) if any(map(_UNKNOWN.search, terms)) else last
 
 
 def _is_name(text: str) -> bool:
     """Whether the left side of an equation only names a quantity, as `x`, `|PQ|`, `dy/dx` and `Area` do."""
-    if not text or _VARIABLES.fullmatch(squeeze(text)) or (WORD.search(text) and re.fullmatch(r"[A-Za-z' ,:]+", text)):
+    if not text or _VARIABLES.fullmatch(squeeze(text)) or (WORD.search(text) and re.fullmatch(r"[A-Za-z'-]+", text)):
         return True
     core = _WITHIN_NAME.sub("", squeeze(text))
-    return bool(re.search("[a-zA-Z]", core)) and not _FORMULA.search(core) and not CHANGES_VALUE.search(text)
+    return bool(re.search("[a-zA-Z]", core)) and not _FORMULA.search(core) and not WORD.search(core)
 
 
 def unknowns(items: Sequence[Value]) -> list[str]:
@@ -209,12 +218,51 @@ def _as_interval(text: str) -> tuple[str, str] | None:
     return name, f"{left}{low}, {high}{right}"
 
 
-def _union(inequalities: Compound) -> Value:
-    """Read `x < 0 or x > 1` as a union of intervals."""
-    named = [item for item in inequalities.items if isinstance(item, Equation) and item.name]
-    if len(named) < len(inequalities.items) or len({item.name for item in named}) > 1:
-        return inequalities
-    return Equation(named[0].name, (Compound("union", tuple(item.sides[0] for item in named)),), "")
+def _conditions(conditions: Compound, either: bool) -> Value:
+    """Read `x < 0 or x > 1` as a union of intervals, and `x > 1 and x < 6` as what its parts have in common."""
+    named = [item for item in conditions.items if isinstance(item, Equation) and item.name]
+    if len(named) < len(conditions.items) or len({item.name for item in named}) > 1:
+        return conditions
+    sets = tuple(item.value for item in named)
+    value = Compound("union", sets) if either else _intersection(sets)
+    return Equation(named[0].name, value, "") if value else conditions
+
+
+def _without(whole: Value, points: Value) -> Value:
+    """Take the given points out of an interval or a union."""
+    points = expand_signs(points)
+    low, high = _REALS.items
+    sides = [(Compound("()", (low, each)), Compound("()", (each, high))) for each in _items(points, "list")]
+    return _intersection([whole, *(Compound("union", pair) for pair in sides)]) or Compound("minus", (whole, points))
+
+
+def _intersection(sets: Sequence[Value]) -> Value | None:
+    """Return None if the sets share nothing, or are not all intervals between numbers."""
+    common = [_REALS]
+    try:
+        for each in sets:
+            overlaps = (_overlap(one, other) for one in common for other in _items(each, "union"))
+            common = list(dict.fromkeys(filter(None, overlaps)))
+    except ValueError:
+        return None
+    return Compound("union", tuple(common)) if len(common) > 1 else next(iter(common), None)
+
+
+def _overlap(one: Compound, other: Value) -> Compound | None:
+    if not (isinstance(other, Compound) and len(other.kind) == len(other.items) == 2):
+        raise ValueError("not an interval")
+    # Where two ends are at one place, the open one is the tighter.
+    left = max(one, other, key=lambda each: (_place(each.items[0]), each.kind[0] == "("))
+    right = min(one, other, key=lambda each: (_place(each.items[1]), each.kind[1] == "]"))
+    low, high = left.items[0], right.items[1]
+    return Compound(left.kind[0] + right.kind[1], (low, high)) if _place(low) < _place(high) else None
+
+
+@lru_cache(4096)
+def _place(end: Value) -> Number:
+    text = squeeze(end.text) if isinstance(end, Quantity) else ""
+    number = evaluate(text)
+    return float(text.replace(r"\infty", "inf")) if number is None else number
 
 
 def _as_matrix(value: Compound) -> Compound:

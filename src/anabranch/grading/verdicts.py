@@ -23,6 +23,9 @@ from anabranch.grading.extraction import extract
 from anabranch.grading.grader import Grade, Grader
 from anabranch.grading.rules import canonical
 
+RULES_VERSION = 2
+"""The version of the maths and exact graders. It rises whenever they would give some response another verdict."""
+
 _BUILT_IN = ("math", "exact")
 _ONE_GRADER = built_in_or_function(_BUILT_IN)
 GraderSetting = Annotated[Function, _ONE_GRADER]
@@ -67,6 +70,10 @@ class TraceGrader:
                     "(answer_column in a recipe), or give a grader of your own."
                 )
 
+    def extract(self, trace: Trace) -> str | None:
+        """The answer that a trace marks. Only the maths grader narrows a sentence to its value."""
+        return extract(as_read(trace), trace.problem, whole=not self.is_maths)
+
     def answer_key(self, answer: str) -> str:
         """Answers with the same key count as one in a vote."""
         return canonical(answer) if self.is_maths else answer.strip()
@@ -79,9 +86,10 @@ class TraceGrader:
         if self.is_maths:
             submitted = [(trace, self._submit(trace)) for trace, _ in pairs]
             return [
-                replace(trace, **grade.result()._asdict()) if grade else _marked(trace) for trace, grade in submitted
+                replace(trace, **grade.result()._asdict()) if grade else self._marked(trace)
+                for trace, grade in submitted
             ]
-        marked = [(_marked(trace), problem) for trace, problem in pairs]
+        marked = [(self._marked(trace), problem) for trace, problem in pairs]
         if self._users:
             return _graded_by(self._users, marked)
         return [_compared_exactly(trace) for trace, _ in marked]
@@ -98,7 +106,10 @@ class TraceGrader:
         if trace.answer is None:
             return None
         self._maths = self._maths or Grader()
-        return self._maths.submit(as_read(trace), trace.answer)
+        return self._maths.submit(as_read(trace), trace.answer, trace.problem)
+
+    def _marked(self, trace: Trace) -> Trace:
+        return replace(trace, extracted=self.extract(trace), verdict=None)
 
 
 def as_read(trace: Trace) -> str:
@@ -106,15 +117,12 @@ def as_read(trace: Trace) -> str:
     return for_grading(trace.text, trace.prefill, trace.tag_names)
 
 
-def _marked(trace: Trace) -> Trace:
-    """The trace with the answer that it marks, and with no verdict."""
-    return replace(trace, extracted=extract(as_read(trace)), verdict=None)
-
-
 def _compared_exactly(trace: Trace) -> Trace:
     if trace.answer is None:
         return trace
-    return _with_verdict(trace, trace.extracted is not None and trace.extracted.strip() == trace.answer.strip())
+    if trace.extracted is None:
+        return replace(trace, verdict="no_answer")
+    return replace(trace, verdict="correct" if trace.extracted.strip() == trace.answer.strip() else "wrong")
 
 
 def _graded_by(function: UserFunction, pairs: Sequence[tuple[Trace, Problem]]) -> list[Trace]:
@@ -123,11 +131,5 @@ def _graded_by(function: UserFunction, pairs: Sequence[tuple[Trace, Problem]]) -
     for (trace, problem), result in zip(pairs, results, strict=True):
         if not is_number(result) or result not in (0, 1):
             raise function.bad_result(result, locate(trace, problem), "True or False")
-        graded.append(_with_verdict(trace, bool(result)))
+        graded.append(replace(trace, verdict="correct" if result else "wrong"))
     return graded
-
-
-def _with_verdict(trace: Trace, is_correct: bool) -> Trace:
-    if is_correct:
-        return replace(trace, verdict="correct")
-    return replace(trace, verdict="no_answer" if trace.extracted is None else "wrong")

@@ -1,7 +1,6 @@
 """Set aside what cannot hold a response's final answer: its blocks, its thinking, and any turn after its own."""
 
 import re
-from collections import Counter
 
 # Carriage returns, null bytes, terminal colours and HTML emphasis.
 _DEBRIS = re.compile(r"\r(?=\n)|\x00|\x1b\[[\d;]{0,12}m|</?(?:strong|em|br ?/?)>|</[bipu]>|<[bipu]>(?=\w)")
@@ -21,7 +20,7 @@ _END_OF_TURN = re.compile(
     |<\|?\w{0,9}start\w{0,12}\|?>user|</s>|<eos>|<end_of_turn>|<turn\|>|\[INST\]|\[END[ ]FINAL[ ]\w+\]""",
     re.IGNORECASE | re.VERBOSE,
 )
-_CONTROL_TOKEN = re.compile(r"<[|｜][\w▁]{2,30}[|｜]>|</?(?:response|output|solution)>")
+CONTROL_TOKEN = re.compile(r"<(?:[|｜][\w▁]{2,30}[|｜]|/?(?:response|output|solution))>")
 # Most responses have none of this markup, and looking for these hints is several times faster than the patterns.
 _TAG_HINT = re.compile(r"<(?!/?(?:Parallel|Path|Summary)>)[|｜/a-zA-Z]")
 _OTHER_HINTS = ("\r", "\0", "\x1b", "◁", "assistantfinal")
@@ -37,37 +36,26 @@ def visible_text(response: str) -> str:
 
 def _outside_tags(response: str) -> str:
     kept: list[str] = []
-    stack: list[str] = []
-    # The counts repeat what the stack holds, since searching a long stack would take quadratic time.
-    open_count: Counter[str] = Counter()
-    position = 0
-    has_thought = False
+    outermost, depth, position, has_thought = "", 0, 0, False
     for tag in _TAG.finditer(response):
-        if not stack:
+        if not depth:
             kept.append(response[position : tag.start()])
         position = tag.end()
         name = tag["block"] or "think"
-        if not tag["closes"]:
-            if name != "think" or not open_count[name]:
-                stack.append(name)
-                open_count[name] += 1
-        elif open_count[name]:
-            while stack[-1] != name:
-                open_count[stack.pop()] -= 1
-            open_count[stack.pop()] -= 1
-        elif name == "think" and not has_thought:
+        if name == "think" and tag["closes"] and not has_thought:
             # The chat template opened this tag, so everything so far was thinking.
-            kept, stack, open_count = [], [], Counter()
+            kept, depth = [], 0
+        elif not tag["closes"] and not depth:
+            outermost, depth = name, 1
+        elif depth and name == outermost and (tag["closes"] or tag["block"]):
+            depth += -1 if tag["closes"] else 1
         has_thought = has_thought or name == "think"
-    if not stack:
-        kept.append(response[position:])
-    return "\n".join(kept)
+    return "\n".join(kept if depth else [*kept, response[position:]])
 
 
 def _own_turn(response: str) -> str:
-    """Return the response up to its end token, with thinking marked by <think> tags and no other control tokens."""
+    """Return the response up to its end token, with thinking marked by <think> tags."""
     response = _THINKING_TAG.sub(lambda tag: "</think>" if _CLOSES.search(tag[0]) else "<think>", response)
     response = _THINKING_CHANNEL.sub("<think>", _NEXT_CHANNEL.sub("", response))
     response = _FINAL_CHANNEL.sub("</think>", response)
-    response = _END_OF_TURN.split(response, maxsplit=1)[0]
-    return _CONTROL_TOKEN.sub("\n", response)
+    return _END_OF_TURN.split(response, maxsplit=1)[0]
