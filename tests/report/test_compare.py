@@ -2,6 +2,7 @@ import json
 import math
 import random
 import re
+from dataclasses import replace
 from statistics import fmean, stdev
 
 import made_up
@@ -144,7 +145,92 @@ def test_rewards_are_paired_where_there_is_no_accuracy(cli, tmp_path):
     found = [other[f"reward_difference{end}"] for end in ("", "_low", "_high")]
     assert found == pytest.approx([3, 3 - 2.7764 / 5**0.5, 3 + 2.7764 / 5**0.5], abs=1e-3)
     assert "+3.000 (+1.758 to +4.242)" in cli("compare", *folders, "--out", tmp_path / "page.html")[1]
-    assert made_up.charts(tmp_path / "page.html").keys() == {"Mean reward", "Difference in reward from theirs"}
+    assert made_up.charts(tmp_path / "page.html").keys() == {"Mean reward: mine", "Difference in reward from theirs"}
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "warning"),
+    [
+        ({"reward": "accuracy"}, {"reward": "shaped"}, "differ in reward: accuracy for a; shaped for b. Different"),
+        ({"reward": "0123456789abcdef:f"}, {"reward": "fedcba9876543210:f"}, "f (012345) for a; f (fedcba) for b"),
+        ({"reward": "accuracy"}, {"reward": "accuracy", "grader": "exact"}, "accuracy under exact for b"),
+        ({"reward": "accuracy"}, {"reward": None}, "Nothing records which reward scored b"),
+        ({"reward": None}, {"reward": None}, "Nothing records which reward scored a, b"),
+    ],
+)
+def test_rewards_that_may_differ_are_neither_subtracted_nor_averaged(tmp_path, ours, theirs, warning):
+    a = made_up.evaluation(tmp_path / "a", made_up.rewarded([0, 1, 2]), "a", **ours)
+    b = made_up.evaluation(tmp_path / "b", made_up.rewarded([5, 6, 7]), "b", **theirs)
+    result = compare([a, b])
+    assert [(score.reward, score.reward_difference) for score in result.scores] == [(1, None), (6, None)]
+    assert any(warning in each for each in result.warnings)
+    assert compare({"both": [a, b]}).scores[0].reward is None
+
+
+def test_a_runs_stages_have_the_rewards_that_it_noted(cli, tmp_path):
+    evaluations = {name: made_up.rewarded([0, 1, top]) for name, top in (("base", 2), ("cold", 5), ("rl", 8))}
+    folder = made_up.run(tmp_path / "run", evaluations, rewards={"rl": "accuracy"})
+    base, cold, rl = compare([folder / "evals" / "base", folder / "evals" / "cold", folder]).scores
+    assert (base.reward_name, cold.reward_difference.value, rl.reward_name, rl.reward_difference) == (
+        "mine",
+        1,
+        "accuracy",
+        None,
+    )
+    out = cli("compare", folder / "evals" / "cold", folder, "--out", tmp_path / "page.html")[1]
+    assert ("reward: mine" in out, "reward: accuracy" in out, "difference in reward" in out) == (True, True, False)
+
+
+def test_a_second_sampling_seed_is_more_samples_of_one_model(tmp_path):
+    rng = random.Random(0)
+    draws = [
+        [made_up.trace(i // 2, i % 2, verdict="correct" if rng.random() < chance else "wrong") for i in range(80)]
+        for chance in (0.2, 0.5)
+    ]
+    seeds = [made_up.evaluation(tmp_path / f"seed{seed}", own, seed=seed) for seed, own in enumerate(draws)]
+    at_once = made_up.evaluation(
+        tmp_path / "at-once", draws[0] + [replace(each, sample=each.sample + 2) for each in draws[1]]
+    )
+    result = compare(seeds)
+    assert (result.scores[0].seeds, result.warnings) == (1, [])
+    assert result.scores[0].accuracy == pytest.approx(compare([at_once]).scores[0].accuracy)
+    assert "do not cover the training seed" in result.covers
+    copy = made_up.evaluation(tmp_path / "copy", draws[0], seed=0)
+    assert compare({"all": [*seeds, copy]}).scores[0].accuracy == result.scores[0].accuracy
+
+
+def test_problems_that_share_a_text_are_not_merged(tmp_path):
+    def evaluation(name, verdicts):
+        traces = [
+            made_up.trace(problem, 2 * number + i, verdict=verdict, problem_text="Go on.")
+            for number, (problem, verdict) in enumerate(verdicts.items())
+            for i in range(2)
+        ]
+        return made_up.evaluation(tmp_path / name, traces, name)
+
+    ours = evaluation("ours", {"a": "correct", "b": "wrong", "c": "wrong"})
+    (own,) = files.read_json(ours / "results.json")
+    assert (own["problems"], own["accuracy"]) == (3, pytest.approx(1 / 3))
+    _, reordered = compare([ours, evaluation("theirs", {"c": "wrong", "b": "wrong", "a": "correct"})]).scores
+    assert (reordered.problems, reordered.difference.value, reordered.difference.error) == (3, 0, 0)
+    _, fewer = compare([ours, evaluation("fewer", {"b": "correct"})]).scores
+    assert (fewer.problems, fewer.difference.value) == (1, 1)
+
+
+def test_warnings_speak_of_settings_as_a_user_gives_them(tmp_path):
+    traces = made_up.solving([0], samples=1)
+    strategy = {"strategy": "aggregate", "candidates": 4, "rounds": 3, "answers_are": "maths"}
+    chosen = made_up.evaluation(
+        tmp_path / "b", traces, grader="0123456789abcdef:ok", max_critical_tokens=90, **strategy
+    )
+    result = compare([made_up.evaluation(tmp_path / "a", traces, stop=["END"]), chosen])
+    assert [each.removeprefix("The evaluations differ in ") for each in result.warnings] == [
+        "max_critical_tokens: none for a; 90 for b.",
+        "stop: END for a; none for b.",
+        "strategy: none for a; aggregate over up to 4 candidates in 3 rounds for b.",
+        "grader: math for a; ok (012345) for b.",
+    ]
+    assert "Each answer of b was chosen by the strategy aggregate" in result.covers
 
 
 def test_a_reward_that_the_traces_lack_is_shown_without_an_interval(tmp_path):
@@ -258,4 +344,8 @@ def test_voters_get_the_tokens_of_one_baseline_response(cli, tmp_path):
     assert theirs["accuracy"] == pytest.approx((1 + 0.5 + 0) / 3)
     assert "samples" not in error
     few = made_up.evaluation(tmp_path / "few", [each for each in traces if each.sample < 2])
-    assert "few has 2 samples, and needs 4" in compare([paths, few], vote=True).warnings[0]
+    assert "majority vote, on the tokens of one response of paths" in json.loads(out)["covers"]
+    too_few, too_dear = compare([paths, few], vote=True), compare([votes, paths], vote=True)
+    assert too_few.warnings == ["On sums, few spends 8 tokens and paths 14, since it has 2 samples, and needs 4."]
+    assert too_dear.warnings[0].startswith("On sums, paths spends 14 tokens and votes 4, since even one")
+    assert all("but not all on the tokens" in each.covers for each in (too_few, too_dear))

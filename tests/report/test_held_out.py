@@ -1,5 +1,7 @@
 """The held-out curve, from the rows that `eval_every` writes."""
 
+import re
+
 import made_up
 import pytest
 from made_up import body, charts, solving
@@ -16,16 +18,16 @@ def scaffold(folder, peak=8, **settings):
 
 
 def lines(page, title="Held-out accuracy: sums"):
-    return [(each["name"], each["x"], each["y"]) for each in charts(page)[title]["data"] if "name" in each]
+    return [(each["name"], each["x"], each["y"]) for each in charts(page)[title]["data"]]
 
 
-def test_the_curve_runs_through_the_stages_with_its_band_and_its_peak(tmp_path):
+def test_the_curve_runs_through_the_stages_with_its_intervals_and_its_peak(tmp_path):
     page = write_report(scaffold(tmp_path))
     assert lines(page) == [("explore", [0, 6, 12], [0, 0.2, 0.4]), ("exploit", [0, 5, 10, 12], [0.4, 0.8, 0.7, 0.6])]
     (row,) = (row for row in files.read_json(tmp_path / "results.json") if row.get("step") == 5)
-    band = [each for each in charts(page)["Held-out accuracy: sums"]["data"] if "fill" in each][1]
-    ends = [y for x, y in zip(band["x"], band["y"], strict=True) if x == 5]
-    assert ends == pytest.approx([row["accuracy_high"], row["accuracy_low"]], abs=1e-4)
+    bars = charts(page)["Held-out accuracy: sums"]["data"][1]["error_y"]
+    ends = [0.8 + bars["array"][1], 0.8 - bars["arrayminus"][1]]
+    assert ends == pytest.approx([row["accuracy_high"], row["accuracy_low"]])
     interval = f"{100 * row['accuracy_low']:.1f}–{100 * row['accuracy_high']:.1f}"
     assert f"Peak: 80.0% ({interval}) at step 5 of exploit" in body(page)
     assert "Held-out parallel ratio" in charts(page)
@@ -58,9 +60,20 @@ def test_a_reward_gets_a_curve_and_each_benchmark_its_own(tmp_path):
     finals = {"rl": [*made_up.rewarded([2, 4]), *made_up.rewarded([0, 1], data="more")]}
     run = made_up.evaluate_along(made_up.run(tmp_path, finals), "rl", {6: made_up.rewarded([1, 3])})
     page = write_report(run)
-    assert lines(page, "Held-out reward: sums") == [("rl", [6, 12], [2, 3])]
-    assert lines(page, "Held-out reward: more") == [("rl", [12], [0.5])]
+    assert lines(page, "Held-out reward mine: sums") == [("rl", [6, 12], [2, 3])]
+    assert lines(page, "Held-out reward mine: more") == [("rl", [12], [0.5])]
     assert "Held-out accuracy: sums" not in charts(page)
+
+
+def test_two_rewards_never_share_a_curve(tmp_path):
+    finals = {"base": made_up.rewarded([0, 2]), "easy": made_up.rewarded([2, 4]), "hard": made_up.rewarded([9, 7])}
+    run = made_up.run(tmp_path, finals, {"easy": "grpo", "hard": "grpo"}, rewards={"hard": "other"})
+    page = write_report(made_up.evaluate_along(run, "hard", {6: made_up.rewarded([5, 7])}))
+    assert lines(page, "Held-out reward mine: sums") == [("easy", [0, 12], [1, 3])]
+    assert lines(page, "Held-out reward other: sums") == [("hard", [6, 12], [6, 8])]
+    assert {"Reward: mine", "Reward: other"} <= charts(page).keys()
+    cells = re.findall(r'data-header="reward: (\w+)"[^>]*>(\d)', body(page))
+    assert cells == [("mine", "1"), ("mine", "3"), ("other", "8")]
 
 
 def test_a_comparison_draws_the_mean_of_each_groups_seeds(tmp_path):

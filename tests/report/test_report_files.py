@@ -9,6 +9,7 @@ import made_up
 import pytest
 from made_up import body, charts
 
+from anabranch.core.decision import Candidate, Decision
 from anabranch.core.markup import Block, render
 from anabranch.report import compare, write_report
 from anabranch.report.folders import read_folder
@@ -25,10 +26,10 @@ def test_a_report_has_the_curves_across_stages_and_the_intervals(cli, tmp_path):
     with files.locked(run):
         assert cli("report", run)[:2] == (0, f"{run / 'report.html'}\n")
     drawn = charts(run / "report.html")
-    wanted = {"Reward", "Training accuracy", "Parallel ratio", "Block position", "Accuracy and usage", "Length"}
+    wanted = {"Reward: mine", "Training accuracy", "Parallel ratio", "Block position", "Length"}
     assert wanted | {"Log-probability gap", "Accuracy", "Accuracy against usage", "Accuracy by length"} <= drawn.keys()
-    easy, hard = drawn["Reward"]["data"]
-    assert [(each["name"], each["xaxis"]) for each in (easy, hard)] == [("easy", "x"), ("hard", "x2")]
+    easy, hard = (each for each in drawn["Reward: mine"]["data"] if "before smoothing" in each["name"])
+    assert [(each["name"][:4], each["xaxis"]) for each in (easy, hard)] == [("easy", "x"), ("hard", "x2")]
     assert easy["x"] == hard["x"] == [1, 2, 3, 4, 5]
     assert hard["y"] == pytest.approx([n / 7 for n in range(1, 6)], abs=1e-4)
     stored, text = files.read_json(run / "results.json")[-1], body(run / "report.html")
@@ -65,15 +66,68 @@ def test_the_parts_of_a_reward_and_the_teachers_kl_are_charted(tmp_path):
     RunFolder(run).metrics.append(made_up.step("rl", "grpo", 3) | {"reward_format": 0.25, "teacher_kl": 1.5})
     for page in (write_report(run), compare([run], out=tmp_path / "page.html").page):
         drawn = charts(page)
-        assert [drawn[title]["data"][0]["y"] for title in ("Reward: format", "KL from the teacher")] == [[0.25], [1.5]]
+        titles = ("Part “format” of the reward: mine", "KL from the teacher")
+        assert [drawn[title]["data"][0]["y"] for title in titles] == [[0.25], [1.5]]
 
 
 def test_an_evaluation_under_a_users_reward_has_no_accuracy(tmp_path):
     traces = [made_up.trace(problem, verdict=None, reward=problem / 4) for problem in range(3)]
     text = body(write_report(made_up.evaluation(tmp_path, traces)))
-    assert "<span>Reward</span><strong>0.250</strong><small>-0.371 to 0.871</small>" in text
+    assert "<span>Reward</span><strong>0.250</strong><small>-0.371 to 0.871 under the reward mine</small>" in text
     assert "ungraded" in text
     assert "ccuracy" not in text
+
+
+def test_a_strategys_report_says_so_and_a_lone_evaluation_shows_its_settings(tmp_path):
+    candidates = [Candidate(wave=1, text="2", extracted="2", total_tokens=10, critical_tokens=10)] * 3
+    traces = made_up.solving([0], samples=1, decision=Decision("vote", [9], candidates, 0))
+    sampling = {"strategy": "vote", "candidates": 8, "answers_are": "maths", "temperature": 0.7, "seed": 4}
+    lone = body(write_report(made_up.evaluation(tmp_path / "lone", traces, {"weights": "12ab"}, **sampling)))
+    del sampling["seed"]
+    run = made_up.run(tmp_path / "run", {"rl": traces}, **sampling)
+    for text in (lone, body(write_report(run))):
+        assert "<b>vote over up to 8 candidates</b>" in text
+        assert "<span>Accuracy by vote" in text
+        assert "chosen by vote from 3 candidates" in text
+    settings = dict(re.findall("<dt>(.*?)</dt><dd>(.*?)</dd>", lone))
+    wanted = {"weights": "12ab", "temperature": "0.7", "seed": "4", "max_tokens": "1024", "system": "none"}
+    assert wanted.items() <= settings.items()
+    assert "<dd>rl, of the run run</dd>" in body(write_report(run / "evals" / "rl"))
+
+
+def test_a_rollout_shows_its_advantage_and_the_parts_of_its_reward(tmp_path):
+    run = made_up.run(tmp_path, {})
+    by_token = [None, 0, None, 1.5, 1.5, None, -2, -2, None, None, None, 0, 0, 0]
+    rollouts = [
+        made_up.trace(0, 0, reward=0.75, reward_parts={"right": 1, "<b>": -0.25}, advantage=0.0),
+        made_up.trace(0, 1, reward=1, advantage=by_token),
+        made_up.trace(0, 2, reward=1),
+    ]
+    files.write_lines(run / "rollouts" / "rl" / "000001.jsonl", (each.to_row() for each in rollouts))
+    whole, varied, plain = body(write_report(run)).split("<article")[1:]
+    assert "reward 0.75 = right 1 + &lt;b&gt; -0.25<" in whole
+    assert re.findall("advantage ([^<]*)", whole) == ["+0"]
+    assert re.findall("advantage ([^<]*)", varied) == ["-2 to +1.5", "+1.5", "-2"]
+    assert "advantage" not in plain.partition("</article>")[0]
+
+
+def test_problems_with_one_text_are_shown_apart_whatever_their_sample_numbers(tmp_path):
+    traces = [
+        made_up.trace(name, first + i, problem_text="the same")
+        for name, first in (("a", 0), ("b", 8))
+        for i in range(2)
+    ]
+    problems = body(write_report(made_up.evaluation(tmp_path, traces))).split("<template")[1:]
+    shown = {re.search(r"id (\w)", each)[1]: re.findall(r'data-sample="(\d+)"', each) for each in problems}
+    assert shown == {"a": ["1", "2"], "b": ["9", "10"]}
+
+
+def test_a_run_may_have_many_stages(tmp_path):
+    run = made_up.run(tmp_path, {}, {f"round{number}": "sft" for number in range(30)}, steps=1)
+    files.write_lines(
+        run / "metrics.jsonl", ({**row, "grad_norm": None, "time_step": None} for row in list(RunFolder(run).metrics))
+    )
+    assert len({each["xaxis"] for each in charts(write_report(run))["Loss"]["data"]}) == 30
 
 
 def test_a_long_run_is_thinned_and_says_so(tmp_path):
@@ -94,13 +148,13 @@ def test_a_long_run_is_thinned_and_says_so(tmp_path):
     page = write_report(run)
     assert 6e6 < page.stat().st_size < 10e6
     text = body(page)
-    assert "a point is the mean of up to 51 steps" in text
+    assert "thinned to 200 points" in text
     assert re.search(r"holds \d+ of 40 evaluated problems.* of the 240 responses.* of 1,000 training steps", text)
     assert "characters left out" in text
     assert 'data-when="rl, step 1"' in text
     assert 'data-when="rl, step 1000"' in text
     (gap,) = charts(page)["Log-probability gap"]["data"]
-    assert len(gap["y"]) <= 400
+    assert len(gap["y"]) <= 200
     assert max(gap["y"]) == 0.5
 
 

@@ -91,18 +91,18 @@ def choose(page, search="", **filters):
 
 def test_every_chart_is_drawn_in_the_systems_colours(page):
     assert page.locator(".plot:has(.trace)").count() == page.locator(".plot").count() > 10
-    line = page.locator("[aria-label=Reward] .js-line").last
+    line = page.locator("[aria-label^=Reward] .js-line").last
     light = line.get_attribute("style").partition("stroke: ")[2].partition(";")[0]
     page.emulate_media(color_scheme="dark")
-    page.wait_for_selector(f"[aria-label=Reward] .js-line[style*='{light}']", state="detached")
+    page.wait_for_selector(f"[aria-label^=Reward] .js-line[style*='{light}']", state="detached")
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(15, 19, 25)"
 
 
 def test_hover_labels_can_be_read_in_the_dark(page):
     page.emulate_media(color_scheme="dark")
-    page.wait_for_function("document.querySelector('[aria-label=Reward]').layout.hoverlabel.bgcolor === '#181d26'")
-    assert hover(page, "Reward", series=0, point=6) == "rlstep 7: 0"
-    assert hover(page, "Held-out accuracy", series=1, point=0).startswith("coldstep 40: 0.0% (0.0–")
+    page.wait_for_function("document.querySelector('[aria-label^=Reward]').layout.hoverlabel.bgcolor === '#181d26'")
+    assert hover(page, "Reward", series=1, point=6) == "rl, before smoothingstep 7: 0"
+    assert hover(page, "Held-out accuracy", series=0, point=0).startswith("coldstep 40: 0.0% (0.0–")
     fills = page.locator(".hovertext :is(path, rect, text)").evaluate_all(
         "parts => parts.map(part => `${part.localName} ${getComputedStyle(part).fill}`)"
     )
@@ -119,7 +119,7 @@ def test_the_axis_and_the_hover_agree_on_a_step_and_a_zoom_keeps_the_ticks(page)
     tick = ticks()["20"]
     middle = tick["x"] + tick["width"] / 2
     page.mouse.move(middle, tick["y"] - 16)
-    assert plot.locator(".hovertext").text_content() == "rlstep 20: 0.05"
+    assert re.fullmatch(r"rl, [a-z ]+step 20: 0\.05\d*", plot.locator(".hovertext").text_content())
     page.mouse.move(middle + 6, tick["y"] - 80)
     page.mouse.down()
     page.mouse.move(middle + 40, tick["y"] - 80, steps=3)
@@ -146,9 +146,10 @@ def test_an_early_response_stands_beside_a_late_one(page):
     assert [pane.locator(".verdict").inner_text() for pane in (early, late)] == ["wrong", "correct"]
     assert early.bounding_box()["y"] == late.bounding_box()["y"]
     assert late.locator("math msup").bounding_box()["height"] > 0
-    early.locator("select").select_option("rl")
-    assert early.locator(".path .text").all_inner_texts() == ["one way", "another way"]
-    early.locator("select").select_option("cold")
+    assert late.locator(".path .text").all_inner_texts() == ["one way", "another way"]
+    page.select_option("[name=other]", "")
+    assert (page.locator(".pane").count(), page.is_disabled("[name=change]")) == (1, True)
+    page.select_option("[name=other]", "cold")
 
 
 def test_markup_and_escapes_show_as_text(page):
@@ -245,7 +246,7 @@ def test_a_search_ignores_what_the_page_adds(browsed, label):
         ("correct so", ["correct\nso"]),
         ("<b>", ["<b>"]),
         ("way", ["way", "way"]),
-        ("2</Summary> Done", ["2", "</Summary>", " ", "Done"]),
+        ("2</Summary> Done", ["2", "</Summary> ", "Done"]),
     ],
 )
 def test_a_search_reads_the_source_and_marks_the_match(browsed, search, marked):
@@ -258,8 +259,24 @@ def test_a_search_reads_the_source_and_marks_the_match(browsed, search, marked):
 def test_a_change_opens_on_a_pair_that_shows_it(browsed):
     assert (choose(browsed, change="improved"), on_show(browsed)) == (["problem 0"], ["@plain/0/1", "@rl/0/1"])
     assert (choose(browsed, change="worsened"), on_show(browsed)) == (["problem 1"], ["@plain/1/1", "@rl/1/1"])
-    assert choose(browsed, change="improved", when="plain") == ["problem 0"]
-    assert on_show(browsed) == ["@plain/0/1", "@rl/0/1"]
+    assert choose(browsed, change="improved", when="plain") == []
+    assert browsed.inner_text("#count") == "A change needs two different stages."
+
+
+def test_a_panes_stage_is_a_filter_that_the_pair_must_pass(browsed):
+    assert (choose(browsed, change="worsened"), browsed.input_value("[name=other]")) == (["problem 1"], "plain")
+    browsed.get_by_label("Stage to compare with").select_option("cold")
+    assert (browsed.input_value("[name=other]"), on_show(browsed)) == ("cold", ["@cold/0/0", "@rl/0/0"])
+    browsed.select_option("[name=other]", "plain")
+    assert choose(browsed, verdict="correct", source="sums") == ["problem 0", "problem 1"]
+    browsed.click("#problems button:has-text('problem 0')")
+    browsed.select_option("[name=other]", "base")
+    browsed.get_by_label("Stage of the response").select_option("plain")
+    browsed.click("#problems button:has-text('problem 1')")
+    assert on_show(browsed) == ["@base/1/0", "@plain/1/1"]
+    browsed.get_by_label("Stage of the response").select_option("cold")
+    assert on_show(browsed) == ["@base/0/0", "@cold/0/0"]
+    browsed.select_option("[name=other]", "plain")
 
 
 def test_the_panes_remember_their_stages(browsed):
@@ -275,11 +292,50 @@ def test_the_panes_remember_their_stages(browsed):
 
 
 def test_after_back_the_list_follows_the_filters(browsed):
-    assert choose(browsed, "said correct", when="cold") == ["problem 0"]
+    browsed.select_option("[name=other]", "base")
+    assert choose(browsed, "said correct", when="cold", change="improved") == ["problem 0"]
     browsed.goto("about:blank")
     browsed.go_back()
-    assert (browsed.input_value("[name=when]"), browsed.input_value("[name=search]")) == ("cold", "said correct")
     expect(browsed.locator("#count")).to_have_text("1 of 3 problems", timeout=60_000)
+    fields = [browsed.input_value(f"[name={name}]") for name in ("when", "other", "search")]
+    assert (fields, on_show(browsed)) == (["cold", "base", "said correct"], ["@base/0/0", "@cold/0/0"])
+
+
+def test_a_search_sees_a_plan(browser, tmp_path):
+    text = render(["So ", Block(("3", "7"), "both", ("add 1+2", "add 3+4")), "Final Answer: 10"])
+    traces = [made_up.trace(0, text=text), made_up.trace(1)]
+    with opened(browser, write_report(made_up.evaluation(tmp_path, traces))) as page:
+        for words in ("1+2<Next>add", text.replace("\n", " "), "<Plan>"):
+            page.fill("[name=search]", words)
+            assert page.locator("#problems button > span").all_text_contents() == ["problem 0"]
+        assert page.locator("mark").is_visible()
+        assert page.locator(".plan .text").all_inner_texts() == ["add 1+2", "add 3+4"]
+        assert len({path.bounding_box()["y"] for path in page.locator(".block .path").all()}) == 1
+
+
+def test_shares_keep_their_ticks_and_their_bounds_over_several_seeds(browser, tmp_path):
+    """Every response has a block and, in the end, is right, so some curves are flat at 100%."""
+
+    def run(seed):
+        finals = {"base": made_up.solving(range(2 + seed)), "rl": made_up.solving(range(10))}
+        folder = made_up.run(tmp_path / f"seed{seed}", finals, {"rl": "grpo"}, seed=seed)
+        files.write_lines(folder / "metrics.jsonl", [made_up.step("rl", "grpo", n) | {"accuracy": 1} for n in (6, 12)])
+        return made_up.evaluate_along(folder, "rl", {4: made_up.solving(range(5 + seed)), 8: made_up.solving(range(9))})
+
+    def percents(charts):
+        ticks = charts.locator(":is(.xtick, .ytick) text").all_text_contents()
+        return [float(tick[:-1].replace("−", "-")) for tick in ticks if tick.endswith("%")]
+
+    runs = [run(seed) for seed in range(3)]
+    for path in (write_report(runs[0]), compare(runs, out=tmp_path / "page.html").page):
+        with opened(browser, path) as page:
+            assert (min(percents(page)), max(percents(page))) == (0, 100)
+            for title in ("Held-out accuracy: sums", "Held-out parallel ratio", "Block position"):
+                plot = page.locator(f"[aria-label='{title}']")
+                plot.evaluate("plot => Plotly.relayout(plot, {'yaxis.range': [0.81, 0.89]})")
+                assert len(percents(plot)) > 1
+            mean = "60.0%" if path.name == "page.html" else "50.0%"
+            assert f"step 4: {mean}" in hover(page, "Held-out accuracy", series=0, point=1)
 
 
 def test_the_comparisons_page(browser, tmp_path):

@@ -7,7 +7,7 @@ from itertools import groupby
 from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.panel import Panel
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from anabranch.core.decision import Decision
@@ -16,12 +16,13 @@ from anabranch.core.trace import Trace
 from anabranch.core.wording import counted
 from anabranch.evaluation.scores import Score, with_average
 from anabranch.report import tables
-from anabranch.report.tables import Cell, TextTable, estimate, number, percent
+from anabranch.report.tables import Cell, TextTable
 from anabranch.report.typeset import shortened, visible
 
 _NARROWEST_PATH = 24
 _WIDEST_PANEL = 120
 _SHOWN_OF_A_CANDIDATE = 240
+_ONLY_ON_A_PAGE = ("problems × samples", "pass@k", "k", "majority vote", "paths in a block", "no answer", "cut short")
 _TONES = {"good": "green", "bad": "red", "": ""}
 
 
@@ -36,34 +37,22 @@ def show_table(table: TextTable, title: str = "") -> None:
     _console().print(drawn)
 
 
-def show_stages(results: Mapping[str, Sequence[Score]]) -> None:
-    rows: list[dict[str, Cell | str]] = [
-        {
-            "stage": stage,
-            "data": score.data,
-            "accuracy (95% interval)": estimate(score.accuracy),
-            "parallel": percent(score.parallel_ratio),
-            "tokens": number(score.total_tokens),
-            "critical": number(score.critical_tokens),
-            "cut paths": number(score.cut_paths or None, 2),
-            "reward": tables.reward(score.reward_interval or score.reward),
-        }
-        for stage, scores in results.items()
-        for score in with_average(scores)
-    ]
-    show_table(tables.table(rows, labels=2))
+def show_stages(results: Mapping[str, Sequence[Score]], rewards: Mapping[str, str | None] | None = None) -> None:
+    """`rewards` names each stage's reward."""
+    show_table(tables.results_table(results, rewards or {}).without(*_ONLY_ON_A_PAGE))
 
 
 def show_scores(scores: Sequence[Score]) -> None:
     """Print a column for each benchmark, and a row for each figure that any of them has."""
     scores = with_average(scores)
-    columns = [_figures(score) for score in scores]
+    columns = [tables.figures(score) for score in scores]
     for low, high in sorted({(bucket["from"], bucket["to"]) for score in scores for bucket in score.by_length}):
         for score, column in zip(scores, columns, strict=True):
-            column[f"accuracy at {low}–{high} tokens"] = _accuracy_from(low, score)
-    names = [name for name in columns[0] if any(column[name] for column in columns)]
-    rows = [[Cell(name), *(Cell(column[name]) for column in columns)] for name in names]
-    show_table(TextTable(["", *(score.data for score in scores)], rows, labels=1))
+            own = (f"{each['accuracy']:.1%} of {each['responses']}" for each in score.by_length if each["from"] == low)
+            column[f"accuracy at {low}–{high} tokens"] = next(own, "")
+    table = tables.table(columns, labels=1)
+    (_, *headers), *rows = zip(map(Cell, table.headers), *table.rows, strict=True)
+    show_table(TextTable(["", *map(str, headers)], list(map(list, rows)), labels=1))
 
 
 def show_trace(trace: Trace) -> None:
@@ -90,7 +79,7 @@ def response_panel(
         if isinstance(part, Block):
             blocks += 1
             cut = {path for block, path in cuts if block == blocks}
-            drawn += _block(part, cut, across=max(1, (width - 4) // _NARROWEST_PATH))
+            drawn += _block(part, cut, width - 4)
         elif part.strip():
             drawn.append(_text(part))
     return Panel(Group(*drawn), subtitle=footer, width=width)
@@ -98,74 +87,38 @@ def response_panel(
 
 def _candidates(decision: Decision, width: int) -> Iterator[Table]:
     """Each wave's candidates side by side, with only the end of each."""
-    across = max(1, width // _NARROWEST_PATH)
-    for _, members in groupby(enumerate(decision.candidates), lambda pair: pair[1].wave):
-        wave = list(members)
-        for first in range(0, len(wave), across):
-            table = Table(box=box.ROUNDED, width=width, border_style="cyan")
-            for index, each in wave[first : first + across]:
-                mark = (" (winner)", "green") if index == decision.winner else (" (stopped)" * each.stopped, "red")
-                answer = f": {shortened(each.extracted, _NARROWEST_PATH)}" if each.extracted else ""
-                table.add_column(Text.assemble(_text(f"candidate {index + 1}{answer}"), mark), ratio=1, overflow="fold")
-            table.add_row(*(_text(_ending(each.text.strip())) for _, each in wave[first : first + across]))
-            yield table
+    for _, wave in groupby(enumerate(decision.candidates), lambda pair: pair[1].wave):
+        columns = []
+        for index, each in wave:
+            mark = (" (winner)", "green") if index == decision.winner else (" (stopped)" * each.stopped, "red")
+            answer = f": {shortened(each.extracted, _NARROWEST_PATH)}" if each.extracted else ""
+            columns.append((Text.assemble(_text(f"candidate {index + 1}{answer}"), mark), _ending(each.text.strip())))
+        yield from _side_by_side(columns, width)
 
 
 def _ending(text: str) -> str:
     return text if len(text) <= _SHOWN_OF_A_CANDIDATE else f"…{text[-_SHOWN_OF_A_CANDIDATE:]}"
 
 
-def _figures(score: Score) -> dict[str, str]:
-    of_several_samples = {
-        "pass@k": str(estimate(score.pass_at_k)),
-        "k": number(score.k),
-        "majority vote": str(estimate(score.majority)),
-        "samples in a vote": number(score.votes, 1),
-    }
-    return {
-        "problems × samples": tables.size(score),
-        "problems too long to score": number(score.too_long or None),
-        "accuracy": str(estimate(score.accuracy)),
-        **(of_several_samples if score.responses > score.problems else dict.fromkeys(of_several_samples, "")),
-        "reward": str(tables.reward(score.reward_interval or score.reward)),
-        "parallel ratio": percent(score.parallel_ratio),
-        "paths in a block": number(score.width, 1),
-        "block position": percent(score.block_position),
-        "paths disagree": percent(score.path_disagreement),
-        "path similarity": percent(score.path_similarity),
-        "no answer": percent(score.no_answer),
-        "truncated": percent(score.truncated),
-        "cut paths in a response": number(score.cut_paths or None, 2),
-        "grader timed out": percent(score.timeout or None),
-        "total tokens": number(score.total_tokens),
-        "critical-path tokens": number(score.critical_tokens),
-        "seconds": number(score.seconds, 1),
-    }
-
-
-def _accuracy_from(tokens: int, score: Score) -> str:
-    """The accuracy in the bucket of lengths that starts at this many tokens."""
-    for bucket in score.by_length:
-        if bucket["from"] == tokens:
-            return f"{percent(bucket['accuracy'])} of {bucket['responses']}"
-    return ""
-
-
-def _block(block: Block, cut: Collection[int], across: int) -> list[RenderableType]:
-    """The paths in rows of `across`, and then the summary."""
-    drawn: list[RenderableType] = []
-    for first in range(0, len(block.paths), across):
-        table = Table(box=box.ROUNDED, expand=True, border_style="cyan")
-        paths = block.paths[first : first + across]
-        for index in range(first, first + len(paths)):
-            item = f": {block.plan[index].strip()}" if block.plan else ""
-            mark = (" (cut)" if index + 1 in cut else "", "red")
-            table.add_column(Text.assemble(_text(f"path {index + 1}{item}"), mark), ratio=1, overflow="fold")
-        table.add_row(*map(_text, paths))
-        drawn.append(table)
+def _block(block: Block, cut: Collection[int], width: int) -> Iterator[RenderableType]:
+    columns = []
+    for index, path in enumerate(block.paths):
+        item = f": {block.plan[index].strip()}" if block.plan else ""
+        columns.append((Text.assemble(_text(f"path {index + 1}{item}"), (" (cut)" * (index + 1 in cut), "red")), path))
+    yield from _side_by_side(columns, width)
     if block.summary:
-        drawn.append(Text.assemble(("summary  ", "cyan"), _text(block.summary)))
-    return drawn
+        yield Text.assemble(("summary  ", "cyan"), _text(block.summary))
+
+
+def _side_by_side(columns: Sequence[tuple[Text, str]], width: int) -> Iterator[Table]:
+    """Texts under their headings, in as many rows as they need."""
+    across = max(1, width // _NARROWEST_PATH)
+    for first in range(0, len(columns), across):
+        headings, texts = zip(*columns[first : first + across], strict=True)
+        headers = (Column(heading, ratio=1, overflow="fold") for heading in headings)
+        table = Table(*headers, box=box.ROUNDED, width=width, border_style="cyan")
+        table.add_row(*map(_text, texts))
+        yield table
 
 
 def _console() -> Console:

@@ -61,6 +61,6 @@ def show_comparison(comparison: "Comparison") -> None:
     from anabranch.report.comparison import comparison_table
 
     for (data, problems), scores in groupby(comparison.scores, lambda score: (score.data, score.problems)):
-        table = comparison_table(list(scores), comparison.baseline, brief=True)
+        table = comparison_table(list(scores), comparison.baseline).without("data", "problems", "paths")
         show_table(table, title=f"{data}, {counted(problems, 'problem')}")
     print(comparison.covers)

@@ -15,21 +15,6 @@ from anabranch.grading import canonical
 
 VERSION = 1
 _ESTIMATES = ("accuracy", "pass_at_k", "majority")
-_MEANS = (
-    "reward",
-    "parallel_ratio",
-    "width",
-    "block_position",
-    "path_disagreement",
-    "path_similarity",
-    "no_answer",
-    "timeout",
-    "truncated",
-    "cut_paths",
-    "total_tokens",
-    "critical_tokens",
-    "votes",
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +38,7 @@ class Score:
     """The mean number of samples that were let into a vote."""
     reward: float | None = None
     reward_interval: Estimate | None = None
-    """The mean reward with its interval. It is None with a single problem, and in what version 0.1 stored."""
+    """The mean reward with its interval. It is None with a single problem, and in the earliest folders."""
     parallel_ratio: float | None = None
     width: float | None = None
     """The mean number of paths in a block."""
@@ -146,7 +131,8 @@ def average(scores: Sequence[Score]) -> Score:
     problems = sum(each.problems for each in scores)
     responses = sum(each.responses for each in scores)
     figures: dict[str, Any] = {"k": scores[0].k if len({each.k for each in scores}) == 1 else None}
-    for name in (*_ESTIMATES, *_MEANS):
+    means = [each.name for each in fields(Score) if each.type == float | None]
+    for name in (*_ESTIMATES, *means):
         known = [getattr(each, name) for each in scores if getattr(each, name) is not None]
         if known and name in _ESTIMATES:
             figures[name] = statistics.average(known, problems, responses)

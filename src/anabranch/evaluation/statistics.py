@@ -28,6 +28,10 @@ class Estimate(NamedTuple):
     high: float
     error: float
 
+    @classmethod
+    def exact(cls, value: float) -> "Estimate":
+        return cls(value, value, value, 0.0)
+
 
 class _Variance(NamedTuple):
     value: float

@@ -1,31 +1,22 @@
 """`compare`, and the page that it writes."""
 
-import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from anabranch.core.progress import log
+from anabranch.evaluation.statistics import Estimate
 from anabranch.report import tables
-from anabranch.report.charts import SHARE, Chart, StepChart, colour, named_axis, titled
-from anabranch.report.comparison import (
-    Comparison,
-    GroupScore,
-    comparison_table,
-    points,
-    reward_difference,
-    score_groups,
-)
-from anabranch.report.curves import POINTS, StageLog, curves, stage_logs
-from anabranch.report.groups import ComparedEvaluation, Groups, Location, find_baseline, find_groups
-from anabranch.report.held_out import held_out_charts, held_out_points
+from anabranch.report.charts import SHARE, Chart, Point, colour
+from anabranch.report.comparison import Comparison, comparison_table, points, reward_difference, score_groups
+from anabranch.report.curves import StageLog, stage_logs, training_charts
+from anabranch.report.groups import Groups, Location, find_baseline, find_groups
+from anabranch.report.held_out import held_out_charts
 from anabranch.report.page import write_page
 from anabranch.report.redaction import redacted
-from anabranch.report.run_charts import curve_chart, reward_parts
 from anabranch.report.tables import Cell, TextTable
-from anabranch.report.typeset import shortened
 from anabranch.storage.outputs import check_page
 
 _METRICS = ("reward", "accuracy", "parallel_ratio", "block_position", "total_tokens", "loss", "teacher_kl")
@@ -33,15 +24,8 @@ _COSTS = {
     "total_tokens": ("Accuracy against tokens", "The work of a response: all of its paths count."),
     "critical_tokens": ("Accuracy against critical path", "Its latency: only a block's longest path counts."),
 }
-_DIFFERENCES = {
-    "difference": ("Difference", SHARE, points),
-    "reward_difference": ("Difference in reward", {}, reward_difference),
-}
-_ALL_POINTS = 12_000
-"""The most points in a chart that has a curve for every run."""
-
-_Logs = Mapping[str, Sequence[dict[str, StageLog]]]
-"""For each group, the stages' logs of each of its runs."""
+_AROUND_ZERO = {"rangemode": "tozero", "zeroline": True}
+_DIFFERENCE_OF_SHARES = SHARE | _AROUND_ZERO | {"minallowed": -1.04}
 
 
 def compare(
@@ -69,121 +53,75 @@ def compare(
 
 
 def write_comparison(comparison: Comparison, groups: Groups, out: Path, title: str = "Comparison") -> Path:
-    colours = {name: colour(number) for number, name in enumerate(groups)}
-    overall = comparison.scores[-len(groups) :]
-    logs = {name: list(map(_logs, members)) for name, members in groups.items()}
-    charts = [
-        _accuracies(overall, colours),
-        _differences(comparison, colours, "difference"),
-        _rewards(overall, colours),
-        _differences(comparison, colours, "reward_difference"),
-        *(_against_cost(overall, colours, cost) for cost in _COSTS),
-    ]
+    logs = _logs(groups)
     return write_page(
         out,
         "comparison.html",
         title=title,
         kind="comparison",
         comparison=comparison,
-        colours=colours,
-        overall=overall,
+        colours={name: colour(number) for number, name in enumerate(groups)},
+        overall=comparison.scores[-len(groups) :],
         points=points,
         reward_difference=reward_difference,
         results=comparison_table(comparison.scores, comparison.baseline),
-        charts=[chart for chart in charts if chart.data],
-        held_out_charts=_held_out(groups, logs, colours),
-        training_charts=_training(logs, colours),
+        charts=_charts(comparison),
+        held_out_charts=held_out_charts(logs, by_group=True),
+        training_charts=training_charts(logs, _METRICS, detailed=False),
         settings=_settings(groups),
     )
 
 
-def _rows_axis(names: Sequence[str]) -> dict[str, Any]:
-    return named_axis(names) | {"range": [len(names) - 0.5, -0.5]}
+def _charts(comparison: Comparison) -> list[Chart]:
+    overall = comparison.scores[-len(comparison.groups) :]
 
+    def across(
+        title: str, caption: str, axis: Mapping[str, Any], figure: str, text: Callable[[Estimate], Cell]
+    ) -> Chart:
+        """Differences are drawn for each benchmark, and other figures only for the average."""
+        by_benchmark = figure.endswith("difference") and len(comparison.scores) > len(overall)
+        chart = Chart(title, caption, values=axis, across=True)
+        for score in comparison.scores if by_benchmark else overall:
+            if estimate := getattr(score, figure):
+                place = score.data if by_benchmark else score.group
+                chart.points.append(Point(score.group, place, estimate, str(text(estimate))))
+        return chart
 
-def _accuracies(overall: Sequence[GroupScore], colours: Mapping[str, str]) -> Chart:
-    axis = _rows_axis([score.group for score in overall])
-    chart = Chart("Accuracy", "With 95% intervals. Small rings are single seeds.", SHARE, axis, rows=len(overall))
-    for place, score in enumerate(overall):
-        own = colours[score.group]
-        if score.accuracy:
-            chart.add_estimates(score.group, own, [place], [score.accuracy], across=True)
-        if len(score.by_seed) > 1:
-            ring = {"color": own, "size": 6, "symbol": "circle-open"}
-            places = [place + 0.2] * score.seeds
-            chart.add(score.group, own, "one seed: %{x}", x=score.by_seed, y=places, mode="markers", marker=ring)
-    return chart
-
-
-def _rewards(overall: Sequence[GroupScore], colours: Mapping[str, str]) -> Chart:
-    axis = _rows_axis([score.group for score in overall])
-    chart = Chart("Mean reward", "With 95% intervals.", y=axis, rows=len(overall))
-    for place, score in enumerate(overall):
-        if score.reward_interval:
-            intervals = [score.reward_interval]
-            chart.add_estimates(
-                score.group, colours[score.group], [place], intervals, across=True, describe=tables.reward
-            )
-    return chart
-
-
-def _differences(comparison: Comparison, colours: Mapping[str, str], figure: str) -> Chart:
-    title, axis, describe = _DIFFERENCES[figure]
-    found = [score for score in comparison.scores if getattr(score, figure)]
-    benchmarks = list(dict.fromkeys(score.data for score in found))
-    others = list(dict.fromkeys(score.group for score in found))
-    chart = Chart(
-        f"{title} from {comparison.baseline}",
-        "Paired, with 95% intervals. One that crosses the line leaves the sign open.",
-        axis | {"rangemode": "tozero", "zeroline": True},
-        _rows_axis(benchmarks if len(benchmarks) > 1 else others),
-        rows=len(found),
-    )
-    for score in found:
-        place: float = others.index(score.group)
-        if len(benchmarks) > 1:  # The groups then share their benchmark's row.
-            place = benchmarks.index(score.data) + 0.7 * ((place + 0.5) / len(others) - 0.5)
-        differences = [getattr(score, figure)]
-        chart.add_estimates(score.group, colours[score.group], [place], differences, across=True, describe=describe)
-    return chart
-
-
-def _against_cost(overall: Sequence[GroupScore], colours: Mapping[str, str], cost: str) -> Chart:
-    # Both charts span the same tokens, so that what the paths save shows as a move to the left.
-    tokens = titled("mean tokens", range=[0, 1.1 * max(score.total_tokens for score in overall)], hoverformat=",.0f")
-    chart = Chart(*_COSTS[cost], tokens, SHARE)
+    accuracy = across("Accuracy", "With 95% intervals. Rings are single seeds.", SHARE, "accuracy", tables.estimate)
     for score in overall:
-        if score.accuracy:
-            chart.add_estimates(score.group, colours[score.group], [getattr(score, cost)], [score.accuracy])
-    return chart
+        for share in score.by_seed if score.seeds > 1 else ():
+            accuracy.points.append(Point(score.group, score.group, share, f"one seed: {share:.1%}", "circle-open"))
+    paired = "Paired, with 95% intervals. One that crosses the line leaves the sign open."
+    against = f"from {comparison.baseline}"
+    charts = [accuracy, across(f"Difference {against}", paired, _DIFFERENCE_OF_SHARES, "difference", points)]
+    rewards = across("", "With 95% intervals.", {}, "reward_interval", tables.reward)
+    names = {score.group: score.reward_name for score in overall}
+    for name in filter(None, dict.fromkeys(names.values())):
+        own = [point for point in rewards.points if names[point.series] == name]
+        charts.append(replace(rewards, title=f"Mean reward: {name}", points=own))
+    charts.append(
+        across(f"Difference in reward {against}", paired, _AROUND_ZERO, "reward_difference", reward_difference)
+    )
+    # Both charts span the same tokens, so that what the paths save shows as a move to the left.
+    tokens = {"title": "mean tokens", "range": [0, 1.1 * max(score.total_tokens for score in overall)]}
+    for cost, (title, caption) in _COSTS.items():
+        costs = {score.group: getattr(score, cost) for score in overall}
+        own = [point._replace(place=costs[point.series]) for point in accuracy.points if point.symbol == "circle"]
+        charts.append(Chart(title, caption, own, SHARE, tokens))
+    return [chart for chart in charts if chart.points]
 
 
-def _logs(member: ComparedEvaluation) -> dict[str, StageLog]:
-    stages = member.folder.stages_until(member.stage)
-    return stage_logs(row for row in member.folder.run.metrics if row["stage"] in stages)
-
-
-def _held_out(groups: Groups, logs: _Logs, colours: Mapping[str, str]) -> list[StepChart]:
-    runs = [member.folder for members in groups.values() for member in members if member.folder.stages]
-    if not any(run.run.step_results() for run in runs):
-        return []
-    found = {
-        name: [held_out_points(member.folder, own) for member, own in zip(members, logs[name], strict=True)]
+def _logs(groups: Groups) -> list[StageLog]:
+    """The stages that made each compared model, in an order that puts the charts' panels in that of training."""
+    logs = [
+        own
         for name, members in groups.items()
-    }
-    return held_out_charts(found, colours)
-
-
-def _training(logs: _Logs, colours: Mapping[str, str]) -> list[StepChart]:
-    runs = [(name, run) for name, own in logs.items() for run in own]
-    parts = reward_parts(stage for _, run in runs for stage in run.values())
-    charts = {metric: curve_chart(metric) for metric in (*_METRICS, *parts)}
-    points_in_a_run = min(POINTS, max(_ALL_POINTS // len(runs), 20))
-    for metric, chart in charts.items():
-        for name, run in runs:
-            for curve in curves(run, metric, points=points_in_a_run):
-                chart.add_trend(name, colours[name], curve)
-    return [chart for chart in charts.values() if chart.data]
+        for member in members
+        for own in stage_logs(member.folder, name).values()
+        if own.name in member.folder.stages_until(member.stage)
+    ]
+    latest = {own.name: own.position for own in sorted(logs, key=lambda own: own.position)}
+    return sorted(logs, key=lambda own: latest[own.name])
 
 
 def _settings(groups: Groups) -> TextTable:
@@ -203,13 +141,6 @@ def _settings(groups: Groups) -> TextTable:
         for key in dict.fromkeys(key for values in by_group.values() for key in values):
             values = {name: own.get(key) for name, own in by_group.items()}
             if any(value != next(iter(values.values())) for value in values.values()):
-                rows.append([Cell(key), *(Cell(_text(values[name]) if name in values else "") for name in groups)])
+                texts = [tables.setting(values[name]) if name in values else "" for name in groups]
+                rows.append(list(map(Cell, [key, *texts])))
     return TextTable(["setting", *groups], rows, len(groups) + 1)
-
-
-def _text(value: Any) -> str:
-    if value is None:
-        return "–"
-    if isinstance(value, list) and all(isinstance(each, str) for each in value):
-        value = ", ".join(value)
-    return shortened(value if isinstance(value, str) else json.dumps(value, default=str), 300)

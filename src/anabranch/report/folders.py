@@ -1,14 +1,76 @@
 """One view of a run and of a lone evaluation, which a report or a comparison treats as a run without stages."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from anabranch.core.decision import DEFAULT_ROUNDS
+from anabranch.core.settings import Prompt, Sampling
+from anabranch.core.wording import counted
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.scores import Score
 from anabranch.storage.evaluation_folder import EvaluationFolder
 from anabranch.storage.run_folder import BASE, RunFolder
+
+_DIGEST = re.compile(r"\b([0-9a-f]{6})[0-9a-f]{10}\b(?::(\w+))?")
+
+
+class EvaluationView(EvaluationFolder):
+    """An evaluation's folder, with what made it in the words that a user knows."""
+
+    @cached_property
+    def owner(self) -> RunFolder | None:
+        run = RunFolder(self.path.parent.parent)
+        return run if run.exists() and run.evaluation(self.path.name).path == self.path else None
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        """The header, and what the run noted of the evaluation. Release 0.1.0 named a reward only there."""
+        noted = self.owner and self.owner.noted("evaluations", self.path.name)
+        return (noted or {}) | (self.header() if self.exists() else {})
+
+    @property
+    def weights(self) -> str:
+        model = self.record["model"]
+        return str(model.get("weights", model) if isinstance(model, Mapping) else model)
+
+    @property
+    def grader(self) -> str:
+        return _function_name(self.record.get("grader") or "math")
+
+    @property
+    def reward(self) -> str | None:
+        return reward_name(self.record)
+
+    @property
+    def strategy(self) -> str | None:
+        sampling = self.record.get("sampling", {})
+        if "strategy" not in sampling:
+            return None
+        rounds = f" in {counted(sampling.get('rounds', DEFAULT_ROUNDS), 'round')}"
+        name, candidates = sampling["strategy"], counted(sampling["candidates"], "candidate")
+        return f"{name} over up to {candidates}{rounds if name == 'aggregate' else ''}"
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        """The prompt, the sampling without its seed, and the grader, with the defaults that the header leaves out."""
+        prompt = Prompt().model_dump() | self.record.get("prompt", {})
+        given = self.record.get("sampling", {})
+        sampling = {key: given.get(key, own.default) for key, own in Sampling.model_fields.items() if key != "seed"}
+        return {
+            "prompt": prompt.pop("template"),
+            **prompt,
+            **sampling,
+            "strategy": self.strategy,
+            "grader": self.grader,
+        }
+
+    @property
+    def seed(self) -> int:
+        return self.record.get("sampling", {}).get("seed", 0)
 
 
 @dataclass(frozen=True)
@@ -19,7 +81,7 @@ class RunView:
     """The recipe's stages, or none for an arm of a study that only evaluates the model."""
     results: dict[str, list[Score]]
     """The scores of each finished evaluation, in order. Evaluations during a stage are not among them."""
-    evaluations: dict[str, EvaluationFolder]
+    evaluations: dict[str, EvaluationView]
     """Each evaluation that has begun, in order."""
 
     @property
@@ -38,10 +100,9 @@ class RunView:
         kept = {stage: rows[0].get("kept_step") for stage, rows in self.run.results().items()} if self.stages else {}
         return {stage: step for stage, step in kept.items() if step is not None}
 
-    def reward_of(self, stage: str) -> Any:
-        """The setting of the reward that a stage's evaluations report, if the recipe has one."""
-        own = self.stages_until(stage).get(stage, {})
-        return self.recipe.get("eval", {}).get("reward") or own.get("reward")
+    @property
+    def rewards(self) -> dict[str, str | None]:
+        return {name: evaluation.reward for name, evaluation in self.evaluations.items()}
 
     def finished(self, stage: str) -> bool:
         return self.run.is_trained(stage) or stage in self.results
@@ -49,7 +110,7 @@ class RunView:
 
 def read_folder(given: str | Path) -> RunView:
     path = Path(given).expanduser().resolve()
-    run, evaluation = RunFolder(path), EvaluationFolder(path)
+    run, evaluation = RunFolder(path), EvaluationView(path)
     if not path.is_dir():
         raise AnabranchError(f"{given} is not a folder. Name the folder of a run or of an evaluation.")
     if not run.exists() and not evaluation.exists():
@@ -60,7 +121,8 @@ def read_folder(given: str | Path) -> RunView:
             recipe, rows = run.recipe(), run.results()
             stages = [] if run.state().get("untrained") else recipe.get("stage", [])
             names = [BASE, *(stage["name"] for stage in stages)]
-            evaluations = {name: run.evaluation(name) for name in names if run.evaluation(name).exists()}
+            views = {name: EvaluationView(run.evaluation(name).path) for name in names}
+            evaluations = {name: view for name, view in views.items() if view.exists()}
         else:
             evaluation.header()  # This refuses a later release's format.
             recipe, stages, rows, evaluations = {}, [], {path.name: evaluation.results()}, {path.name: evaluation}
@@ -68,3 +130,15 @@ def read_folder(given: str | Path) -> RunView:
     except (KeyError, TypeError, AttributeError) as error:
         raise AnabranchError(f"The recipe or the results in {given} are damaged: {error!r}") from None
     return RunView(run, recipe, stages, results, evaluations)
+
+
+def reward_name(record: Mapping[str, Any]) -> str | None:
+    """A name that no other reward has, or None if none is recorded. A reward may read its grader's verdict."""
+    name, grader = record.get("reward"), record.get("grader") or "math"
+    return name and _function_name(name) + ("" if grader == "math" else f" under {_function_name(grader)}")
+
+
+def _function_name(digests: str) -> str:
+    """A user's function keeps enough of its digest to tell two versions of it apart."""
+    names = (_DIGEST.sub(lambda found: f"{found[2] or 'function'} ({found[1]})", each) for each in digests.split())
+    return " and ".join(dict.fromkeys(names))

@@ -1,18 +1,15 @@
 """The things that a comparison puts side by side: groups of evaluations that differ only in seed."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from anabranch.core.settings import INCIDENTAL_KEYS, Prompt, Sampling, suggest
+from anabranch.core.settings import INCIDENTAL_KEYS, suggest
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.scores import Score
-from anabranch.grading import canonical
-from anabranch.report.folders import RunView, read_folder
-from anabranch.storage.evaluation_folder import EvaluationFolder
-from anabranch.storage.run_folder import RunFolder
+from anabranch.report.folders import EvaluationView, RunView, read_folder
 
 Location = str | Path
 _SEED_SUFFIX = re.compile(r"(?:[-_./ ]|\b)(?:seed|s)?[-_=]?\d*$")
@@ -26,30 +23,21 @@ class ComparedEvaluation:
     """The folder that the user named, which is the run's or the evaluation's."""
     folder: RunView
     stage: str
-    evaluation: EvaluationFolder
-    header: dict[str, Any]
+
+    @property
+    def evaluation(self) -> EvaluationView:
+        return self.folder.evaluations[self.stage]
 
     @property
     def scores(self) -> list[Score]:
         return self.folder.results[self.stage]
 
+    def has(self, benchmark: str) -> bool:
+        return any(score.data == benchmark for score in self.scores)
+
     @property
     def seed(self) -> int:
-        return self.folder.recipe.get("seed", self.header.get("sampling", {}).get("seed", 0))
-
-    @property
-    def protocol(self) -> dict[str, Any]:
-        """The prompt, the sampling and the grader, with the defaults that the header leaves out."""
-        prompt = Prompt().model_dump() | self.header.get("prompt", {})
-        sampling = Sampling().model_dump() | self.header.get("sampling", {})
-        del sampling["seed"]
-        grader = self.header.get("grader") or "math"
-        return sampling | {f"prompt.{key}": value for key, value in prompt.items()} | {"grader": grader}
-
-    @property
-    def answer_key(self) -> Callable[[str], str]:
-        """What makes two answers the same in a vote. Only the maths grader reads them as maths."""
-        return canonical if self.protocol["grader"] == "math" else str.strip
+        return self.folder.recipe.get("seed", self.evaluation.seed)
 
     @property
     def recipe_settings(self) -> dict[str, dict[str, Any]]:
@@ -62,15 +50,11 @@ class ComparedEvaluation:
 
     @property
     def evaluation_settings(self) -> dict[str, dict[str, Any]]:
-        """What the evaluation itself records. Version 0.1 named a model in a way that cannot be compared with ours."""
-        model = self.header.get("model")
-        if isinstance(model, Mapping):
-            return {"model": {f"model.{part}": digest for part, digest in model.items()}, "protocol": self.protocol}
-        return {"model in version 0.1": {"weights": model}, "protocol": self.protocol}
-
-    @property
-    def settings(self) -> dict[str, dict[str, Any]]:
-        return self.recipe_settings or self.evaluation_settings
+        """What the evaluation itself records. The earliest folders name weights by another kind of digest."""
+        own = self.evaluation
+        model = "model" if isinstance(own.record["model"], Mapping) else "earliest model"
+        sections = {model: {"weights": own.weights}, "protocol": own.protocol}
+        return sections | {"reward": {"reward": own.reward}} if own.reward else sections
 
 
 Groups = Mapping[str, Sequence[ComparedEvaluation]]
@@ -99,6 +83,20 @@ def find_baseline(groups: Groups, baseline: Location | None) -> str:
     )
 
 
+def by_model(members: Iterable[ComparedEvaluation]) -> list[list[ComparedEvaluation]]:
+    """Evaluations of the same weights are more samples of one model, and say nothing of the training seed."""
+    models: dict[str, list[ComparedEvaluation]] = {}
+    for member in members:
+        models.setdefault(member.evaluation.weights, []).append(member)
+    return list(models.values())
+
+
+def same_seeds(members: Iterable[ComparedEvaluation], others: Iterable[ComparedEvaluation]) -> bool:
+    """Whether two groups' models can be paired by the seeds that trained them."""
+    ours, theirs = ([model[0].seed for model in by_model(group)] for group in (members, others))
+    return len(set(ours)) == len(ours) > 1 and ours == theirs
+
+
 def _members(locations: Iterable[Location] | Location, stage: str | None) -> list[ComparedEvaluation]:
     if isinstance(locations, Location):
         locations = [locations]
@@ -111,8 +109,8 @@ def _member(location: Location, stage: str | None) -> ComparedEvaluation:
     given = folder.path
     if not folder.results:
         raise AnabranchError(f"{location} has no finished evaluation to compare.")
-    owner = RunFolder(given.parent.parent)
-    if owner.exists() and owner.evaluation(given.name).path == given:
+    owner = EvaluationView(given).owner
+    if owner and given.name in owner.results():
         folder, stage = read_folder(owner.path), given.name
     elif stage is None or not folder.recipe:
         stage = list(folder.results)[-1]
@@ -121,7 +119,7 @@ def _member(location: Location, stage: str | None) -> ComparedEvaluation:
     evaluation = folder.evaluations.get(stage)
     if not evaluation or not evaluation.traces.path.exists() or not evaluation.results():
         raise AnabranchError(f"{location} has lost the traces of its evaluation '{stage}', which a comparison needs.")
-    return ComparedEvaluation(given, folder, stage, evaluation, evaluation.header())
+    return ComparedEvaluation(given, folder, stage)
 
 
 def _by_seed(members: Sequence[ComparedEvaluation]) -> dict[str, list[ComparedEvaluation]]:
@@ -129,12 +127,16 @@ def _by_seed(members: Sequence[ComparedEvaluation]) -> dict[str, list[ComparedEv
     groups: list[list[ComparedEvaluation]] = []
     for member in members:
         for group in groups:
-            if group[0].settings == member.settings and all(other.seed != member.seed for other in group):
+            if _alike(group[0], member) and all(other.seed != member.seed for other in group):
                 group.append(member)
                 break
         else:
             groups.append([member])
     return _named(groups)
+
+
+def _alike(one: ComparedEvaluation, other: ComparedEvaluation) -> bool:
+    return (one.recipe_settings or one.evaluation_settings) == (other.recipe_settings or other.evaluation_settings)
 
 
 def _named(groups: Sequence[list[ComparedEvaluation]]) -> dict[str, list[ComparedEvaluation]]:
@@ -145,7 +147,7 @@ def _named(groups: Sequence[list[ComparedEvaluation]]) -> dict[str, list[Compare
     for group in groups:
         runs = [short[member.folder.path] for member in group]
         stems = {_SEED_SUFFIX.sub("", run) for run in runs}
-        stage = f" at {group[0].stage}" if len(set(paths)) < len(paths) else ""
+        stage = f" at {group[0].stage}" if group[0].folder.recipe and len(set(paths)) < len(paths) else ""
         full = runs[0] if len(runs) == 1 else f"{runs[0]} +{len(runs) - 1}"
         brief = stems.pop() if len(stems) == 1 and len(runs) > 1 else full
         briefs.append(brief + stage)

@@ -4,14 +4,14 @@ import zlib
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice, zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from markupsafe import Markup
 
-from anabranch.core.markup import Block
+from anabranch.core.markup import ALL_TAGS_PATTERN, TAG_PATTERN
 from anabranch.core.trace import Trace
 from anabranch.core.wording import counted
 from anabranch.errors import AnabranchError
@@ -35,45 +35,48 @@ _STEP_GRIDS = (2, 3, 7, 13, 25)
 T = TypeVar("T")
 
 
-class ShownResponse(NamedTuple):
-    """What the page shows of a trace. Its ids and log-probabilities would take far more memory."""
-
+@dataclass
+class ShownResponse:
     when: str
     """The evaluation or the training step that it comes from."""
-    sample: int
-    parts: list[str | Block]
-    verdict: str | None
-    extracted: str
-    reward: float | None
-    total_tokens: int
-    critical_tokens: int
-    truncated: bool
-    cuts: Mapping[tuple[int, int], str]
+    trace: Trace
+    """It has lost its ids and log-probabilities, which would take far more memory than its text."""
+    tokens: tuple[int, int]
+    """All of them, and those on the critical path."""
 
-
-@dataclass
-class ShownProblem:
-    source: str
-    text: str = ""
-    answer: str = ""
-    responses: list[ShownResponse] = field(default_factory=list)
-
-    def add(self, when: str, trace: Trace) -> None:
-        self.text = _clipped(trace.problem, 4000)
-        self.answer = _clipped(trace.answer or "", 300)
-        response = ShownResponse(
-            when=when,
-            sample=trace.sample,
-            parts=_shortened([trace.prefill, *trace.parts]),
-            verdict=trace.verdict,
-            extracted=_clipped(trace.extracted or "", 300),
-            reward=trace.reward,
-            total_tokens=trace.total_tokens,
-            critical_tokens=trace.critical_tokens,
-            truncated=trace.finish == "length",
-            cuts=trace.cuts,
+    @classmethod
+    def of(cls, when: str, trace: Trace) -> "ShownResponse":
+        return cls(
+            when, replace(trace, prompt_ids=[], ids=[], logprobs=[]), (trace.total_tokens, trace.critical_tokens)
         )
-        self.responses.append(response)
+
+    def pieces(self) -> list[tuple[str, str]]:
+        """The trace's own text, as each tag with the words after it. The long ones share equally what room is left."""
+        trace = self.trace
+        pattern = ALL_TAGS_PATTERN if trace.grammar.can_plan else TAG_PATTERN
+        split = pattern.split(trace.prefill + trace.text) if trace.spans else [trace.prefill + trace.text]
+        tags, texts = ["", *split[1::2]], split[::2]
+        limits = range(1, _RESPONSE_CHARACTERS + 1)
+        limit = bisect_right(limits, _RESPONSE_CHARACTERS, key=lambda most: sum(min(len(text), most) for text in texts))
+        return [(tag, _clipped(text, limit)) for tag, text in zip(tags, texts, strict=True)]
+
+    def paths(self) -> Iterator[tuple[str, str | None, str]]:
+        """For each path in reading order: its title, the limit that cut it, and its advantage if tokens differ."""
+        for block, span in enumerate(self.trace.spans, 1):
+            for number, path in enumerate(span.paths, 1):
+                advantage = self.advantage(path) if isinstance(self.trace.advantage, list) else ""
+                yield f"path {number} of {len(span.paths)}", self.trace.cuts.get((block, number)), advantage
+
+    def advantage(self, tokens: range | None = None) -> str:
+        """The advantage of these tokens or of all, as one number or as the least and the greatest."""
+        stored = self.trace.advantage
+        values = [stored[i] for i in tokens or range(len(stored))] if isinstance(stored, list) else [stored]
+        known = sorted(value for value in values if value is not None)
+        return " to ".join(dict.fromkeys(f"{value:+.3g}" for value in known[:1] + known[-1:]))
+
+
+_Problem = list[ShownResponse]
+"""The responses to one problem, the earliest first."""
 
 
 def shown_problems(folder: RunView) -> tuple[list[Markup], str]:
@@ -85,13 +88,14 @@ def shown_problems(folder: RunView) -> tuple[list[Markup], str]:
         for step, path in folder.run.rollouts(stage["name"]).items()
     ]
     groups = _rollout_groups(rollouts)
-    trained = dict(zip(groups, _rendered(groups.values(), _ROLLOUT_BYTES if evaluations else _BYTES), strict=False))
+    room = _ROLLOUT_BYTES if evaluations else _BYTES
+    trained = dict(zip(groups, _rendered(groups.values(), room, "training"), strict=False))
     chosen = dict(_spread(list(evaluations.items()), _EVALUATIONS))
     problems, all_problems, all_responses = _evaluated_problems(chosen)
     evaluated = _rendered(problems, _BYTES - sum(len(html.encode()) for html in trained.values()))
     held = []
     if evaluated:
-        responses = sum(len(problem.responses) for problem in problems[: len(evaluated)])
+        responses = sum(len(problem) for problem in problems[: len(evaluated)])
         where = f" in {len(chosen)} of the {len(evaluations)} evaluations" if len(chosen) < len(evaluations) else ""
         held.append(
             f"{len(evaluated):,} of {counted(all_problems, 'evaluated problem')}, picked blindly, with "
@@ -103,23 +107,24 @@ def shown_problems(folder: RunView) -> tuple[list[Markup], str]:
     return evaluated + [trained[place] for place in sorted(trained)], note
 
 
-def _evaluated_problems(evaluations: Mapping[str, EvaluationFolder]) -> tuple[list[ShownProblem], int, int]:
+def _evaluated_problems(evaluations: Mapping[str, EvaluationFolder]) -> tuple[list[_Problem], int, int]:
     """The chosen problems, and the numbers of all problems and of all responses."""
     keys: set[tuple[str, str]] = set()
     for evaluation in islice(evaluations.values(), 1):  # The evaluations of one run share their problems.
         keys = {key for key, _ in _rows(evaluation)}
-    problems = {key: ShownProblem(source=key[0]) for key in _shuffled(keys)[:_PROBLEMS]}
+    chosen: dict[tuple[str, str], dict[str, _Problem]] = {key: defaultdict(list) for key in _shuffled(keys)[:_PROBLEMS]}
     responses = 0
     for name, evaluation in evaluations.items():
         for key, row in _rows(evaluation):
             responses += 1
-            if key in problems and row["sample"] < _SAMPLES:
-                problems[key].add(name, Trace.from_row(row))
-    for problem in problems.values():  # Long responses get fewer samples, so that more problems fit.
-        characters = sum(sum(_lengths(each.parts)) for each in problem.responses if each.sample == 0)
+            if key in chosen and len(chosen[key][name]) < _SAMPLES:
+                chosen[key][name].append(ShownResponse.of(name, Trace.from_row(row)))
+    problems = []
+    for stages in chosen.values():  # Long responses get fewer samples, so that more problems fit.
+        characters = sum(min(len(own[0].trace.text), _RESPONSE_CHARACTERS) for own in stages.values())
         samples = max(1, _PROBLEM_CHARACTERS // (characters + 1))
-        problem.responses = [each for each in problem.responses if each.sample < samples]
-    return list(problems.values()), len(keys), responses
+        problems.append([response for own in stages.values() for response in own[:samples]])
+    return problems, len(keys), responses
 
 
 def _rows(evaluation: EvaluationFolder) -> Iterator[tuple[tuple[str, str], dict[str, Any]]]:
@@ -138,7 +143,7 @@ def _shuffled(keys: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
     return [key for key in chain(*zip_longest(*by_benchmark.values())) if key]
 
 
-def _rollout_groups(rollouts: Sequence[tuple[str, Path]]) -> dict[tuple[int, int], ShownProblem]:
+def _rollout_groups(rollouts: Sequence[tuple[str, Path]]) -> dict[tuple[int, int], _Problem]:
     """Groups by their file's number and their number in it, in the order in which they get room on the page."""
     steps = dict.fromkeys(step for count in _STEP_GRIDS for step in reversed(_spread(range(len(rollouts)), count)))
     groups = {}
@@ -146,17 +151,15 @@ def _rollout_groups(rollouts: Sequence[tuple[str, Path]]) -> dict[tuple[int, int
         when, path = rollouts[step]
         by_problem = groupby(read_traces(path), lambda trace: trace.id)
         for number, (_, traces) in enumerate(islice(by_problem, _GROUPS_IN_A_STEP)):
-            groups[step, number] = ShownProblem(source="training")
-            for trace in islice(traces, _SAMPLES):
-                groups[step, number].add(when, trace)
+            groups[step, number] = [ShownResponse.of(when, trace) for trace in islice(traces, _SAMPLES)]
     return {place: groups[place] for place in sorted(groups, key=lambda place: place[1])}
 
 
-def _rendered(problems: Iterable[ShownProblem], room: int) -> list[Markup]:
+def _rendered(problems: Iterable[_Problem], room: int, source: str = "") -> list[Markup]:
     """The HTML of the first problems that together fit in `room` bytes."""
-    kept = []
+    template, kept = templates().get_template("problem.html"), []
     for problem in problems:
-        html = Markup(templates().get_template("problem.html").render(problem=problem))
+        html = Markup(template.render(responses=problem, source=source, clipped=_clipped))
         room -= len(html.encode())
         if room < 0:
             break
@@ -169,28 +172,6 @@ def _spread(items: Sequence[T], count: int) -> list[T]:
     if len(items) <= count:
         return list(items)
     return [items[round(i * (len(items) - 1) / (count - 1))] for i in range(count)]
-
-
-def _lengths(parts: Sequence[str | Block]) -> list[int]:
-    lengths: list[int] = []
-    for part in parts:
-        lengths += [len(part)] if isinstance(part, str) else map(len, (*part.plan, *part.paths, part.summary))
-    return lengths
-
-
-def _shortened(parts: Sequence[str | Block]) -> list[str | Block]:
-    """Short parts stay whole, and the long ones share equally what is left of a response's characters."""
-    lengths = _lengths(parts)
-    limits = range(1, _RESPONSE_CHARACTERS + 1)
-    limit = bisect_right(limits, _RESPONSE_CHARACTERS, key=lambda limit: sum(min(each, limit) for each in lengths))
-
-    def clip(text: str) -> str:
-        return _clipped(text, limit)
-
-    def clip_block(block: Block) -> Block:
-        return Block(tuple(map(clip, block.paths)), clip(block.summary), tuple(map(clip, block.plan)))
-
-    return [clip(part) if isinstance(part, str) else clip_block(part) for part in parts]
 
 
 def _clipped(text: str, limit: int) -> str:

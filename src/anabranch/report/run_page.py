@@ -9,14 +9,14 @@ import tomli_w
 from anabranch.core.wording import counted
 from anabranch.report import tables
 from anabranch.report.charts import colour
-from anabranch.report.curves import StageLog, curves, stage_logs
-from anabranch.report.folders import RunView, read_folder
+from anabranch.report.curves import METRICS, POINTS, StageLog, stage_logs, training_charts
+from anabranch.report.evaluation_charts import evaluation_charts
+from anabranch.report.folders import EvaluationView, RunView, read_folder
 from anabranch.report.groups import short_names
-from anabranch.report.held_out import held_out_charts, held_out_points
+from anabranch.report.held_out import held_out_charts
 from anabranch.report.page import write_page
 from anabranch.report.redaction import redacted
 from anabranch.report.responses import shown_problems
-from anabranch.report.run_charts import CURVES, evaluation_charts, training_charts
 from anabranch.storage.run_folder import BASE
 
 
@@ -27,13 +27,12 @@ def write_report(run_folder: str | Path, out: str | Path | None = None) -> Path:
     """
     folder = read_folder(run_folder)
     out = Path(out or Path(run_folder).expanduser() / "report.html")
-    logs = stage_logs(folder.run.metrics)
+    logs = stage_logs(folder)
     names = dict.fromkeys([*(stage["name"] for stage in folder.stages), *logs, *folder.results])
     colours = {name: colour(number) for number, name in enumerate(names)} | {BASE: "quiet"}
     recipe = redacted(folder.recipe)
     problems, left_out = shown_problems(folder)
-    held_out = held_out_points(folder, logs) if folder.stages and folder.run.step_results() else []
-    merged = max((curve.merged for metric in CURVES for curve in curves(logs, metric, len)), default=1)
+    last = next(reversed(folder.evaluations.values()), None)
     return write_page(
         out,
         "report.html",
@@ -42,20 +41,31 @@ def write_report(run_folder: str | Path, out: str | Path | None = None) -> Path:
         folder=folder,
         logs=logs,
         settings=recipe,
+        strategy=last and last.strategy,
+        lone=_settings(last) if last and not folder.run.exists() else None,
         colours=colours,
         unfinished=_unfinished(folder),
         recent=_recent_means(logs),
         gaps=[gap for log in logs.values() for gap in log.values("logprob_gap")],
         seconds=sum(sum(log.values("time_step")) for log in logs.values()),
-        results=tables.results_table(folder.results),
-        evaluation_charts=evaluation_charts(folder.results, colours),
-        held_out_charts=held_out_charts({"": [held_out]}, colours),
-        training_charts=training_charts(logs, colours),
-        merged=merged,
+        results=tables.results_table(folder.results, folder.rewards),
+        evaluation_charts=evaluation_charts(folder.results),
+        held_out_charts=held_out_charts(list(logs.values()), by_group=False),
+        training_charts=training_charts(list(logs.values()), METRICS, detailed=True),
+        most_points=POINTS,
         problems=problems,
         left_out=left_out,
         recipe=tomli_w.dumps(recipe, multiline_strings=True)[:100_000],
     )
+
+
+def _settings(evaluation: EvaluationView) -> dict[str, str]:
+    """What made an evaluation that has no recipe to say so."""
+    model = {"weights": evaluation.weights}
+    if evaluation.owner:
+        model = {"model": f"{evaluation.path.name}, of the run {evaluation.owner.path.name}"} | model
+    settings = model | evaluation.protocol | {"seed": evaluation.seed}
+    return {key: tables.setting(value, 4000) for key, value in redacted(settings).items()}
 
 
 def _unfinished(folder: RunView) -> list[str]:
@@ -71,4 +81,4 @@ def _recent_means(logs: dict[str, StageLog]) -> Iterator[tuple[str, str, str]]:
             if recent:
                 mean = fmean(recent)
                 value = tables.number(mean, 3) if metric in ("reward", "loss") else tables.percent(mean)
-                yield CURVES[metric][0], value, f"last {counted(len(recent), 'step')} of {stage}"
+                yield METRICS[metric].title, value, f"last {counted(len(recent), 'step')} of {stage}"

@@ -1,10 +1,15 @@
 """Tables of plain text, which a page, a terminal and a model card each draw in their own way."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from anabranch.evaluation.scores import Score, with_average
 from anabranch.evaluation.statistics import Estimate
+from anabranch.report.typeset import shortened
+
+_DETAILS = ("samples in a vote", "block position", "paths disagree", "path similarity", "seconds")
+"""The figures that a table of several stages has no room for."""
 
 
 class Cell(NamedTuple):
@@ -24,43 +29,68 @@ class TextTable(NamedTuple):
     labels: int
     """How many of the first columns hold words and not numbers."""
 
+    def without(self, *headers: str) -> "TextTable":
+        kept = [column for column, header in enumerate(self.headers) if header not in headers]
+        labels = sum(column < self.labels for column in kept)
+        return TextTable([self.headers[i] for i in kept], [[row[i] for i in kept] for row in self.rows], labels)
+
 
 def table(rows: Sequence[Mapping[str, Cell | str]], labels: int) -> TextTable:
-    """Each row maps the same headers to its cells. A column of numbers is left out where it is empty throughout."""
-    names = list(rows[0]) if rows else []
-    headers = names[:labels] + [name for name in names[labels:] if any(str(row[name]) for row in rows)]
-    return TextTable(headers, [[_cell(row[name]) for name in headers] for row in rows], labels)
+    """Each row maps headers to its cells. A column of numbers is left out where it is empty throughout."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    headers = names[:labels] + [name for name in names[labels:] if any(str(row.get(name, "")) for row in rows)]
+    return TextTable(headers, [[_cell(row.get(name, "")) for name in headers] for row in rows], labels)
 
 
-def results_table(results: Mapping[str, Sequence[Score]]) -> TextTable:
-    ks = {score.k for scores in results.values() for score in scores if score.k and score.k > 1}
-    common_k = ks.pop() if len(ks) == 1 else None
-    rows: list[dict[str, Cell | str]] = [
-        {
-            "stage": stage,
-            "data": score.data,
-            "problems × samples": size(score),
-            "too long": number(score.too_long or None),
-            "accuracy": estimate(score.accuracy),
-            f"pass@{common_k or 'k'}": _pass_at_k(score, common_k),
-            "majority": estimate(score.majority).text if score.responses > score.problems else "",
-            "reward": reward(score.reward_interval or score.reward),
-            "parallel": percent(score.parallel_ratio),
-            "paths": number(score.width, 1),
-            "no answer": percent(score.no_answer),
-            "cut short": percent(score.truncated),
-            "cut paths": number(score.cut_paths or None, 2),
-            "tokens": number(score.total_tokens),
-            "critical path": number(score.critical_tokens),
-        }
+def results_table(results: Mapping[str, Sequence[Score]], rewards: Mapping[str, str | None]) -> TextTable:
+    """A row for each stage and benchmark. `rewards` names each stage's reward, and each has a column of its own."""
+    rows = [
+        {"stage": stage} | figures(score, rewards.get(stage), rewards.values())
         for stage, scores in results.items()
         for score in with_average(scores)
     ]
-    return table(rows, labels=2)
+    return table(rows, labels=2).without(*_DETAILS)
 
 
-def size(score: Score) -> str:
-    return f"{score.problems} × {score.responses / score.problems:.3g}"
+def figures(score: Score, own_reward: str | None = None, rewards: Iterable[str | None] = ()) -> dict[str, Cell | str]:
+    """Every figure of a score, by its header. The other `rewards` get empty cells, so that all stand together."""
+    has_several = score.responses > score.problems
+    return {
+        "data": score.data,
+        "problems × samples": f"{score.problems} × {score.responses / score.problems:.3g}",
+        "too long": number(score.too_long or None),
+        "accuracy": estimate(score.accuracy),
+        "pass@k": estimate(score.pass_at_k if has_several else None),
+        "k": number(score.k if has_several else None),
+        "majority vote": estimate(score.majority if has_several else None),
+        "samples in a vote": number(score.votes if has_several else None, 1),
+        **dict.fromkeys(map(reward_header, rewards), ""),
+        reward_header(own_reward): reward(score.reward_interval or score.reward),
+        "parallel ratio": percent(score.parallel_ratio),
+        "paths in a block": number(score.width, 1),
+        "block position": percent(score.block_position),
+        "paths disagree": percent(score.path_disagreement),
+        "path similarity": percent(score.path_similarity),
+        "no answer": percent(score.no_answer),
+        "cut short": percent(score.truncated),
+        "cut paths": number(score.cut_paths or None, 2),
+        "grader timed out": percent(score.timeout or None),
+        "tokens": number(score.total_tokens),
+        "critical path": number(score.critical_tokens),
+        "seconds": number(score.seconds, 1),
+    }
+
+
+def reward_header(name: str | None) -> str:
+    return f"reward: {name}" if name else "reward"
+
+
+def setting(value: Any, limit: int = 300) -> str:
+    if value in (None, [], {}):
+        return "none"
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        value = ", ".join(value)
+    return shortened(value if isinstance(value, str) else json.dumps(value, default=str), limit)
 
 
 def estimate(share: Estimate | None) -> Cell:
@@ -84,10 +114,3 @@ def number(value: float | None, digits: int = 0) -> str:
 
 def _cell(content: Cell | str) -> Cell:
     return Cell(content) if isinstance(content, str) else content
-
-
-def _pass_at_k(score: Score, common_k: int | None) -> Cell:
-    """A cell names its own k unless the column's header does."""
-    if not score.pass_at_k or score.responses == score.problems or common_k not in (None, score.k):
-        return Cell("")
-    return Cell(percent(score.pass_at_k.value), f"k = {score.k}" if score.k and not common_k else "")

@@ -11,11 +11,12 @@
     const statement = read(template.content.querySelector(".problem"));
     return { ...template.dataset, statement, responses, times: distinct(responses.map((response) => response.when)) };
   });
+  const stages = distinct(problems.flatMap((problem) => (problem.times.length > 1 ? problem.times : [])));
   const at = (problem, when) => problem.responses.filter((response) => response.when === when);
   const stageOf = (when) => when.replace(/, step \d+$/, "");
   const isCorrect = (response) => response.verdict === "correct";
+  const wantedChange = () => filters.other.value && filters.change.value;
   let chosen = null;
-  let comparedStage = null; // The stage that the reader last picked in the pane beside the matching response.
   let wanted = null; // The search, as a regular expression.
 
   function make(tag, properties, ...children) {
@@ -36,30 +37,23 @@
     return copy;
   }
 
-  // The stage to set beside a response from `when`.
-  function otherTime({ times }, when) {
-    if (times.includes(comparedStage) && (comparedStage !== when || !filters.change.value)) return comparedStage;
-    // Untrained models seldom answer at all, so the first trained stage is the more telling start.
-    const early = times.length > 2 && times[0] === "base" ? times[1] : times[0];
-    return when === early || when === times[0] ? times.at(-1) : early;
-  }
-
-  // The response to set beside this one. Under the Change filter, the two must show that change themselves.
-  function partnerOf(problem, response) {
-    const others = at(problem, otherTime(problem, response.when));
-    if (!filters.change.value) return others[0];
+  // The responses of the compared stage that may stand beside this one. Under Change, a pair must show that change.
+  function partnersOf(problem, response) {
+    const others = response.when === filters.other.value ? [] : at(problem, filters.other.value);
+    if (!wantedChange()) return others;
     const accuracy = (responses) => responses.filter(isCorrect).length / responses.length;
-    const isLater = problem.times.indexOf(response.when) > problem.times.indexOf(others[0].when);
-    const lead = (filters.change.value === "improved") === isLater ? 1 : -1; // Its stage must be ahead, or behind.
-    if (Math.sign(accuracy(at(problem, response.when)) - accuracy(others)) !== lead) return undefined;
-    return others.find((other) => isCorrect(response) - isCorrect(other) === lead);
+    const isLater = problem.times.indexOf(response.when) > problem.times.indexOf(filters.other.value);
+    const lead = (wantedChange() === "improved") === isLater ? 1 : -1; // Its stage must be ahead, or behind.
+    if (Math.sign(accuracy(at(problem, response.when)) - accuracy(others)) !== lead) return [];
+    return others.filter((other) => isCorrect(response) - isCorrect(other) === lead);
   }
 
   function passes(problem, response) {
     const { when, verdict, shape } = filters;
     const inStage = when.value ? [ANY_STAGE, stageOf(response.when)].includes(when.value) : response.when === problem.times.at(-1);
     const hasVerdict = !verdict.value || verdict.value === response.verdict;
-    return inStage && hasVerdict && response.shape.includes(shape.value) && partnerOf(problem, response);
+    const showsChange = !wantedChange() || partnersOf(problem, response).length > 0;
+    return inStage && hasVerdict && response.shape.includes(shape.value) && showsChange;
   }
 
   // The response to show, if one passes every filter. Words that only the problem has count for all of its responses.
@@ -72,7 +66,8 @@
     return passing.find(hasWords) ?? (hasWords(problem.statement) ? passing[0] : undefined);
   }
 
-  function pane(problem, first, label, remember) {
+  // A pane's stage is one of the form's fields, so that the filters hold for what it shows, and Back restores it.
+  function pane(problem, first, label, field) {
     const times = make("select", { ariaLabel: label }, ...problem.times.map((when) => new Option(when, when)));
     const samples = make("span", { className: "samples" });
     const body = make("div", {});
@@ -86,9 +81,9 @@
       body.replaceChildren(copyOf(response));
     }
     times.onchange = () => {
-      display(at(problem, times.value)[0]);
-      remember(times.value);
-      list();
+      field.value = stageOf(times.value);
+      update();
+      document.querySelector(`[aria-label="${label}"]`)?.focus();
     };
     display(first);
     return make("div", { className: "card pane" }, make("div", { className: "controls" }, times, samples), body);
@@ -100,25 +95,23 @@
     const view = document.querySelector("#chosen");
     if (!problem) return view.replaceChildren();
     const response = match(problem);
-    const panes = [pane(problem, response, "Stage of the response", (when) => (filters.when.value = stageOf(when)))];
-    if (filters.beside.checked && problem.times.length > 1) {
-      const partner = partnerOf(problem, response);
-      panes.push(pane(problem, partner, "Stage to compare with", (when) => (comparedStage = when)));
-      if (problem.times.indexOf(partner.when) <= problem.times.indexOf(response.when)) panes.reverse();
+    const panes = [pane(problem, response, "Stage of the response", filters.when)];
+    const [partner] = partnersOf(problem, response);
+    if (partner) {
+      panes.push(pane(problem, partner, "Stage to compare with", filters.other));
+      if (problem.times.indexOf(partner.when) < problem.times.indexOf(response.when)) panes.reverse();
     }
     view.replaceChildren(copyOf(problem.statement), make("div", { className: "panes" }, ...panes));
   }
 
-  function list() {
-    const passing = problems.filter(match);
-    document.querySelector("#count").textContent = `${passing.length} of ${problems.length} problems`;
-    document.querySelector("#problems").replaceChildren(...passing.map((problem) => make("li", {}, problem.button)));
-    return passing;
-  }
-
   function update() {
     wanted = search.pattern(filters.search.value);
-    const passing = list();
+    filters.change.disabled = !filters.other.value;
+    const passing = problems.filter(match);
+    const isOneStage = wantedChange() && filters.other.value === (filters.when.value || stages.at(-1));
+    const count = `${passing.length} of ${problems.length} problems`;
+    document.querySelector("#count").textContent = isOneStage ? "A change needs two different stages." : count;
+    document.querySelector("#problems").replaceChildren(...passing.map((problem) => make("li", {}, problem.button)));
     const branching = passing.find((problem) => match(problem).shape.startsWith("parallel"));
     show(passing.includes(chosen) ? chosen : (branching ?? passing[0]));
   }
@@ -133,6 +126,10 @@
   const offer = (select, values) => select.append(...distinct(values).map((value) => new Option(value, value)));
   offer(filters.source, problems.map((problem) => problem.source));
   offer(filters.when, problems.flatMap((problem) => problem.times.map(stageOf)));
+  offer(filters.other, stages);
+  // Untrained models seldom answer at all, so the first trained stage is the more telling start.
+  const early = stages.length > 2 && stages[0] === "base" ? stages[1] : stages[0];
+  for (const option of filters.other.options) option.defaultSelected = option.value === early;
   offer(filters.verdict, problems.flatMap((problem) => problem.responses.map((response) => response.verdict)).sort());
   form.addEventListener("input", update);
   form.addEventListener("submit", (event) => event.preventDefault());

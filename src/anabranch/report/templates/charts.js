@@ -3,14 +3,22 @@
   function draw(element) {
     const style = getComputedStyle(element);
     const colour = (name) => style.getPropertyValue(`--${name}`).trim();
-    // A band is its curve's colour, mostly transparent.
-    const themed = (key, value) => (key === "color" ? colour(value) : key === "fillcolor" ? `${colour(value)}2b` : value);
+    const themed = (key, value) => (key === "color" ? colour(value.slice("var(--".length, -1)) : value);
     const figure = JSON.parse(element.dataset.figure, themed);
-    const axis = { gridcolor: colour("grid"), zeroline: false, automargin: true, ticklabelstandoff: 4 };
-    const lines = { linecolor: colour("quiet"), zerolinecolor: colour("quiet") };
+    const lines = { gridcolor: colour("grid"), linecolor: colour("quiet"), zerolinecolor: colour("quiet") };
+    const axis = { ...lines, zeroline: false, automargin: true, ticklabelstandoff: 4, title: { standoff: 6, font: { size: 11 } } };
+    // Stages may have narrow panels, into which plotly would crowd more ticks than fit.
+    const [left, right] = figure.layout.xaxis.domain;
+    const nticks = Math.max(3, Math.min(Math.floor((element.clientWidth * (right - left)) / 40), 8));
+    const bars = { thickness: 1.5, width: 3 };
+    const template = {
+      layout: { xaxis: { ...axis, nticks }, yaxis: { ...axis, nticks: 6 } },
+      data: { scatter: [{ cliponaxis: false, error_x: bars, error_y: bars }] },
+    };
     const touch = matchMedia("(pointer: coarse)").matches;
     const layout = {
-      yaxis: { ...axis, nticks: 6, ...figure.y },
+      ...figure.layout,
+      template,
       font: { family: style.fontFamily, size: 11, color: colour("quiet") },
       hoverlabel: { bgcolor: colour("card"), bordercolor: colour("quiet"), font: { color: colour("ink") } },
       margin: { l: 8, r: 12, t: 8, b: 8 },
@@ -19,13 +27,6 @@
       showlegend: false,
       dragmode: touch ? false : "zoom", // A finger on a chart should scroll the page.
     };
-    figure.x.forEach((own, index) => {
-      const title = { ...own.title, standoff: 6, font: { size: 11 } };
-      // Stages may have narrow panels, into which plotly would crowd more ticks than fit.
-      const [left, right] = own.domain ?? [0, 1];
-      const nticks = Math.max(3, Math.min(Math.floor((element.clientWidth * (right - left)) / 40), 8));
-      layout[`xaxis${index ? index + 1 : ""}`] = { ...axis, ...lines, nticks, ...own, title };
-    });
     return Plotly.react(element, figure.data, layout, { displayModeBar: false, responsive: true, showTips: false });
   }
 
