@@ -71,6 +71,11 @@ def test_a_solution_that_cannot_be_a_path(grader, reply, reason):
         read_solution(reply, EIGHTEEN, grader)
 
 
+def test_a_result_is_read_as_the_grader_reads_it_with_the_problem(grader):
+    problem = Problem("0", "What do 3 hens lay in 4 days?", "18")
+    assert read_solution(reply("Add.\nFinal Answer: 3 hens lay 20 eggs in 4 days"), problem, grader).result == "20"
+
+
 def test_problems_that_get_no_demonstration_are_counted(grader):
     [(problem, [right])] = replies([18])
     kept, report = stitch([*replies([20, 21]), (problem, [right, right]), (problem, [])], grader, paths=2, seed=0)

@@ -37,7 +37,7 @@ def read_solution(reply: Trace, problem: Problem, grader: TraceGrader) -> Soluti
     check_finished(reply, text)
     if _TAG.search(text):
         raise FormatError("holds tags")
-    marked = extract(text)
+    marked = extract(text, problem.text)
     stated = marked or _concluding_number(text)
     if stated is None:
         raise FormatError("no final answer")

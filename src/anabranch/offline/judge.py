@@ -48,7 +48,7 @@ class Case(NamedTuple):
     def of(cls, response: str, gold: str) -> "Case":
         """The excerpt ends with the line of the final answer, so that trailing text cannot push that out."""
         text = after_thinking(response)
-        if (answer := extract(text)) and (at := text.rfind(answer)) >= 0:
+        if (answer := extract(text, whole=True)) and (at := text.rfind(answer)) >= 0:
             end = at + len(answer)
             text = text[:end] + text[end:].partition("\n")[0][: _EXCERPT // 3]
         return cls(gold, text[-_EXCERPT:])
