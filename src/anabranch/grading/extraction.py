@@ -12,8 +12,9 @@ from anabranch.grading.sentences import restates, value_in, with_neighbours
 from anabranch.grading.visible import CONTROL_TOKEN, visible_text
 
 _NUMBER = r"[-−*• $]{0,4}\d[\d,./]*+[$*%]{0,3}"
-# Most responses end like this and have no other marker, so they need none of the slower reading.
+# Most responses end in one of these two ways, and need none of the slower reading. A box is written as \0.
 _PLAIN_ENDING = re.compile(r"(?:Final Answer:|####|A:) (\$?-?\d++(?:[,.]\d++)*+)\.?\s*+\Z")
+_PLAIN_BOX = re.compile(r"(?:(?<!it) is|[:=])(?:[\s$]|\\[(\[])*+\0(?:[\s$.]|\\[])])*+\Z")
 _BARE_ANSWER = re.compile(rf"{_NUMBER}|[*(]*[A-J][*).]*")
 # A heading that opens a new question or turn, such as "### Next question 2:".
 _HEADING = r"""[ #*\[]{0,9}+(?=[A-Z问题u])(?:[A-Z][a-z-]++[ ](?=[QqPp]))?
@@ -35,7 +36,7 @@ _BREAK = re.compile(
 _COLUMN = re.compile(rf"^(?: *+[-*•] .++|{_NUMBER})(?:\n(?: *+[-*•] .++|{_NUMBER}$))++", re.MULTILINE)
 _ITEM = re.compile(r"^(?: *[-*•] )?(.+)", re.MULTILINE)
 _LEADING_NUMBER = re.compile(rf"{_NUMBER}(?=(?<=,) |;| or\b)")
-# A label's answer of which a box, written here as \0, holds only a part, as in "Final Answer: 57, \boxed{58}".
+# A label's answer of which a box holds only a part, as in "Final Answer: 57, \boxed{58}".
 _FORMULA_AROUND = re.compile(r"(?=.*(?:\d|-\$*\0))(?!.*(?:=|(?<![\\a-z])[a-z]{3}|approx)).*", re.DOTALL)
 _JOINT = re.compile(r"(?:\W|\\[a-z]+|\b(?:and|or|[a-z]{1,9} and the \w+ is|\w(?:_\w)? ?=))*+")
 _ASKED_SCALE = re.compile(r" (?:many|in) (dozen|hundred|thousand|[mb]illion)s?\b")
@@ -113,6 +114,8 @@ def final_answer(text: str, *, units: bool = False, trusted: bool = False) -> st
     if trusted or last.content is None:
         return answer or None
     before = text[max(0, first_box - _NEAR) : first_box]
+    if _PLAIN_BOX.search(f"{before[-20:]}\0{after}") and not re.search(r"\bor\b|或", before):
+        return answer
     before = before[max((found.end() for found in _BREAK.finditer(before) if found["end"]), default=0) :]
     return with_neighbours(before, answer, after[:_NEAR], units)
 
