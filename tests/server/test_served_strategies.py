@@ -60,6 +60,19 @@ def test_a_candidate_votes_for_just_what_the_client_would_get(strategy):
     assert choice["tally"] and {each["answer"] for each in choice["tally"]} <= {"1", "7"}
 
 
+def test_candidates_are_read_with_the_problem_so_its_own_numbers_are_no_answer():
+    words = tiny.tokenizer(["Final Answer: With 3 boxes we get 24", "Count the pens in 3 boxes.", "Count them."])
+    asked = {"strategy": "vote", "n": 16, "fork": "never", "min_tokens": 1, "max_tokens": 1, "seed": 0}
+    with serving.start(tiny.model(words=words, num_hidden_layers=1)) as server:
+        answers = [
+            serving.ask(server, serving.chat("Count the pens in 3 boxes.", **asked))[1],
+            serving.ask(server, {"prompt": "Count the pens in 3 boxes.", **asked}, "/v1/completions")[1],
+            serving.ask(server, serving.chat("Count them.", **asked))[1],
+        ]
+    tallies = [[each["answer"] for each in answer["choices"][0]["tally"]] for answer in answers]
+    assert tallies[0] == tallies[1] == ["24"] != tallies[2]
+
+
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_strategy_that_fails_is_an_error_of_the_server_and_frees_its_places(server, stream, caplog):
     with mock.patch.object(StrategyDriver, "advance", side_effect=RuntimeError("a private cause")):

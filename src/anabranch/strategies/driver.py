@@ -6,8 +6,6 @@ from dataclasses import replace
 from anabranch.core.decision import Candidate, Decision, StrategyName
 from anabranch.core.trace import Trace
 from anabranch.engine.request import Request
-from anabranch.grading import extract
-from anabranch.grading.verdicts import as_read
 from anabranch.strategies.aggregate import aggregate
 from anabranch.strategies.confidence import confidence
 from anabranch.strategies.interface import Strategy, StrategyInputs
@@ -32,7 +30,7 @@ class StrategyDriver:
 
     def advance(self, traces: Sequence[Trace]) -> Trace | None:
         number = self._candidates[-1].wave + 1 if self._candidates else 1
-        new = [_candidate(request, trace, number) for request, trace in zip(self.wave, traces, strict=True)]
+        new = [self._candidate(request, trace, number) for request, trace in zip(self.wave, traces, strict=True)]
         self._traces += traces
         self._candidates += new
         try:
@@ -50,15 +48,14 @@ class StrategyDriver:
         self.decision = Decision(self._strategy, request.prompt_ids, self._candidates, winner, request.sample)
         return replace(self._traces[winner], decision=self.decision)
 
-
-def _candidate(request: Request, trace: Trace, wave: int) -> Candidate:
-    stopped = (trace.confidence or 0) < (request.min_confidence or 0)
-    return Candidate(
-        wave=wave,
-        text=trace.text,
-        extracted=None if stopped else extract(as_read(trace)),
-        total_tokens=trace.total_tokens,
-        critical_tokens=trace.critical_tokens,
-        confidence=trace.confidence,
-        stopped=stopped,
-    )
+    def _candidate(self, request: Request, trace: Trace, wave: int) -> Candidate:
+        stopped = (trace.confidence or 0) < (request.min_confidence or 0)
+        return Candidate(
+            wave=wave,
+            text=trace.text,
+            extracted=None if stopped else self._inputs.grader.extract(trace),
+            total_tokens=trace.total_tokens,
+            critical_tokens=trace.critical_tokens,
+            confidence=trace.confidence,
+            stopped=stopped,
+        )

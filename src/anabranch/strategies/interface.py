@@ -21,7 +21,7 @@ class StrategyInputs:
     samples: int
     rounds: int
     grader: TraceGrader
-    """It says only which answers are the same. A strategy never sees a verdict."""
+    """It only reads answers, and says which are the same. A strategy never sees a verdict."""
     context: int
     prompt_with_note: Callable[[str], list[int]]
     """The problem's prompt, in which the problem is followed by a note and then stated again."""
