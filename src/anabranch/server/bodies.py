@@ -190,6 +190,10 @@ class ChatBody(Body):
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
+    @property
+    def last_question(self) -> str:
+        return next(each.content for each in reversed(self.messages) if each.role == "user")
+
     def turns(self) -> list[dict[str, str]]:
         return [{"role": each.role.replace("developer", "system"), "content": each.content} for each in self.messages]
 

@@ -59,12 +59,10 @@ class Deployment:
             raise ApiError("A strategy takes one prompt.", param="prompt")
         if body.stop and requests[0].sampling.fork != "never":
             raise ApiError("With a strategy, stop needs fork = 'never', since it could cut a block.", param="stop")
-        if isinstance(body, ChatBody):
-            problem = [each.content for each in body.messages if each.role == "user"][-1]
-        else:
-            problem = self.model.tokenizer.decode(requests[0].prompt_ids)
+        asked = body.last_question if isinstance(body, ChatBody) else body.prompt[0]
+        text = asked if isinstance(asked, str) else self.model.tokenizer.decode(asked)
         inputs = StrategyInputs(
-            request=replace(requests[0], problem=replace(_NO_PROBLEM, text=problem), tag_names=self.prompt.tag_names),
+            request=replace(requests[0], problem=replace(_NO_PROBLEM, text=text), tag_names=self.prompt.tag_names),
             samples=len(requests),
             rounds=body.rounds or DEFAULT_ROUNDS,
             grader=TraceGrader(),
