@@ -12,7 +12,7 @@ def rows(path):
 @pytest.mark.parametrize(
     ("name", "size", "may_reject"),
     [
-        ("capable_responses", 435, 2),
+        ("capable_responses", 435, 0),
         ("real_responses", 6417, 1),
         ("edge_cases", 93, 0),
         ("reported_cases", 109, 0),

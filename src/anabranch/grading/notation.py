@@ -14,7 +14,8 @@ FUNCTIONS = "arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|sec|csc|log|ln|
 # A word has three or more letters and a vowel. Other runs of letters, such as "xyz", are products of variables.
 WORD = re.compile(r"(?<![a-zA-Z\\])(?!abc|bcd|xyz)(?=[a-zA-Z]*(?:[aeiouAEIOU]|[b-v]y[b-v]|[b-v]{2}y))[a-zA-Z]{3,}+")
 VARIABLE_LETTER = re.compile(r"(?<![a-zA-Z\\])[a-zA-Z]")
-PROSE = re.compile(rf"{WORD.pattern}|\b(?:a[nst]|b[ey]|[dnst]o|[hw]e|i[fnst]|o[fnr]|up|[A-Z][a-z]+)\b|[\u4e00-\u9fff]")
+_SHORT_WORDS = "a[nst]|[bm][ey]|[dgnst]o|[hw]e|i[fnst]|o[fnr]|u[ps]"
+PROSE = re.compile(rf"{WORD.pattern}|\b(?:{_SHORT_WORDS}|[A-Z][a-z]+)\b|[\u4e00-\u9fff]")
 _SMALL = "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|thirteen|fourteen|fifteen|sixteen"
 _SMALL += "|seventeen|eighteen|nineteen"
 _TENS = "twenty|thirty|forty|fifty|sixty|seventy|eighty|ninety"
@@ -92,7 +93,7 @@ def normalize(answer: str) -> str:
     text = _brace_arguments(text)
     for pattern, replacement in _NUMERALS:
         text = pattern.sub(replacement, text)
-    return " ".join(text.split()).removesuffix(".").strip(" ,;")
+    return " ".join(text.split()).removesuffix(".").lstrip(" ,;").rstrip(" ,;\\")
 
 
 def with_numeral(text: str) -> str:

@@ -154,9 +154,10 @@ def _values(text: str) -> list[_Value]:
 def _mask(letters: re.Match[str]) -> str:
     if SPELLED_NUMBER.fullmatch(letters[0]):
         return "\x01" * len(letters[0])
-    head = letters.string[: letters.start()]
-    is_word = (letters[0].endswith(" ") or PROSE.search(letters[0])) and head.count("{") == head.count("}")
-    return "\0" * len(letters[0]) if is_word else letters[0]
+    head, rest = letters.string[: letters.start()], letters.string[letters.start() :]
+    # No product has letters and then a number, as "KFC $5" does.
+    is_word = letters[0].endswith(" ") or PROSE.search(letters[0]) or re.match(r"\w\w+ ¤?\d", rest)
+    return "\0" * len(letters[0]) if is_word and head.count("{") == head.count("}") else letters[0]
 
 
 def _aside(aside: re.Match[str]) -> str:
