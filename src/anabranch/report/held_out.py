@@ -27,12 +27,15 @@ def held_out_charts(logs: Sequence[StageLog], *, by_group: bool) -> list[StepCha
     charts: dict[str, StepChart] = {}
     for (figure, series, panel, step), estimates in readings.items():
         if len(estimates) == runs[series, panel]:
-            mean, is_reward = Estimate(*map(fmean, zip(*estimates, strict=True))), figure.startswith("reward")
-            note = tables.percent(mean.value) if figure == _USAGE else tables.estimate(mean)
-            point = Point(series, step, mean, str(tables.reward(mean) if is_reward else note), panel=panel)
-            caption = "The share of responses that have a block." if figure == _USAGE else "With 95% intervals."
-            chart = StepChart(f"Held-out {figure}", caption, values={} if is_reward else SHARE | FROM_ZERO)
-            charts.setdefault(figure, chart).points.append(point)
+            mean = Estimate(*map(fmean, zip(*estimates, strict=True)))
+            axis, describe = (
+                ({}, tables.reward) if figure.startswith("reward") else (SHARE | FROM_ZERO, tables.estimate)
+            )
+            caption, note = "With 95% intervals.", str(describe(mean))
+            if figure == _USAGE:
+                caption, note = "The share of responses that have a block.", tables.percent(mean.value)
+            chart = charts.setdefault(figure, StepChart(f"Held-out {figure}", caption, values=axis))
+            chart.points.append(Point(series, step, mean, note, panel=panel))
     usage = charts.pop(_USAGE, None)
     for chart in charts.values():
         for group in chart.legend({}) if by_group else [""]:
@@ -51,7 +54,7 @@ def _readings(log: StageLog) -> Iterator[tuple[int, str, Estimate]]:
         if row["stage"] == stage:
             scores[row["step"]].append(Score.from_row(row))
     rewards = {step: EvaluationView(run.run.evaluation(stage, step).path).reward for step in scores}
-    before = [BASE, *run.stages_until(stage)][-2:][0]
+    before = next((name for name in reversed(run.stages_until(stage)) if name != stage), BASE)
     for step, name in {0: before, run.kept_steps.get(stage, log.steps): stage}.items():
         if name in run.results:
             scores[step], rewards[step] = run.results[name], run.rewards.get(name)
@@ -61,9 +64,6 @@ def _readings(log: StageLog) -> Iterator[tuple[int, str, Estimate]]:
             if score.accuracy:
                 yield step, f"accuracy: {score.data}", score.accuracy
             if score.reward is not None and rewards[step] and rewards[step] == rewards[max(scores)]:
-                yield (
-                    step,
-                    f"reward {rewards[step]}: {score.data}",
-                    score.reward_interval or Estimate.exact(score.reward),
-                )
+                mean = score.reward_interval or Estimate.exact(score.reward)
+                yield step, f"reward {rewards[step]}: {score.data}", mean
         yield step, _USAGE, Estimate.exact(every[-1].parallel_ratio or 0)

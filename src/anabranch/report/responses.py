@@ -46,9 +46,8 @@ class ShownResponse:
 
     @classmethod
     def of(cls, when: str, trace: Trace) -> "ShownResponse":
-        return cls(
-            when, replace(trace, prompt_ids=[], ids=[], logprobs=[]), (trace.total_tokens, trace.critical_tokens)
-        )
+        tokens = trace.total_tokens, trace.critical_tokens
+        return cls(when, replace(trace, prompt_ids=[], ids=[], logprobs=[]), tokens)
 
     def pieces(self) -> list[tuple[str, str]]:
         """The trace's own text, as each tag with the words after it. The long ones share equally what room is left."""
