@@ -18,9 +18,10 @@ import torch
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
-from anabranch import EngineSettings, Model, Problem, Sampling
+from anabranch import EngineSettings, Problem, Sampling
 from anabranch.engine.engine import Engine
 from anabranch.engine.request import Request
+from anabranch.model.model import set_up_model
 from anabranch.model.network import Network
 
 WORDS, WIDTH, PROMPT, BEFORE, TIMED = 36, 16, 280, 500, 200
@@ -42,7 +43,7 @@ def make_model(ending):
     )
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(WORDS - 10)}, unk_token="w0"))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
-    model = Model(AutoModelForCausalLM.from_config(config), tokenizer)
+    model = set_up_model(AutoModelForCausalLM.from_config(config), tokenizer, torch.float32)
     model.add_tags()
     with torch.no_grad():  # No tag is ever drawn.
         model.network.output.weight.zero_()[WORDS - 10 :] = -9

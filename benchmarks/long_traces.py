@@ -12,10 +12,12 @@ import resource
 import sys
 import time
 
+import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
 
-from anabranch import Data, Model, Prompt
+from anabranch import Data, Prompt
+from anabranch.model.model import set_up_model
 from anabranch.training.corpus import Corpus
 from anabranch.training.offline import Offline
 from anabranch.training.settings import OfflineStage
@@ -36,9 +38,8 @@ def make_model():
         max_position_embeddings=131_072,
         tie_word_embeddings=True,
     )
-    return Model(
-        AutoModelForCausalLM.from_config(config), PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
-    )
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
+    return set_up_model(AutoModelForCausalLM.from_config(config), tokenizer, torch.float32)
 
 
 def main():

@@ -214,3 +214,9 @@ def test_json_lines_stream(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 25_000_000
     finally:
         tracemalloc.stop()
+
+
+def test_a_cell_past_the_limit_is_refused_by_its_place(tmp_path):
+    (tmp_path / "big.jsonl").write_text('{"problem": "1"}\n{"problem": "' + "x" * 16_000_001 + '"}\n')
+    with pytest.raises(AnabranchError, match="line 2: a cell may hold 16,000,000 characters"):
+        list(read_problems(tmp_path / "big.jsonl"))

@@ -63,7 +63,7 @@ def test_a_trace_keeps_its_sampled_ids_and_forced_tokens():
     traces = tiny.sample(model, tiny.requests(model, 2, 2, fork="always", max_tokens=40))
     kept = spool(model, [replace(trace, verdict="wrong", reward=0.4).to_row() for trace in reversed(traces)])
     for trace, entry in zip(traces, kept.entries, strict=True):
-        stored = kept.read(entry)
+        (stored,) = kept.read(entry)
         assert (stored.prompt_ids, stored.ids, stored.reward) == (trace.prompt_ids, trace.ids, -1)
         assert scoring.as_offline(stored).labels == scoring.as_sampled(trace).labels
 

@@ -164,3 +164,41 @@ def test_a_checkpoint_from_scratch_refuses_another_tokenizer(tmp_path):
     (tmp_path / "checkpoints" / "grpo" / "1").mkdir(parents=True, exist_ok=True)
     with pytest.raises(AnabranchError, match="another tokenizer"):
         scratch("dog")
+
+
+def test_a_run_of_version_1_goes_on_although_it_digested_less(tmp_path):
+    limits = {"most": 3}
+    chat = [{"role": role, "content": "1"} for role in ("user", "assistant") * 2]
+    stages = [
+        {"kind": "sft", "data": [{"messages": chat}], "steps": 1, "batch": 1, "lr": 1e-3},
+        {"kind": "grpo", "data": ["1"], "steps": 1, "batch": 1, "samples": 2, "lr": 1e-3},
+    ]
+    recipe = {"model": {"scratch": {"layers": 1, "width": 16}}, "sampling": {"max_tokens": 4}, "stage": stages}
+    changes = {"stage.grpo.reward": lambda trace, problem: limits["most"], "model.scratch.heads": 2}
+    anabranch.run(recipe, out=tmp_path, changes=changes)
+    state = files.read_json(tmp_path / "run.json")
+    state["stages"]["sft"]["data"] = "0" * 16
+    state["stages"]["grpo"]["reward"], _ = state["stages"]["grpo"]["reward"].split("+")
+    files.write_json(tmp_path / "run.json", state)
+    with pytest.raises(AnabranchError, match="its content has changed"):
+        anabranch.run(recipe, out=tmp_path, changes=changes)
+    del state["recipe"]
+    files.write_json(tmp_path / "run.json", state | {"version": 1})
+    anabranch.run(recipe, out=tmp_path, changes=changes)
+    limits["most"] = 4
+    with pytest.raises(AnabranchError, match=r"stage\.grpo\.reward"):
+        anabranch.run(recipe, out=tmp_path, changes=changes)
+
+
+def test_a_run_of_version_1_keeps_the_sides_of_its_holdout(tmp_path):
+    rows = [{"system": "Be brief.", "problem": f"{i}+1", "answer": i + 1, "response": "1"} for i in range(20)]
+    stage = {"kind": "sft", "data": {"source": rows}, "holdout": 0.5, "steps": 1, "batch": 1, "lr": 1e-3}
+    recipe = {"model": {"scratch": {"layers": 1, "width": 16}}, "sampling": {"max_tokens": 4}, "stage": [stage]}
+    anabranch.run(recipe, out=tmp_path, changes={"stage.sft.data.same_if": "text"})
+    held_out = [trace.id for trace in anabranch.read_traces(tmp_path / "evals/sft/traces.jsonl")]
+    state, own = files.read_json(tmp_path / "run.json"), tmp_path / "recipe.toml"
+    own.write_text(state.pop("recipe").replace('same_if = "text"', ""))
+    files.write_json(tmp_path / "run.json", state | {"version": 1})
+    for out, is_same in ((tmp_path, True), (tmp_path / "new", False)):
+        anabranch.run(recipe, out=out, changes={"stage.sft.steps": 2})
+        assert ([trace.id for trace in anabranch.read_traces(out / "evals/sft/traces.jsonl")] == held_out) == is_same

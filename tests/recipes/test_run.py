@@ -179,7 +179,7 @@ def test_the_trace_to_show_is_right_first_and_then_has_agreeing_paths(finished, 
     folder = RunFolder(tmp_path)
     folder.evaluation("rl").claim(Identity({}))
     for count, best in ((2, 1), (3, 2)):
-        folder.evaluation("rl").finish([{"responses": count}], [trace.to_row() for trace in traces[:count]], [], "math")
+        folder.evaluation("rl").finish([{"responses": count}], [trace.to_row() for trace in traces[:count]], [], {})
         assert _outcome(folder, "rl").example.sample == best
 
 

@@ -1,4 +1,4 @@
-"""The archives are what version 0.1 left.
+"""The archives hold the earliest folders of format version 1.
 
 The run has one stage finished, and the next killed a step after a checkpoint. The study has run one of its two arms,
 with planned forks. The third archive has what `eval`, `offline sample` and `data coldstart` wrote.
@@ -36,7 +36,10 @@ def test_its_model_and_traces_open(stored):
 
 
 def test_it_resumes_with_the_weights_and_the_optimiser_of_its_checkpoint(stored, caplog, monkeypatch):
-    """What it then samples is not compared, since another processor's rounding can change a token."""
+    """What it then samples is not compared, since another processor's rounding can change a token.
+
+    Its evaluations are graded again, and so get the stage's reward, which they did not report.
+    """
     dcp_to_torch_save(stored / "run" / "checkpoints" / "rl" / "2", stored / "checkpoint.pt")
     expected = torch.load(stored / "checkpoint.pt")
     logged = list(files.read_lines(stored / "run" / "metrics.jsonl"))
@@ -54,7 +57,10 @@ def test_it_resumes_with_the_weights_and_the_optimiser_of_its_checkpoint(stored,
     torch.testing.assert_close(states[3]["model"], expected["model"], atol=0, rtol=0)
     torch.testing.assert_close(states[3]["optimizer"]["state"], expected["optimizer"]["state"], atol=0, rtol=0)
     assert list(files.read_lines(done.folder / "metrics.jsonl"))[:-2] == logged[:-1]
-    assert files.read_json(done.folder / "results.json")[: len(results)] == results
+    regraded = files.read_json(done.folder / "results.json")
+    assert [{key: row[key] for key in old} for old, row in zip(results, regraded, strict=False)] == [
+        old | {"reward": reward} for old, reward in zip(results, (-1, pytest.approx(-0.8)), strict=True)
+    ]
     assert list(done.results) == ["base", "cold", "rl"]
 
 

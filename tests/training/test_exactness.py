@@ -194,9 +194,10 @@ def test_attention_kernels_and_the_chunked_head_equal_their_plain_twins(model, s
 
     monkeypatch.setattr(head, "_CHUNK_LOGITS", 5000)
     monkeypatch.setattr(attention, "_SMALL_PLAN_PAIRS", 0 if kernel == "long tiles" else 10**9)
+    monkeypatch.setattr(cpu_attention, "available", lambda heads: compiled)
     batch, targets = packing.pack(examples, model.network.device)
     spy = mock.Mock(side_effect=lambda attend: attend)
-    scored = model.network(replace(batch, wrap=spy, keep_attention=not compiled), targets, model.bans)
+    scored = model.network(replace(batch, wrap=spy), targets, model.bans)
     assert type(spy.call_args.args[0]) is (cpu_attention.CpuAttention if compiled else TiledAttention)
     scored.sum().backward()
     torch.testing.assert_close(scored, expected, atol=1e-4, rtol=0)

@@ -55,7 +55,7 @@ class Reading(NamedTuple):
     id_column: Annotated[str | None, typer.Option(metavar="NAME", help="The problem's id.")] = None
     options_column: OptionsColumn = None
     same_if: Annotated[
-        Literal["prompt", "columns"] | None, typer.Option(help="What two rows must share to be one problem.")
+        Literal["text", "prompt", "columns"] | None, typer.Option(help="What two rows must share to be one problem.")
     ] = None
 
     def data(self, source: str) -> "Data":

@@ -152,13 +152,15 @@ class Trace:
         )
 
     def to_row(self, problem: Problem | None = None) -> dict[str, Any]:
-        """The trace as a line of a traces file. With its `problem`, it keeps the columns that a grader may read."""
+        """The trace as a line of a traces file. With its `problem`, it keeps any earlier turns and other columns."""
         stored = {each.name: getattr(self, each.name) for each in fields(self)}
         stored = {name: value for name, value in stored.items() if value is not None or name not in _STORED_IF_SET}
         if self.decision:
             stored["decision"] = self.decision.to_row()
         if problem and problem.extra:
             stored["extra"] = dict(problem.extra)
+        if problem and len(problem.messages or ()) > 1:
+            stored["messages"] = problem.messages
         return {"version": VERSION, **stored} | {
             "sampling": self.sampling.model_dump(),
             "grammar": asdict(self.grammar),

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from anabranch.data import choices
 from anabranch.data.cells import MISSING, cell, fold, is_blank, mostly, parsed, scalar
 from anabranch.data.chats import REASONING, Chat, is_reply, read_chat, roles_in
-from anabranch.data.row import Row
+from anabranch.data.row import MAX_CELL_CHARACTERS, Row
 from anabranch.errors import AnabranchError
 from anabranch.grading.gold import is_solution, read_gold
 
@@ -79,6 +79,9 @@ class Columns:
         self._option_columns = named["options"].split(",") if "," in named.get("options", "") else []
 
     def read(self, rows: Sequence[Row]) -> list[Record]:
+        for row in rows:
+            if any(isinstance(value, str) and len(value) > MAX_CELL_CHARACTERS for value in row.values.values()):
+                raise AnabranchError(f"{row.where}: a cell may hold {MAX_CELL_CHARACTERS:,} characters at most.")
         known = len(self.names)
         self.names |= dict.fromkeys(str(name) for row in rows for name in row.values)
         if not (self._grading or self._candidates("problem")):

@@ -78,6 +78,8 @@ class Entry(NamedTuple):
     def _seen(self, same_if: str | None, with_gold: bool) -> tuple[list[str], list[Any]]:
         """Return the text of each message, and all else that counts. An instruction around the problem does not."""
         problem, columns = self.problem, self.record.columns
+        if same_if == "text":
+            return [problem.text], []
         earlier = (problem.messages or ())[:-1]
         seen = {"turns": [{**turn, "content": None} for turn in earlier], "tools": problem.extra.get("tools")}
         if same_if == "columns":

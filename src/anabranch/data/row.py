@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+MAX_CELL_CHARACTERS = 16_000_000
+
 
 class Row(NamedTuple):
     values: dict[str, Any]

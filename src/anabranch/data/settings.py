@@ -35,8 +35,8 @@ class Data(Settings):
     """The column with the options to choose from, or one for each as in `A,B,C,D`, or `none`."""
     distinct: bool = True
     """Use each problem once in sampling and evaluation. `false` keeps every row."""
-    same_if: Literal["prompt", "columns"] | None = None
-    """What two rows must share to be one problem: by default the `prompt`, and under your function all `columns`."""
+    same_if: Literal["text", "prompt", "columns"] | None = None
+    """What equal rows share: the whole `prompt` (default), all `columns` (under your function) or `text`."""
     decontaminate: bool = False
     """Remove near-duplicates of the evaluation problems, where otherwise they only draw a warning."""
 

@@ -7,16 +7,15 @@ from typing import IO
 
 from anabranch.core.progress import log
 from anabranch.data.cells import fold
-from anabranch.data.row import Row
+from anabranch.data.row import MAX_CELL_CHARACTERS, Row
 from anabranch.errors import AnabranchError
 
 _DELIMITERS = ",\t;|"
 _HEADER_LINES = 200
-_LONGEST_CELL = 16_000_000
 
 
 def read_table(file: IO[str], name: str, known: Set[str]) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     head = list(islice(file, _HEADER_LINES))
     start, delimiter = _find_header(head, name, known)
     if start > 1:

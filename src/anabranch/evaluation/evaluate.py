@@ -10,14 +10,16 @@ from anabranch.core.problem import Problem
 from anabranch.core.settings import EngineSettings, Prompt, Sampling
 from anabranch.data import Source
 from anabranch.errors import AnabranchError
+from anabranch.evaluation.from_run import RunSettings
 from anabranch.evaluation.runner import Evaluator
 from anabranch.evaluation.scorer import Evaluation, Scorer
-from anabranch.evaluation.settings import EvalSettings
+from anabranch.evaluation.settings import EvalSettings, has_users_function
 from anabranch.functions.calling import TIMEOUT, Function
 from anabranch.model.model import Model
 from anabranch.storage import files
 from anabranch.storage.evaluation_folder import EvaluationFolder
 from anabranch.storage.identity import Identity, digest, digest_problems
+from anabranch.storage.run_folder import run_around
 
 
 def evaluate(
@@ -42,12 +44,17 @@ def evaluate(
     """Score a model on benchmarks. The keywords are those of a recipe's `[eval]`.
 
     Traces and results are kept in the folder `out`, or in a folder below `under` that is named after the model and
-    the settings. Calling again with the same folder resumes.
+    the settings. Calling again with the same folder resumes. A run's model has the run's grader by default.
     """
+    if out is not None and (owner := run_around(Path(out))):
+        raise AnabranchError(f"{out} belongs to the run in {owner.path}. Name another folder.")
+    run = RunSettings(model)
     given = {"protocol": protocol, "samples": samples, "k": k, "vote_tokens": vote_tokens, "limit": limit}
     given |= {"strategy": strategy, "rounds": rounds}
-    functions = {"grader": grader, "reward": reward, "reward_timeout": reward_timeout}
+    functions = {"grader": grader or run.grader(), "reward": reward, "reward_timeout": reward_timeout}
     settings = EvalSettings.parse({"data": data, **given, **functions})
+    is_users = has_users_function(settings.grader, settings.reward)
+    settings = settings.replace(data=[run.reading(each).for_function(is_users) for each in settings.data])
     scorer = Scorer(settings)
     benchmarks = settings.load(need_answer=scorer.grader.is_maths and reward is None)
     if reward is None:
@@ -72,7 +79,7 @@ def evaluate(
 
 
 def _folder_under(parent: Path, identity: Identity, problems: list[Problem]) -> Path:
-    """A folder that is named after the identity and the problems, unless version 0.1 left one for them."""
+    """A folder that is named after the identity and the problems, unless one of the earliest kind is there."""
     own = parent / f"eval-{digest(identity.values, digest_problems(problems))[:10]}"
     asked = {(problem.benchmark, problem.text, problem.answer) for problem in problems}
     for folder in map(EvaluationFolder, [] if own.exists() else sorted(parent.glob("eval-????????"))):

@@ -1,7 +1,10 @@
 """Turns an evaluation's stored traces into scores. It needs no model, so a changed gold or function is cheap."""
 
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +13,9 @@ from anabranch.core.progress import log
 from anabranch.core.trace import Trace
 from anabranch.evaluation.scores import Score, average, score
 from anabranch.evaluation.settings import EvalSettings
-from anabranch.functions.calling import Function, FunctionError
-from anabranch.grading.rewards import Reward
-from anabranch.grading.verdicts import TraceGrader
+from anabranch.functions.calling import Function, FunctionError, digest_function
+from anabranch.grading.rewards import Reward, RewardValue, functions_of
+from anabranch.grading.verdicts import RULES_VERSION, TraceGrader
 from anabranch.storage.evaluation_folder import EvaluationFolder
 
 StoredResponse = tuple[Mapping[str, Any], Problem]
@@ -42,6 +45,11 @@ class Scorer:
         self.grader = TraceGrader(settings.grader or "math", settings.reward_timeout)
         reward = settings.reward or stage_reward
         self._reward = Reward(reward, settings.reward_timeout) if reward else None
+        self._scored_by = {
+            "rules": RULES_VERSION,
+            "grader": None if self.grader.is_maths else self.grader.digest,
+            "reward": " ".join(map(digest_function, functions_of(reward))) if reward else None,
+        }
 
     def score(
         self,
@@ -62,16 +70,25 @@ class Scorer:
             seconds += own_seconds
         if folder:
             scored = (trace.to_row() | {"seconds": each} for trace, each in zip(traces, seconds, strict=True))
-            folder.finish([each.to_row() for each in scores], scored, unscored, self.grader.digest)
+            folder.finish([each.to_row() for each in scores], scored, unscored, self._scored_by)
         return Evaluation(scores, traces, folder.path if folder else None)
 
-    def rescore(self, folder: EvaluationFolder, problems: Iterable[Problem]) -> Evaluation:
-        """Score a finished evaluation again. Its problems may have other golds and columns, but not another text."""
-        by_text = {(problem.benchmark, problem.text): problem for problem in problems}
+    def rescore(self, folder: EvaluationFolder, problems: Iterable[Problem]) -> Evaluation | None:
+        """Score a finished evaluation again, if the folder has one of these problems.
+
+        They may have other ids, golds and columns than before. Those with the same text must keep their order.
+        """
+        unmatched: defaultdict[tuple[str | None, str], deque[Problem]] = defaultdict(deque)
+        for problem in problems:
+            unmatched[problem.benchmark, problem.text].append(problem)
         responses: dict[str, list[StoredResponse]] = {}
-        for row in folder.traces:
-            responses.setdefault(row["benchmark"], []).append((row, by_text[row["benchmark"], row["problem"]]))
-        return self.score(responses, folder, {row["data"]: row.get("too_long", 0) for row in folder.results()})
+        for (benchmark, text, _), rows in groupby(folder.scored_rows(), itemgetter("benchmark", "problem", "id")):
+            if not unmatched[benchmark, text]:
+                return None
+            problem = unmatched[benchmark, text].popleft()
+            responses.setdefault(benchmark, []).extend((row, problem) for row in rows)
+        too_long = {row["data"]: row.get("too_long", 0) for row in folder.results()}
+        return self.score(responses, folder, too_long) if responses else None
 
     def _figures(self, name: str, traces: Sequence[Trace], seconds: float) -> Score:
         k, vote_tokens = self.settings.k, self.settings.vote_tokens
@@ -91,9 +108,13 @@ class Scorer:
                 raise
             log.warning(f"{benchmark} is scored without the stage's reward. {error}")
             return traces
-        return [replace(trace, reward=value.total) for trace, value in zip(traces, values, strict=True)]
+        return [rewarded(trace, value) for trace, value in zip(traces, values, strict=True)]
+
+
+def rewarded(trace: Trace, value: RewardValue) -> Trace:
+    return replace(trace, reward=value.total, reward_parts=dict(value.parts) or None)
 
 
 def _as_answer_to(problem: Problem, row: Mapping[str, Any]) -> Trace:
     current = {"id": problem.id, "problem": problem.text, "answer": problem.answer, "benchmark": problem.benchmark}
-    return Trace.from_row({**row, **current, "reward": None})
+    return Trace.from_row({**row, **current, "reward": None, "reward_parts": None})

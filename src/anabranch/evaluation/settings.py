@@ -12,9 +12,10 @@ from anabranch.core.problem import Problem
 from anabranch.core.settings import Decoding, Prompt, Settings
 from anabranch.data import Data, load_problems
 from anabranch.errors import AnabranchError
-from anabranch.functions.calling import TIMEOUT
-from anabranch.grading.rewards import RewardSetting
+from anabranch.functions.calling import TIMEOUT, names_file
+from anabranch.grading.rewards import RewardSetting, functions_of
 from anabranch.grading.verdicts import GraderSetting
+from anabranch.storage.identity import digest
 
 _MATH_BENCHMARK = re.compile(
     r"(^|/)(hendrycks|competition)?[-_]?math([-_@]test)?$|(?<![a-z])math[-_ ]?[35]00(?!\d)", re.IGNORECASE
@@ -114,8 +115,8 @@ class EvalSettings(Settings):
         named = [(data, load_problems(data, need_answer=need_answer)) for data in self.sources]
         added = [(data, load_problems(data, need_answer=need_answer)) for data in held_out]
         for entry in list(added):
-            texts = _texts(entry[1])
-            if any(other is not entry and texts <= _texts(other[1]) for other in named + added):
+            asked = _asked(*entry)
+            if any(other is not entry and asked <= _asked(*other) for other in named + added):
                 added = [other for other in added if other is not entry]
         benchmarks: dict[str, list[Problem]] = {}
         for data, problems in named + added:
@@ -131,8 +132,15 @@ class EvalSettings(Settings):
         return benchmarks
 
 
-def _texts(problems: Sequence[Problem]) -> set[str]:
-    return {problem.text for problem in problems}
+def has_users_function(*settings: Any) -> bool:
+    """Whether any of these graders, rewards and schedules of rewards is or holds a user's function."""
+    functions = [each for setting in settings if setting for each in functions_of(setting)]
+    return any(callable(each) or names_file(each) for each in functions)
+
+
+def _asked(data: Data, problems: Sequence[Problem]) -> set[str]:
+    by_columns = data.same_if == "columns"
+    return {digest(each.text, (each.messages or ())[:-1], by_columns and each.extra) for each in problems}
 
 
 def with_defaults(data: Data, limit: int | None, holdout: float | None) -> Data:

@@ -11,6 +11,8 @@ class Defaults:
         self._is_recurrent = is_recurrent
         self.prompt = Prompt(template="parallel" if has_tags else "baseline")
         self.sampling = Sampling(fork="model" if has_tags else "never")
+        self.examples: list[str] = []
+        """A few problems of the kind that it was evaluated on, which the playground offers."""
         if is_recurrent:
             self.sampling = self.sampling.replace(join="reencode")
 

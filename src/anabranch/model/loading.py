@@ -135,17 +135,18 @@ def as_model(model: Model | str | Path) -> Model:
     return model.for_sampling() if model.adapter else model
 
 
-def read_defaults(name: str | Path) -> tuple[Prompt, Sampling] | None:
-    """The prompt and sampling that a model was saved with, if Anabranch saved it."""
+def read_defaults(name: str | Path) -> tuple[Prompt, Sampling, list[str]] | None:
+    """The prompt, sampling and examples that a model was saved with, if Anabranch saved it."""
     path = sources.find_file(name, DEFAULTS_FILE)
     if path is None:
         return None
     stored = read_json(path)
     check_version(stored.get("version"), saving.VERSION, path)
     sampling = stored.get("sampling", {}) | {"join": stored.get("join", "merge")}
-    return Prompt.parse(stored.get("prompt", {}), f"{path}: prompt"), Sampling.parse(sampling, f"{path}: sampling")
+    prompt = Prompt.parse(stored.get("prompt", {}), f"{path}: prompt")
+    return prompt, Sampling.parse(sampling, f"{path}: sampling"), stored.get("examples", [])
 
 
 def restore_defaults(model: Defaults, name: str | Path) -> None:
     if stored := read_defaults(name):
-        model.prompt, model.sampling = stored
+        model.prompt, model.sampling, model.examples = stored

@@ -40,11 +40,10 @@ class Batch:
     ids: Tensor  # [T]
     positions: Tensor  # [T]
     attend: Attend
+    """The device's own kernel takes the place of a `TiledAttention`, where it can."""
     recurrence: Recurrence | None = None
     wrap: Callable[[Attend], Attend] | None = None
     """A function that wraps the attention, after any faster kernel has taken the place of `attend`."""
-    keep_attention: bool = False
-    """Use `attend` itself. Otherwise the device's own kernel takes the place of a `TiledAttention`, where it can."""
 
     @classmethod
     def of(
@@ -155,7 +154,7 @@ class Network(nn.Module):
     def hidden(self, batch: Batch, rows: Tensor | None) -> Tensor:
         """The input of the output embedding at the given rows of the batch, or at all of them, [P, W]."""
         attend = batch.attend
-        if isinstance(attend, TiledAttention) and not batch.keep_attention:
+        if isinstance(attend, TiledAttention):
             attend = _fastest(attend, set(self.heads.values()), self.device)
         if batch.wrap:
             attend = batch.wrap(attend)

@@ -73,6 +73,7 @@ def _write(
         "prompt": model.prompt.model_dump(),
         "join": model.sampling.join,
         "sampling": model.sampling.model_dump(exclude={"join", "seed"}),
+        "examples": model.examples,
     }
     write_json(folder / DEFAULTS_FILE, stored | ({"base": adapter.base_digest} if adapter else {}))
     generation = _name_end_tokens(network, model.tokenizer)

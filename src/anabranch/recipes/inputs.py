@@ -22,6 +22,8 @@ Digests = dict[str, str]
 """A digest of the content behind each of some settings."""
 
 _T = TypeVar("_T")
+_EXAMPLES = 3
+_LONGEST_EXAMPLE = 400
 
 
 class Inputs:
@@ -43,7 +45,7 @@ class Inputs:
         self.problems: dict[str, list[Problem]] = {}
         """The problems of the stages that sample. The others train on their data's own responses."""
         for stage in recipe.stage:
-            if not _has_responses(stage):
+            if not has_responses(stage):
                 needs_verdict = stage.name not in rewards or rewards[stage.name].needs_verdict
                 is_distilled = isinstance(stage, GrpoStage) and bool(stage.teacher)
                 self.problems[stage.name] = self._load_problems(stage, needs_verdict and not is_distilled)
@@ -55,6 +57,11 @@ class Inputs:
         if stage.name in self.problems:
             return self.problems[stage.name]
         return stream_demonstrations(self._recipe.training_data(stage), avoid=self.evaluation_problems)
+
+    def examples(self) -> list[str]:
+        """A few short evaluation problems, each of which can be asked by itself."""
+        alone = (each.text for each in self.evaluation_problems if len(each.messages or ()) < 2)
+        return [text for text in dict.fromkeys(alone) if len(text) <= _LONGEST_EXAMPLE][:_EXAMPLES]
 
     def texts(self) -> Iterator[str]:
         """What a new tokenizer learns from."""
@@ -150,7 +157,7 @@ def _digest_functions(settings: dict[str, Any]) -> Digests:
     return {key: " ".join(map(digest_function, functions)) for key, functions in named.items()}
 
 
-def _has_responses(stage: Stage) -> bool:
+def has_responses(stage: Stage) -> bool:
     """Reading a first row also shows a missing file now, and not after another stage's hours of tokenising."""
     if isinstance(stage, GrpoStage) or (isinstance(stage, SftStage) and stage.stitch):
         return False

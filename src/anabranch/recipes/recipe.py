@@ -180,8 +180,9 @@ class Recipe(Settings):
 
     def training_data(self, stage: Stage) -> Data:
         """A source that is held out anywhere in the recipe is held out from every stage."""
-        shares = [data.holdout for data in self.evaluation.data if data.source == stage.data.source and data.holdout]
-        return stage.source.replace(holdout=max([stage.source.holdout or 0, *shares]) or None)
+        held = [data for data in self.evaluation.data if data.source == stage.data.source and data.holdout]
+        share = max(data.holdout or 0 for data in (stage.source, *held))
+        return stage.source.replace(holdout=share or None, same_if=(*held, stage.source)[0].same_if)
 
     def inheriting(self, prompt: Prompt, sampling: Sampling) -> Self:
         """Fill what the recipe leaves unset from a saved model's defaults."""

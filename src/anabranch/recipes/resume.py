@@ -1,23 +1,27 @@
 """Whether a recipe may go on in a run's folder.
 
 A finished result is never passed off as that of other settings or inputs. Settings are compared with the stored
-recipe. The content behind them (data, users' functions, the base model) is compared by the digests in `run.json`. A
-folder of version 0.1 has none, and takes those of the inputs that it is next run with.
+recipe. The content behind them (data, users' functions, the base model) is compared by the digests in `run.json`. The
+earliest folders have none, and take those of the inputs that they are next run with.
 """
 
 import re
+from collections.abc import Iterable
 
+from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import INCIDENTAL_KEYS, differences
 from anabranch.errors import AnabranchError
-from anabranch.recipes.inputs import Inputs
+from anabranch.grading.verdicts import RULES_VERSION
+from anabranch.recipes.inputs import Digests, Inputs
 from anabranch.recipes.recipe import FUNCTION_KEYS, Recipe
 from anabranch.recipes.toml import resolved
 from anabranch.storage import checkpoints
-from anabranch.storage.run_folder import BASE, RunFolder, evaluation_name
+from anabranch.storage.run_folder import BASE, VERSION, RunFolder, evaluation_name
 from anabranch.training.settings import Stage
 
 _DIGEST = re.compile(r"[0-9a-f]{16}")
+_DATA_DIGEST = re.compile(r"\+[0-9a-f]{16}")
 _USERS_FUNCTION = re.compile(r"\.py:|<function ")
 
 
@@ -31,7 +35,7 @@ class Resume:
         self._stored = folder.recipe()
         self._state = folder.state() if self._stored else {}
         self._evaluated = folder.results().keys()
-        self._begun = {each["name"]: each for each in self._stored.get("stage", []) if self._has_begun(each["name"])}
+        self._begun = {each["name"]: each for each in folder.begun_recipe().get("stage", [])}
         """The stored settings of the stages that have left a model or a checkpoint."""
         self.lengthened = self._find_lengthened()
         """The last stage that has begun, if the recipe gives it another length that its checkpoint can reach."""
@@ -45,7 +49,7 @@ class Resume:
         stored_model = self._state.get("model")
         if stored_model and (self._begun or (self._has_work and self._recipe.model.name)):
             self._refuse([f"base model ({key})" for key in differences(stored_model, inputs.model_digests())])
-        stored = self._state.get("stages", {})
+        stored = self._stage_digests(inputs)
         # A file may hold a finished stage's function beside the one that crashed, and mending it changes both.
         crashed = stored.get(self._unfinished, {})
         mendable = set().union(*(_files_in(crashed.get(key, "")) for key in FUNCTION_KEYS))
@@ -78,16 +82,30 @@ class Resume:
     def record_inputs(self, inputs: Inputs) -> None:
         """Store the digests of all that has begun. Call it once `check_inputs` has passed and the run has begun."""
         folder = self._folder
-        folder.update_state(model=inputs.model_digests())
+        folder.update_state(version=VERSION, model=inputs.model_digests(), stages=self._stage_digests(inputs))
         for stage in self._recipe.stage:
             if stage.name in self._begun:
                 record_stage(folder, inputs, stage)
         for name, after in {BASE: None, **{stage.name: stage for stage in self._recipe.stage}}.items():
-            if name in self._evaluated and name not in self._state.get("evaluations", {}):
-                record_evaluation(folder, inputs, after)
+            if name in self._evaluated and "model" not in self._state:  # This is one of the earliest folders.
+                folder.note("evaluations", name, inputs.evaluation_digests(after))
 
-    def _has_begun(self, stage: str) -> bool:
-        return self._folder.is_trained(stage) or bool(checkpoints.steps_in(self._folder.checkpoints(stage)))
+    def _stage_digests(self, inputs: Inputs) -> dict[str, Digests]:
+        """Version 1 left out the turns of dialogues and the data that a callable reaches. Those count from now on."""
+        stored = {name: dict(digests) for name, digests in self._state.get("stages", {}).items()}
+        for stage in self._recipe.stage if self._state.get("version") == 1 else ():
+            old, new = stored.get(stage.name, {}), inputs.stage_digests(stage)
+            for key in filter(new.__contains__, differences(old, new)) if old else ():
+                if key == "data":
+                    is_read_anew = _has_dialogues(inputs.rows(stage))
+                elif key == "evaluation":
+                    reaches_data = _DATA_DIGEST.search(str(inputs.evaluation_digests(stage)))
+                    is_read_anew = bool(reaches_data) or _has_dialogues(inputs.evaluation_problems)
+                else:
+                    is_read_anew = _DATA_DIGEST.sub("", new[key]) == old.get(key)
+                if is_read_anew:
+                    old[key] = new[key]
+        return stored
 
     def is_trained(self, stage: str) -> bool:
         return self._folder.is_trained(stage) and not (self.lengthened and self.lengthened.name == stage)
@@ -131,6 +149,8 @@ class Resume:
                 return self.lengthened is not None and self.lengthened.name == name
             case ["stage", name, "eval_every"]:
                 return self._begun[name].get("keep") != "best"
+            case ["stage", name, "keep"]:
+                return self._begun[name].get("keep") == "best" and not self._folder.is_trained(name)
             case ["grader"] | ["stage", _, "grader"] | ["eval", "grader" | "reward"]:
                 return "model" in self._state  # The digests then tell what was trained or scored with another.
             case ["stage", name, last] if last in FUNCTION_KEYS:
@@ -165,16 +185,33 @@ def record_stage(folder: RunFolder, inputs: Inputs, stage: Stage) -> None:
 
 
 def record_evaluation(folder: RunFolder, inputs: Inputs, stage: Stage | None, step: int | None = None) -> None:
-    folder.note("evaluations", evaluation_name(stage.name if stage else BASE, step), inputs.evaluation_digests(stage))
+    folder.note("evaluations", evaluation_name(stage.name if stage else BASE, step), _scored_with(inputs, stage))
+
+
+def outdated(folder: RunFolder, inputs: Inputs, stage: Stage | None, step: int | None = None) -> list[str]:
+    """What an evaluation was made with that is no longer so: `prompts`, `data`, `grader`, `reward` or `rules`."""
+    stored = folder.noted("evaluations", evaluation_name(stage.name if stage else BASE, step))
+    return differences(stored or {}, _scored_with(inputs, stage))
 
 
 def is_evaluated(folder: RunFolder, inputs: Inputs, stage: Stage | None, step: int | None = None) -> bool:
-    """Whether the run has the results of this stage, or of `base`, for the problems and functions as they are now."""
-    name, current = stage.name if stage else BASE, inputs.evaluation_digests(stage)
-    has_rows = any((row["stage"], row.get("step")) == (name, step) for row in folder.result_rows())
-    stored = folder.noted("evaluations", evaluation_name(name, step))
-    # Version 0.1 stored no digests. Since then, they are missing only where a run was killed before it stored them.
-    return has_rows and (stored == current or (stored is None and step is None))
+    """Whether the run has the results of this stage, or of `base`, for the problems and functions as they are now.
+
+    Comparisons read a final evaluation's own folder, so that must hold the same results.
+    """
+    name = stage.name if stage else BASE
+    rows = [row for row in folder.result_rows() if (row["stage"], row.get("step")) == (name, step)]
+    own_rows = rows if step else folder.evaluation(name).results()
+    agree = len(rows) == len(own_rows) and all(own.items() <= rows[i].items() for i, own in enumerate(own_rows))
+    return bool(rows) and agree and not outdated(folder, inputs, stage, step)
+
+
+def _scored_with(inputs: Inputs, stage: Stage | None) -> dict[str, str]:
+    return inputs.evaluation_digests(stage) | {"rules": str(RULES_VERSION)}
+
+
+def _has_dialogues(problems: Iterable[Problem]) -> bool:
+    return any(len(each.messages or ()) > 1 or each.dialogue for each in problems)
 
 
 def _files_in(digests: str) -> set[str]:

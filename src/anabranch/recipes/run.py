@@ -3,7 +3,6 @@
 import gc
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,14 +18,16 @@ from anabranch.distributed.mesh import Mesh, joined
 from anabranch.evaluation.behaviour import path_disagreement
 from anabranch.evaluation.scores import Score
 from anabranch.functions.calling import Function
+from anabranch.functions.identity import one_run
 from anabranch.kernels.recurrence import refuse_merge
 from anabranch.model import lora, sources
 from anabranch.model.inference import announce
-from anabranch.model.loading import load_for_training, read_defaults
+from anabranch.model.loading import load_for_training
 from anabranch.model.model import Model
 from anabranch.model.scratch import scratch_model
 from anabranch.recipes import resume, tracking
 from anabranch.recipes.callbacks import Callbacks
+from anabranch.recipes.defaults import with_defaults
 from anabranch.recipes.inputs import Inputs
 from anabranch.recipes.monitor import RunMonitor, StageMonitor
 from anabranch.recipes.recipe import Recipe
@@ -72,9 +73,10 @@ def run(
     may raise `StopStage`.
     """
     folder = RunFolder(Path(out or Path("runs", "run" if isinstance(recipe, Mapping) else Path(recipe).stem)))
-    return run_in(folder, complete_recipe(recipe, changes), callbacks)
+    return run_in(folder, complete_recipe(recipe, changes, folder), callbacks)
 
 
+@one_run()
 def run_in(
     folder: RunFolder,
     recipe: Recipe,
@@ -104,7 +106,7 @@ def _run_on(
         log.setLevel(logging.ERROR)  # They would only repeat the first.
     world.on_first(lambda: bool(Resume(folder, recipe)))  # A changed setting need not wait for the data to load.
     listening, inputs = Callbacks(callbacks), Inputs(recipe, cache)
-    with world.locked(folder.path), closing(tracking.Trackers()) as trackers:
+    with world.locked(folder.path), tracking.Trackers() as trackers:
         runner = _Runner(RunMonitor(recipe, inputs, folder, mesh, trackers, listening))
         try:
             with dates.fixed(world.on_first(folder.date)):
@@ -130,14 +132,15 @@ def _worth_showing(trace: Trace) -> tuple[bool, ...]:
     return bool(trace.blocks), trace.correct, trace.finish == "stop", not path_disagreement([trace])
 
 
-def complete_recipe(recipe: str | Path | Mapping[str, Any], changes: Mapping[str, Any] | None) -> Recipe:
-    """The recipe with its model's own defaults, once the packages that it needs are known to be there."""
+def complete_recipe(
+    recipe: str | Path | Mapping[str, Any], changes: Mapping[str, Any] | None, folder: RunFolder | None = None
+) -> Recipe:
+    """The recipe with all its defaults, once the packages that it needs are known to be there."""
     settings = load_recipe(recipe, changes)
     tracking.check_installed(settings.track)
     if settings.model.lora:
         lora.check_installed()
-    if settings.model.name and (defaults := read_defaults(settings.model.name)):
-        settings = settings.inheriting(*defaults)
+    settings = with_defaults(settings, folder.begun_recipe() if folder else {})
     if settings.model.name and sources.is_recurrent(settings.model.name):
         settings = settings.replace(model=settings.model.replace(**{"join": "reencode"} | settings.model.given()))
         for stage in settings.stage:
@@ -155,25 +158,23 @@ class _Runner:
         self._folder = folder = monitor.folder
         self._mesh = mesh = monitor.mesh
         self._on_first = mesh.world.on_first
-        self._trained: list[str] = []
-        """The names of the stages whose models are stored."""
         remember = partial(folder.remember_engine, ranks=mesh.world.size + recipe.sharding.samplers)
         copies = 2 + any(isinstance(stage, GrpoStage) and stage.kl for stage in recipe.stage)
         self._samplers = partial(Samplers, recipe.engine, folder.exchange, remember, copies, mesh.link)
 
     def run(self, untrained: bool) -> None:
         recipe, folder = self._recipe, self._folder
-        self._trained = trained = self._on_first(self._take_over)
+        trained = self._on_first(self._take_over)
         waiting = [] if untrained else recipe.stage[len(trained) :]
         *earlier, current = [None, *recipe.stage][: len(trained) + 1]
         model = self._load(current)
         announce(model.network, model.device, chosen_for_user=recipe.model.precision == "auto")
         prepared = prepare(recipe, self._inputs, waiting, model.tokenizer, model.context, folder.path)
         learnt = None if recipe.model.name or trained else model.identity()["tokenizer"]
-        self._on_first(lambda: self._begin(learnt, untrained))
+        self._on_first(lambda: self._begin(trained, learnt, untrained))
         if model.tokenizer.writes_date:
             self._on_first(lambda: folder.update_state(date=dates.now().isoformat()))
-        self._monitor.rescore_steps()
+        self._monitor.rescore()
         if outdated := [stage for stage in earlier if self._monitor.lacks_evaluation(stage)]:
             del model  # Only one model may fit in memory.
             for stage in outdated:
@@ -215,9 +216,9 @@ class _Runner:
         files.remove(folder.exchange)
         return [stage.name for stage in self._recipe.stage if self._resume.is_trained(stage.name)]
 
-    def _begin(self, learnt_tokenizer: str | None, untrained: bool) -> None:
+    def _begin(self, trained: list[str], learnt_tokenizer: str | None, untrained: bool) -> None:
         """Nothing stored has changed before this, so a recipe that fails its checks leaves the run as it was."""
-        folder, trained, lengthened = self._folder, self._trained, self._resume.lengthened
+        folder, lengthened = self._folder, self._resume.lengthened
         if learnt_tokenizer:
             self._resume.check_tokenizer(learnt_tokenizer)
         if lengthened and folder.is_trained(lengthened.name):
@@ -231,7 +232,7 @@ class _Runner:
         if trained:
             log.info(f"Resuming {folder.path} after stage {trained[-1]}.")
             if not folder.is_published(trained[-1]):
-                folder.publish(trained)
+                folder.publish(trained[-1])
 
     def _load(self, after: Stage | None, tags: Sequence[str] = ()) -> Model:
         """The model as it was after a stage, or before the first."""
@@ -257,6 +258,7 @@ class _Runner:
     def _train(self, model: Model, stage: Stage, prepared: Prepared) -> None:
         folder = self._folder
         model.prompt, model.sampling = self._recipe.prompt_of(stage), self._recipe.sampling_of(stage)
+        model.examples = self._inputs.examples() or model.examples
         self._on_first(lambda: resume.record_stage(folder, self._inputs, stage))
         advice = f"To hold the model and its optimiser, {memory.TO_HOLD_THE_MODEL}."
         samplers = self._samplers()
@@ -264,8 +266,7 @@ class _Runner:
             trainer = prepared.trainer(model, samplers, grader, folder)
             train(trainer, stage, folder, StageMonitor(self._monitor, stage, model, samplers))
         model.save(folder.stage_model(stage.name))
-        self._trained.append(stage.name)
-        self._on_first(lambda: folder.publish(self._trained))
+        self._on_first(lambda: folder.publish(stage.name))
         self.report()
 
     def _evaluate(self, model: Model, stage: Stage | None) -> None:

@@ -98,31 +98,16 @@ def longest_sampled(
 def _prepare(
     stage: AnyStage, recipe: Recipe, inputs: Inputs, tokenizer: Tokenizer, context: int, scratch_folder: Path | None
 ) -> Prepared:
-    prompt, sampling = recipe.prompt_of(stage), recipe.sampling_of(stage)
     if isinstance(stage, GrpoStage):
-        _check_join(recipe, tokenizer, sampling)
-        whole = sampling.replace(top_k=0, top_p=1.0)
-        prompts = usable_prompts(tokenizer, context, stage, inputs.problems[stage.name], prompt, whole)
-        longest_prompt = max(len(request.prompt_ids) for request in prompts)
-        tokens = stage.batch * (longest_prompt + stage.samples * sampling.max_tokens)
-        longest, steps = longest_prompt + sampling.max_tokens, stage.total_steps(len(prompts))
-        if stage.lag and not (recipe.sharding.samplers or recipe.engine.remote):
-            log.warning(f"In stage {stage.name}, lag saves no time without sharding.samplers or engine.remote.")
-        if stage.teacher:
-            check_teacher(stage.teacher, tokenizer, sampling, longest)
-        sampled = steps * stage.batch * stage.samples * sampling.max_tokens * (1 + stage.dynamic_sampling)
-        size = Size(
-            len(prompts), steps, longest, tokens // stage.mini_batches, longest, len(prompts), sampled, steps * tokens
-        )
-        return Prepared(size, lambda model, samplers, grader, _: Grpo(model, stage, prompts, samplers, grader))
-
+        return _prepare_grpo(stage, recipe, inputs.problems[stage.name], tokenizer, context)
+    prompt, sampling = recipe.prompt_of(stage), recipe.sampling_of(stage)
     problems = inputs.problems.get(stage.name, [])
     pack_tokens = stage.pack_tokens if isinstance(stage, SftStage) else None
     max_length = min(filter(None, [context, stage.max_length, pack_tokens]))
     corpus = Corpus(stage.name, tokenizer, prompt, sampling, max_length, scratch_folder)
 
     def size_of(dataset: TokenizedDataset) -> Size:
-        longest = max(entry.tokens for entry in dataset.entries)
+        longest = max(entry.longest for entry in dataset.entries)
         packs = packs_of(dataset, pack_tokens, f"{recipe.seed} {stage.name}")
         steps, tokens = stage.total_steps(len(packs)), stage.batch * (pack_tokens or longest)
         trained = steps * stage.batch * sum(entry.tokens for entry in dataset.entries) // len(packs)
@@ -134,7 +119,7 @@ def _prepare(
         kept = min(longest - asked.max_tokens + sampling.max_tokens, max_length)
         tokens, sampled = stage.batch * (pack_tokens or kept), len(problems) * samples * asked.max_tokens
         trained = stage.total_steps(len(problems) * rows) * tokens
-        return Size(len(problems), stage.steps, kept, tokens, longest, None, sampled, trained)
+        return Size(len(problems), stage.steps, kept, tokens, longest, all_sampled=sampled, all_trained=trained)
 
     if isinstance(stage, SftStage) and stage.stitch:
         check_stitching(sampling, stage.stitch)
@@ -158,6 +143,34 @@ def _prepare(
         size_before_sampling(sampling, stage.pilot + stage.samples, stage.samples),
         lambda model, *tools: train(model, stage, read(collect(stage, problems, model, *tools))),
     )
+
+
+def _prepare_grpo(
+    stage: GrpoStage, recipe: Recipe, problems: Sequence[Problem], tokenizer: Tokenizer, context: int
+) -> Prepared:
+    prompt, sampling = recipe.prompt_of(stage), recipe.sampling_of(stage)
+    _check_join(recipe, tokenizer, sampling)
+    whole = sampling.replace(top_k=0, top_p=1.0)
+    prompts = usable_prompts(tokenizer, context, stage, problems, prompt, whole)
+    longest_prompt = max(len(request.prompt_ids) for request in prompts)
+    tokens = stage.batch * (longest_prompt + stage.samples * sampling.max_tokens)
+    longest, steps = longest_prompt + sampling.max_tokens, stage.total_steps(len(prompts))
+    if stage.lag and not (recipe.sharding.samplers or recipe.engine.remote):
+        log.warning(f"In stage {stage.name}, lag saves no time without sharding.samplers or engine.remote.")
+    if stage.teacher:
+        check_teacher(stage.teacher, tokenizer, sampling, longest)
+    sampled = steps * stage.batch * stage.samples * sampling.max_tokens * (1 + stage.dynamic_sampling)
+    size = Size(
+        rows=len(prompts),
+        steps=steps,
+        longest=longest,
+        trained_tokens=tokens // stage.mini_batches,
+        longest_sampled=longest,
+        units=len(prompts),
+        all_sampled=sampled,
+        all_trained=steps * tokens,
+    )
+    return Prepared(size, lambda model, samplers, grader, _: Grpo(model, stage, prompts, samplers, grader))
 
 
 def _warn_of_size(stage: AnyStage, size: Size, has_benchmarks: bool) -> None:

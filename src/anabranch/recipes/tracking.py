@@ -91,9 +91,6 @@ class Trackers:
         values = {name: value for name, value in row.items() if name != "step" and isinstance(value, int | float)}
         self._each(lambda tracker: tracker.add(section, step, values))
 
-    def close(self) -> None:
-        self.__exit__(None)
-
     def _each(self, call: Callable[[_Tracker], None]) -> None:
         for name, tracker in list(self._open.items()):
             try:

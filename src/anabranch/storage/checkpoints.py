@@ -9,7 +9,9 @@ from anabranch.errors import AnabranchError
 from anabranch.storage import files, outputs
 from anabranch.storage.outputs import CHECKPOINT_FILE
 
-_OWN_FILES = re.compile(rf"{outputs.MODEL_FILES.pattern}|checkpoint\.json|\.metadata|__\d+_\d+\.distcp")
+_OWN_FILES = re.compile(
+    rf"{outputs.MODEL_FILES.pattern}|checkpoint\.json|next_rollouts\.jsonl|\.metadata|__\d+_\d+\.distcp"
+)
 
 
 def steps_in(folder: Path) -> list[int]:
@@ -41,10 +43,4 @@ def prune(folder: Path, keep: int) -> None:
     steps, best = steps_in(folder), best_step(folder)
     for step in steps[: max(len(steps) - keep, 0)]:
         if step != best:
-            remove(folder, step)
-
-
-def remove(folder: Path, step: int) -> None:
-    outputs.remove_own(folder / str(step), _OWN_FILES)
-    if not any(folder.iterdir()):
-        folder.rmdir()
+            outputs.remove_own(folder / str(step), _OWN_FILES)

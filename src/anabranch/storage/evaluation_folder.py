@@ -40,7 +40,7 @@ class EvaluationFolder:
         return files.read_json(self._results) if self._results.exists() else []
 
     def scored_rows(self) -> Iterator[dict[str, Any]]:
-        """The traces that the results were computed from. Version 0.1 left those of earlier calls after them."""
+        """The traces that the results were computed from. The earliest folders have others after them."""
         return islice(self.traces, sum(row["responses"] for row in self.results()))
 
     def date(self) -> str | None:
@@ -84,13 +84,12 @@ class EvaluationFolder:
         results: list[dict[str, Any]],
         scored: Iterable[Mapping[str, Any]],
         unscored: Sequence[dict[str, Any]],
-        grader: str,
+        scored_by: Mapping[str, Any],
     ) -> None:
         """Store the scores with exactly their traces. The other traces are set aside for a later call."""
         self._results.unlink(missing_ok=True)
-        graded_by = {} if grader == "math" else {"grader": grader}
-        made_by = {key: value for key, value in self.header().items() if key != "grader"}
-        files.write_json(self._header, {"version": VERSION, **made_by, **graded_by})
+        header = {"version": VERSION, **self.header(), **scored_by}
+        files.write_json(self._header, {key: value for key, value in header.items() if value is not None})
         if unscored:  # Until the scored rows are written, some of them may exist only in that file.
             files.write_lines(self._unscored.path, [*self._unscored, *unscored])
         files.write_lines(self.traces.path, scored)

@@ -4,6 +4,7 @@ import filecmp
 import math
 import os
 import shutil
+import tomllib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,14 +17,25 @@ from anabranch.storage import checkpoints, files, outputs
 from anabranch.storage.evaluation_folder import EvaluationFolder
 from anabranch.storage.log import Log
 
-VERSION = 1
+VERSION = 2
 BASE = "base"
 """What results call the model before any stage."""
 _LOG_SUFFIXES = (".log", ".out", ".err")  # A shell or a job scheduler may have made these for this very run.
+_OWN_PLACES = ((), ("model",), ("stages",), ("checkpoints",), ("evals",))
 
 
 def evaluation_name(stage: str, step: int | None) -> str:
     return stage if step is None else f"{stage}.{step:06}"
+
+
+def run_around(path: Path) -> "RunFolder | None":
+    """The run whose folder this is, or to which this model, checkpoint or evaluation belongs."""
+    path = path.expanduser().resolve()
+    for folder in (path, *path.parents):
+        is_run = all((folder / name).exists() for name in ("run.json", "recipe.toml"))
+        if is_run and path.relative_to(folder).parts[:1] in _OWN_PLACES:
+            return RunFolder(folder)
+    return None
 
 
 class RunFolder:
@@ -71,8 +83,29 @@ class RunFolder:
         return self.state().get("date") if self.exists() else None
 
     def recipe(self) -> dict[str, Any]:
-        """The recipe as the run stored it, with every default written out. It is empty until the run has begun."""
-        return files.read_toml(self._recipe) if self._recipe.exists() else {}
+        """The recipe that the run last began with, with every default written out. It is empty until then.
+
+        It comes from `run.json`, since users edit `recipe.toml`. Version 1 stored only that file.
+        """
+        if self.exists() and (text := self.state().get("recipe")):
+            return tomllib.loads(text)
+        recipe = files.read_toml(self._recipe) if self._recipe.exists() else {}
+        # Version 1 split a holdout by the problems' text alone. Any other split would now evaluate on training rows.
+        for table in (*recipe.get("stage", []), recipe.get("eval", {})):
+            for data in table.get("data", []) if "kind" not in table else [table.get("data")]:
+                if isinstance(data, dict) and (table.get("holdout") or data.get("holdout")):
+                    data["same_if"] = "text"
+        return recipe
+
+    def begun_recipe(self) -> dict[str, Any]:
+        """The recipe with only the stages that have left a model or a checkpoint. It is empty if none has."""
+        recipe = self.recipe() if self.exists() else {}
+        begun = [
+            stage
+            for stage in recipe.get("stage", [])
+            if self.is_trained(stage["name"]) or checkpoints.steps_in(self.checkpoints(stage["name"]))
+        ]
+        return recipe | {"stage": begun} if begun else {}
 
     def results(self) -> dict[str, list[dict[str, Any]]]:
         """The rows of each finished evaluation, in order: first `base`, and then each stage's final one."""
@@ -105,6 +138,7 @@ class RunFolder:
         if not self._results.exists():
             files.write_json(self._results, [])
         files.write_toml(self._recipe, recipe)
+        self.update_state(recipe=self._recipe.read_text("utf-8"))
 
     def update_state(self, **values: Any) -> None:
         files.write_json(self._state, self.state() | values)
@@ -179,24 +213,14 @@ class RunFolder:
         self.evaluation(stage).remove()
         outputs.remove_own(self.stage_model(stage), outputs.MODEL_FILES)
 
-    def publish(self, trained: Sequence[str]) -> None:
-        """Make the last trained stage's model the run's, and drop the checkpoints that can serve no more.
-
-        That stage keeps its final one, from which it could go on. Each keeps its best, unless that is its end.
-        """
-        *earlier, last = trained
+    def publish(self, last: str) -> None:
+        """Make a stage's model the run's."""
         files.sync(self.stage_model(last))
         with outputs.writing_model(self.model, shared=True) as temporary:
             temporary.mkdir()
             for file in self.stage_model(last).iterdir():
                 if outputs.MODEL_FILES.fullmatch(file.name):
                     _link_weights(str(file), str(temporary / file.name))
-        checkpoints.prune(self.checkpoints(last), 1)
-        logged = self.steps_logged()
-        for stage in earlier:
-            checkpoints.prune(self.checkpoints(stage), 0)
-            if checkpoints.steps_in(self.checkpoints(stage)) == [logged.get(stage)]:
-                checkpoints.remove(self.checkpoints(stage), logged[stage])
 
     def is_published(self, stage: str) -> bool:
         """Whether `model/` has the stage's weights. Its small files are the user's to edit."""

@@ -80,8 +80,8 @@ def _on_first_rank(device: str, work: Callable[[], _T]) -> _T:
 
 
 def _trial(design: Design, folder: Path, arm: Arm, seed: int) -> Trial:
-    recipe = complete_recipe(design.recipes[arm.name], {"seed": seed})
-    return Trial(arm, recipe, RunFolder(folder / f"seed-{seed}" / arm.name))
+    run = RunFolder(folder / f"seed-{seed}" / arm.name)
+    return Trial(arm, complete_recipe(design.recipes[arm.name], {"seed": seed}, run), run)
 
 
 def _is_finished(trial: Trial, cache: dict[str, Any]) -> bool:

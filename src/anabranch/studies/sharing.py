@@ -90,7 +90,9 @@ def _causes(trial: Trial) -> tuple[list[Any], list[Any]]:
         if stage:
             own = _essence(stage, "prompt", "sampling"), reading(recipe.training_data(stage)), asked
             grader = None if isinstance(stage, SftStage) and not stage.stitch else recipe.grader_of(stage)
-            training.append((own, grader, (scoring[-1], recipe.scored_as(stage)) if stage.keep == "best" else None))
+            # The models of a stage's earlier steps are gone, so its curve can be shared but not made afterwards.
+            curve = list(scoring) if stage.eval_every else None
+            training.append((own, grader, curve, recipe.scored_as(stage) if stage.keep == "best" else None))
     return training, scoring
 
 

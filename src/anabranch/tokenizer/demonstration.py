@@ -78,7 +78,7 @@ def _reply(
         sampling=sampling,
         prompt_ids=prompt_ids,
         ids=list(ids),
-        logprobs=_certain(records),
+        logprobs=certain(records),
         finish="stop" if finished else "length",
         grammar=grammar,
         graph=Structure.of(records),
@@ -99,10 +99,11 @@ def _appended(earlier: Trace, later: Trace, tokenizer: Tokenizer) -> Trace:
         earlier,
         text=earlier.text + tokenizer.decode(between) + later.text,
         ids=earlier.ids + between + later.ids,
-        logprobs=_certain(records),
+        logprobs=certain(records),
         graph=Structure.of(records),
     )
 
 
-def _certain(records: Iterable[TokenRecord]) -> list[float | None]:
+def certain(records: Iterable[TokenRecord]) -> list[float | None]:
+    """The log-probabilities of tokens that were written, and not sampled."""
     return [0.0 if record.source == "model" else None for record in records]

@@ -6,9 +6,9 @@ from typing import Any
 from anabranch.core.markup import rename_tags
 from anabranch.core.problem import Message, Problem
 from anabranch.core.settings import Prompt
+from anabranch.data.cells import SPACE
 
 WITHOUT_INSTRUCTION = ("as-is", "raw")
-_SPACE = " \t\r\n\xa0"  # `str.strip` alone would also take the form feed that a damaged `\frac` starts with.
 _ENDING = 'Put the result on a last line that begins with "Final Answer:".'
 
 TEMPLATES = {
@@ -87,7 +87,7 @@ def conversation(
         template = rename_tags(built_in, prompt.tag_names) if built_in else prompt.template
     for turn in chat:
         if turn["role"] == "user":
-            turn["content"] = template.replace("{problem}", escape(turn["content"].strip(_SPACE)))
+            turn["content"] = template.replace("{problem}", escape(turn["content"].strip(SPACE)))
         else:
             turn.update(escape_within(turn, escape_response if turn["role"] == "assistant" else escape))
     if prompt.system is not None and chat[0]["role"] != "system":

@@ -37,8 +37,7 @@ class Corpus:
         dropped = Counter[str]()
         for problem in problems:
             try:
-                for trace in demonstration.traces_of(problem, self.tokenizer, self.prompt, self.sampling):
-                    self._add(dataset, trace)
+                self._add(dataset, *demonstration.traces_of(problem, self.tokenizer, self.prompt, self.sampling))
             except FormatError as fault:
                 dropped[str(fault)] += 1
         self._report(len(dataset.entries), dropped, "demonstration")
@@ -82,10 +81,10 @@ class Corpus:
         finished = (row.trace.finish if row.trace else problem.extra.get("finish")) != "length"
         return demonstration.trace_of(problem, self.tokenizer, prompt, self.sampling, finished=finished)
 
-    def _add(self, dataset: TokenizedDataset, trace: Trace) -> None:
-        if len(trace.prompt_ids) + len(trace.ids) > self.max_length:
+    def _add(self, dataset: TokenizedDataset, *traces: Trace) -> None:
+        if any(len(trace.prompt_ids) + len(trace.ids) > self.max_length for trace in traces):
             raise FormatError(f"longer than {self.max_length} tokens")
-        dataset.add(trace)
+        dataset.add(*traces)
 
     def _report(self, kept: int, dropped: Counter[str], noun: str) -> None:
         reasons = "; ".join(f"{count} {reason}" for reason, count in dropped.most_common())

@@ -12,10 +12,11 @@ from typing import NamedTuple
 from anabranch.core.structure import Structure
 from anabranch.core.trace import Trace
 from anabranch.distributed.ranks import Ranks
+from anabranch.tokenizer.demonstration import certain
 
 
 class DatasetEntry(NamedTuple):
-    """What stays in memory of one trace."""
+    """What stays in memory of one row: a response, or a dialogue, which may take several traces."""
 
     id: str
     sample: int
@@ -23,7 +24,8 @@ class DatasetEntry(NamedTuple):
     offset: int
     """Where its tokens start in the file."""
     tokens: int
-    """The length of the prompt and the response together."""
+    """The length of its prompts and responses together."""
+    longest: int
 
 
 class TokenizedDataset:
@@ -38,31 +40,25 @@ class TokenizedDataset:
         weakref.finalize(self, self._file.close)
         self._template: Trace | None = None
 
-    def add(self, trace: Trace) -> None:
-        self._template = self._template or replace(trace, text="", problem="", answer=None)
+    def add(self, *traces: Trace) -> None:
+        first = traces[0]
+        self._template = self._template or replace(first, text="", problem="", answer=None)
         offset = self._file.seek(0, os.SEEK_END)
-        pickle.dump((trace.prompt_ids, trace.ids, trace.graph.segments), self._file)
-        tokens = len(trace.prompt_ids) + len(trace.ids)
-        self.entries.append(DatasetEntry(trace.id, trace.sample, trace.reward, offset, tokens))
+        pickle.dump([(trace.prompt_ids, trace.ids, trace.graph.segments) for trace in traces], self._file)
+        lengths = [len(trace.prompt_ids) + len(trace.ids) for trace in traces]
+        self.entries.append(DatasetEntry(first.id, first.sample, first.reward, offset, sum(lengths), max(lengths)))
 
     def read_share(self, rows: Sequence[int], ranks: Ranks) -> list[Trace]:
         """This rank's part of some rows. The responses to one problem stay together, since they share its prompt."""
         entries = [self.entries[row] for row in rows]
         own = ranks.share(entries, lambda entry: entry.id, lambda entry: entry.tokens)
-        return [self.read(entry) for entry in own]
+        return [trace for entry in own for trace in self.read(entry)]
 
-    def read(self, entry: DatasetEntry) -> Trace:
+    def read(self, entry: DatasetEntry) -> list[Trace]:
         assert self._template is not None
         self._file.seek(entry.offset)
-        prompt_ids, ids, segments = pickle.load(self._file)
-        graph = Structure(segments)
-        logprobs = [0.0 if record.source == "model" else None for record in graph.records]
-        return replace(
-            self._template,
-            id=entry.id,
-            reward=entry.reward,
-            prompt_ids=prompt_ids,
-            ids=ids,
-            logprobs=logprobs,
-            graph=graph,
-        )
+        traces, named = [], replace(self._template, id=entry.id, reward=entry.reward)
+        for prompt_ids, ids, segments in pickle.load(self._file):
+            graph = Structure(segments)
+            traces.append(replace(named, prompt_ids=prompt_ids, ids=ids, logprobs=certain(graph.records), graph=graph))
+        return traces

@@ -16,15 +16,16 @@ _SHOWN = ("reward", "accuracy", "parallel_ratio", "g_positive", "g_negative")
 
 
 class Monitor(Protocol):
-    """What a run does between the steps of a stage. Every rank makes the same calls."""
+    """What a run does between the steps of a stage. Every rank makes the same calls.
 
-    def on_row(self, row: dict[str, Any]) -> None:
+    Each returns whether a callback has ended the stage.
+    """
+
+    def on_row(self, row: dict[str, Any]) -> bool:
         """Pass on a step's row, which has been logged."""
 
-    def evaluate_if_due(self, step: int) -> None: ...
-
-    def has_stopped(self) -> bool:
-        """Whether a callback has ended the stage."""
+    def evaluate(self, step: int) -> bool:
+        """Evaluate the weights after this step, unless that is done."""
 
 
 def train(trainer: Trainer, stage: Stage, folder: RunFolder, monitor: Monitor) -> None:
@@ -32,18 +33,26 @@ def train(trainer: Trainer, stage: Stage, folder: RunFolder, monitor: Monitor) -
     learner = trainer.learner
     checkpoints = StageCheckpoints(stage, learner, folder)
     step = checkpoints.resume()
+
+    def evaluate_if_due() -> None:
+        if step and stage.eval_every and step % stage.eval_every == 0 and monitor.evaluate(step):
+            checkpoints.end_stage(step)
+
     with interrupts.deferred(), progress.bar(stage.name, learner.steps, step) as advance:
         try:
-            monitor.evaluate_if_due(step)  # The run may have been stopped during that evaluation.
+            evaluate_if_due()  # The run may have been stopped during that evaluation.
             checkpoints.rank_by_evaluations()
-            while step < learner.steps and not monitor.has_stopped():
+            while step < learner.steps and not checkpoints.has_ended:
                 row, result = _take_step(trainer, stage, step + 1)
                 step += 1
                 checkpoints.log(row, result.rollouts)
-                monitor.on_row(row)
-                monitor.evaluate_if_due(step)
+                if monitor.on_row(row):
+                    checkpoints.end_stage(step)
+                evaluate_if_due()
                 checkpoints.save_if_due(step)
                 advance(_note(result.metrics))
+            if stage.keep == "best":
+                monitor.evaluate(step)
         except interrupts.Stopped:
             checkpoints.save(step)
             raise

@@ -75,11 +75,11 @@ class Stage(LearnerSettings):
     eval_every: int | None = Field(default=None, ge=1)
     """Also run `[eval]` after every this many steps."""
     keep: Literal["last", "best"] = "last"
-    """`best` hands on the model with the best of those evaluations, which should then be on a validation set."""
+    """`best` also evaluates the last step, and hands on the best model. `[eval]` should then be a validation set."""
     save_every: int = Field(default=50, ge=1)
     """Steps between checkpoints."""
     keep_checkpoints: int = Field(default=2, ge=1)
-    """How many of the latest checkpoints are kept, beside the best."""
+    """How many of the latest checkpoints are kept, beside the best, during the stage and after it."""
 
     @model_validator(mode="after")
     def _check_name(self) -> Self:

@@ -7,6 +7,7 @@ from typing import Any
 
 from anabranch.core.progress import log
 from anabranch.core.trace import Trace
+from anabranch.errors import AnabranchError
 from anabranch.storage import checkpoints as stored
 from anabranch.storage import files
 from anabranch.storage.run_folder import RunFolder
@@ -30,6 +31,8 @@ class StageCheckpoints:
         self._on_first = learner.model.mesh.world.on_first
         self._rows: list[dict[str, Any]] = []
         self._saved = 0
+        self.has_ended = False
+        """Whether a callback has ended the stage before its last step."""
 
     def resume(self) -> int:
         """Load the latest checkpoint, forget what was logged after it, and return its step, or else 0."""
@@ -37,7 +40,12 @@ class StageCheckpoints:
         if self._saved:
             log.info(f"Resuming stage {self._stage.name} after step {self._saved}.")
         self._rows = self._on_first(lambda: self._folder.rewind(self._stage.name, self._saved))
+        self.has_ended = self._on_first(lambda: self._folder.noted("stopped", self._stage.name)) is not None
         return self._saved
+
+    def end_stage(self, step: int) -> None:
+        self.has_ended = True
+        self._on_first(lambda: self._folder.note("stopped", self._stage.name, step))
 
     def log(self, row: dict[str, Any], rollouts: Sequence[Trace]) -> None:
         self._rows.append(row)
@@ -57,20 +65,41 @@ class StageCheckpoints:
             self._saved = step
 
     def rank_by_evaluations(self) -> None:
-        """Evaluations may have been finished or scored again since their checkpoints were saved."""
-        if self._stage.keep == "best":
-            scores = self._evaluation_scores()
+        """Evaluations may have been finished or scored again since their checkpoints were saved.
+
+        If the best step then has no checkpoint, the run stops, and does not hand on a worse model in its place.
+        """
+        scores = self._evaluation_scores()
+        if scores:
             self._on_first(lambda: stored.set_scores(self._path, scores))
+            best, left = max(reversed(scores), key=scores.__getitem__), self._best_saved()
+            if left is None or scores[left] < scores[best]:
+                with self._learner.model.mesh.world.failing_together():
+                    raise self._lost(best, f"Its checkpoint is no longer in {self._path}.")
 
     def load_best(self) -> None:
-        """Under `keep = "best"`, load the best checkpoint. A stage that ended before any evaluation keeps its last."""
+        """Under `keep = "best"`, load the checkpoint with the best evaluation."""
         if self._stage.keep != "best":
             return
-        step = self._on_first(lambda: stored.best_step(self._path)) or self._saved
+        self.rank_by_evaluations()
+        step = self._best_saved() or self._saved
         if step != self._saved:
-            checkpoints.load(self._path / str(step), self._learner)
+            with self._learner.model.mesh.world.failing_together():
+                try:
+                    checkpoints.load(self._path / str(step), self._learner)
+                except AnabranchError as error:
+                    raise self._lost(step, str(error)) from None
         self._on_first(lambda: self._folder.note("kept", self._stage.name, step))
         log.info(f"Stage {self._stage.name} hands on the model of step {step}.")
+
+    def _best_saved(self) -> int | None:
+        return self._on_first(lambda: stored.best_step(self._path))
+
+    def _lost(self, step: int, cause: str) -> AnabranchError:
+        return AnabranchError(
+            f"Step {step} has the best evaluation of stage {self._stage.name}. {cause} Restore that checkpoint, or "
+            f"remove {self._path} to train the stage again, or set its keep = 'last' to go on with the latest model."
+        )
 
     def _score(self, step: int) -> float | None:
         if self._stage.keep == "best":

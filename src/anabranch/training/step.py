@@ -1,14 +1,18 @@
 """What a run needs from any kind of stage."""
 
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Protocol
+from itertools import islice
+from typing import Protocol, TypeVar
 
 from anabranch.core.trace import Trace
 from anabranch.errors import AnabranchError
 from anabranch.training.learner import Learner
+
+_Item = TypeVar("_Item")
 
 
 class BeforeUpdate(AnabranchError):
@@ -20,15 +24,33 @@ class StepResult:
     """What one step did."""
 
     metrics: dict[str, float | None] = field(default_factory=dict)
-    times: dict[str, float] = field(default_factory=dict)
+    times: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """Seconds, by what they were spent on."""
     rollouts: list[Trace] = field(default_factory=list)
+    _timed: list[str] = field(default_factory=list)
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
+        """Time within a nested block counts only for that block."""
         start = time.perf_counter()
-        yield
-        self.times[name] = self.times.get(name, 0.0) + time.perf_counter() - start
+        self._timed.append(name)
+        try:
+            yield
+        finally:
+            elapsed = time.perf_counter() - start
+            self.times[self._timed.pop()] += elapsed
+            if self._timed:
+                self.times[self._timed[-1]] -= elapsed
+
+    def timing_each(self, name: str, items: Iterable[_Item]) -> Iterator[_Item]:
+        """Time the making of each item, and not what the caller does with it."""
+        remaining = iter(items)
+        while True:
+            with self.timing(name):
+                made = list(islice(remaining, 1))
+            if not made:
+                return
+            yield from made
 
 
 class Trainer(Protocol):

@@ -72,3 +72,17 @@ def test_the_entropy_loss_has_the_entropys_gradient_on_average(baseline):
 
 def test_importance_weights_are_the_ratio_up_to_the_cap():
     assert losses.importance_weights(inputs([0.5, 1.5, 9.0], [0.0] * 3), 2).tolist() == pytest.approx([0.5, 1.5, 2])
+
+
+@pytest.mark.parametrize("term", ["kl", *losses.OBJECTIVES])
+@pytest.mark.parametrize("advantage", [-1.0, 1.0])
+@pytest.mark.parametrize("move", [-500.0, 500.0])
+def test_a_token_that_moved_very_far_has_a_finite_loss_and_is_pulled_back(term, advantage, move):
+    logprobs, before = torch.tensor([-500.0 + move], requires_grad=True), torch.tensor([-500.0])
+    others = dict.fromkeys(["old_logprobs", "reference_logprobs", "sampler_logprobs", "trainer_logprobs"], before)
+    batch = losses.LossInputs(logprobs=logprobs, advantages=torch.tensor([advantage]), lengths=[1], traces=[], **others)
+    loss = losses.kl_estimate(logprobs, before) if term == "kl" else losses.OBJECTIVES[term](batch, 0.2, 0.2)
+    loss.backward()
+    assert loss.isfinite() and logprobs.grad.isfinite()
+    if term == "kl" or (move > 0 > advantage):
+        assert logprobs.grad * move > 0

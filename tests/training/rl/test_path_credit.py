@@ -34,7 +34,7 @@ def test_a_path_and_its_item_get_the_advantage_by_what_the_path_added():
     text = "1<Parallel><Plan>2<Next>3</Plan><Path>2\n4</Path><Path>3\n5</Path></Parallel>\n<Summary>6</Summary>7"
     trace = model.tokenizer.demonstration(Problem("0", "1", response=text), tiny.BARE, model.sampling)
     sampled = [token for token, logprob in zip(trace.ids, trace.logprobs, strict=True) if logprob is not None]
-    group = WeightedGroup([trace], True, [{}], [WeightedTrace(trace, [2.0] * len(sampled))])
+    group = WeightedGroup([trace], True, [WeightedTrace(trace, [2.0] * len(sampled))])
     # Without path 1 the rest is likelier, and without path 2 it loses 6 nats. So they count as 1 and as 7.
     (credited,) = credit_paths([group], lambda examples: [torch.tensor([-1.0, -0.5, -7.0])])
     by_token = dict(zip(sampled, credited.weighted[0].advantages, strict=True))

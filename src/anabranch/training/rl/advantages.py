@@ -5,7 +5,7 @@ each of its ids. The built-in ones are called and checked just as a user's is.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
@@ -28,6 +28,13 @@ class WeightedTrace(NamedTuple):
     trace: Trace
     advantages: list[float]
     """One for each sampled token. Tokens that the runtime forced have none."""
+
+    def to_store(self) -> Trace:
+        """The trace with its advantage, which is one number unless its tokens' differ."""
+        if len(set(self.advantages)) <= 1:
+            return replace(self.trace, advantage=next(iter(self.advantages), None))
+        sampled = iter(self.advantages)
+        return replace(self.trace, advantage=[None if each is None else next(sampled) for each in self.trace.logprobs])
 
 
 @dataclass(frozen=True)

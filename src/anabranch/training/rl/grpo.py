@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from anabranch.core.progress import log
+from anabranch.core.trace import Trace
 from anabranch.distributed import interrupts
 from anabranch.engine.request import Request, Sampler
 from anabranch.errors import AnabranchError
@@ -55,10 +56,12 @@ class Grpo:
         """Sample, reward, advantage, loss, update. The sampler's memory is given back before training needs it."""
         result = StepResult()
         with self._lookahead.step(), self._all_or_nothing():
-            groups = self._select(self._roll_out(step, result), result)
+            sampled = self._roll_out(step, result)
+            groups = self._select(sampled, result)
             if self._stage.advantage == "path-credit":
                 with result.timing("credit"):
                     groups = credit_paths(groups, self.learner.score)
+            result.rollouts = self._to_store(sampled if self._stage.dynamic_sampling else groups)
             with result.timing("train"):
                 self._learn(groups, step, result)
         return result
@@ -70,12 +73,11 @@ class Grpo:
                 result.metrics["logprob_gap"] = self._samplers.probe(self.learner.model, sampler)
                 self._check_gap(result.metrics["logprob_gap"], step)
             for requests in self._rollouts.requests(step):  # There are several batches only under dynamic sampling.
-                with self._on_this_rank():
-                    traces = self._rollouts.grade(self._lookahead.sample(sampler, requests), requests)
-                    with result.timing("reward"):
-                        rewards = self._rollouts.reward(traces, requests)
-                with result.timing("reward"):
-                    groups += self._rollouts.redistribute(self._with_advantages(self._rollouts.group(traces, rewards)))
+                with result.timing("reward"):  # Responses are graded while others are still being sampled.
+                    with self._on_this_rank():
+                        sampled = result.timing_each("sample", self._lookahead.sample(sampler, requests))
+                        traces = self._rollouts.reward(sampled, requests)
+                    groups += self._rollouts.redistribute(self._with_advantages(self._rollouts.group(traces)))
                 if sum(group.has_signal for group in groups) >= self._stage.batch:
                     break
             if self._stage.lag and step < self.learner.steps:
@@ -104,7 +106,7 @@ class Grpo:
             by_rank = self._mesh.world.gather([advantages.teaches(each) for each in weighted])
             has_signal = [any(ranks) for ranks in zip(*by_rank, strict=True)]
         return [
-            WeightedGroup(group.traces, signal, group.reward_parts, own)
+            WeightedGroup(group.traces, signal, own)
             for group, signal, own in zip(groups, has_signal, weighted, strict=True)
         ]
 
@@ -180,16 +182,20 @@ class Grpo:
         opened = self._samplers.on(self.learner.model, self._stage.max_logprob_gap, self.learner.allocated_copies)
         with result.timing("sample"), opened as (_, sampler):
             yield sampler
-        result.times["sample"] -= result.times["reward"]
 
     def _describe(self, first_batch: list[WeightedGroup], result: StepResult) -> None:
         """Only the first batch is described, as it was sampled, so that dynamic sampling does not bias the metrics."""
         result.metrics |= metrics.describe_rollouts(first_batch, self._stage, self._mesh.data)
-        result.rollouts = self._rollouts.gather(first_batch[: self._stage.keep_rollouts])
         warning = None if self._warned else explain_no_signal(result.metrics, self._stage, self._sampling)
         if warning:
             self._warned = True
             log.warning(warning)
+
+    def _to_store(self, groups: list[WeightedGroup]) -> list[Trace]:
+        """The traces of the first few groups with their advantages, whichever ranks hold them."""
+        first = groups[: min(self._stage.keep_rollouts, self._stage.batch)]
+        shares = self._mesh.data.gather([[each.to_store() for each in group.weighted] for group in first])
+        return [trace for index in range(len(first)) for share in shares for trace in share[index]]
 
     def _check_gap(self, gap: float | None, step: int) -> None:
         local_limit = 1e-3 if self.learner.model.network.precision == torch.float32 else 0.1

@@ -1,5 +1,6 @@
 """GRPO's objectives, and the terms that are added to them. Every tensor has one entry for each sampled token."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 
 from anabranch.core.trace import Trace
+
+_LARGEST_LOG_RATIO = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +68,7 @@ def is_clipped(objective: str, batch: LossInputs, low: float, high: float) -> Te
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
     """GRPO's estimator of KL(policy, reference). It is unbiased on the policy's samples, and never negative."""
     difference = reference_logprobs - logprobs
-    return difference.expm1() - difference
+    return difference.clamp(max=_LARGEST_LOG_RATIO).expm1() + _beyond_largest(difference) - difference
 
 
 def entropy_loss(logprobs: Tensor, baseline: float) -> Tensor:
@@ -88,12 +91,21 @@ def response_lengths(batch: LossInputs) -> Tensor:
 
 
 def _token_ratios(batch: LossInputs) -> Tensor:
-    return (batch.logprobs - batch.old_logprobs).exp()
+    return _ratios(batch.logprobs - batch.old_logprobs)
 
 
 def _response_ratios(batch: LossInputs) -> Tensor:
     log_ratios = (batch.logprobs - batch.old_logprobs).split(batch.lengths)
-    return torch.cat([response.mean().expand_as(response) for response in log_ratios]).exp()
+    return _ratios(torch.cat([response.mean().expand_as(response) for response in log_ratios]))
+
+
+def _ratios(log_ratios: Tensor) -> Tensor:
+    return log_ratios.clamp(max=_LARGEST_LOG_RATIO).exp() + _beyond_largest(log_ratios)
+
+
+def _beyond_largest(log_ratios: Tensor) -> Tensor:
+    """Past the largest ratio, the exponential goes on as a straight line. It keeps a gradient, and cannot overflow."""
+    return math.exp(_LARGEST_LOG_RATIO) * (log_ratios - _LARGEST_LOG_RATIO).relu()
 
 
 def _clipped_surrogate(ratios: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:

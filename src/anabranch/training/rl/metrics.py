@@ -31,7 +31,7 @@ def describe_rollouts(groups: Sequence[WeightedGroup], stage: GrpoStage, ranks: 
 
 def _reward_parts(groups: Sequence[RolloutGroup], ranks: Ranks) -> StepMetrics:
     """A part that a response lacks counts as 0, so that the parts' means add up to the mean reward."""
-    own = [parts for group in groups for parts in group.reward_parts]
+    own = [trace.reward_parts or {} for group in groups for trace in group.traces]
     responses = [parts for share in ranks.gather(own) for parts in share]
     names = sorted({name for parts in responses for name in parts})
     return {f"reward_{name}": fsum(parts.get(name, 0) for parts in responses) / len(responses) for name in names}
@@ -43,7 +43,7 @@ def _describe_group(group: WeightedGroup, stage: GrpoStage) -> dict[str, _GroupM
     values: dict[str, Sequence[float]] = {
         "reward": rewards,
         "accuracy": [trace.correct for trace in traces if trace.verdict is not None],
-        "no_answer": [trace.extracted is None for trace in traces],
+        "no_answer": [trace.verdict == "no_answer" for trace in traces if trace.verdict is not None],
         "no_signal": [not teaches(group.weighted)],
         # Tokens are drawn from the whole distribution, so this mean is an unbiased estimate of the entropy.
         "entropy": [-logprob for trace in traces for logprob in trace.sampled_logprobs],

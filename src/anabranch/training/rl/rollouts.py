@@ -1,7 +1,7 @@
 """Rollouts are the responses that a GRPO step samples and rewards. One rank makes all those to one problem."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -12,7 +12,8 @@ from anabranch.core.trace import Trace
 from anabranch.engine.request import Request, check_context, check_sampling, no_room_to_fork
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.sampling import grade_sampled
-from anabranch.grading.rewards import Reward, RewardValue
+from anabranch.evaluation.scorer import rewarded
+from anabranch.grading.rewards import Reward
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.model import Model
 from anabranch.tokenizer.tokenizer import Tokenizer
@@ -28,8 +29,6 @@ class RolloutGroup:
     """The list is empty on the ranks that do not hold the group."""
     has_signal: bool
     """Whether the rewards differ, before any penalty for length."""
-    reward_parts: Sequence[Mapping[str, float]]
-    """For each trace, the named numbers that its reward is the sum of."""
 
 
 _Group = TypeVar("_Group", bound=RolloutGroup)
@@ -55,63 +54,58 @@ class Rollouts:
     def requests(self, step: int) -> Iterator[list[Request]]:
         """The step's batch, and then the extra batches that dynamic sampling may ask for."""
         stage = self._stage
-        samples_so_far = Counter[int]()
+        samples_so_far = Counter[tuple[int, ...]]()
         for extra in range(1 + stage.dynamic_sampling):
             # Extra batches have an order of their own, so that the step alone still says where the data stands.
             seed = f"{self._seed} extra {extra}" if extra else self._seed
             groups = []
             for row in batch_rows(len(self._prompts), stage.batch, step, seed):
-                # A problem that comes twice in a step must not get the same random numbers twice.
-                samples = range(samples_so_far[row], samples_so_far[row] + stage.samples)
-                samples_so_far[row] = samples.stop
+                # A prompt that comes twice in a step must not get the same random numbers twice.
+                prompt = tuple(self._prompts[row].prompt_ids)
+                samples = range(samples_so_far[prompt], samples_so_far[prompt] + stage.samples)
+                samples_so_far[prompt] = samples.stop
                 groups.append([replace(self._prompts[row], step=step, sample=sample) for sample in samples])
             yield [request for position in self._own_positions for request in groups[position]]
 
-    def grade(self, sampled: Iterable[tuple[Request, Trace]], requests: list[Request]) -> list[Trace]:
-        """A graded trace for each request."""
-        traces = grade_sampled(sampled, self._grader)
-        return [traces[request] for request in requests]
+    def reward(self, sampled: Iterable[tuple[Request, Trace]], requests: list[Request]) -> list[Trace]:
+        """A graded and rewarded trace for each request."""
+        graded = grade_sampled(sampled, self._grader)
+        traces = [graded[request] for request in requests]
+        values = self._reward(traces, [each.problem for each in requests], requests[0].step) if requests else []
+        return [rewarded(trace, value) for trace, value in zip(traces, values, strict=True)]
 
-    def reward(self, traces: list[Trace], requests: list[Request]) -> list[RewardValue]:
-        return self._reward(traces, [each.problem for each in requests], requests[0].step) if requests else []
-
-    def group(self, traces: list[Trace], values: list[RewardValue]) -> list[RolloutGroup]:
+    def group(self, traces: list[Trace]) -> list[RolloutGroup]:
         """The groups of all ranks, in the order of the batch."""
-        stage, rewards = self._stage, [value.total for value in values]
-        rewarded = [self._with_reward(trace, reward) for trace, reward in zip(traces, rewards, strict=True)]
-        own_traces, own_parts, has_signal = {}, {}, {}
+        stage = self._stage
+        own, has_signal = {}, {}
         for index, position in enumerate(self._own_positions):
-            members = slice(index * stage.samples, (index + 1) * stage.samples)
-            own_traces[position] = rewarded[members]
-            own_parts[position] = [value.parts for value in values[members]]
-            has_signal[position] = min(rewards[members]) < max(rewards[members])
+            members = traces[index * stage.samples : (index + 1) * stage.samples]
+            own[position] = [self._with_length_penalty(trace) for trace in members]
+            has_signal[position] = len({trace.reward for trace in members}) > 1
         for share in self._mesh.world.gather(has_signal):
             has_signal |= share
-        return [
-            RolloutGroup(own_traces.get(position, []), has_signal[position], own_parts.get(position, []))
-            for position in range(stage.batch)
-        ]
+        return [RolloutGroup(own.get(position, []), has_signal[position]) for position in range(stage.batch)]
 
     def redistribute(self, batch: list[_Group]) -> list[_Group]:
         """Move each group of a batch from the rank that rewarded it to those that train on it."""
         peers = self._mesh.world if self._mesh.link else self._mesh.tensor
-        versions = [
-            sorted(each, key=lambda group: len(group.traces)) for each in zip(*peers.gather(batch), strict=True)
-        ]
-        return [each[-1 if position in self._trained_positions else 0] for position, each in enumerate(versions)]
+        groups = []
+        for position, on_each_peer in enumerate(zip(*peers.gather(batch), strict=True)):
+            empty, full = min(on_each_peer, key=_size), max(on_each_peer, key=_size)
+            groups.append(full if position in self._trained_positions else empty)
+        return groups
 
-    def gather(self, groups: Sequence[RolloutGroup]) -> list[Trace]:
-        """The traces of some groups, whichever ranks sampled them."""
-        shares = self._mesh.data.gather(groups)
-        return [trace for index in range(len(groups)) for share in shares for trace in share[index].traces]
-
-    def _with_reward(self, trace: Trace, reward: float) -> Trace:
-        """DAPO's penalty for length starts `overlong_tokens` before the limit, and rises evenly up to it."""
+    def _with_length_penalty(self, trace: Trace) -> Trace:
+        """DAPO's penalty starts `overlong_tokens` before the limit, and rises evenly up to it."""
         margin = self._stage.overlong_tokens
-        if margin:
-            excess = max(trace.total_tokens - (trace.sampling.max_tokens - margin), 0)
-            reward -= self._stage.overlong_penalty * (excess / margin)
-        return replace(trace, reward=reward)
+        if not margin:
+            return trace
+        excess = max(trace.total_tokens - (trace.sampling.max_tokens - margin), 0)
+        return replace(trace, reward=(trace.reward or 0.0) - self._stage.overlong_penalty * (excess / margin))
+
+
+def _size(group: RolloutGroup) -> int:
+    return len(group.traces)
 
 
 def usable_prompts(

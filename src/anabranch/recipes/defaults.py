@@ -1,0 +1,101 @@
+"""What a recipe leaves unset, where that follows from its model, its data and its functions."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from anabranch.core import markup, progress
+from anabranch.core.grammar import PARALLEL, PLAN, FormatError
+from anabranch.data import Data, stream_demonstrations
+from anabranch.evaluation.settings import has_users_function
+from anabranch.grading.rewards import RULES, functions_of
+from anabranch.model.loading import load_tokenizer, read_defaults
+from anabranch.recipes.inputs import has_responses
+from anabranch.recipes.recipe import Recipe
+from anabranch.training.settings import GrpoStage, SftStage, Stage
+
+
+def with_defaults(own: Recipe, stored: Mapping[str, Any]) -> Recipe:
+    """`stored` is the recipe of a run that has begun to train, if any. A default that it has stays as it is."""
+    saved = read_defaults(own.model.name) if own.model.name else None
+    recipe = own.inheriting(*saved[:2]) if saved else own
+    return _with_duplicates_settled(_with_forks_settled(recipe, own, stored), stored)
+
+
+def _with_forks_settled(recipe: Recipe, own: Recipe, stored: Mapping[str, Any]) -> Recipe:
+    """A model gets tags, and the instruction to branch, only if its `own` recipe or its data has forks."""
+    fork, template = recipe.sampling.fork, recipe.model.prompt.template
+    stored_template = stored and stored["model"]["prompt"]["template"]
+    is_fork_set = "fork" in own.sampling.given() or (stored and stored["sampling"]["fork"] == fork)
+    is_template_set = "template" in own.model.prompt.given() or stored_template == template
+    if (is_fork_set and is_template_set) or (own.model.name and load_tokenizer(own.model.name).grammar.tags):
+        return recipe
+    if not is_fork_set:
+        forks = any(_asks_for_forks(own, stage) for stage in own.stage) or any(map(_has_blocks, own.stage))
+        recipe = recipe.replace(sampling=recipe.sampling.replace(fork="model" if forks else "never"))
+    if is_template_set:
+        return recipe
+    if any(recipe.sampling_of(stage).fork != "never" for stage in recipe.stage):
+        template = "parallel" if template in ("as-is", "baseline") else template
+    elif "template" not in recipe.model.prompt.given():
+        template = "as-is" if any(isinstance(stage, SftStage) for stage in recipe.stage) else "baseline"
+    return recipe.replace(model=recipe.model.replace(prompt=recipe.model.prompt.replace(template=template)))
+
+
+def _asks_for_forks(recipe: Recipe, stage: Stage) -> bool:
+    """Whether the recipe names anything that has no meaning without them."""
+    sampling = recipe.sampling.given() | stage.sampling.given()
+    if "fork" in sampling:
+        return sampling["fork"] != "never"
+    template = recipe.prompt_of(stage).given().get("template", "")
+    by_sampling = any(sampling.get(key) for key in ("paths", "plan", "max_blocks")) or "join" in recipe.model.given()
+    by_prompt = template in ("parallel", "planned") or PARALLEL in template
+    if isinstance(stage, GrpoStage):
+        rules = [each for each in functions_of(stage.reward) if isinstance(each, str) and each in RULES]
+        by_stage = stage.advantage == "path-credit" or any(rule != "accuracy" for rule in rules)
+    else:
+        by_stage = isinstance(stage, SftStage) and stage.stitch > 0
+    return by_sampling or by_prompt or by_stage
+
+
+def _has_blocks(stage: Stage) -> bool:
+    with progress.quiet():  # Training reads the rows again, and then says what it leaves out.
+        return has_responses(stage) and any(map(_is_forked, _replies(stage.source)))
+
+
+def _replies(data: Data) -> Iterator[str]:
+    for problem in stream_demonstrations(data):
+        yield problem.response or ""
+        yield from (turn["content"] for turn in problem.dialogue or () if turn["role"] == "assistant")
+
+
+def _is_forked(text: str) -> bool:
+    """Text that only mentions a tag is not."""
+    try:
+        return PARALLEL in text and bool(markup.parse(text, plans=PLAN in text))
+    except FormatError:
+        return False
+
+
+def _with_duplicates_settled(recipe: Recipe, stored: Mapping[str, Any]) -> Recipe:
+    """A user's function may tell rows apart by any column. That also moves them across a holdout."""
+    rewards = [stage.reward for stage in recipe.stage if isinstance(stage, GrpoStage)]
+    in_training = has_users_function(*rewards, *map(recipe.grader_of, recipe.stage))
+    in_evaluation = has_users_function(recipe.eval.grader, recipe.eval.reward)
+    stored_stages = {stage["name"]: stage["data"] for stage in stored.get("stage", [])}
+    stored_benchmarks = dict(enumerate(stored.get("eval", {}).get("data", [])))
+
+    def settled(data: Data, is_read: bool, stored_data: Mapping[str, Any] | None) -> Data:
+        if stored_data is None or data.same_if:
+            return data.for_function(is_read)
+        return data.replace(same_if=stored_data.get("same_if"))
+
+    stages = []
+    for stage in recipe.stage:
+        keeps_every_row = isinstance(stage, SftStage) and not (stage.stitch or stage.source.holdout)
+        data = settled(stage.data, in_training and not keeps_every_row, stored_stages.get(stage.name))
+        stages.append(stage.replace(data=data))
+    benchmarks = [
+        settled(data, in_training or in_evaluation, stored_benchmarks.get(place))
+        for place, data in enumerate(recipe.eval.data)
+    ]
+    return recipe.replace(stage=stages, eval=recipe.eval.replace(data=benchmarks))
