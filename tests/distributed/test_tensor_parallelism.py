@@ -12,6 +12,7 @@ from anabranch.distributed.mesh import Mesh, joined
 from anabranch.distributed.settings import Sharding
 from anabranch.model import head
 from anabranch.model.loading import load_for_training
+from anabranch.tokenizer.demonstration import trace_of
 from anabranch.training import passes
 
 SPLIT = {"sharding.tensor": 2}
@@ -111,7 +112,7 @@ def compare_activations(folder):
     with joined("cpu", Sharding(tensor=2)) as mesh:
         one, split = (load_for_training(folder, each, torch.float32) for each in (Mesh(mesh.device), mesh))
         problem = Problem("0", "1", response="12" * 800)
-        example = scoring.as_demonstration(one.tokenizer.demonstration(problem, one.prompt, one.sampling))
+        example = scoring.as_demonstration(trace_of(problem, one.tokenizer, one.prompt, one.sampling))
         assert 0 < kept_bytes(split, example) < 0.6 * kept_bytes(one, example)
 
 

@@ -10,6 +10,7 @@ from anabranch import AnabranchError, Problem, Sampling, Score, evaluate, genera
 from anabranch.engine.engine import Engine
 from anabranch.evaluation import scores
 from anabranch.evaluation.settings import EvalSettings
+from anabranch.tokenizer.demonstration import trace_of
 from anabranch.tokenizer.tokenizer import Tokenizer
 
 ROWS = [{"problem": f"{i}+1", "answer": i + 1, "data_source": "odd" if i % 2 else "even"} for i in range(6)]
@@ -32,7 +33,7 @@ def test_figures_of_traces_worked_out_by_hand():
     tokenizer = Tokenizer(tiny.tokenizer(string.printable.replace("?", ""))).with_tags()
 
     def trace(problem, sample, extracted, verdict, text="123456789"):
-        made = tokenizer.demonstration(Problem(problem, "x", response=text), tiny.BARE, Sampling())
+        made = trace_of(Problem(problem, "x", response=text), tokenizer, tiny.BARE, Sampling())
         return replace(made, sample=sample, extracted=extracted, verdict=verdict)
 
     block = "<Parallel><Path>{}</Path><Path>{}</Path></Parallel>\n<Summary></Summary>"

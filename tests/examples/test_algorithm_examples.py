@@ -8,6 +8,7 @@ import pytest
 import anabranch
 import forked
 import tiny
+from edited import with_tokens
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -36,7 +37,7 @@ def test_the_path_advantage_credits_each_path_for_its_own_result(tmp_path):
     assert row["reward"] == -1 and row["grad_norm"] > 0  # Equal rewards, so only the paths can have taught anything.
 
     text = "<Parallel><Path>1+2=3</Path><Path>4</Path></Parallel>\n<Summary>3</Summary>"
-    trace = replace(done.example, text=text, ids=model.tokenizer.encode(text), answer="3")
+    trace = with_tokens(replace(done.example, text=text, answer="3"), model.tokenizer.encode(text))
     right, wrong = example["by_path"]([replace(trace, reward=1.0), replace(trace, reward=0.0)])
     assert right == pytest.approx([0.5] + [1] * 7 + [-1] * 3 + [0.5] * 5)
     assert wrong == pytest.approx([-0.5] + [1] * 7 + [-1] * 3 + [-0.5] * 5)

@@ -11,6 +11,7 @@ from anabranch.core import scoring
 from anabranch.data import Data
 from anabranch.engine.engine import Engine
 from anabranch.storage import files
+from anabranch.tokenizer.demonstration import trace_of
 from anabranch.training.corpus import Corpus
 from anabranch.training.offline import Offline
 from anabranch.training.settings import OfflineStage
@@ -71,7 +72,7 @@ def test_a_trace_keeps_its_sampled_ids_and_forced_tokens():
 def test_a_prompt_that_is_already_templated_is_not_wrapped_again():
     model = tiny.model()
     kept = spool(model, [{"prompt": "1<|end|>2", "response": "3<|end|>", "reward": 1}])
-    trace = kept.read(kept.entries[0])
+    (trace,) = kept.read(kept.entries[0])
     assert (trace.prompt_ids, trace.ids) == (model.tokenizer.encode("1<|end|>2"), model.tokenizer.encode("3<|end|>"))
 
 
@@ -84,8 +85,8 @@ def test_traces_too_long_to_train_on_are_counted_by_sign(caplog):
 def test_renamed_tags_reach_the_prompt_and_the_demonstrations():
     tokenizer = tiny.model(words=tiny.tokenizer("<>/ abdefghiklnorstuwR")).tokenizer
     prompt = Prompt(template="think", think_tag="thought")
-    trace = tokenizer.demonstration(
-        Problem("p", "a", response="<think>a</think><answer>b</answer>"), prompt, anabranch.Sampling()
+    trace = trace_of(
+        Problem("p", "a", response="<think>a</think><answer>b</answer>"), tokenizer, prompt, anabranch.Sampling()
     )
     assert trace.text == "<thought>a</thought><answer>b</answer>"
     assert "<thought> and </thought>" in tokenizer.hf.decode(trace.prompt_ids)

@@ -17,6 +17,7 @@ from anabranch.model.network import Network
 from anabranch.recipes.estimate import Estimator, MemoryEstimate
 from anabranch.recipes.stages import Size
 from anabranch.recipes.toml import load_recipe
+from anabranch.tokenizer.demonstration import trace_of
 from anabranch.training.packing import pack
 
 STAGE = {"kind": "grpo", "data": "arithmetic:easy", "limit": 8, "batch": 4, "lr": 1e-3}
@@ -74,7 +75,7 @@ def test_a_layers_activations_are_near_what_autograd_keeps(tmp_path, kind, preci
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
     model = load_for_training(tmp_path / "start", Mesh(torch.device("cpu")), dtype, lora=settings.model.lora)
     problem = Problem("0", "1", response="1" * 41)
-    example = scoring.as_demonstration(model.tokenizer.demonstration(problem, model.prompt, model.sampling))
+    example = scoring.as_demonstration(trace_of(problem, model.tokenizer, model.prompt, model.sampling))
     batch, targets = pack([example], model.device)
     kept, tokens, (layer,) = {}, len(batch.ids), model.network.layers
 

@@ -140,7 +140,7 @@ def test_an_invalid_number_of_samples_does_not_matter_once_it_is_hidden(page):
 
 def test_a_models_examples_are_text_that_a_click_asks(page, monkeypatch):
     examples = ["1+2", f"{HOSTILE}\n{'3 ' * 200}"]
-    monkeypatch.setattr(serving.model(), "examples", examples, raising=False)
+    monkeypatch.setattr(serving.model(), "examples", examples)
     with serving.start() as server, sent(page) as bodies:
         page.set_viewport_size({"width": 360, "height": 700})
         page.goto(server.url)

@@ -11,6 +11,7 @@ from anabranch import Problem, Prompt, Sampling
 from anabranch.core import scoring
 from anabranch.core.grammar import TAGS
 from anabranch.model.scratch import learn_tokenizer
+from anabranch.tokenizer.demonstration import trace_of
 from anabranch.tokenizer.detokenizer import Detokenizer
 from anabranch.tokenizer.tokenizer import Tokenizer
 
@@ -85,7 +86,7 @@ def test_a_tag_spelt_in_ordinary_tokens_is_not_structure():
 def test_text_goes_to_a_trace_and_back_and_tags_in_the_prompt_are_not_a_block(join):
     tokenizer = make()
     problem = Problem("p", "x", response="y" + BLOCK.replace("><", ">\n<") + "<|stop|>z<|stop|>\n")
-    trace = tokenizer.demonstration(problem, Prompt(template="parallel"), Sampling(join=join))
+    trace = trace_of(problem, tokenizer, Prompt(template="parallel"), Sampling(join=join))
     assert tokenizer.decode(trace.ids) == trace.text == f"y{BLOCK}<|stop|>z"
     assert (len(trace.spans), trace.blocks[0].paths, trace.ids.count(tokenizer.grammar.ends[0])) == (1, ("a", "b"), 1)
     taught = "".join(tokens(tokenizer, scoring.as_demonstration(trace).labels))
@@ -95,7 +96,7 @@ def test_text_goes_to_a_trace_and_back_and_tags_in_the_prompt_are_not_a_block(jo
 
 def test_a_thought_that_the_template_opens_is_recorded_and_not_taught_twice():
     tokenizer, prompt = make(), Prompt(template="think", chat_arguments={"thinking": True})
-    trace = tokenizer.demonstration(Problem("p", "x", response="<think>\nhm</think>1"), prompt, Sampling())
+    trace = trace_of(Problem("p", "x", response="<think>\nhm</think>1"), tokenizer, prompt, Sampling())
     assert (trace.prefill, trace.text) == ("<think>", "hm</think>1")
     assert tokenizer.prefill(tokenizer.encode_prompt(Problem("p", "x"), Prompt(template="think")), {}) == ""
 
@@ -170,14 +171,14 @@ def test_an_end_token_or_a_tag_that_strips_whitespace_takes_none_from_a_response
     words.add_tokens([tokenizers.AddedToken(tag, **{strip: True}) for tag in TAGS])
     tokenizer, text = Tokenizer(words), f"\nx\n{BLOCK}\ny\n"
     assert tokens(tokenizer, tokenizer.grammar.newline) == ["\n"]
-    trace = tokenizer.demonstration(Problem("p", "x", response=text + "<|e|>"), tiny.BARE, Sampling())
+    trace = trace_of(Problem("p", "x", response=text + "<|e|>"), tokenizer, tiny.BARE, Sampling())
     assert (tokenizer.decode(trace.ids), len(trace.blocks)) == (text, 1)
     assert max(trace.ids) < tokenizer.size
 
 
 @pytest.mark.parametrize("ends", ["", "<|stop|>", "<|stop|>\n", "<|stop|>\n<|end|>", "<|end|>\n<|stop|>\n"])
 def test_only_end_tokens_and_what_follows_them_are_taken_off_a_response(ends):
-    trace = make().demonstration(Problem("p", "x", response=f"y\n{ends}"), tiny.BARE, Sampling())
+    trace = trace_of(Problem("p", "x", response=f"y\n{ends}"), make(), tiny.BARE, Sampling())
     assert trace.text == "y\n"
 
 

@@ -15,6 +15,7 @@ from anabranch.core.markup import Block
 from anabranch.core.response import ResponseBuilder
 from anabranch.data import load_demonstrations, load_problems
 from anabranch.storage import files
+from anabranch.tokenizer.demonstration import trace_of
 
 BLOCK = Block(("5", "66", "7"), "8", plan=("1", "2 2", "3"))
 TEXT = (
@@ -30,9 +31,7 @@ def test_a_plan_reads_the_same_with_or_without_the_copies_of_its_items():
 
 
 def demonstration(model, text, **sampling):
-    return model.tokenizer.demonstration(
-        Problem("0", "1", response=text), tiny.BARE, model.sampling.replace(**sampling)
-    )
+    return trace_of(Problem("0", "1", response=text), model.tokenizer, tiny.BARE, model.sampling.replace(**sampling))
 
 
 @pytest.mark.parametrize(

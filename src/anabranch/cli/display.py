@@ -37,9 +37,9 @@ def show_table(table: TextTable, title: str = "") -> None:
     _console().print(drawn)
 
 
-def show_stages(results: Mapping[str, Sequence[Score]], rewards: Mapping[str, str | None] | None = None) -> None:
+def show_stages(results: Mapping[str, Sequence[Score]], rewards: Mapping[str, str | None]) -> None:
     """`rewards` names each stage's reward."""
-    show_table(tables.results_table(results, rewards or {}).without(*_ONLY_ON_A_PAGE))
+    show_table(tables.results_table(results, rewards).without(*_ONLY_ON_A_PAGE), title="Scores, with 95% intervals")
 
 
 def show_scores(scores: Sequence[Score]) -> None:

@@ -57,6 +57,7 @@ def _run_here(recipe: str, out: Path | None, changes: dict[str, Any], as_json: b
     from anabranch.core.progress import log
     from anabranch.distributed.launch import launched_rank
     from anabranch.recipes.run import run as run_recipe
+    from anabranch.report.folders import read_folder
 
     with training():
         done = run_recipe(recipe, out=out, changes=changes)
@@ -66,7 +67,7 @@ def _run_here(recipe: str, out: Path | None, changes: dict[str, Any], as_json: b
         print((done.folder / "results.json").read_text(), end="")
     else:
         if done.results:
-            display.show_stages(done.results)
+            display.show_stages(done.results, read_folder(done.folder).rewards)
         if done.example:
             display.show_trace(done.example)
     log.info(f"The model is in {done.model}.")

@@ -12,7 +12,6 @@ from anabranch.data.chats import ROLES, Chat
 from anabranch.data.columns import Columns
 from anabranch.data.decimal_commas import DecimalCommas
 from anabranch.data.entry import Entry, is_own
-from anabranch.data.entry import fingerprint as fingerprint
 from anabranch.data.left_out import columns_left_out
 from anabranch.data.problems import problem_of, split
 from anabranch.data.settings import Data, Source

@@ -54,7 +54,7 @@ def path_disagreement(traces: Sequence[Trace]) -> float | None:
     disagreements = []
     for trace in traces:
         for block in trace.blocks:
-            results = [result for result in map(_result, block.paths) if result]
+            results = [result for path in block.paths if (result := _result(path, trace.problem))]
             if len(results) > 1 and not block.plan:
                 disagreements.append(len(set(results)) > 1)
     return mean(disagreements)
@@ -70,9 +70,9 @@ def path_similarity(traces: Sequence[Trace]) -> float | None:
     return mean(similarities)
 
 
-def _result(path: str) -> str | None:
+def _result(path: str, problem: str) -> str | None:
     """The answer that a path marks. Paths seldom mark one, so otherwise it is the path's last number."""
-    marked = extract(path)
+    marked = extract(path, problem)
     if marked:
         return canonical(marked)
     numbers = _NUMBER.findall(path)

@@ -51,7 +51,7 @@ class Resume:
             self._refuse([f"base model ({key})" for key in differences(stored_model, inputs.model_digests())])
         stored = self._stage_digests(inputs)
         # A file may hold a finished stage's function beside the one that crashed, and mending it changes both.
-        crashed = stored.get(self._unfinished, {})
+        crashed = stored.get(self._unfinished or "", {})
         mendable = set().union(*(_files_in(crashed.get(key, "")) for key in FUNCTION_KEYS))
         for stage in self._recipe.stage:
             if stage.name in stored and self.is_trained(stage.name):

@@ -91,7 +91,7 @@ def _keyed_routes(deployment: Deployment, queue: RequestQueue) -> APIRouter:
         "max_model_len": deployment.context,
         "has_tags": deployment.model.has_tags,
         "sampling": deployment.sampling.model_dump(exclude={"seed"}),
-        "examples": getattr(deployment.model, "examples", []),
+        "examples": deployment.model.examples,
     }
 
     async def admit(request: Request) -> AsyncIterator[Completion]:

@@ -26,7 +26,13 @@ MODEL_FILES = re.compile(
     r"|(tokenizer|special_tokens_map|added_tokens|vocab)\.json|tokenizer\.model|merges\.txt|chat_template\.jinja"
 )
 _OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".arrow", ".feather", ".gz")
-_COLUMNS_IN_VERSION_1 = {"origin": "samples", "teacher": "teacher", "key": "judge"}
+_KINDS_IN_VERSION_1 = {
+    "verified": {"rules_verdict"},
+    "samples": {"version", "origin"},
+    "teacher": {"version", "teacher"},
+    "judge": {"version", "key"},
+    "demonstrations": {"version", "id", "problem", "answer", "response"},
+}
 _OF_A_RUN = ("metrics.jsonl", "evals", "rollouts", "offline")
 _PAGE_MARK = b"""content="default-src 'none'; img-src data:; style-src 'unsafe-inline'; base-uri 'none'; form-action"""
 
@@ -168,8 +174,8 @@ def _holds(path: Path, kind: FileKind) -> bool:
 
 
 def _kind_in_version_1(row: dict[str, Any]) -> str | None:
-    """Those files name no kind. The ones that a command goes on from are known by a column of their own."""
-    return next((name for column, name in _COLUMNS_IN_VERSION_1.items() if column in row and "version" in row), None)
+    """Those files name no kind. The ones that a command goes on from are known by their columns."""
+    return next((name for name, columns in _KINDS_IN_VERSION_1.items() if columns <= row.keys()), None)
 
 
 def _may_hold_traces(source: Path) -> bool:

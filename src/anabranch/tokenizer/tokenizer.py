@@ -11,8 +11,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from anabranch.core.grammar import ALL_TAGS, PARALLEL, SUMMARY_END, TAGS, Grammar
 from anabranch.core.problem import Message, Problem
-from anabranch.core.settings import Prompt, Sampling
-from anabranch.core.trace import Trace
+from anabranch.core.settings import Prompt
 from anabranch.errors import AnabranchError
 from anabranch.tokenizer import prompts
 from anabranch.tokenizer.chat_template import ChatTemplate
@@ -150,11 +149,6 @@ class Tokenizer:
             if all(letter in _BYTE_OF for letter in name):
                 return bytes(_BYTE_OF[letter] for letter in name)
         return text.encode()
-
-    def demonstration(self, problem: Problem, prompt: Prompt, sampling: Sampling) -> Trace:
-        from anabranch.tokenizer.demonstration import trace_of
-
-        return trace_of(problem, self, prompt, sampling)
 
     def _without_ends(self, response: str) -> str:
         ends = self.hf.convert_ids_to_tokens(list(self.grammar.ends))

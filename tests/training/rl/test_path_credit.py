@@ -6,6 +6,7 @@ import tiny
 from anabranch.core import scoring
 from anabranch.core.grammar import NEXT, PLAN_END
 from anabranch.core.problem import Problem
+from anabranch.tokenizer.demonstration import trace_of
 from anabranch.training import passes
 from anabranch.training.rl.advantages import WeightedGroup, WeightedTrace
 from anabranch.training.rl.path_credit import credit_paths
@@ -32,7 +33,7 @@ def test_a_rejoined_subset_scores_as_a_response_that_had_only_those_paths(join):
 def test_a_path_and_its_item_get_the_advantage_by_what_the_path_added():
     model = tiny.model(plan=True)
     text = "1<Parallel><Plan>2<Next>3</Plan><Path>2\n4</Path><Path>3\n5</Path></Parallel>\n<Summary>6</Summary>7"
-    trace = model.tokenizer.demonstration(Problem("0", "1", response=text), tiny.BARE, model.sampling)
+    trace = trace_of(Problem("0", "1", response=text), model.tokenizer, tiny.BARE, model.sampling)
     sampled = [token for token, logprob in zip(trace.ids, trace.logprobs, strict=True) if logprob is not None]
     group = WeightedGroup([trace], True, [WeightedTrace(trace, [2.0] * len(sampled))])
     # Without path 1 the rest is likelier, and without path 2 it loses 6 nats. So they count as 1 and as 7.
