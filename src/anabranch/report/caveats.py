@@ -47,28 +47,28 @@ def unlike_runs(groups: Groups) -> Iterator[str]:
 
 
 def unlike_protocols(groups: Groups) -> Iterator[str]:
-    protocols = {name: [redacted(member.evaluation.protocol) for member in own] for name, own in groups.items()}
-    for key in next(iter(protocols.values()))[0]:
-        yield from _differing(key, {name: [each.get(key) for each in own] for name, own in protocols.items()})
+    protocols = [(name, redacted(member.evaluation.protocol)) for name in groups for member in groups[name]]
+    for key in protocols[0][1]:
+        yield from _differing(key, [(name, protocol.get(key)) for name, protocol in protocols])
 
 
 def unlike_samples(groups: Groups, data: str) -> Iterator[str]:
-    counts = {
-        name: [score.responses // score.problems for member in members for score in member.scores if score.data == data]
-        for name, members in groups.items()
-    }
+    scores = [(name, member.scores[data]) for name in groups for member in groups[name] if data in member.scores]
+    counts = [(name, score.responses // score.problems) for name, score in scores]
     return _differing(f"the number of samples on {data}", counts)
 
 
 def unlike_rewards(groups: Groups) -> Iterator[str]:
-    rewards = {
-        name: [member.evaluation.reward for member in members if any(each.reward is not None for each in member.scores)]
-        for name, members in groups.items()
-    }
-    for warning in _differing("reward", {name: filter(None, own) for name, own in rewards.items()}):
+    rewards = [
+        (name, member.evaluation.reward)
+        for name in groups
+        for member in groups[name]
+        if any(score.reward is not None for score in member.scores.values())
+    ]
+    for warning in _differing("reward", [(name, reward) for name, reward in rewards if reward]):
         yield f"{warning} Different rewards are neither subtracted nor averaged."
-    unnamed = [name for name, own in rewards.items() if None in own]
-    if unnamed and sum(map(len, rewards.values())) > 1:
+    unnamed = dict.fromkeys(name for name, reward in rewards if not reward)
+    if unnamed and len(rewards) > 1:
         yield f"Nothing records which reward scored {', '.join(unnamed)}, so it is not set against any other."
 
 
@@ -90,12 +90,11 @@ def unequal_tokens(data: str, figures: Mapping[str, Figures], baseline: str) -> 
             yield f"{sides}, since it has {counted(samples, 'sample')}, and needs {ceil(samples * budget / spent)}."
 
 
-def _differing(what: str, values: Mapping[str, Iterable[Any]]) -> Iterator[str]:
+def _differing(what: str, values: Iterable[tuple[str, Any]]) -> Iterator[str]:
     """A warning that says which groups have which value, unless all have the same."""
     holders: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-    for name, own in values.items():
-        for value in own:
-            holders[repr(value), tables.setting(value, 60)][name] = None
+    for name, value in values:
+        holders[repr(value), tables.setting(value, 60)][name] = None
     if len(holders) > 1:
         sides = (f"{text} for {', '.join(names)}" for (_, text), names in holders.items())
         yield f"The evaluations differ in {what}: {'; '.join(sides)}."

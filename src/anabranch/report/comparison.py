@@ -151,7 +151,7 @@ def _score(
     groups: Groups, name: str, baseline: str, title: str, benchmarks: Mapping[str, Mapping[str, Figures]]
 ) -> GroupScore:
     members, own = groups[name], [benchmark[name] for benchmark in benchmarks.values()]
-    stored = [score for member in members for score in member.scores if score.data in benchmarks]
+    stored = [score for member in members for data, score in member.scores.items() if data in benchmarks]
     reward_name = caveats.reward_of(members)
     has_one_reward = reward_name or len(members) == 1
 

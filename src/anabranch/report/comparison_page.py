@@ -129,12 +129,10 @@ def _settings(groups: Groups) -> TextTable:
 
     A lone evaluation has no recipe, so it is compared with runs by what their evaluations record.
     """
-    firsts = {name: members[0] for name, members in groups.items()}
-    any_lone = not all(member.recipe_settings for member in firsts.values())
+    any_lone = not all(members[0].folder.recipe for members in groups.values())
     sections: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
-    for name, member in firsts.items():
-        own = member.recipe_settings | (member.evaluation_settings if any_lone else {})
-        for section, values in own.items():
+    for name, members in groups.items():
+        for section, values in members[0].settings(recorded=any_lone).items():
             sections[section][name] = redacted(values)
     rows = []
     for by_group in sections.values():

@@ -21,56 +21,29 @@ _DIGEST = re.compile(r"\b([0-9a-f]{6})[0-9a-f]{10}\b(?::(\w+))?")
 class EvaluationView(EvaluationFolder):
     """An evaluation's folder, with what made it in the words that a user knows."""
 
-    @cached_property
-    def owner(self) -> RunFolder | None:
-        run = RunFolder(self.path.parent.parent)
-        return run if run.exists() and run.evaluation(self.path.name).path == self.path else None
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        run = RunFolder(path.parent.parent)
+        self.owner = run if run.exists() and run.evaluation(path.name).path == path else None
+        noted = self.owner and self.owner.noted("evaluations", path.name)  # Release 0.1.0 named a reward only there.
+        record = (noted or {}) | (self.header() if self.exists() else {})
 
-    @cached_property
-    def record(self) -> dict[str, Any]:
-        """The header, and what the run noted of the evaluation. Release 0.1.0 named a reward only there."""
-        noted = self.owner and self.owner.noted("evaluations", self.path.name)
-        return (noted or {}) | (self.header() if self.exists() else {})
+        model, given = record.get("model"), record.get("sampling", {})
+        self.is_earliest = not isinstance(model, Mapping)
+        self.weights = str(model if self.is_earliest else record["model"].get("weights", model))
+        self.seed: int = given.get("seed", 0)
+        self.grader = _function_name(record.get("grader") or "math")
+        self.reward = reward_name(record)
+        self.strategy: str | None = None
+        if name := given.get("strategy"):
+            rounds = f" in {counted(given.get('rounds', DEFAULT_ROUNDS), 'round')}" if name == "aggregate" else ""
+            self.strategy = f"{name} over up to {counted(given['candidates'], 'candidate')}{rounds}"
 
-    @property
-    def weights(self) -> str:
-        model = self.record["model"]
-        return str(model.get("weights", model) if isinstance(model, Mapping) else model)
-
-    @property
-    def grader(self) -> str:
-        return _function_name(self.record.get("grader") or "math")
-
-    @property
-    def reward(self) -> str | None:
-        return reward_name(self.record)
-
-    @property
-    def strategy(self) -> str | None:
-        sampling = self.record.get("sampling", {})
-        if "strategy" not in sampling:
-            return None
-        rounds = f" in {counted(sampling.get('rounds', DEFAULT_ROUNDS), 'round')}"
-        name, candidates = sampling["strategy"], counted(sampling["candidates"], "candidate")
-        return f"{name} over up to {candidates}{rounds if name == 'aggregate' else ''}"
-
-    @property
-    def protocol(self) -> dict[str, Any]:
-        """The prompt, the sampling without its seed, and the grader, with the defaults that the header leaves out."""
-        prompt = Prompt().model_dump() | self.record.get("prompt", {})
-        given = self.record.get("sampling", {})
+        prompt = Prompt().model_dump() | record.get("prompt", {})
         sampling = {key: given.get(key, own.default) for key, own in Sampling.model_fields.items() if key != "seed"}
-        return {
-            "prompt": prompt.pop("template"),
-            **prompt,
-            **sampling,
-            "strategy": self.strategy,
-            "grader": self.grader,
-        }
-
-    @property
-    def seed(self) -> int:
-        return self.record.get("sampling", {}).get("seed", 0)
+        judging = {"strategy": self.strategy, "grader": self.grader}
+        self.protocol: dict[str, Any] = {"prompt": prompt.pop("template"), **prompt, **sampling, **judging}
+        """The prompt, the sampling without its seed, and the grader, with the defaults that the header leaves out."""
 
 
 @dataclass(frozen=True)
@@ -110,22 +83,21 @@ class RunView:
 
 def read_folder(given: str | Path) -> RunView:
     path = Path(given).expanduser().resolve()
-    run, evaluation = RunFolder(path), EvaluationView(path)
+    run, evaluation = RunFolder(path), EvaluationFolder(path)
     if not path.is_dir():
         raise AnabranchError(f"{given} is not a folder. Name the folder of a run or of an evaluation.")
     if not run.exists() and not evaluation.exists():
         raise AnabranchError(f"{given} holds neither a run nor an evaluation.")
     try:
         if run.exists():
-            run.check_own()
             recipe, rows = run.recipe(), run.results()
             stages = [] if run.state().get("untrained") else recipe.get("stage", [])
             names = [BASE, *(stage["name"] for stage in stages)]
             views = {name: EvaluationView(run.evaluation(name).path) for name in names}
             evaluations = {name: view for name, view in views.items() if view.exists()}
         else:
-            evaluation.header()  # This refuses a later release's format.
-            recipe, stages, rows, evaluations = {}, [], {path.name: evaluation.results()}, {path.name: evaluation}
+            recipe, stages, rows = {}, [], {path.name: evaluation.results()}
+            evaluations = {path.name: EvaluationView(path)}
         results = {name: list(map(Score.from_row, own)) for name, own in rows.items() if own}
     except (KeyError, TypeError, AttributeError) as error:
         raise AnabranchError(f"The recipe or the results in {given} are damaged: {error!r}") from None

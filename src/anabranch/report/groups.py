@@ -2,59 +2,56 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from anabranch.core.settings import INCIDENTAL_KEYS, suggest
 from anabranch.errors import AnabranchError
-from anabranch.evaluation.scores import Score
-from anabranch.report.folders import EvaluationView, RunView, read_folder
+from anabranch.report.folders import EvaluationView, read_folder
 
 Location = str | Path
 _SEED_SUFFIX = re.compile(r"(?:[-_./ ]|\b)(?:seed|s)?[-_=]?\d*$")
 
 
-@dataclass(frozen=True)
 class ComparedEvaluation:
     """One finished evaluation, with the run that it belongs to, if any."""
 
-    given: Path
-    """The folder that the user named, which is the run's or the evaluation's."""
-    folder: RunView
-    stage: str
+    def __init__(self, location: Location, stage: str | None) -> None:
+        folder = read_folder(location)
+        self.given = folder.path
+        """The folder that the user named, which is the run's or the evaluation's."""
+        if not folder.results:
+            raise AnabranchError(f"{location} has no finished evaluation to compare.")
+        owner = EvaluationView(self.given).owner
+        if owner and self.given.name in owner.results():
+            folder, stage = read_folder(owner.path), self.given.name
+        elif stage is None or not folder.recipe:
+            stage = list(folder.results)[-1]
+        if stage not in folder.results:
+            raise AnabranchError(f"{location} has no evaluation of a stage '{stage}'. {suggest(stage, folder.results)}")
+        own = folder.evaluations.get(stage)
+        if not own or not own.traces.path.exists() or not own.results():
+            raise AnabranchError(f"A comparison needs the traces of '{stage}', and {location} has lost them.")
 
-    @property
-    def evaluation(self) -> EvaluationView:
-        return self.folder.evaluations[self.stage]
+        self.folder, self.stage, self.evaluation = folder, stage, own
+        self.scores = {score.data: score for score in folder.results[stage]}
+        self.seed: int = folder.recipe.get("seed", own.seed)
 
-    @property
-    def scores(self) -> list[Score]:
-        return self.folder.results[self.stage]
+    def settings(self, *, recorded: bool = False) -> dict[str, dict[str, Any]]:
+        """The sections of the recipe that made the model, apart from the seed, under the keys that `--set` takes.
 
-    def has(self, benchmark: str) -> bool:
-        return any(score.data == benchmark for score in self.scores)
-
-    @property
-    def seed(self) -> int:
-        return self.folder.recipe.get("seed", self.evaluation.seed)
-
-    @property
-    def recipe_settings(self) -> dict[str, dict[str, Any]]:
-        """The sections of the recipe that made the model, apart from the seed, under the keys that `--set` takes."""
-        if not self.folder.recipe:
-            return {}
-        stages = self.folder.stages_until(self.stage)
-        sections = {"recipe": {"stages": list(stages)} | _flat(self.folder.recipe | {"stage": {}})}
-        return sections | {f"stage.{name}": _flat(stage, f"stage.{name}.") for name, stage in stages.items()}
-
-    @property
-    def evaluation_settings(self) -> dict[str, dict[str, Any]]:
-        """What the evaluation itself records. The earliest folders name weights by another kind of digest."""
-        own = self.evaluation
-        model = "model" if isinstance(own.record["model"], Mapping) else "earliest model"
-        sections = {model: {"weights": own.weights}, "protocol": own.protocol}
-        return sections | {"reward": {"reward": own.reward}} if own.reward else sections
+        What the evaluation itself has `recorded` is added on request, and stands for a recipe where there is none.
+        """
+        sections, own = {}, self.evaluation
+        if self.folder.recipe:
+            stages = self.folder.stages_until(self.stage)
+            sections["recipe"] = {"stages": list(stages)} | _flat(self.folder.recipe | {"stage": {}})
+            sections |= {f"stage.{name}": _flat(stage, f"stage.{name}.") for name, stage in stages.items()}
+        if recorded or not sections:
+            # The earliest folders name weights by another kind of digest.
+            sections["earliest model" if own.is_earliest else "model"] = {"weights": own.weights}
+            sections |= {"protocol": own.protocol} | ({"reward": {"reward": own.reward}} if own.reward else {})
+        return sections
 
 
 Groups = Mapping[str, Sequence[ComparedEvaluation]]
@@ -100,26 +97,8 @@ def same_seeds(members: Iterable[ComparedEvaluation], others: Iterable[ComparedE
 def _members(locations: Iterable[Location] | Location, stage: str | None) -> list[ComparedEvaluation]:
     if isinstance(locations, Location):
         locations = [locations]
-    members = [_member(location, stage) for location in locations]
+    members = [ComparedEvaluation(location, stage) for location in locations]
     return list({member.evaluation.path: member for member in members}.values())
-
-
-def _member(location: Location, stage: str | None) -> ComparedEvaluation:
-    folder = read_folder(location)
-    given = folder.path
-    if not folder.results:
-        raise AnabranchError(f"{location} has no finished evaluation to compare.")
-    owner = EvaluationView(given).owner
-    if owner and given.name in owner.results():
-        folder, stage = read_folder(owner.path), given.name
-    elif stage is None or not folder.recipe:
-        stage = list(folder.results)[-1]
-    if stage not in folder.results:
-        raise AnabranchError(f"{location} has no evaluation of a stage '{stage}'. {suggest(stage, folder.results)}")
-    evaluation = folder.evaluations.get(stage)
-    if not evaluation or not evaluation.traces.path.exists() or not evaluation.results():
-        raise AnabranchError(f"{location} has lost the traces of its evaluation '{stage}', which a comparison needs.")
-    return ComparedEvaluation(given, folder, stage)
 
 
 def _by_seed(members: Sequence[ComparedEvaluation]) -> dict[str, list[ComparedEvaluation]]:
@@ -127,16 +106,12 @@ def _by_seed(members: Sequence[ComparedEvaluation]) -> dict[str, list[ComparedEv
     groups: list[list[ComparedEvaluation]] = []
     for member in members:
         for group in groups:
-            if _alike(group[0], member) and all(other.seed != member.seed for other in group):
+            if group[0].settings() == member.settings() and all(other.seed != member.seed for other in group):
                 group.append(member)
                 break
         else:
             groups.append([member])
     return _named(groups)
-
-
-def _alike(one: ComparedEvaluation, other: ComparedEvaluation) -> bool:
-    return (one.recipe_settings or one.evaluation_settings) == (other.recipe_settings or other.evaluation_settings)
 
 
 def _named(groups: Sequence[list[ComparedEvaluation]]) -> dict[str, list[ComparedEvaluation]]:

@@ -66,7 +66,7 @@ def shared_samples(groups: Groups, warnings: list[str]) -> dict[str, dict[str, S
     for data in dict.fromkeys(key[0] for key in keys):
         every = [key for key in keys if key[0] == data]
         shared = [key for key in every if all(key in own for own in problems.values())]
-        lacking = [name for name, members in groups.items() if not all(each.has(data) for each in members)]
+        lacking = [name for name, members in groups.items() if any(data not in each.scores for each in members)]
         if lacking:
             left_out.append(f"{data} is left out, because it is missing in {', '.join(lacking)}.")
         elif len(shared) < len(every):

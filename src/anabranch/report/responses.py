@@ -4,11 +4,12 @@ import zlib
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain, groupby, islice, zip_longest
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from markupsafe import Markup
 
 from anabranch.core.markup import ALL_TAGS_PATTERN, TAG_PATTERN
@@ -35,19 +36,13 @@ _STEP_GRIDS = (2, 3, 7, 13, 25)
 T = TypeVar("T")
 
 
-@dataclass
 class ShownResponse:
-    when: str
-    """The evaluation or the training step that it comes from."""
-    trace: Trace
-    """It has lost its ids and log-probabilities, which would take far more memory than its text."""
-    tokens: tuple[int, int]
-    """All of them, and those on the critical path."""
+    """`when` names the evaluation or the training step that it comes from."""
 
-    @classmethod
-    def of(cls, when: str, trace: Trace) -> "ShownResponse":
-        tokens = trace.total_tokens, trace.critical_tokens
-        return cls(when, replace(trace, prompt_ids=[], ids=[], logprobs=[]), tokens)
+    def __init__(self, when: str, trace: Trace) -> None:
+        self.when = when
+        self.total_tokens, self.critical_tokens = trace.total_tokens, trace.critical_tokens
+        self.trace = replace(trace, prompt_ids=[], ids=[], logprobs=[])  # These take far more memory than the text.
 
     def pieces(self) -> list[tuple[str, str]]:
         """The trace's own text, as each tag with the words after it. The long ones share equally what room is left."""
@@ -108,16 +103,15 @@ def shown_problems(folder: RunView) -> tuple[list[Markup], str]:
 
 def _evaluated_problems(evaluations: Mapping[str, EvaluationFolder]) -> tuple[list[_Problem], int, int]:
     """The chosen problems, and the numbers of all problems and of all responses."""
-    keys: set[tuple[str, str]] = set()
-    for evaluation in islice(evaluations.values(), 1):  # The evaluations of one run share their problems.
-        keys = {key for key, _ in _rows(evaluation)}
+    # The evaluations of one run share their problems.
+    keys = {key for first in islice(evaluations.values(), 1) for key, _ in _rows(first)}
     chosen: dict[tuple[str, str], dict[str, _Problem]] = {key: defaultdict(list) for key in _shuffled(keys)[:_PROBLEMS]}
     responses = 0
     for name, evaluation in evaluations.items():
         for key, row in _rows(evaluation):
             responses += 1
             if key in chosen and len(chosen[key][name]) < _SAMPLES:
-                chosen[key][name].append(ShownResponse.of(name, Trace.from_row(row)))
+                chosen[key][name].append(ShownResponse(name, Trace.from_row(row)))
     problems = []
     for stages in chosen.values():  # Long responses get fewer samples, so that more problems fit.
         characters = sum(min(len(own[0].trace.text), _RESPONSE_CHARACTERS) for own in stages.values())
@@ -150,7 +144,7 @@ def _rollout_groups(rollouts: Sequence[tuple[str, Path]]) -> dict[tuple[int, int
         when, path = rollouts[step]
         by_problem = groupby(read_traces(path), lambda trace: trace.id)
         for number, (_, traces) in enumerate(islice(by_problem, _GROUPS_IN_A_STEP)):
-            groups[step, number] = [ShownResponse.of(when, trace) for trace in islice(traces, _SAMPLES)]
+            groups[step, number] = [ShownResponse(when, trace) for trace in islice(traces, _SAMPLES)]
     return {place: groups[place] for place in sorted(groups, key=lambda place: place[1])}
 
 
@@ -168,9 +162,7 @@ def _rendered(problems: Iterable[_Problem], room: int, source: str = "") -> list
 
 def _spread(items: Sequence[T], count: int) -> list[T]:
     """At most `count` evenly spaced items, with the first and the last."""
-    if len(items) <= count:
-        return list(items)
-    return [items[round(i * (len(items) - 1) / (count - 1))] for i in range(count)]
+    return [items[round(place)] for place in np.linspace(0, len(items) - 1, min(count, len(items)))]
 
 
 def _clipped(text: str, limit: int) -> str:

@@ -11,7 +11,7 @@ from anabranch.report import tables
 from anabranch.report.charts import colour
 from anabranch.report.curves import METRICS, POINTS, StageLog, stage_logs, training_charts
 from anabranch.report.evaluation_charts import evaluation_charts
-from anabranch.report.folders import EvaluationView, RunView, read_folder
+from anabranch.report.folders import EvaluationView, read_folder
 from anabranch.report.groups import short_names
 from anabranch.report.held_out import held_out_charts
 from anabranch.report.page import write_page
@@ -33,6 +33,8 @@ def write_report(run_folder: str | Path, out: str | Path | None = None) -> Path:
     recipe = redacted(folder.recipe)
     problems, left_out = shown_problems(folder)
     last = next(reversed(folder.evaluations.values()), None)
+    unfinished = [f"The evaluation of {name}" for name in folder.evaluations if name not in folder.results]
+    unfinished += [f"Stage {stage['name']}" for stage in folder.stages if not folder.finished(stage["name"])]
     return write_page(
         out,
         "report.html",
@@ -44,7 +46,7 @@ def write_report(run_folder: str | Path, out: str | Path | None = None) -> Path:
         strategy=last and last.strategy,
         lone=_settings(last) if last and not folder.run.exists() else None,
         colours=colours,
-        unfinished=_unfinished(folder),
+        unfinished=unfinished,
         recent=_recent_means(logs),
         gaps=[gap for log in logs.values() for gap in log.values("logprob_gap")],
         seconds=sum(sum(log.values("time_step")) for log in logs.values()),
@@ -66,11 +68,6 @@ def _settings(evaluation: EvaluationView) -> dict[str, str]:
         model = {"model": f"{evaluation.path.name}, of the run {evaluation.owner.path.name}"} | model
     settings = model | evaluation.protocol | {"seed": evaluation.seed}
     return {key: tables.setting(value, 4000) for key, value in redacted(settings).items()}
-
-
-def _unfinished(folder: RunView) -> list[str]:
-    evaluations = [f"The evaluation of {name}" for name in folder.evaluations if name not in folder.results]
-    return evaluations + [f"Stage {stage['name']}" for stage in folder.stages if not folder.finished(stage["name"])]
 
 
 def _recent_means(logs: dict[str, StageLog]) -> Iterator[tuple[str, str, str]]:
