@@ -23,7 +23,7 @@ def test_a_mean_reward_has_an_interval_over_problems(capsys):
     assert found.reward_interval == rewarded(samples=1).reward_interval
     assert average([found, found]).reward_interval.error == pytest.approx(found.reward_interval.error / 2**0.5)
     display.show_scores([found])
-    display.show_stages({"rl": [found]})
+    display.show_stages({"rl": [found]}, rewards={})
     assert capsys.readouterr().out.count("1.500 (-2.977 to 5.977)") == 2
 
 
