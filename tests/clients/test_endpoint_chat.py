@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from anabranch.clients import http as calls
-from anabranch.clients.chat import Failure, endpoint_chat
+from anabranch.clients.chat import endpoint_chat
+from anabranch.clients.http import NoReplyError
 from anabranch.core.problem import Problem
 from anabranch.core.settings import EndpointSettings, Prompt, Sampling
 from anabranch.errors import AnabranchError
@@ -20,7 +21,7 @@ def ask(url, count=1, sampling=None, prompt=None, **settings):
     prompt = prompt or Prompt(template="{problem}")
     chat = endpoint_chat(url, "teacher", prompt, sampling or Sampling(), settings)
     outcomes = [outcome for _, outcome in chat.sampler.sample(chat.requests_for([Problem("0", "Why?")], count))]
-    return [each if isinstance(each, Failure) else said(each.text, each.finish) for each in outcomes]
+    return [each if isinstance(each, NoReplyError) else said(each.text, each.finish) for each in outcomes]
 
 
 def said(text, finish="stop"):
@@ -125,7 +126,7 @@ def test_other_names_for_a_finish_are_known(server, finish_reason, finish):
 def test_one_request_fails_alone_with_the_servers_reason(server, answer, words):
     server.script(answer, "Fine.")
     failure, reply = ask(server.url, 2, concurrency=1, retries=0)
-    assert isinstance(failure, Failure) and words in str(failure)
+    assert isinstance(failure, NoReplyError) and words in str(failure)
     assert reply == said("Fine.")
 
 
@@ -155,7 +156,7 @@ def test_a_silent_server_and_one_that_sends_only_spaces_time_out(server):
             yield " "
 
     server.script(lambda: server.closing.wait() and None, (200, {}, spaces()))
-    assert ask(server.url, timeout=0.3, retries=1) == [Failure("timed out")]
+    assert ask(server.url, timeout=0.3, retries=1) == [NoReplyError("timed out")]
 
 
 def test_waits_double_and_honour_retry_after(server, waits):
@@ -170,7 +171,7 @@ def test_a_bad_request_fails_alone_and_never_shows_the_key(server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\n")
     monkeypatch.setenv("OPENAI_BASE_URL", server.url)
     server.script((400, {}, f"too long for {KEY} or {KEY[:10]}..."), "Fine.")
-    assert ask(server.url, 2, concurrency=1) == [Failure("HTTP 400", "too long for [key] or [key]"), said("Fine.")]
+    assert ask(server.url, 2, concurrency=1) == [NoReplyError("HTTP 400", "too long for [key] or [key]"), said("Fine.")]
     assert server.keys == [f"Bearer {KEY}"] * 2
 
 

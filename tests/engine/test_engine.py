@@ -96,7 +96,7 @@ def test_release_forgets_what_came_from_old_weights():
 
 
 def test_what_cannot_work_is_refused_before_any_work(model):
-    with pytest.raises(AnabranchError, match="KV pool holds 100"):
+    with pytest.raises(AnabranchError, match="pool_tokens of 100"):
         tiny.sample(model, tiny.requests(model), pool_tokens=100)
     with pytest.raises(AnabranchError, match="context of 1024"):
         tiny.requests(model, max_tokens=1020)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from httpx2 import URL
 
-from anabranch.clients.http import MALFORMED, HttpClient, TransientError
+from anabranch.clients.http import MALFORMED, HttpClient, NoReplyError
 from anabranch.clients.keys import ApiKey
 from anabranch.core.settings import Decoding
 from anabranch.core.trace import LogprobKind
@@ -53,7 +53,7 @@ class Address:
 
 
 class Backend(ABC):
-    """One server. `card` is its entry in `/v1/models`. Where a retry may help, methods raise `TransientError`.
+    """One server. `card` is its entry in `/v1/models`. Where a retry may help, methods raise `NoReplyError`.
 
     Every sampling field is sent, since servers fill the missing ones from the model's `generation_config.json`.
     """
@@ -103,5 +103,5 @@ def parse_completion(pairs: Any) -> Completion:
     """Check that a reply holds pairs of a token id and a log-probability."""
     completion = [(token, float(logprob)) for token, logprob in pairs]
     if not all(type(token) is int and token >= 0 and -math.inf < logprob < 1e-3 for token, logprob in completion):
-        raise TransientError(MALFORMED, "it should hold token ids and log-probabilities")
+        raise NoReplyError(MALFORMED, "it should hold token ids and log-probabilities")
     return completion

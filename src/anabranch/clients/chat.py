@@ -1,9 +1,9 @@
 """A teacher or a judge, on the local engine or behind an endpoint. Only a local one loads torch."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from anabranch.core.problem import Problem
 from anabranch.core.settings import EndpointSettings, EngineSettings, Prompt, Sampling
@@ -11,35 +11,16 @@ from anabranch.core.trace import Trace
 from anabranch.storage.identity import Identity
 
 if TYPE_CHECKING:
-    from anabranch.engine.request import Request
+    from anabranch.clients.http import NoReplyError
+    from anabranch.engine.request import Request, SamplerOf
     from anabranch.model.model import Model
 
 TOO_LONG = "does not fit the context"
 _THINKING = re.compile(r"<(/?)(?:think|thinking|thought)>", re.IGNORECASE)
 
-Outcome = TypeVar("Outcome", covariant=True)
-
-
-class Failure(NamedTuple):
-    """No reply came, and asking again may bring one."""
-
-    reason: str
-    """A few words, by which failures are counted."""
-    detail: str = ""
-    """What the server said."""
-
-    def __str__(self) -> str:
-        return f"{self.reason}: {self.detail}" if self.detail else self.reason
-
-
-class SamplerOf(Protocol[Outcome]):
-    """The engine's `Sampler` is a sampler of traces. An endpoint is one of traces and failures."""
-
-    def sample(self, requests: Iterable["Request"]) -> Iterator[tuple["Request", Outcome]]: ...
-
 
 class Chat(NamedTuple):
-    sampler: SamplerOf[Trace | Failure]
+    sampler: "SamplerOf[Trace | NoReplyError]"
     requests_for: Callable[[Sequence[Problem], int], list["Request"]]
     """Makes that many requests for each problem, and none for one that is known not to fit the context."""
     identity: Identity

@@ -3,22 +3,20 @@
 import os
 import threading
 import zlib
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import count, islice
 from typing import Any
 
 from anabranch.clients import http
-from anabranch.clients.chat import Failure, as_trace
-from anabranch.clients.http import HttpClient, RefusedError, TransientError
+from anabranch.clients.chat import as_trace
+from anabranch.clients.http import HttpClient, NoReplyError, RefusedError
 from anabranch.clients.keys import ApiKey, default_variable
-from anabranch.clients.threads import ThreadPool
+from anabranch.clients.threads import as_finished
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import PENALTIES, EndpointSettings, Prompt, Sampling
 from anabranch.core.trace import Trace
-from anabranch.engine.request import Request
+from anabranch.engine.request import Request, numbered
 from anabranch.errors import AnabranchError
 from anabranch.storage.identity import Identity, digest
 from anabranch.tokenizer import prompts
@@ -50,40 +48,28 @@ class EndpointSampler:
         self.identity = Identity({"model": model, "prompt": prompt.identity(), "sampling": self._fields})
 
     def requests_for(self, problems: Iterable[Problem], samples: int) -> list[Request]:
-        """As for the engine, a prompt that comes again continues its sample numbers."""
-        numbers: defaultdict[str, Iterator[int]] = defaultdict(count)
-        return [
-            Request(problem, [], self._sampling, sample)
-            for problem in problems
-            for sample in islice(numbers[digest(prompts.turns_of(problem, self._prompt))], samples)
-        ]
+        requests = [Request(problem, [], self._sampling) for problem in problems]
+        return numbered(requests, samples, lambda request: digest(prompts.turns_of(request.problem, self._prompt)))
 
-    def sample(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Trace | Failure]]:
+    def sample(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Trace | NoReplyError]]:
         """Yield each outcome when it is known, in any order. A fault that every request would meet is raised."""
-        waiting = iter(requests)
         with HttpClient(self._settings) as client:
             # Places are refilled only as outcomes are taken, so a kill loses at most `concurrency` replies.
-            threads = ThreadPool(partial(self._outcome, client), self._settings.concurrency)
-            while True:
-                for request in islice(waiting, threads.free):
-                    threads.start(request)
-                if threads.idle:
-                    return
-                yield threads.take()
+            yield from as_finished(partial(self._outcome, client), requests, self._settings.concurrency)
 
-    def _outcome(self, client: HttpClient, request: Request) -> Trace | Failure:
+    def _outcome(self, client: HttpClient, request: Request) -> Trace | NoReplyError:
         try:
             return client.retry(lambda: self._read(self._send(client, request), request))
-        except TransientError as error:
+        except NoReplyError as error:
             if error.reason == http.UNREACHABLE:
                 where = self._url.netloc.decode()
                 raise AnabranchError(f"Cannot reach the endpoint at {where}: {error.detail}") from None
-            return Failure(error.reason, error.detail)
+            return error
         except RefusedError as refusal:
             if refusal.status not in _ABOUT_ONE_REQUEST:
                 raise AnabranchError(f"Cannot ask the model '{self._model}'. {refusal}") from None
             advice = f" {self._key.advice}" if refusal.status == 403 and not self._key.value else ""
-            return Failure(f"HTTP {refusal.status}", refusal.detail + advice)
+            return NoReplyError(f"HTTP {refusal.status}", refusal.detail + advice)
 
     def _send(self, client: HttpClient, request: Request) -> Any:
         """If the model rejects a sampling field, as OpenAI's reasoning models do, ask again without it."""
@@ -113,12 +99,12 @@ class EndpointSampler:
             body["chat_template_kwargs"] = self._prompt.chat_arguments
         return body
 
-    def _read(self, reply: Any, request: Request) -> Trace | Failure:
+    def _read(self, reply: Any, request: Request) -> Trace | NoReplyError:
         """A reply is kept only if it is known to have finished, or to have used up its tokens."""
         try:
             # A gateway sends its status before the model has answered, so it reports a later error in the body.
             if error := reply.get("error") or reply["choices"][0].get("error"):
-                raise TransientError("error in the reply", self._key.printable(http.reason_in(error)))
+                raise NoReplyError("error in the reply", self._key.printable(http.reason_in(error)))
             choice = reply["choices"][0]
             finish = (choice.get("finish_reason") or "stop").lower()
             message = choice.get("message") or {}
@@ -127,16 +113,16 @@ class EndpointSampler:
                 text = "".join(part["text"] for part in text if part["type"] == "text")
             empty = not text.strip()
         except http.BAD_JSON:
-            raise TransientError(http.MALFORMED, self._key.printable(http.reason_in(reply))) from None
+            raise NoReplyError(http.MALFORMED, self._key.printable(http.reason_in(reply))) from None
         if message.get("refusal") or finish == "content_filter":
-            return Failure("refused", self._key.printable(str(message.get("refusal") or finish)))
+            return NoReplyError("refused", self._key.printable(str(message.get("refusal") or finish)))
         if thinking := message.get("reasoning_content") or message.get("reasoning"):
             text = f"<think>{thinking}</think>{text}"
         # A model that spent its whole budget on thinking did reply, and would cost as much again.
         if finish in _OUT_OF_TOKENS:
             return as_trace(request, text, "length")
         if finish not in _FINISHED:
-            raise TransientError("unfinished reply", self._key.printable(f"finish_reason is '{finish}'"))
+            raise NoReplyError("unfinished reply", self._key.printable(f"finish_reason is '{finish}'"))
         if empty:
-            raise TransientError("empty reply")
+            raise NoReplyError("empty reply")
         return as_trace(request, text, "stop")

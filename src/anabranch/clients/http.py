@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import httpx2
@@ -29,14 +30,18 @@ _REASON_KEYS = ("error", "message", "detail", "metadata", "raw", "reasons")
 Result = TypeVar("Result")
 
 
-class TransientError(Exception):
-    """A failure that is worth another attempt, no sooner than `wait` seconds from now."""
+@dataclass
+class NoReplyError(Exception):
+    """No usable reply came. Asking again, no sooner than `wait` seconds from now, may bring one."""
 
-    def __init__(self, reason: str, detail: str = "", wait: float = 0) -> None:
-        super().__init__(f"{reason}: {detail}" if detail else reason)
-        self.reason = reason
-        self.detail = detail
-        self.wait = wait
+    reason: str
+    """A few words, by which failures are counted."""
+    detail: str = ""
+    """What the server said."""
+    wait: float = 0
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}" if self.detail else self.reason
 
 
 class RefusedError(AnabranchError):
@@ -84,22 +89,22 @@ class HttpClient:
         except (openai.APIConnectionError, httpx2.RequestError) as error:
             cause = error.__cause__ if isinstance(error, openai.APIError) else error
             if isinstance(cause, httpx2.ReadTimeout):
-                raise TransientError("timed out") from None
+                raise NoReplyError("timed out") from None
             never_reached = isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError)
             reason = UNREACHABLE if never_reached else "broken connection"
-            raise TransientError(reason, key.printable(str(cause))) from None
+            raise NoReplyError(reason, key.printable(str(cause))) from None
         try:
             return json.loads(text)
         except BAD_JSON:
             return text
 
-    def retry(self, attempt: Callable[[], Result]) -> Result:
-        """Try until `attempt` succeeds or the retries are spent, and then raise its last `TransientError`."""
+    def retry(self, attempt: Callable[[], Result], retries: int | None = None) -> Result:
+        """Try until `attempt` succeeds or the retries are spent, and then raise its last `NoReplyError`."""
         settings = self._settings
-        for number in range(settings.retries):
+        for number in range(retries or settings.retries):
             try:
                 return attempt()
-            except TransientError as error:
+            except NoReplyError as error:
                 backoff = min(settings.backoff * 2**number, _LONGEST_BACKOFF) * random.uniform(1, 1.5)
                 if self.stopped.wait(max(error.wait, backoff)):
                     raise
@@ -114,7 +119,7 @@ class HttpClient:
             # The client times each read alone, and some servers send spaces to keep a connection open.
             for chunk in reply.response.iter_bytes():
                 if time.monotonic() > deadline and not chunk.strip():
-                    raise TransientError("timed out")
+                    raise NoReplyError("timed out")
                 received += chunk
         return received
 
@@ -147,7 +152,7 @@ def _from_status(error: "APIStatusError", url: httpx2.URL, key: ApiKey) -> Excep
         wait = float(retry_after) if retry_after.replace(".", "", 1).isdecimal() else 0
         if wait > _LONGEST_RETRY_AFTER:
             return AnabranchError(f"The server asks for a pause of {wait:.0f} seconds ({said}). Run again later.")
-        return TransientError(f"HTTP {status}", detail, wait)
+        return NoReplyError(f"HTTP {status}", detail, wait)
     advice = f" {key.advice}" if status in (401, 403) else ""
     message = f"The server at {url.netloc.decode()} refused {url.path} ({said}).{advice}"
     return RefusedError(message, status, detail, error.code or "", str(error.param or ""))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from anabranch.clients.backend import Address, Backend, Completion, CompletionRequest, is_narrowed, parse_completion
-from anabranch.clients.http import HttpClient, TransientError
+from anabranch.clients.http import HttpClient, NoReplyError
 from anabranch.core.settings import Decoding
 from anabranch.core.trace import LogprobKind
 from anabranch.engine.sampler import filters_of, sample_tokens
@@ -38,17 +38,13 @@ class LlamaCpp(Backend):
         self._size = self.vocab_size or tokenizer.size
 
     def complete(self, client: HttpClient, request: CompletionRequest) -> Completion:
-        try:
-            reply = self._post(client, request)
-        except TransientError as error:
-            if _NOT_UTF8 not in error.detail:
-                raise
-            # It fails on text that is not UTF-8, as when a completion starts inside a character. So sample here.
+        reply = self._post(client, request)
+        if not reply:  # Then the next token is sampled here.
             logits = self._logits(client, request)
             [token], [logprob] = sample_tokens(logits[None], filters_of([request.decoding]), [[request.seed]])
             return parse_completion([(token, self._look_up(client, request, token) if self._raw(request) else logprob)])
         if reply["stop_type"] not in ("eos", "word", "limit"):
-            raise TransientError("aborted generation")
+            raise NoReplyError("aborted generation")
         tokens = reply["tokens"]
         completion = []
         for i, row in enumerate(_aligned(tokens, reply.get("completion_probabilities", []))):
@@ -74,6 +70,7 @@ class LlamaCpp(Backend):
         return self.logprob_kind(request.decoding) == "raw"
 
     def _post(self, client: HttpClient, request: CompletionRequest, **changes: Any) -> dict[str, Any]:
+        """The reply is empty if its text is not UTF-8, as when a completion starts inside a character."""
         tag_of = self.tokenizer.grammar.tag_of
         stops = [tag_of[token] for token in sorted(request.stops) if token in tag_of]
         body = {
@@ -98,19 +95,19 @@ class LlamaCpp(Backend):
             "post_sampling_probs": not self._raw(request),
             "response_fields": ["tokens", "completion_probabilities", "stop_type"],
         }
-        return self.address.call(client, "/completion", body | changes)
+        try:
+            return self.address.call(client, "/completion", body | changes)
+        except NoReplyError as error:
+            if _NOT_UTF8 not in error.detail:
+                raise
+            return {}
 
     def _look_up(self, client: HttpClient, request: CompletionRequest, token: int) -> float:
         """The log-probability of `token` after the request's prompt. Most tokens are among the likeliest few."""
         if self._raw(request):
             listed = self._likeliest(client, request, _SHORT_LIST)
             return listed[token] if token in listed else self._likeliest(client, request)[token]
-        try:
-            reply = self._post(client, request, n_predict=1, stop=[], n_probs=_SHORT_LIST)
-        except TransientError as error:
-            if _NOT_UTF8 not in error.detail:
-                raise
-            reply = {}
+        reply = self._post(client, request, n_predict=1, stop=[], n_probs=_SHORT_LIST)
         for row in reply.get("completion_probabilities", []):
             for entry in row["top_probs"]:
                 if entry["id"] == token:

@@ -3,27 +3,25 @@
 import hashlib
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
 from anabranch.clients.backend import MAX_GAP, Backend, Completion, CompletionRequest
-from anabranch.clients.http import HttpClient, RefusedError, TransientError
+from anabranch.clients.http import HttpClient, NoReplyError, RefusedError
 from anabranch.clients.remote_model import ServedModel
 from anabranch.clients.router import Replica, Router, Work
-from anabranch.clients.threads import ThreadPool
-from anabranch.clients.weight_check import PROBE_SAMPLES, as_probe
-from anabranch.core import progress, scoring
+from anabranch.clients.threads import as_finished
+from anabranch.clients.weight_check import PROBE_SAMPLES, Score, mean_gaps
+from anabranch.core import progress
 from anabranch.core.budget import Budget
+from anabranch.core.grammar import Grammar
 from anabranch.core.graph import Segment
 from anabranch.core.response import Branch
 from anabranch.core.settings import Remote, Sampling
 from anabranch.core.trace import Provenance, Trace
-from anabranch.engine.request import Request
+from anabranch.engine.request import Request, check_context, numbered
 from anabranch.engine.sequence import Sequence
 from anabranch.errors import AnabranchError
 from anabranch.model.model import Model
@@ -34,13 +32,20 @@ _MAX_COMPLETION_TOKENS = 2048
 _MAX_PADDING_BANS = 1000
 _MAX_RESAMPLES = 8
 
-
-class _RemoteSequence(Sequence):
-    replica: Replica | None = None
-    """The server that wrote its last completion, and so has its prompt cached."""
+_Task = tuple[Sequence, Branch]
 
 
-_Task = tuple[_RemoteSequence, Branch]
+def check_remote(grammar: Grammar, sampling: Sampling) -> None:
+    if sampling.penalties:
+        raise AnabranchError(
+            f"{sampling.penalties[0]} needs the local engine. A server writes a response in several parts, and "
+            "would count other tokens against each."
+        )
+    if sampling.join == "merge" and Budget(grammar, sampling).can_fork():
+        raise AnabranchError(
+            "A server takes no attention mask or positions, so it cannot join paths by 'merge'. Use the local "
+            "engine, fork = 'never', or join = 'reencode', which suits a model that was trained for it."
+        )
 
 
 class RemoteSampler:
@@ -65,41 +70,22 @@ class RemoteSampler:
         padded_size = backends[0].vocab_size or self.model.rows
         self._padding_ids = frozenset(range(size, min(padded_size, size + _MAX_PADDING_BANS)))
 
-    def check(self, sampling: Sampling) -> None:
-        if sampling.penalties:
-            raise AnabranchError(
-                f"{sampling.penalties[0]} needs the local engine. A server writes a response in several parts, and "
-                "would count other tokens against each."
-            )
-        if sampling.join == "merge" and Budget(self.model.tokenizer.grammar, sampling).can_fork():
-            raise AnabranchError(
-                "A server takes no attention mask or positions, so it cannot join paths by 'merge'. Use the local "
-                "engine, fork = 'never', or join = 'reencode', which suits a model that was trained for it."
-            )
-
     def sample(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Trace]]:
-        waiting = deque(requests)
-        for request in waiting:
-            self._check_request(request)
+        requests = list(requests)
+        for request in requests:
+            check_remote(self.model.tokenizer.grammar, request.sampling)
+            check_context(self._context, request.problem, request.prompt_ids, request.sampling, "the server's context")
+        new = ((sequence, branch) for sequence in map(self._sequence, requests) for branch in sequence.response.open)
         # A sequence that has begun goes before new ones, so that few are lost when a run ends early.
-        ready: deque[_Task] = deque()
+        begun: deque[_Task] = deque()
+        places = self._settings.concurrency * len(self._router.replicas)
         with HttpClient(self._settings) as client:
-            threads = ThreadPool(partial(self._fetch, client), self._settings.concurrency * len(self._router.replicas))
-            while waiting or ready or not threads.idle:
-                if threads.free and ready:
-                    threads.start(ready.popleft())
-                elif threads.free and waiting:
-                    sequence = self._new_sequence(waiting.popleft())
-                    ready += [(sequence, branch) for branch in sequence.response.open]
-                else:
-                    (sequence, branch), (completion, provenance) = threads.take()
-                    progress.count_tokens(len(completion), self._settings.concurrency * len(self._router.replicas))
-                    ready += [(sequence, each) for each in self._append(sequence, branch, completion)]
-                    if sequence.finished:
-                        yield sequence.request, sequence.trace(self.model.tokenizer, provenance)
-
-    def release(self) -> None:
-        """Nothing here is computed from the weights, and `push` clears the servers' caches."""
+            fetched = as_finished(partial(self._fetch, client), new, places, urgent=begun)
+            for (sequence, branch), (completion, provenance) in fetched:
+                progress.count_tokens(len(completion), places)
+                begun += [(sequence, each) for each in self._append(sequence, branch, completion)]
+                if sequence.finished:
+                    yield sequence.request, sequence.trace(self.model.tokenizer, provenance)
 
     def push(self, folder: str | Path) -> None:
         """Make the servers load a plain Hugging Face folder. It may be deleted afterwards. Call `probe` next."""
@@ -114,17 +100,14 @@ class RemoteSampler:
                 f"model of the same shapes, with {self.model.rows} rows in its embedding."
             ) from None
 
-    def probe(
-        self, request: Request, score: Callable[[list[scoring.Example]], Iterable[Tensor]], max_gap: float = MAX_GAP
-    ) -> float:
+    def probe(self, request: Request, score: Score, max_gap: float = MAX_GAP) -> float:
         """Sample short responses on each server, and admit it if its log-probabilities are close to those of `score`.
 
         `score` is called exactly once. The result is the largest of the servers' mean absolute differences.
         """
-        request = as_probe(request)
 
         def sample(client: HttpClient, backend: Backend) -> list[Trace]:
-            sequences = [self._new_sequence(replace(request, sample=i)) for i in range(PROBE_SAMPLES)]
+            sequences = [self._sequence(each) for each in numbered([request], PROBE_SAMPLES)]
             for sequence in sequences:
                 trunk = sequence.response.trunk
                 while not sequence.finished:
@@ -134,32 +117,18 @@ class RemoteSampler:
 
         # A server that missed the last push is not probed. It might pass, since a small update hides in rounding.
         sampled = self._router.run_on_all(sample, self._pushed)
-        scores = iter(score([scoring.as_sampled(trace) for traces in sampled.values() for trace in traces]))
-        gaps = {}
-        for replica, traces in sampled.items():
-            sampler_logprobs = torch.tensor([logprob for trace in traces for logprob in trace.logprobs])
-            trainer_logprobs = torch.cat([next(scores).float().cpu() for _ in traces])
-            gaps[replica] = (trainer_logprobs - sampler_logprobs).abs().mean().item()
-            replica.admitted = gaps[replica] <= max_gap
+        gaps = dict(zip(sampled, mean_gaps(sampled.values(), score), strict=True))
         for replica, gap in gaps.items():
-            if not replica.admitted:
-                raise AnabranchError(
-                    f"The server at {replica.address} failed the probe: its log-probabilities and the trainer's differ "
-                    f"by {gap:.2g} on average, and {max_gap:g} is allowed. It may hold other weights."
-                )
+            replica.admitted = gap <= max_gap
+        if failed := next((replica for replica in gaps if not replica.admitted), None):
+            raise AnabranchError(
+                f"The server at {failed.address} failed the probe: its log-probabilities and the trainer's differ by "
+                f"{gaps[failed]:.2g} on average, and {max_gap:g} is allowed. It may hold other weights."
+            )
         return max(gaps.values())
 
-    def _check_request(self, request: Request) -> None:
-        self.check(request.sampling)
-        if len(request.prompt_ids) + request.sampling.max_tokens > self._context:
-            raise AnabranchError(
-                f"Problem {request.problem.id} has a prompt of {len(request.prompt_ids)} tokens, and with max_tokens = "
-                f"{request.sampling.max_tokens} that passes the server's context of {self._context}. Lower max_tokens, "
-                "or start the server with a longer context."
-            )
-
-    def _new_sequence(self, request: Request) -> _RemoteSequence:
-        return _RemoteSequence(request, Segment(request.prompt_ids[:-1]), self.model.tokenizer.grammar)
+    def _sequence(self, request: Request) -> Sequence:
+        return Sequence(request, Segment(request.prompt_ids[:-1]), self.model.tokenizer.grammar)
 
     def _fetch(self, client: HttpClient, task: _Task) -> tuple[Completion, Provenance]:
         """This runs on a thread. The branch and its trunk do not change until its completion is appended."""
@@ -170,8 +139,7 @@ class RemoteSampler:
             provenance = Provenance(backend.kind, backend.logprob_kind(request.decoding))
             return self._complete(client, backend, request), provenance
 
-        sequence.replica, result = self._router.run(client, complete, sequence.replica)
-        return result
+        return self._router.run(client, complete, sequence)
 
     def _next_request(self, sequence: Sequence, branch: Branch) -> CompletionRequest:
         response, grammar, sampling = sequence.response, sequence.response.grammar, sequence.request.sampling
@@ -203,7 +171,7 @@ class RemoteSampler:
                     break
             if kept:
                 return kept
-        raise TransientError("no token that the grammar allows")
+        raise NoReplyError("no token that the grammar allows")
 
     def _append(self, sequence: Sequence, branch: Branch, completion: Completion) -> list[Branch]:
         """Add a completion to its branch. Return the branches that need one now: this one, or those that it opened."""

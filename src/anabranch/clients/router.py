@@ -7,15 +7,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from anabranch.clients import http
 from anabranch.clients.backend import Address, Backend
-from anabranch.clients.http import HttpClient, RefusedError, TransientError
+from anabranch.clients.http import HttpClient, NoReplyError, RefusedError
 from anabranch.clients.keys import ApiKey
 from anabranch.clients.llama_cpp import LlamaCpp
 from anabranch.clients.remote_model import ServedModel
 from anabranch.clients.sglang import Sglang
-from anabranch.clients.threads import ThreadPool
+from anabranch.clients.threads import as_finished
 from anabranch.clients.vllm import Vllm
 from anabranch.core.progress import log
 from anabranch.core.settings import Remote, suggest
@@ -38,7 +39,7 @@ class Replica:
     backend: Backend | None = None
     """This is None until the server has said what it serves, and again once it has been out of reach."""
     in_flight: int = 0
-    error: TransientError | None = None
+    error: NoReplyError | None = None
     """How its last request failed, if it did."""
     failed_at: float = 0
 
@@ -59,18 +60,20 @@ class Router:
         self.replicas = [Replica(Address(url, key, admin_key), admitted=not training) for url in roots]
         self._room = threading.Condition()
         self._first: Backend | None = None
+        self._last_for: WeakKeyDictionary[object, Replica] = WeakKeyDictionary()
 
-    def run(self, client: HttpClient, work: Work[Result], preferred: Replica | None) -> tuple[Replica, Result]:
+    def run(self, client: HttpClient, work: Work[Result], response: object) -> Result:
         """Do `work` on one of the servers, with retries. An attempt fails only when it has failed on all of them."""
 
-        def attempt() -> tuple[Replica, Result]:
+        def attempt() -> Result:
             untried = list(self.replicas)
-            last_error = TransientError("no server")
-            while replica := self._acquire(client, untried, preferred):
+            last_error = NoReplyError("no server")
+            while replica := self._acquire(client, untried, self._last_for.get(response)):
                 untried.remove(replica)
+                self._last_for[response] = replica
                 try:
-                    return replica, self._run_on(client, replica, work)
-                except TransientError as error:
+                    return self._run_on(client, replica, work)
+                except NoReplyError as error:
                     last_error = error
                 finally:
                     with self._room:
@@ -81,7 +84,7 @@ class Router:
 
         try:
             return client.retry(attempt)
-        except TransientError:
+        except NoReplyError:
             raise self._none_left() from None
 
     def run_on_all(self, work: Work[Result], replicas: Sequence[Replica] = ()) -> dict[Replica, Result]:
@@ -95,16 +98,12 @@ class Router:
             gone = replica.error and replica.backend is None and any(other.backend for other in self.replicas)
             try:
                 results[replica] = attempt() if gone else client.retry(attempt)
-            except TransientError:
+            except NoReplyError:
                 replica.admitted = not self._training
 
         # A server may drop a connection after an error, just as the next request starts on it.
         with HttpClient(self._settings, keep_alive=False) as client:
-            threads = ThreadPool(run_on, len(replicas))
-            for replica in replicas:
-                threads.start(replica)
-            while not threads.idle:
-                threads.take()
+            list(as_finished(run_on, replicas, len(replicas)))
         if not results:
             raise self._none_left()
         for replica in replicas:
@@ -135,15 +134,15 @@ class Router:
         try:
             replica.backend = backend = replica.backend or self._connect(client, replica.address)
             result = work(client, backend)
-        except (TransientError, *http.BAD_JSON) as error:
-            failure = error if isinstance(error, TransientError) else TransientError(http.MALFORMED)
+        except (NoReplyError, *http.BAD_JSON) as error:
+            failure = error if isinstance(error, NoReplyError) else NoReplyError(http.MALFORMED)
             if not client.stopped.is_set():
                 self._record_failure(replica, failure)
             raise failure from None
         replica.error = None
         return result
 
-    def _record_failure(self, replica: Replica, error: TransientError) -> None:
+    def _record_failure(self, replica: Replica, error: NoReplyError) -> None:
         with self._room:
             if not replica.error and time.monotonic() - replica.failed_at > _REST_SECONDS:
                 log.warning(f"A request to {replica.address} failed ({error}).")

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from anabranch.clients.backend import Backend, Completion, CompletionRequest, parse_completion, sampling_fields
-from anabranch.clients.http import HttpClient, RefusedError, TransientError
+from anabranch.clients.http import HttpClient, NoReplyError, RefusedError
 from anabranch.core.settings import Decoding
 from anabranch.core.trace import LogprobKind
 
@@ -29,7 +29,7 @@ class Sglang(Backend):
         body = {"input_ids": request.prompt_ids, "sampling_params": parameters, "return_logprob": True}
         reply = self.address.call(client, "/generate", body | {"watermark": {"enabled": False}})["meta_info"]
         if reply["finish_reason"]["type"] not in ("stop", "length"):
-            raise TransientError("aborted generation")
+            raise NoReplyError("aborted generation")
         return parse_completion((token, logprob) for logprob, token, *_ in reply["output_token_logprobs"])
 
     def logprob_kind(self, decoding: Decoding) -> LogprobKind:
@@ -49,4 +49,4 @@ class Sglang(Backend):
         body = {"model_path": str(folder), "flush_cache": True}
         reply = self.address.call(client, "/update_weights_from_disk", body, admin=True)
         if not reply["success"]:
-            raise TransientError("weights not replaced", self.address.admin_key.printable(reply.get("message", "")))
+            raise NoReplyError("weights not replaced", self.address.admin_key.printable(reply.get("message", "")))

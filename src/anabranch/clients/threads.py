@@ -2,42 +2,38 @@
 
 import queue
 import threading
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 
-class ThreadPool(Generic[Task, Result]):
-    """Runs `work` on a daemon thread for each task. A place is free again only once its result was taken.
+def as_finished(
+    work: Callable[[Task], Result], tasks: Iterable[Task], places: int, urgent: deque[Task] | None = None
+) -> Iterator[tuple[Task, Result]]:
+    """Do `work` for each task on a daemon thread, and yield its result or raise its error.
 
+    A place is free again only once its result was taken. The caller may add tasks to `urgent`, and those go first.
     The standard library's executor joins its threads at exit, so Ctrl-C would wait for the slowest reply.
     """
+    finished: queue.SimpleQueue[tuple[Task, Result] | Exception] = queue.SimpleQueue()
 
-    def __init__(self, work: Callable[[Task], Result], places: int) -> None:
-        self._work = work
-        self._finished: queue.SimpleQueue[tuple[Task, Result | Exception]] = queue.SimpleQueue()
-        self._places = self.free = places
-
-    @property
-    def idle(self) -> bool:
-        return self.free == self._places
-
-    def start(self, task: Task) -> None:
-        self.free -= 1
-        threading.Thread(target=self._run, args=(task,), daemon=True).start()
-
-    def take(self) -> tuple[Task, Result]:
-        """Wait for the next task to finish, and raise what it raised."""
-        task, result = self._finished.get()
-        self.free += 1
-        if isinstance(result, Exception):
-            raise result
-        return task, result
-
-    def _run(self, task: Task) -> None:
+    def run(task: Task) -> None:
         try:
-            self._finished.put((task, self._work(task)))
+            finished.put((task, work(task)))
         except Exception as error:
-            self._finished.put((task, error))
+            finished.put(error)
+
+    waiting, running = iter(tasks), 0
+    while True:
+        while running < places and (task := urgent.popleft() if urgent else next(waiting, None)):
+            threading.Thread(target=run, args=(task,), daemon=True).start()
+            running += 1
+        if not running:
+            return
+        if isinstance(outcome := finished.get(), Exception):
+            raise outcome
+        yield outcome
+        running -= 1

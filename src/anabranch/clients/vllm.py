@@ -12,13 +12,13 @@ from anabranch.clients.backend import (
     parse_completion,
     sampling_fields,
 )
-from anabranch.clients.http import HttpClient, RefusedError, TransientError
+from anabranch.clients.http import HttpClient, NoReplyError, RefusedError
 from anabranch.core.settings import Decoding
 from anabranch.core.trace import LogprobKind
 from anabranch.errors import AnabranchError
 
 _LARGEST_BIAS = 100
-_RESUME_ATTEMPTS = 3
+_RESUME_RETRIES = 2
 
 
 class Vllm(Backend):
@@ -43,9 +43,10 @@ class Vllm(Backend):
         request = CompletionRequest(self.tokenizer.encode("1"), 1, frozenset(), frozenset(), Decoding(), seed=0)
         try:
             [(_, logprob)] = self._post(client, request, {self.tokenizer.grammar.ends[0]: _LARGEST_BIAS})
-        except TransientError as error:
-            advice = " If a run was cut off, run it again, or POST to /resume." if "paused" in error.detail else ""
-            raise TransientError(error.reason, error.detail + advice, error.wait) from None
+        except NoReplyError as error:
+            if "paused" in error.detail:
+                error.detail += " If a run was cut off, run it again, or POST to /resume."
+            raise
         self._processed_logprobs = abs(logprob) < 1e-4
         if training and not self._processed_logprobs:
             raise AnabranchError(
@@ -62,24 +63,19 @@ class Vllm(Backend):
             # An empty reply does not say whether it worked, so the probe must find out.
             reset = self.address.call(client, "/reset_prefix_cache", {})
             if reset and not reset.get("success", True):
-                raise TransientError("prefix cache still in use")
+                raise NoReplyError("prefix cache still in use")
         except Exception:
-            with suppress(TransientError, AnabranchError):  # A second error would hide the cause.
+            with suppress(NoReplyError, AnabranchError):  # A second error would hide the cause.
                 self._resume(client)
             raise
         self._resume(client)
 
     def _resume(self, client: HttpClient) -> None:
         """A paused server refuses all its clients, so this tries again even where other requests get no retries."""
-        for attempts_left in reversed(range(_RESUME_ATTEMPTS)):
-            try:
-                self.address.call(client, "/resume", {})
-                return
-            except RefusedError as refusal:
-                raise RefusedError(f"{refusal} To take new weights, vLLM needs VLLM_SERVER_DEV_MODE=1.") from None
-            except TransientError:
-                if not attempts_left:
-                    raise
+        try:
+            client.retry(lambda: self.address.call(client, "/resume", {}), _RESUME_RETRIES)
+        except RefusedError as refusal:
+            raise RefusedError(f"{refusal} To take new weights, vLLM needs VLLM_SERVER_DEV_MODE=1.") from None
 
     def _post(self, client: HttpClient, request: CompletionRequest, biases: dict[int, int]) -> list[Any]:
         body = {
@@ -99,5 +95,5 @@ class Vllm(Backend):
         }
         choice = self.address.call(client, "/v1/completions", body)["choices"][0]
         if choice["finish_reason"] not in ("stop", "length"):
-            raise TransientError("aborted generation")
+            raise NoReplyError("aborted generation")
         return list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))

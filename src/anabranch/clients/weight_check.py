@@ -1,7 +1,7 @@
-"""Checks that a server holds the weights of the model that the user named, where those are on this machine too."""
+"""Probes, which check that a sampler has the right weights: the trainer's, or those of the model that was named."""
 
 from array import array
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -12,15 +12,17 @@ from torch import Tensor
 from anabranch.clients.backend import Backend, CompletionRequest
 from anabranch.clients.http import HttpClient
 from anabranch.clients.router import Work
+from anabranch.core import scoring
 from anabranch.core.graph import Segment, SegmentSlice
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import Decoding, Prompt
+from anabranch.core.trace import Trace
 from anabranch.engine.request import Request
 from anabranch.errors import AnabranchError
 from anabranch.kernels.plain import PlainAttention
 from anabranch.model import sources
-from anabranch.model.loading import as_model, load_model
+from anabranch.model.loading import load_model
 from anabranch.model.model import Model
 from anabranch.model.network import Batch
 
@@ -29,18 +31,29 @@ PROBE_SAMPLES = 4
 PROBE_TOKENS = 32
 _FP32_GAP = 1e-3
 
+Score = Callable[[list[scoring.Example]], Iterable[Tensor]]
 
-def as_probe(request: Request) -> Request:
+
+def probe_request(model: Model) -> Request:
     """The request for a short sequential response from the whole distribution."""
-    tokens = min(request.sampling.max_tokens, PROBE_TOKENS)
-    sampling = request.sampling.replace(fork="never", min_tokens=0, max_tokens=tokens, top_k=0, top_p=1.0)
-    return replace(request, sampling=sampling, stage="probe", step=0)
+    tokens, temperature = min(model.sampling.max_tokens, PROBE_TOKENS), model.sampling.temperature or 1.0
+    sampling = model.sampling.replace(
+        fork="never", min_tokens=0, max_tokens=tokens, temperature=temperature, top_k=0, top_p=1.0
+    )
+    return Request(PROBE, model.tokenizer.encode_prompt(PROBE, model.prompt), sampling, stage="probe")
+
+
+def mean_gaps(groups: Collection[list[Trace]], score: Score) -> list[float]:
+    """For each group, how far its log-probabilities are from those of `score`, which is called exactly once."""
+    scores = iter(score([scoring.as_sampled(trace) for traces in groups for trace in traces]))
+    gaps = [[next(scores).cpu() - torch.tensor(trace.sampled_logprobs) for trace in traces] for traces in groups]
+    return [torch.cat(own).abs().mean().item() for own in gaps]
 
 
 def weight_check(model: Model | str | Path) -> Work[None] | None:
     """Return the check, or warn and return None if the weights cannot be loaded here. It downloads no weights."""
     try:
-        return partial(_compare, as_model(model) if isinstance(model, Model) else _load(model))
+        return partial(_compare, model if isinstance(model, Model) else _load(model))
     except AnabranchError as error:
         log.warning(f"Nothing checks that the servers hold the weights of {model}. {error}")
         return None

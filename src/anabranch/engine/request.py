@@ -1,10 +1,10 @@
 """A request for one response, and the interface that the local engine and the remote sampler share."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import count, islice
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from anabranch.core.budget import Budget
 from anabranch.core.grammar import Grammar, tags_for
@@ -14,6 +14,8 @@ from anabranch.core.settings import Prompt, Sampling
 from anabranch.core.trace import Trace
 from anabranch.errors import AnabranchError
 from anabranch.tokenizer.tokenizer import Tokenizer
+
+_Outcome = TypeVar("_Outcome", covariant=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,14 +51,13 @@ class ModelInfo(Protocol):
     def fingerprint(self) -> str: ...
 
 
-class Sampler(Protocol):
-    """Turns requests into traces. `Engine` does so locally, and `RemoteSampler` on other servers."""
+class SamplerOf(Protocol[_Outcome]):
+    def sample(self, requests: Iterable[Request]) -> Iterator[tuple[Request, _Outcome]]:
+        """Yield each outcome when it is known, in any order."""
 
-    def sample(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Trace]]:
-        """Yield each response when it is finished, in any order."""
 
-    def release(self) -> None:
-        """Free everything that was computed from the weights. Call this before they change."""
+Sampler = SamplerOf[Trace]
+"""`Engine` makes traces locally, and `RemoteSampler` on other servers. Only an endpoint has other outcomes."""
 
 
 def check_sampling(grammar: Grammar, sampling: Sampling) -> None:
@@ -81,14 +82,16 @@ def no_room_to_fork(grammar: Grammar, sampling: Sampling) -> str | None:
     return f"{limit} = {getattr(sampling, limit)} leaves no room to fork with paths = {sampling.paths}. {advice}."
 
 
-def check_context(context: int, problem: Problem, prompt_ids: Sequence[int], sampling: Sampling) -> None:
+def check_context(
+    context: int, problem: Problem, prompt_ids: Sequence[int], sampling: Sampling, limit: str = "the model's context"
+) -> None:
     if not prompt_ids:
         raise AnabranchError(f"The prompt of problem {problem.id} is empty.")
     if len(prompt_ids) + sampling.max_tokens > context:
         advice = "Lower max_tokens." if len(prompt_ids) < context else "Shorten the problem, or leave it out."
         raise AnabranchError(
             f"Problem {problem.id} has a prompt of {len(prompt_ids)} tokens, and with max_tokens = "
-            f"{sampling.max_tokens} that passes the model's context of {context}. {advice}"
+            f"{sampling.max_tokens} that passes {limit} of {context}. {advice}"
         )
 
 
@@ -107,18 +110,21 @@ def fitting(
 def requests_for(
     model: ModelInfo, problems: Iterable[Problem], prompt: Prompt, sampling: Sampling, samples: int
 ) -> list[Request]:
-    """Make `samples` requests for each problem. All of them are checked before any work starts.
-
-    A prompt that comes again continues its sample numbers, so no two requests get the same random numbers.
-    """
+    """Make `samples` requests for each problem. All of them are checked before any work starts."""
     check_sampling(model.tokenizer.grammar, sampling)
     if warning := no_room_to_fork(model.tokenizer.grammar, sampling):
         log.warning(warning)
     requests = []
-    numbers: defaultdict[tuple[int, ...], Iterator[int]] = defaultdict(count)
     for problem in problems:
         prompt_ids = model.tokenizer.encode_prompt(problem, prompt)
         check_context(model.context, problem, prompt_ids, sampling)
-        for sample in islice(numbers[tuple(prompt_ids)], samples):
-            requests.append(Request(problem, prompt_ids, sampling, sample, tag_names=prompt.tag_names))
-    return requests
+        requests.append(Request(problem, prompt_ids, sampling, tag_names=prompt.tag_names))
+    return numbered(requests, samples)
+
+
+def numbered(
+    requests: Iterable[Request], samples: int, prompt_of: Callable[[Request], Any] = lambda each: tuple(each.prompt_ids)
+) -> list[Request]:
+    """Make `samples` of each. A prompt that comes again continues its numbers, so it gets other random numbers."""
+    numbers: defaultdict[Any, Iterator[int]] = defaultdict(count)
+    return [replace(each, sample=sample) for each in requests for sample in islice(numbers[prompt_of(each)], samples)]

@@ -11,9 +11,8 @@ from anabranch.core.grammar import Grammar
 from anabranch.core.graph import SegmentSlice
 from anabranch.core.response import Branch
 from anabranch.engine.kv_cache import SlotAllocator
-from anabranch.engine.request import Request
+from anabranch.engine.request import Request, check_context
 from anabranch.engine.sequence import Sequence
-from anabranch.errors import AnabranchError
 
 _HEADROOM = 16  # Free slots for each running sequence before another starts, so that it is not preempted at once.
 
@@ -48,12 +47,7 @@ class Scheduler:
         """The last pass, while the next would be the same but for each branch being one token further."""
 
     def add(self, request: Request) -> Sequence:
-        needed = len(request.prompt_ids) + request.sampling.max_tokens
-        if needed > self.cache.capacity:
-            raise AnabranchError(
-                f"Problem {request.problem.id} may need {needed} tokens, and the KV pool holds {self.cache.capacity}. "
-                "Lower max_tokens, or raise pool_tokens."
-            )
+        check_context(self.cache.capacity, request.problem, request.prompt_ids, request.sampling, "engine.pool_tokens")
         sequence = Sequence(request, self.cache.prompt(request.prompt_ids[:-1]), self._grammar)
         self.queue(sequence)
         return sequence

@@ -1,22 +1,23 @@
 """Answers a problem or a data set."""
 
-from contextlib import AbstractContextManager, ExitStack, closing
+from collections.abc import Generator
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 
 from anabranch.clients.opening import open_sampler
+from anabranch.core import progress
 from anabranch.core.decision import DEFAULT_ROUNDS, StrategyName
 from anabranch.core.problem import Problem
 from anabranch.core.settings import EngineSettings, Prompt, Sampling
 from anabranch.core.trace import Trace
 from anabranch.data import Data, Source
 from anabranch.data.loading import load_prompts
-from anabranch.distributed.ranks import ALONE
 from anabranch.engine.engine import Engine
-from anabranch.engine.request import requests_for
+from anabranch.engine.request import Request, Sampler, requests_for
 from anabranch.engine.stream import Watch
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.behaviour import warn_of_cut_paths
-from anabranch.evaluation.sampling import grade_sampled, sample_share, with_strategy
+from anabranch.evaluation.sampling import grade_sampled, with_strategy
 from anabranch.evaluation.settings import EvalSettings
 from anabranch.functions.calling import Function
 from anabranch.grading.verdicts import TraceGrader
@@ -63,14 +64,22 @@ def generate(
     asked = info.prompt_with(prompt)
     requests = requests_for(info, problems, asked, info.sampling_with(sampling), 1 if strategy else samples)
     sampler = with_strategy(sampler, info, asked, trace_grader, choosing)
-    with trace_grader, ExitStack() as shown:
-        if view and isinstance(sampler, Engine):
-            sampler.watch = shown.enter_context(view)
-            sampled = sampler.sample(requests)
-        else:
-            sampled = shown.enter_context(closing(sample_share(sampler, requests, ALONE, "generate", done=0)))
+    with trace_grader, closing(_shown(sampler, requests, view)) as sampled:
         finished = grade_sampled(sampled, trace_grader)
     warn_of_cut_paths(list(finished.values()))
     if out is not None:
         outputs.TRACES.write(Path(out), (finished[request].to_row(request.problem) for request in requests))
     return [finished[request] for request in requests]
+
+
+def _shown(
+    sampler: Sampler, requests: list[Request], view: AbstractContextManager[Watch] | None
+) -> Generator[tuple[Request, Trace]]:
+    if view and isinstance(sampler, Engine):
+        with view as sampler.watch:
+            yield from sampler.sample(requests)
+        return
+    with progress.bar("generate", len(requests), counts_tokens=True) as advance:
+        for finished in sampler.sample(requests):
+            yield finished
+            advance()

@@ -5,15 +5,14 @@ row number that moves when a file is edited.
 """
 
 from collections.abc import Callable, Container, Mapping
-from contextlib import closing
 from typing import TYPE_CHECKING, TypeVar
 
-from anabranch.clients.chat import Failure, SamplerOf
+from anabranch.clients.http import NoReplyError
+from anabranch.core import progress
 from anabranch.core.progress import log
 from anabranch.core.trace import Trace
-from anabranch.engine.request import Request
+from anabranch.engine.request import Request, SamplerOf
 from anabranch.errors import AnabranchError
-from anabranch.evaluation.sampling import sample_share
 
 if TYPE_CHECKING:
     from anabranch.distributed.ranks import Ranks
@@ -25,19 +24,24 @@ Key = TypeVar("Key")
 
 
 def sample_missing(
-    sampler: SamplerOf[Trace | Failure],
+    sampler: SamplerOf[Trace | NoReplyError],
     wanted: Mapping[Key, Request],
     stored: Container[Key],
     store: Callable[[Key, Trace], None],
     title: str,
     ranks: "Ranks | None" = None,
-) -> dict[Key, Failure]:
+) -> dict[Key, NoReplyError]:
     """Sample this rank's share of what is not `stored`. Return the failures, which only an endpoint has."""
     missing = {request: key for key, request in wanted.items() if key not in stored}
-    done = len(wanted) - len(missing)
-    failures: dict[Key, Failure] = {}
-    with closing(sample_share(sampler, list(missing), ranks, title, done)) as outcomes:
-        for request, outcome in outcomes:
+    share, done = list(missing), len(wanted) - len(missing)
+    own_done = done
+    if ranks:
+        share = ranks.share(share, lambda request: (request.problem.benchmark, request.problem.id))
+        title, own_done = ranks.titled(title), done // ranks.size
+    failures: dict[Key, NoReplyError] = {}
+    with progress.bar(title, own_done + len(share), own_done, counts_tokens=True) as advance:
+        for request, outcome in sampler.sample(share):
+            advance()
             if isinstance(outcome, Trace):
                 store(missing[request], outcome)
                 done += 1

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from anabranch.clients.backend import MAX_GAP
 from anabranch.clients.remote_sampler import RemoteSampler
-from anabranch.clients.weight_check import PROBE, as_probe
+from anabranch.clients.weight_check import PROBE, mean_gaps, probe_request
 from anabranch.core import scoring
 from anabranch.core.progress import log
 from anabranch.core.settings import EngineSettings, Remote
 from anabranch.distributed.link import Link
 from anabranch.engine.engine import Engine
-from anabranch.engine.request import ModelInfo, Request, Sampler
+from anabranch.engine.request import ModelInfo, Sampler
 from anabranch.errors import AnabranchError
 from anabranch.model.model import Model
 from anabranch.model.shards import local
@@ -89,15 +89,14 @@ class Samplers:
         """How far an open sampler is from the trainer, on a short response. All ranks call it together."""
         if self.remote:
             return self._servers_gap
-        world, request = model.mesh.world, as_probe(_probe_request(model))
+        world, request = model.mesh.world, probe_request(model)
         count = self._link.samplers if self._link else 1  # Each sampling rank gets a problem of its own.
         requests = [replace(request, problem=replace(PROBE, id=str(rank))) for rank in range(count)]
         if self._link and not world.first:  # Only the first rank can ask them.
             requests = []
         with world.failing_together():
-            traces = [trace for _, trace in sampler.sample(requests)]
-        pairs = zip(traces, _score(model, [*map(scoring.as_sampled, traces)]), strict=True)
-        gaps = [(scores.cpu() - torch.tensor(trace.sampled_logprobs)).abs().mean().item() for trace, scores in pairs]
+            groups = [[trace] for _, trace in sampler.sample(requests)]
+        gaps = mean_gaps(groups, partial(_score, model))
         return torch.tensor([gap for own in world.gather(gaps) for gap in own]).max().item()
 
     def leave_on_servers(self, model: Model) -> None:
@@ -149,14 +148,9 @@ class Samplers:
         assert servers is not None and exchange is not None
         model.save_for_servers(exchange)
         ranks.on_first(lambda: _push(servers, exchange))
-        request = _probe_request(model)
+        request = probe_request(model)
         self._servers_gap = max(ranks.together(lambda: servers.probe(request, partial(_score, model), max_gap)))
         return servers
-
-
-def _probe_request(model: Model) -> Request:
-    sampling = model.sampling.replace(temperature=model.sampling.temperature or 1.0)
-    return Request(PROBE, model.tokenizer.encode_prompt(PROBE, model.prompt), sampling)
 
 
 def _score(model: Model, examples: list[scoring.Example]) -> list[Tensor]:
