@@ -140,11 +140,11 @@ def test_an_aborted_sequence_frees_its_slots_leaves_the_others_alone_and_can_be_
     running, first, second, waiting = sequences = [engine.add(request) for request in asked]
     for _ in range(5):
         assert engine.step() == [running, first, second]
-    used = engine.stats().used_slots
+    scheduler, free = engine.scheduler, engine.scheduler.cache.free
     engine.abort(running)
     engine.abort(waiting)
-    assert engine.stats()[:2] == (2, 0) and engine.stats().used_slots < used
-    while engine.stats().running:
+    assert scheduler.running == [first, second] and not scheduler.waiting and scheduler.cache.free > free
+    while scheduler.running:
         assert set(engine.step()) <= {first, second}
     engine.abort(first)
     assert [sequence.finished for sequence in sequences] == [False, True, True, False]

@@ -77,7 +77,7 @@ def events(stream):
 
 
 def metric(server, name, **labels):
-    return server._engine_loop._metrics.registry.get_sample_value(f"anabranch_{name}", labels) or 0
+    return server._engine_loop.metrics.registry.get_sample_value(f"anabranch_{name}", labels) or 0
 
 
 def wait_for(condition):

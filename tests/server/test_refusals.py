@@ -96,7 +96,10 @@ def test_a_bad_body_is_refused_with_its_reason(running, body, reason):
     assert status == 400 and reason in message
 
 
-@pytest.mark.parametrize("edge", [{"temperature": 1e-8}, {"top_p": 1e-300}, {"seed": 2**64 - 1}, {"top_k": 2**64 - 1}])
+@pytest.mark.parametrize(
+    "edge",
+    [{"temperature": 1e-30}, {"temperature": 1e30}, {"top_p": 1e-300}, {"seed": 2**64 - 1}, {"top_k": 2**64 - 1}],
+)
 def test_the_most_extreme_values_that_are_accepted_work(running, edge):
     assert ask(running, chat(logprobs=True, top_logprobs=20, max_tokens=4, **edge))[0] == 200
 

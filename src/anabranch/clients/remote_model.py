@@ -14,12 +14,8 @@ class ServedModel(Defaults):
 
     def __init__(self, model: Model | str | Path) -> None:
         self._source = model
-        if isinstance(model, Model):
-            config = model.network.transformer.config
-            self.tokenizer = model.tokenizer
-        else:
-            config = sources.read_config(model)
-            self.tokenizer = load_tokenizer(model)
+        config = model.network.transformer.config if isinstance(model, Model) else sources.read_config(model)
+        self.tokenizer = model.tokenizer if isinstance(model, Model) else load_tokenizer(model)
         super().__init__(has_tags=bool(self.tokenizer.grammar.tags), is_recurrent=architecture.is_recurrent(config))
         if isinstance(model, Model):
             self.prompt, self.sampling = model.prompt, model.sampling

@@ -147,7 +147,7 @@ class Decoding(Settings):
     """Divides the logits; 0 takes the likeliest token."""
     top_k: int = Field(default=0, ge=0)
     """Sample among this many likeliest tokens; 0 for all."""
-    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, ge=0, le=1)
     """Sample among the likeliest tokens that hold this much probability."""
     presence_penalty: float = Field(default=0.0, ge=-2, le=2, exclude_if=lambda value: value == 0)
     """Subtracted from the logit of each token that the response has already. Training refuses all three penalties."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import NamedTuple
 
 from anabranch.core import progress
 from anabranch.core.settings import EngineSettings
@@ -22,13 +21,6 @@ _PASS_BYTES = 2e9
 _MAX_POOL_TOKENS = 2**22
 
 
-class EngineStats(NamedTuple):
-    running: int
-    waiting: int
-    used_slots: int
-    capacity: int
-
-
 class Engine:
     """Callers `add` requests, call `step` until their sequences are finished, and may `abort` any of them.
 
@@ -41,7 +33,6 @@ class Engine:
         kernel = self.settings.kernel
         self.kernel = choose_kernel(model.network) if kernel == "auto" else usable(model.network, kernel)
         self.computed_tokens = 0
-        self.sampled_tokens = 0
         self.watch: Watch | None = None
         """If this is set, `sample` shows it the new tokens of each step."""
         self._started: tuple[Scheduler, ModelRunner] | None = None
@@ -59,7 +50,6 @@ class Engine:
         assert batch.rows, "the oldest sequence always advances"
         sampled = runner.run(batch, scheduler.cache.slots)
         self.computed_tokens += batch.rows
-        self.sampled_tokens += len(sampled)
         advanced: dict[Sequence, None] = {}
         for (sequence, branch), (token, logprob) in zip(batch.branches, sampled, strict=True):
             scheduler.append_token(sequence, branch, token, logprob)
@@ -68,6 +58,7 @@ class Engine:
                 if sequence.finished:
                     scheduler.remove(sequence)
             advanced[sequence] = None
+        progress.count_tokens(len(sampled), at_once=len(scheduler.running))
         return list(advanced)
 
     def abort(self, sequence: Sequence) -> None:
@@ -97,9 +88,7 @@ class Engine:
                     streams[sequence] = TokenStream(sequence, self.model.tokenizer)
             if not scheduler.running and not scheduler.waiting:
                 return
-            sampled_before = self.sampled_tokens
             advanced = self.step()
-            progress.count_tokens(self.sampled_tokens - sampled_before, at_once=len(scheduler.running))
             if self.watch:
                 self.watch({sequence.request: streams[sequence].read() for sequence in advanced})
             for sequence in advanced:
@@ -109,10 +98,6 @@ class Engine:
 
     def trace(self, sequence: Sequence) -> Trace:
         return sequence.trace(self.model.tokenizer)
-
-    def stats(self) -> EngineStats:
-        scheduler, cache = self.scheduler, self.scheduler.cache
-        return EngineStats(len(scheduler.running), len(scheduler.waiting), cache.capacity - cache.free, cache.capacity)
 
     @property
     def scheduler(self) -> Scheduler:

@@ -61,6 +61,8 @@ Sampler = SamplerOf[Trace]
 
 
 def check_sampling(grammar: Grammar, sampling: Sampling) -> None:
+    if sampling.temperature and not 1e-30 <= sampling.temperature <= 1e30:  # Beyond that, fp32 overflows.
+        raise AnabranchError("temperature must be 0, for the likeliest token, or from 1e-30 to 1e30.")
     if sampling.fork != "never" and not grammar.tags:
         raise AnabranchError(
             f"This model has no tags, so fork cannot be '{sampling.fork}'. Train it first, or let several responses "

@@ -16,6 +16,7 @@ from anabranch.core.settings import Decoding
 from anabranch.distributed.devices import send
 
 _FIRST_NUCLEUS = 128
+_LEAST_TOP_P = 1e-30  # One that rounds to 0 in fp32 would leave no token.
 # SplitMix64's constants, as signed numbers, since PyTorch has no arithmetic on unsigned ones of this size.
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _MULTIPLIERS = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
@@ -33,7 +34,7 @@ def filters_of(settings: Sequence[Decoding]) -> Filters:
     for row, each in enumerate(settings):
         top_k = each.top_k if each.temperature else 1
         if top_k or each.top_p < 1:
-            filters.setdefault((top_k, each.top_p), []).append(row)
+            filters.setdefault((top_k, max(each.top_p, _LEAST_TOP_P)), []).append(row)
     return filters
 
 

@@ -115,9 +115,7 @@ def mean_difference(
     per_problem = [ours.mean(axis=0) - theirs.mean(axis=0) for ours, theirs in zip(*sides, strict=True)]
     if same_seeds:
         sides = [[ours - theirs for ours, theirs in zip(*sides, strict=True)]]
-    error, half_width = _spread(per_problem, sides)
-    value = fmean(map(fmean, per_problem))
-    return Estimate(value, value - half_width, value + half_width, error)
+    return _estimate(per_problem, sides)
 
 
 def pass_at(k: int, samples: int, correct: int) -> float:
@@ -145,13 +143,11 @@ def _matrices(benchmarks: Sequence[ArrayLike]) -> list[Matrix]:
 
 
 def _student(matrices: Sequence[Matrix]) -> Estimate:
-    error, half_width = _spread([matrix.mean(axis=0) for matrix in matrices], [matrices])
-    value = fmean(fmean(matrix.flat) for matrix in matrices)
-    return Estimate(value, value - half_width, value + half_width, error)
+    return _estimate([matrix.mean(axis=0) for matrix in matrices], [matrices])
 
 
-def _spread(per_problem: Sequence[NDArray[np.float64]], sides: Sequence[Sequence[Matrix]]) -> tuple[float, float]:
-    """The standard error and the interval's half-width, with problems and seeds as crossed random effects.
+def _estimate(per_problem: Sequence[NDArray[np.float64]], sides: Sequence[Sequence[Matrix]]) -> Estimate:
+    """The mean over benchmarks with its interval, with problems and seeds as crossed random effects.
 
     Sampling noise shows both among problems and among seeds, so it is subtracted once. Each of the two variances is
     widened by its own t before they are added, because one t for their sum is too narrow with a few seeds.
@@ -167,7 +163,8 @@ def _spread(per_problem: Sequence[NDArray[np.float64]], sides: Sequence[Sequence
             noise += weight * sum(map(_residual_variance, matrices))
     error = math.sqrt(_total(among_problems) + max(_total(among_seeds) - noise, 0))
     half_width = math.sqrt(_widened(among_problems) + max(_widened(among_seeds) - _Z**2 * noise, 0))
-    return error, half_width
+    value = fmean(map(fmean, per_problem))
+    return Estimate(value, value - half_width, value + half_width, error)
 
 
 def _variance_of_mean(values: NDArray[np.float64], weight: float = 1) -> _Variance:

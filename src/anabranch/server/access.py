@@ -46,12 +46,10 @@ def is_loopback(host: str) -> bool:
         return host == "localhost" or host.endswith(".localhost")
 
 
-def check_key(headers: Mapping[str, str], settings: ServerSettings) -> None:
-    if settings.api_key is None:
-        return
+def check_key(headers: Mapping[str, str], api_key: str) -> None:
     scheme, _, key = headers.get("authorization", "").partition(" ")
     # Digests all have the same length, so the time taken does not reveal the length of the key.
-    given, expected = (hashlib.sha256(each.encode()).digest() for each in (key.strip(), settings.api_key))
+    given, expected = (hashlib.sha256(each.encode()).digest() for each in (key.strip(), api_key))
     if not hmac.compare_digest(given, expected) or scheme.lower() != "bearer":
         message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
         raise ApiError(message, status=401, code="invalid_api_key")
@@ -63,8 +61,6 @@ def check_site(headers: Mapping[str, str], settings: ServerSettings) -> None:
     Any page in the user's browser can post to 127.0.0.1, which gives its `Origin` away. It can also point its own
     name at 127.0.0.1 and then read the answers, which gives that name away as the `Host`.
     """
-    if settings.api_key is not None:
-        return
     host = headers.get("host", "localhost").lower()
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     if not (settings.allow_keyless or is_loopback(name) or name == settings.host.lower()):

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from importlib.resources import files
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -16,8 +16,9 @@ from starlette.requests import ClientDisconnect
 from anabranch.errors import AnabranchError
 from anabranch.server import access
 from anabranch.server.bodies import ChatBody, TextBody
-from anabranch.server.completion import Completion, RequestQueue
+from anabranch.server.completion import Completion
 from anabranch.server.deployment import Deployment
+from anabranch.server.engine_loop import EngineLoop
 from anabranch.server.errors import ApiError, as_api_error, client_left
 from anabranch.server.formatter import Json
 from anabranch.server.settings import ServerSettings
@@ -30,59 +31,40 @@ _PAGE_HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
+_PLAYGROUND = {
+    "/": ("index.html", "text/html"),
+    "/playground.css": ("playground.css", "text/css"),
+    **{f"/{script}": (script, "text/javascript") for script in ("playground.js", "drawing.js", "advice.js")},
+}
 
 
-def make_app(deployment: Deployment, queue: RequestQueue) -> FastAPI:
-    settings = queue.settings
-
-    async def check_site(request: Request) -> None:
-        access.check_site(request.headers, settings)
-
-    async def check_key(request: Request) -> None:
-        access.check_key(request.headers, settings)
+def make_app(deployment: Deployment, engine_loop: EngineLoop, settings: ServerSettings) -> FastAPI:
+    async def check_access(request: Request) -> None:
+        if settings.api_key is None:
+            access.check_site(request.headers, settings)
+        elif request.scope["path"] not in ("/health", *_PLAYGROUND):
+            access.check_key(request.headers, settings.api_key)
 
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             message = f"{error.detail}: {request.method} {request.scope['path'][:100]}. The API is under /v1."
             error = ApiError(message, status=error.status_code)
         refusal = as_api_error(error)
-        queue.metrics.requests.labels(refusal.status).inc()
+        engine_loop.metrics.requests.labels(refusal.status).inc()
         return JSONResponse(refusal.body, refusal.status, refusal.headers)
 
     app = FastAPI(
         openapi_url=None,
-        dependencies=[Depends(check_site)],
+        dependencies=[Depends(check_access)],
         exception_handlers=dict.fromkeys([ApiError, AnabranchError, HTTPException, Exception], refuse),
     )
-    _add_open_routes(app, queue)
-    app.include_router(_keyed_routes(deployment, queue), dependencies=[Depends(check_key)])
+    _add_routes(app, deployment, engine_loop, settings)
     if settings.api_key is not None:  # A page that knows the key is a client like any other.
         app.add_middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["GET", "POST"], allow_headers=["*"])
     return app
 
 
-def _add_open_routes(app: FastAPI, queue: RequestQueue) -> None:
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Json:
-        if queue.engine_loop.stopped:
-            raise ApiError("The engine has stopped.", status=503)
-        return {"status": "ok"}
-
-    def add_file(path: str, name: str, kind: str) -> None:
-        content = (files("anabranch.server") / "playground" / name).read_bytes()
-
-        @app.get(path)
-        async def file() -> Response:
-            return Response(content, media_type=kind, headers=_PAGE_HEADERS)
-
-    add_file("/", "index.html", "text/html")
-    add_file("/playground.css", "playground.css", "text/css")
-    for script in ("playground.js", "drawing.js", "advice.js"):
-        add_file(f"/{script}", script, "text/javascript")
-
-
-def _keyed_routes(deployment: Deployment, queue: RequestQueue) -> APIRouter:
-    router = APIRouter()
+def _add_routes(app: FastAPI, deployment: Deployment, engine_loop: EngineLoop, settings: ServerSettings) -> None:
     card = {
         "id": deployment.name,
         "object": "model",
@@ -97,31 +79,44 @@ def _keyed_routes(deployment: Deployment, queue: RequestQueue) -> APIRouter:
     async def admit(request: Request) -> AsyncIterator[Completion]:
         """FastAPI goes on from the `yield` once the answer has been sent, or has failed."""
         kind = ChatBody if request.scope["path"].endswith("/chat/completions") else TextBody
-        body = kind.read(await _read(request, queue.settings))
-        completion = await asyncio.to_thread(Completion, deployment, queue, body)  # Tokenising may take a while.
+        body = kind.read(await _read(request, settings))
+        completion = await asyncio.to_thread(Completion, deployment, engine_loop, body)  # Tokenising takes a while.
         with completion.admitted():
             yield completion
 
-    @router.post("/v1/chat/completions")
-    @router.post("/v1/completions")
+    @app.post("/v1/chat/completions")
+    @app.post("/v1/completions")
     async def complete(request: Request, completion: Annotated[Completion, Depends(admit)]) -> Response:
         return await completion.respond(request)
 
-    @router.get("/v1/models")
+    @app.get("/v1/models")
     async def models() -> Json:
         return {"object": "list", "data": [card]}
 
-    @router.get("/v1/models/{name:path}")
+    @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
         if name != deployment.name:
             raise ApiError(f"The only model here is '{deployment.name}'.", status=404, code="model_not_found")
         return card
 
-    @router.get("/metrics")
+    @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(queue.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(engine_loop.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    return router
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Json:
+        if engine_loop.stopped:
+            raise ApiError("The engine has stopped.", status=503)
+        return {"status": "ok"}
+
+    for path in _PLAYGROUND:
+        app.add_api_route(path, _playground_file)
+
+
+async def _playground_file(request: Request) -> Response:
+    name, kind = _PLAYGROUND[request.scope["route"].path]
+    content = (files("anabranch.server") / "playground" / name).read_bytes()
+    return Response(content, media_type=kind, headers=_PAGE_HEADERS)
 
 
 async def _read(request: Request, settings: ServerSettings) -> bytes:

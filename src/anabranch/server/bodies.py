@@ -13,7 +13,6 @@ from anabranch.server.errors import ApiError
 MAX_CHOICES = 128
 _MAX_ALTERNATIVES = 20
 _MAX_ROUNDS = 16
-_SMALLEST = 1e-8  # Far below it, in fp32, a temperature makes logits infinite and a top_p leaves no token.
 
 _IGNORED = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "parallel_tool_calls"),
@@ -96,11 +95,6 @@ class Body(Sampling):
             reason = fault["msg"].removeprefix("Value error, ")
             raise ApiError(f"{param}: {reason}." if param else f"{reason}.", param=param or None) from None
 
-    @property
-    def alternatives(self) -> int | None:
-        """How many tokens to list beside each sampled one, or None for no log-probabilities at all."""
-        raise NotImplementedError
-
     def sampling(self) -> dict[str, Any]:
         return {key: value for key, value in self.given().items() if key in Sampling.model_fields and key != "stop"}
 
@@ -114,18 +108,6 @@ class Body(Sampling):
     @classmethod
     def _minus_one_is_every_token(cls, top_k: Any) -> Any:
         return 0 if top_k == -1 else top_k
-
-    @field_validator("top_p", mode="before")
-    @classmethod
-    def _leaves_a_token(cls, top_p: Any) -> Any:
-        return _SMALLEST if type(top_p) in (int, float) and 0 <= top_p < _SMALLEST else top_p
-
-    @field_validator("temperature")
-    @classmethod
-    def _keeps_logits_finite(cls, temperature: float) -> float:
-        if temperature and not _SMALLEST <= temperature <= 100:
-            raise ValueError(f"Input should be 0, for the likeliest token, or from {_SMALLEST} to 100")
-        return temperature
 
     @field_validator("*")
     @classmethod
@@ -188,6 +170,7 @@ class ChatBody(Body):
 
     @property
     def alternatives(self) -> int | None:
+        """How many tokens to list beside each sampled one, or None for no log-probabilities at all."""
         return self.top_logprobs if self.logprobs else None
 
     @property

@@ -12,7 +12,7 @@ from anabranch.tokenizer.tokenizer import Tokenizer
 
 
 class Delta(NamedTuple):
-    """What a choice has gained since its last delta."""
+    """What a choice has gained since its last delta. Those of different choices sort by `choice`."""
 
     choice: int
     text: str

@@ -17,42 +17,16 @@ from anabranch.server.deployment import Deployment
 from anabranch.server.engine_loop import EngineLoop, Submission
 from anabranch.server.errors import CLIENT_LEFT, ApiError, as_api_error, client_left
 from anabranch.server.formatter import Json, ResponseFormatter
-from anabranch.server.metrics import ServerMetrics
-from anabranch.server.settings import ServerSettings
 from anabranch.strategies.driver import StrategyDriver
 
 _WRITE_BYTES = 2**16
 
 
-class RequestQueue:
-    """Bounds the responses in the server. Each keeps its place until it is read, so slow readers count too."""
-
-    def __init__(self, engine_loop: EngineLoop, settings: ServerSettings, metrics: ServerMetrics) -> None:
-        self.engine_loop = engine_loop
-        self.settings = settings
-        self.metrics = metrics
-        self._taken = 0
-        metrics.queued.set_function(lambda: self._taken)
-
-    @contextmanager
-    def places(self, wanted: int) -> Iterator[None]:
-        limit = self.settings.max_queue
-        if wanted > limit:
-            raise ApiError(f"That is {wanted} responses, and this server's queue holds {limit}.", param="n")
-        if self._taken + wanted > limit:
-            raise ApiError(f"The queue of {limit} responses is full. Try again soon.", status=429, code="queue_full")
-        self._taken += wanted
-        try:
-            yield
-        finally:
-            self._taken -= wanted
-
-
 class Completion:
     """Call `respond`, and send what it returns, inside `admitted`."""
 
-    def __init__(self, deployment: Deployment, queue: RequestQueue, body: ChatBody | TextBody) -> None:
-        self._queue = queue
+    def __init__(self, deployment: Deployment, engine_loop: EngineLoop, body: ChatBody | TextBody) -> None:
+        self._engine_loop = engine_loop
         self._body = body
         self._requests = deployment.requests(body)
         self._driver = deployment.driver(body, self._requests)
@@ -65,9 +39,9 @@ class Completion:
 
     @contextmanager
     def admitted(self) -> Iterator[None]:
-        with self._queue.places(len(self._requests)), self._cancellations:
+        with self._engine_loop.places(len(self._requests)), self._cancellations:
             yield
-            self._queue.metrics.requests.labels(self._status if self._was_read else CLIENT_LEFT).inc()
+            self._engine_loop.metrics.requests.labels(self._status if self._was_read else CLIENT_LEFT).inc()
 
     async def respond(self, request: HttpRequest) -> Response:
         if self._body.stream:
@@ -88,7 +62,7 @@ class Completion:
         self._was_read = not await request.is_disconnected()
 
     async def _whole(self) -> str:
-        deltas = sorted([delta async for delta in self._deltas()], key=lambda delta: delta.choice)
+        deltas = sorted([delta async for delta in self._deltas()])
         usage = self._usage()
         return await asyncio.to_thread(self._formatter.answer, deltas, usage)  # Many alternatives take a while.
 
@@ -114,8 +88,7 @@ class Completion:
     async def _decide(self, driver: StrategyDriver) -> AsyncIterator[Delta]:
         responses: list[Delta] = []
         while not driver.decision:
-            wave = [delta async for delta in self._sample(driver.wave, streams=False)]
-            wave.sort(key=lambda delta: delta.choice)
+            wave = sorted([delta async for delta in self._sample(driver.wave, streams=False)])
             responses += wave
             await asyncio.to_thread(driver.advance, [delta.trace for delta in wave if delta.trace])
         fields = self._formatter.decision(driver.decision, driver.tally, responses)
@@ -131,8 +104,8 @@ class Completion:
 
         earlier = len(self._finished)
         submission = Submission(requests, self._body.stop, streams, deliver, None if earlier else self._accepted)
-        self._queue.engine_loop.submit(submission)
-        self._cancellations.callback(self._queue.engine_loop.cancel, submission)
+        self._engine_loop.submit(submission)
+        self._cancellations.callback(self._engine_loop.cancel, submission)
         while len(self._finished) < earlier + len(requests):
             update = await updates.get()
             if isinstance(update, ApiError):
@@ -148,7 +121,7 @@ class Completion:
         if self._driver and self._driver.decision:
             critical = self._driver.decision.critical_tokens
         usage = {"prompt_tokens": sum(map(len, prompts)), "completion_tokens": total, "critical_tokens": critical}
-        self._queue.metrics.record_request(usage, time.monotonic() - self._accepted)
+        self._engine_loop.metrics.record_request(usage, time.monotonic() - self._accepted)
         return usage | {"cut_paths": cut_paths, "total_tokens": usage["prompt_tokens"] + total}
 
 

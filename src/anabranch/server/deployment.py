@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from anabranch.core.decision import DEFAULT_ROUNDS
 from anabranch.core.problem import Problem
 from anabranch.core.settings import Prompt, Sampling
-from anabranch.engine.request import Request, check_sampling, no_room_to_fork
+from anabranch.engine.request import Request, check_sampling, no_room_to_fork, numbered
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.model import Model
 from anabranch.server.bodies import MAX_CHOICES, Body, ChatBody, TextBody
@@ -38,14 +38,7 @@ class Deployment:
             raise ApiError(f"The prompts and n ask for more than {MAX_CHOICES} choices.", param="n")
         defaults = {"seed": secrets.randbits(31)} | self.sampling.given()
         sampling = self.model.sampling_with(self.sampling.replace(**defaults | body.sampling()))
-        requests: list[Request] = []
-        for ids in self._prompts(body):
-            first = Request(_NO_PROBLEM, ids, self._fit(sampling, len(ids), body), alternatives=body.alternatives or 0)
-            if sampling.fork == "always" and (reason := self._too_long_to_fork(first)):
-                raise self._too_long(reason, body)
-            check_sampling(self.model.tokenizer.grammar, first.sampling)
-            earlier = sum(each.prompt_ids == ids for each in requests)  # A repeated prompt gets fresh draws.
-            requests += [replace(first, sample=earlier + sample) for sample in range(samples)]
+        requests = numbered((self._request(ids, sampling, body) for ids in self._prompts(body)), samples)
         if sum(each.alternatives * each.sampling.max_tokens for each in requests) > _MAX_LOGPROBS:
             message = f"That could list over {_MAX_LOGPROBS:,} alternative tokens. Lower n, max_tokens or their number."
             raise ApiError(message, param="logprobs")
@@ -107,6 +100,13 @@ class Deployment:
         if len(text) > _MAX_CHARACTERS_A_TOKEN * self.context:
             raise self._too_long(f"The prompt has {len(text):,} characters. Shorten it.", body)
         return self.model.tokenizer.encode_rendered(text)
+
+    def _request(self, ids: list[int], sampling: Sampling, body: ChatBody | TextBody) -> Request:
+        request = Request(_NO_PROBLEM, ids, self._fit(sampling, len(ids), body), alternatives=body.alternatives or 0)
+        if sampling.fork == "always" and (reason := self._too_long_to_fork(request)):
+            raise self._too_long(reason, body)
+        check_sampling(self.model.tokenizer.grammar, request.sampling)
+        return request
 
     def _fit(self, sampling: Sampling, length: int, body: Body) -> Sampling:
         """Lower the default `max_tokens` to fit a long prompt. A client's value is kept, since it shapes the blocks."""

@@ -1,7 +1,8 @@
 """The one thread that drives the engine. Other threads submit requests to it, and it delivers what they write."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
@@ -31,15 +32,32 @@ class Submission:
 
 
 class EngineLoop:
-    """Any thread may call `submit`, `cancel` and `stop`. Everything else happens on the thread that calls `run`."""
+    """The HTTP thread calls `places`, `submit` and `cancel`. The private methods run on the one that calls `run`."""
 
-    def __init__(self, engine: Engine, metrics: ServerMetrics) -> None:
+    def __init__(self, engine: Engine, max_queue: int) -> None:
         self.engine = engine
         self.stopped = False
-        self._metrics = metrics
+        self.metrics = ServerMetrics()
+        self._max_queue = max_queue
+        self._taken = 0
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._open: set[Submission] = set()
         self._unfinished: dict[Sequence, Submission] = {}
+        self.metrics.queued.set_function(lambda: self._taken)
+
+    @contextmanager
+    def places(self, wanted: int) -> Iterator[None]:
+        """Bound the responses in the server. Each keeps its place until it is read, so slow readers count too."""
+        limit = self._max_queue
+        if wanted > limit:
+            raise ApiError(f"That is {wanted} responses, and this server's queue holds {limit}.", param="n")
+        if self._taken + wanted > limit:
+            raise ApiError(f"The queue of {limit} responses is full. Try again soon.", status=429, code="queue_full")
+        self._taken += wanted
+        try:
+            yield
+        finally:
+            self._taken -= wanted
 
     def submit(self, submission: Submission) -> None:
         """Its owner must `cancel` it in the end, whatever has become of it."""
@@ -59,7 +77,7 @@ class EngineLoop:
         """Serve until `stop` or an interrupt, and then send an error to the submissions that are still open."""
         try:
             while not self.stopped:
-                self._metrics.record(self.engine.stats())
+                self.metrics.record(self.engine.scheduler)
                 if not self._unfinished:
                     self._inbox.get()()  # There is nothing to compute, so wait.
                 for _ in range(self._inbox.qsize()):
@@ -90,10 +108,10 @@ class EngineLoop:
         try:
             advanced = self.engine.step() if self._unfinished else []
         except Exception:
-            self._metrics.step_failures.inc()
+            self.metrics.step_failures.inc()
             self.engine.release()
             raise
-        self._metrics.computed_tokens.inc(self.engine.computed_tokens - computed)
+        self.metrics.computed_tokens.inc(self.engine.computed_tokens - computed)
         for sequence, submission in [(each, self._unfinished[each]) for each in advanced]:
             try:
                 self._publish(submission, sequence)
@@ -103,7 +121,7 @@ class EngineLoop:
 
     def _publish(self, submission: Submission, sequence: Sequence) -> None:
         if submission.accepted is not None:
-            self._metrics.first_token.observe(time.monotonic() - submission.accepted)
+            self.metrics.first_token.observe(time.monotonic() - submission.accepted)
             submission.accepted = None
         choice = submission.choices[sequence]
         choice.read()

@@ -12,7 +12,7 @@ from anabranch.core.decision import Candidate, Decision
 from anabranch.engine.request import Request
 from anabranch.engine.sequence import Alternatives
 from anabranch.engine.stream import Token
-from anabranch.server.bodies import Body, ChatBody
+from anabranch.server.bodies import ChatBody, TextBody
 from anabranch.server.choice import Delta
 from anabranch.server.deployment import Deployment
 from anabranch.strategies.interface import weight
@@ -23,7 +23,7 @@ Json = dict[str, Any]
 class ResponseFormatter:
     """Formats the answer to one body. `request` is that of its first response."""
 
-    def __init__(self, deployment: Deployment, body: Body, request: Request) -> None:
+    def __init__(self, deployment: Deployment, body: ChatBody | TextBody, request: Request) -> None:
         self._body = body
         self._chat = isinstance(body, ChatBody)
         self._hidden = deployment.model.tokenizer.hidden

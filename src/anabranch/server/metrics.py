@@ -4,7 +4,7 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from anabranch.engine.engine import EngineStats
+from anabranch.engine.scheduler import Scheduler
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
@@ -31,11 +31,11 @@ class ServerMetrics:
         self.first_token = seconds("first_token", "From accepting a request to its first token.")
         self.duration = seconds("request", "From accepting a request to its last token.")
 
-    def record(self, stats: EngineStats) -> None:
-        self.running.set(stats.running)
-        self.waiting.set(stats.waiting)
-        self.kv_capacity.set(stats.capacity)
-        self.kv_used.set(stats.used_slots)
+    def record(self, scheduler: Scheduler) -> None:
+        self.running.set(len(scheduler.running))
+        self.waiting.set(len(scheduler.waiting))
+        self.kv_capacity.set(scheduler.cache.capacity)
+        self.kv_used.set(scheduler.cache.capacity - scheduler.cache.free)
 
     def record_request(self, usage: dict[str, int], seconds: float) -> None:
         self.prompt_tokens.inc(usage["prompt_tokens"])

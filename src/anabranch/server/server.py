@@ -17,10 +17,8 @@ from anabranch.model.model import Model
 from anabranch.server import access, connection
 from anabranch.server.app import make_app
 from anabranch.server.bodies import MAX_CHOICES
-from anabranch.server.completion import RequestQueue
 from anabranch.server.deployment import Deployment
 from anabranch.server.engine_loop import EngineLoop
-from anabranch.server.metrics import ServerMetrics
 from anabranch.server.settings import ServerSettings
 from anabranch.tokenizer.prompts import TEMPLATES, WITHOUT_INSTRUCTION
 
@@ -61,10 +59,9 @@ class Server:
         pool = engine.pool_tokens or pool_tokens(model)  # Fixed, so that the limit holds after the engine restarts.
         context = min(model.context, pool, settings.max_context or pool)
         deployment = Deployment(model, name, model.prompt_with(prompt), sampling, samples, context)
-        metrics = ServerMetrics()
-        self._engine_loop = EngineLoop(Engine(model, engine.replace(pool_tokens=pool)), metrics)
+        self._engine_loop = EngineLoop(Engine(model, engine.replace(pool_tokens=pool)), settings.max_queue)
         config = uvicorn.Config(
-            make_app(deployment, RequestQueue(self._engine_loop, settings, metrics)),
+            make_app(deployment, self._engine_loop, settings),
             log_config=None,
             access_log=False,
             lifespan="off",
