@@ -1,1 +1,1 @@
-"""The `anabranch` command. It parses and prints; each command imports what it needs only when it runs."""
+"""The `anabranch` command. It parses and prints; a command imports torch only once its flags are checked."""

@@ -4,11 +4,12 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
 from anabranch.cli import flags
+from anabranch.coldstart import pipeline
 from anabranch.core.settings import EndpointSettings, EngineSettings, Sampling
 
 CheckAnswer = Annotated[bool, typer.Option("--check-answer", help="Keep only responses whose answer is right.")]
@@ -32,7 +33,7 @@ def coldstart(
         str | None, typer.Option(metavar="URL", help="An OpenAI-compatible server, such as http://localhost:8000/v1.")
     ] = None,
     method: Annotated[
-        Literal["prompt", "stitch"], typer.Option(help="Ask for blocks, or build them from ordinary solutions.")
+        pipeline.Method, typer.Option(help="Ask for blocks, or build them from ordinary solutions.")
     ] = "prompt",
     check_answer: CheckAnswer = False,
     grader: flags.GraderName = None,
@@ -48,8 +49,6 @@ def coldstart(
     as_json: flags.Json = False,
 ) -> None:
     """Make demonstrations for SFT with a teacher. Running it again resumes."""
-    from anabranch.coldstart import pipeline
-
     made = pipeline.coldstart(
         reading.data(source),
         model,
@@ -79,8 +78,6 @@ def check(
     as_json: flags.Json = False,
 ) -> None:
     """Count the demonstrations that are well formed, and say why the others are not."""
-    from anabranch.coldstart import pipeline
-
     report = pipeline.check(reading.data(source), check_answer=check_answer, grader=grader, out=out)
     _show(asdict(report), as_json)
 

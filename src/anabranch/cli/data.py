@@ -3,14 +3,14 @@
 import json
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from anabranch import data
 from anabranch.cli import coldstart, flags
-
-if TYPE_CHECKING:
-    from anabranch.data import Inspection
+from anabranch.core.progress import log
+from anabranch.core.wording import counted
 
 app = typer.Typer()
 
@@ -27,8 +27,6 @@ def inspect(
     as_json: flags.Json = False,
 ) -> None:
     """Show a data set's columns, size, repeats and faults."""
-    from anabranch import data
-
     report = data.inspect(reading.data(source), against=against or ())
     if as_json:
         print(json.dumps(asdict(report), indent=2))
@@ -50,10 +48,6 @@ def convert(
     reading: flags.Reading,
 ) -> None:
     """Write a data set as JSON Lines of id, problem, answer and response."""
-    from anabranch import data
-    from anabranch.core.progress import log
-    from anabranch.core.wording import counted
-
     rows = data.convert(reading.data(source), out, distinct=distinct)
     log.info(f"Wrote {counted(rows, 'row')} to {out}.")
 
@@ -62,7 +56,7 @@ app.command()(coldstart.check)
 app.command()(coldstart.coldstart)
 
 
-def _table(report: "Inspection") -> Iterator[tuple[str, str]]:
+def _table(report: data.Inspection) -> Iterator[tuple[str, str]]:
     yield "Data", report.data
     for role, columns in report.columns.items():
         yield f"{role.capitalize()} column", ", ".join(columns)

@@ -5,21 +5,20 @@ from typing import Annotated, Any
 
 import typer
 
-from anabranch.cli.flags import Json, Machine, Nproc, with_groups
-from anabranch.distributed.launch import first_rank_reports, launch, launched_rank
+from anabranch.cli.flags import Json, Machine, Nproc, launch_ranks, with_groups
+from anabranch.distributed.launch import first_rank_reports, launched_rank
 
 
 @with_groups
 def doctor(
-    *,
+    context: typer.Context,
     machine: Machine,
     nproc: Nproc = 1,
     tensor: Annotated[int, typer.Option(min=1, metavar="N", help="Split each layer over N of those devices.")] = 1,
     as_json: Json = False,
 ) -> None:
     if nproc > 1:
-        options = [f"--device={machine.device}", f"--precision={machine.precision}", f"--tensor={tensor}"]
-        raise typer.Exit(launch(["doctor", *options, *["--json"] * as_json], nproc))
+        launch_ranks(context, nproc)
     from anabranch.doctor import examine
 
     with first_rank_reports():

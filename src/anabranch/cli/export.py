@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 import typer
 
+import anabranch
+
 
 def export(
     run: Annotated[Path, typer.Argument(help="A run's folder.")],
@@ -16,6 +18,4 @@ def export(
     ] = None,
     precision: Annotated[Literal["fp32", "bf16", "fp16"], typer.Option(help="Of the weights.")] = "fp32",
 ) -> None:
-    from anabranch.recipes.export import export_model
-
-    print(export_model(run, out=out, stage=stage, precision=precision))
+    print(anabranch.export_model(run, out=out, stage=stage, precision=precision))

@@ -1,67 +1,95 @@
 """Flags that several commands share. Those of a settings class come from its declaration."""
 
 import functools
-import inspect
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple, NoReturn, get_args
 
 import typer
 
-from anabranch.core.decision import StrategyName
-from anabranch.core.settings import EngineSettings, Prompt, Remote, Settings, read_template
+import anabranch
+from anabranch.core.settings import EndpointSettings, EngineSettings, Prompt, Remote, Sampling, Settings, read_template
+from anabranch.data import Data
+from anabranch.distributed.launch import launch
 from anabranch.errors import AnabranchError
 
-if TYPE_CHECKING:
-    from anabranch.data import Data
-    from anabranch.model.model import Model
-
+Given = dict[str, Any]
+"""The values of those flags of a group that the user gave."""
 Source = Annotated[
     str,
     typer.Argument(metavar="SRC", help="A file, a folder, a Hub data set (ID[:config][@split]) or a built-in name."),
 ]
 Out = Annotated[Path, typer.Option(metavar="FILE", help="The JSON Lines file to write.")]
 ModelName = Annotated[str, typer.Option("--model", metavar="M", help="A Hub id, a model's folder or a run's folder.")]
-Strategy = Annotated[
-    StrategyName | None,
-    typer.Option(metavar="NAME", help="Make one answer of the samples: vote, confidence or aggregate."),
-]
-Rounds = Annotated[int, typer.Option(min=1, metavar="N", help="How many times aggregate writes new answers.")]
 GraderName = Annotated[
     str | None,
     typer.Option("--grader", metavar="NAME|FILE.py:FUNCTION", help="math (the default), exact, or your own."),
 ]
-AnswerColumn = Annotated[str | None, typer.Option(metavar="NAME", help="The gold answer.")]
-ResponseColumn = Annotated[str | None, typer.Option(metavar="NAME", help="A response.")]
-OptionsColumn = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The options to choose from: one column, several as A,B,C, or none.")
-]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Changes = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Such as stage.hard.lr=2e-6.")]
 Nproc = Annotated[int, typer.Option(min=1, metavar="N", help="Shard over N devices of this machine.")]
-_REMOTE_FLAGS = ("urls", "served_model", "concurrency", "timeout", "retries", "backoff", "key_variable")
+
+
+def flags_for(settings: type[Settings], *names: str) -> list[Parameter]:
+    """Return a flag for each of these fields. `Annotated[Given, flags_for(...)]` is the type of their group."""
+    flags = []
+    for name in names:
+        field = settings.model_fields[name]
+        kind: Any = field.annotation
+        if not _members(kind):
+            kind = Annotated[kind | None, typer.Option(help=(field.description or "").replace("`", ""))]
+        flags.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind))
+    return flags
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace each parameter whose type is a group by the flags of its members, which may be groups themselves."""
+    own = signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def expanded(**given: Any) -> None:
+        command(**{each.name: _value_of(each, given) for each in own})
+
+    expanded.__signature__ = Signature(list(_flattened(own)))  # type: ignore[attr-defined]
+    expanded.__annotations__ = {flag.name: flag.annotation for flag in _flattened(own)}
+    return expanded
+
+
+def _members(kind: Any) -> Sequence[Parameter]:
+    """A group is a settings class, a named tuple, or some fields that `flags_for` picked. Other types have none."""
+    if not isinstance(kind, type):
+        return next((each for each in get_args(kind) if isinstance(each, list)), [])
+    if issubclass(kind, Settings):
+        return flags_for(kind, *(name for name in kind.model_fields if name != "remote"))
+    return list(signature(kind).parameters.values()) if issubclass(kind, tuple) else []
+
+
+def _flattened(parameters: Iterable[Parameter]) -> Iterator[Parameter]:
+    for each in parameters:
+        members = _members(each.annotation)
+        yield from _flattened(members) if members else [each.replace(kind=Parameter.KEYWORD_ONLY)]
+
+
+def _value_of(parameter: Parameter, given: Given) -> Any:
+    kind = parameter.annotation
+    if not (members := _members(kind)):
+        return given[parameter.name]
+    values = {each.name: value for each in members if (value := _value_of(each, given)) is not None}
+    if not isinstance(kind, type):
+        return values
+    return kind.parse(values) if issubclass(kind, Settings) else kind(**values)
 
 
 class Reading(NamedTuple):
     """How a data set is read."""
 
-    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Take only the first N.")] = None
-    problem_column: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The problem. Dots reach into nested values and JSON strings.")
-    ] = None
-    answer_column: AnswerColumn = None
-    response_column: ResponseColumn = None
-    id_column: Annotated[str | None, typer.Option(metavar="NAME", help="The problem's id.")] = None
-    options_column: OptionsColumn = None
-    same_if: Annotated[
-        Literal["text", "prompt", "columns"] | None, typer.Option(help="What two rows must share to be one problem.")
-    ] = None
+    columns: Annotated[Given, flags_for(Data, *(name for name in Data.model_fields if name.endswith("_column")))]
+    rows: Annotated[Given, flags_for(Data, "limit", "same_if")]
 
-    def data(self, source: str) -> "Data":
-        from anabranch.data import Data
-
-        return Data.parse({"source": source, **self._asdict()})
+    def data(self, source: str) -> Data:
+        return Data.parse({"source": source, **self.columns, **self.rows})
 
 
 class Asking(NamedTuple):
@@ -93,69 +121,42 @@ class Machine(NamedTuple):
     device: Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda, cuda:1, mps and so on.")] = "auto"
     precision: Annotated[str, typer.Option(metavar="P", help="auto, fp32, bf16 or fp16.")] = "auto"
 
-    def load(self, name: str) -> "Model":
+    def load(self, name: str) -> "anabranch.Model":
         from anabranch.model.inference import announce
-        from anabranch.model.loading import load_model
 
-        model = load_model(name, device=self.device, precision=self.precision)
+        model = anabranch.load_model(name, device=self.device, precision=self.precision)
         announce(model.network, model.device, chosen_for_user=self.precision == "auto", always=False)
         return model
 
-    def load_unless_served(self, name: str, engine: EngineSettings) -> "Model | str":
-        if not engine.remote:
-            return self.load(name)
-        if self != Machine():
+
+class Inference(NamedTuple):
+    """How a model is sampled, on this machine or on servers."""
+
+    sampling: Sampling
+    asking: Asking
+    machine: Machine
+    engine: EngineSettings
+    servers: Annotated[Given, flags_for(Remote, "served_model", *EndpointSettings.model_fields)]
+    remote: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="Sample on this vLLM, SGLang or llama.cpp. Repeatable.")
+    ] = None
+
+    def arguments(self, model: str) -> dict[str, Any]:
+        """Return the keywords that the functions which sample have in common. Servers need no weights here."""
+        if self.servers and not self.remote:
+            raise AnabranchError(f"--{next(iter(self.servers)).replace('_', '-')} needs --remote.")
+        if self.remote and self.machine != Machine():
             raise AnabranchError("--device and --precision are the server's to choose under --remote.")
-        return name
+        engine = self.engine.replace(remote={"urls": self.remote, **self.servers}) if self.remote else self.engine
+        settings = {"prompt": self.asking.changes(), "sampling": self.sampling, "engine": engine}
+        return settings | {"model": model if self.remote else self.machine.load(model)}
 
 
-class ServedEngine(EngineSettings):
-    """As a parameter's type, it adds the flags of `remote` to the engine's. The command gets `EngineSettings`."""
-
-
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Turn each parameter whose type is one of the groups above, or a settings class, into a flag for each field."""
-    own = inspect.signature(command).parameters
-    groups = {name: flags for name, each in own.items() if (flags := _flags_of(each.annotation))}
-    parameters = [flag for name, each in own.items() for flag in groups.get(name, [each])]
-
-    @functools.wraps(command)
-    def expanded(**given: Any) -> None:
-        for name, flags in groups.items():
-            values = {flag.name: value for flag in flags if (value := given.pop(flag.name)) is not None}
-            given[name] = _group_of(own[name].annotation, values)
-        command(**given)
-
-    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return expanded
-
-
-def _flags_of(group: Any) -> list[inspect.Parameter]:
-    if group in (Reading, Asking, Machine):
-        return [each.replace(kind=each.KEYWORD_ONLY) for each in inspect.signature(group).parameters.values()]
-    if not (isinstance(group, type) and issubclass(group, Settings)):
-        return []
-    fields = {name: field for name, field in group.model_fields.items() if name != "remote"}
-    if group is ServedEngine:
-        fields |= {name: Remote.model_fields[name] for name in _REMOTE_FLAGS}
-    flags = []
-    for name, field in fields.items():
-        kind: Any = field.annotation
-        text = (field.description or "").replace("`", "")
-        flag = typer.Option("--remote", metavar="URL", help=f"{text} Repeat it for each.") if name == "urls" else None
-        option = Annotated[kind | None, flag or typer.Option(help=text)]
-        flags.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option))
-    return flags
-
-
-def _group_of(group: Any, values: dict[str, Any]) -> Any:
-    if group is not ServedEngine:
-        return group.parse(values) if issubclass(group, Settings) else group(**values)
-    remote = {name: values.pop(name) for name in _REMOTE_FLAGS if name in values}
-    if remote and "urls" not in remote:
-        raise AnabranchError(f"--{next(iter(remote)).replace('_', '-')} needs --remote.")
-    return EngineSettings.parse(values | ({"remote": remote} if remote else {}))
+def launch_ranks(context: typer.Context, nproc: int) -> NoReturn:
+    """Run this same command line once for each rank. Of two `--nproc` flags, the later one counts."""
+    words = list(context.obj)
+    words.insert(words.index("--") if "--" in words else len(words), "--nproc=1")
+    raise typer.Exit(launch(words, nproc))
 
 
 def parse_change(text: str) -> tuple[str, Any]:

@@ -6,26 +6,22 @@ from typing import Annotated
 import typer
 
 from anabranch.cli import flags
+from anabranch.data import Data
+from anabranch.data.graded import grade_file
+from anabranch.grading.grader import TIMEOUT
 
 
+@flags.with_groups
 def grade(
     file: Annotated[str, typer.Argument(metavar="FILE", help="Rows that each hold a response and a gold.")],
+    *,
     out: flags.Out,
     grader: flags.GraderName = None,
     workers: Annotated[int | None, typer.Option(metavar="N", help="Most worker processes.  [default: up to 4]")] = None,
-    timeout: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Time allowed for one comparison.  [default: 2]")
-    ] = None,
-    answer_column: flags.AnswerColumn = None,
-    response_column: flags.ResponseColumn = None,
-    options_column: flags.OptionsColumn = None,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="Time allowed for one comparison.")] = TIMEOUT,
+    columns: Annotated[flags.Given, flags.flags_for(Data, "answer_column", "response_column", "options_column")],
     as_json: flags.Json = False,
 ) -> None:
-    from anabranch.data.graded import grade_file
-    from anabranch.grading.grader import TIMEOUT
-
-    columns = {"answer_column": answer_column, "response_column": response_column, "options_column": options_column}
-    timeout = TIMEOUT if timeout is None else timeout
     counts = grade_file(file, out, grader=grader or "math", workers=workers, timeout=timeout, **columns)
     rows = sum(counts.values())
     if as_json:

@@ -1,6 +1,5 @@
 """Shows a response on a terminal while it is written, with its paths filling in side by side."""
 
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -18,37 +17,32 @@ _FRAMES_A_SECOND = 15
 
 @contextmanager
 def watching(console: Console | None = None) -> Iterator[Watch]:
-    """A `view` for `generate`. It erases itself at the end, and draws nothing if the output is not a terminal."""
+    """A `view` for one response of `generate`. It draws only on a terminal, and erases itself at the end."""
     view = LiveView()
     with Live(view, console=console or Console(), refresh_per_second=_FRAMES_A_SECOND, transient=True):
         yield view.watch
 
 
 class LiveView:
-    """The oldest response that is still being written, or as much of its end as fits the screen."""
+    """One response, or as much of its end as fits the screen."""
 
     def __init__(self) -> None:
-        self._responses: dict[Request, list[Token]] = {}
-        self._shown: Request | None = None
-        self._lock = threading.Lock()  # rich draws from a thread of its own.
+        self._problem = ""
+        self._tokens: list[Token] = []
 
     def watch(self, step: Mapping[Request, Sequence[Token]]) -> None:
-        with self._lock:
-            for request, tokens in step.items():
-                self._responses.setdefault(request, []).extend(tokens)
-            self._shown = next(iter(step), self._shown)
+        for request, tokens in step.items():
+            self._problem = request.problem.text
+            self._tokens += tokens
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        with self._lock:
-            if self._shown is None:
-                return
-            tokens = self._responses[self._shown]
-            counts, pieces = TokenCounts.of(tokens), joined(token.piece for token in tokens if token.piece)
-            facts = f"{counts.total} tokens · {counts.critical} on the critical path"
-            if len(self._responses) > 1:
-                facts = f"sample {self._shown.sample + 1} · {facts}"
-            cuts = [(piece.block, piece.path) for piece in pieces if piece.limit]
-            panel = response_panel(self._shown.problem.text, _parts(pieces), cuts, facts, options.max_width)
+        tokens = self._tokens.copy()  # rich draws from a thread of its own, while more are added.
+        if not tokens:
+            return
+        counts, pieces = TokenCounts.of(tokens), joined(token.piece for token in tokens if token.piece)
+        facts = f"{counts.total} tokens · {counts.critical} on the critical path"
+        cuts = [(piece.block, piece.path) for piece in pieces if piece.limit]
+        panel = response_panel(self._problem, _parts(pieces), cuts, facts, options.max_width)
         lines = console.render_lines(panel, options, pad=False)
         yield SegmentLines(lines[-max(console.height - 1, 1) :], new_lines=True)
 

@@ -63,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         else:
             app.command(name, help=summary)(command)
     try:
-        app(arguments, prog_name="anabranch")
+        app(arguments, prog_name="anabranch", obj=arguments)
     except (AnabranchError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -2,16 +2,14 @@
 
 import json
 import re
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated
 
 import typer
 
+from anabranch import offline
 from anabranch.cli import flags
-from anabranch.core.settings import EndpointSettings, Sampling
+from anabranch.data import Data
 from anabranch.errors import AnabranchError
-
-if TYPE_CHECKING:
-    from anabranch.offline import Tally
 
 app = typer.Typer()
 
@@ -34,34 +32,20 @@ def select(
     ] = None,
     model: Annotated[str | None, typer.Option(metavar="M", help="Samples the pilot, or counts plain text.")] = None,
     grader: flags.GraderName = None,
-    sampling: Sampling,
-    asking: flags.Asking,
     reading: flags.Reading,
-    machine: flags.Machine,
-    engine: flags.ServedEngine,
+    inference: flags.Inference,
     as_json: flags.Json = False,
 ) -> None:
     """Keep the hard problems: those with long responses, not all of them correct."""
-    from anabranch import offline
-
     data = [reading.data(source) for source in sources]
     if pilot:
         if model is None or attempts or len(data) > 1:
             raise AnabranchError("--pilot takes one source and --model, and no --attempts.")
-
-        loaded, log = machine.load_unless_served(model, engine), out.with_name(f"{out.name}.pilot")
+        log = out.with_name(f"{out.name}.pilot")
         offline.sample(
-            data[0],
-            loaded,
-            log,
-            samples=pilot,
-            prompt=asking.changes(),
-            sampling=sampling,
-            engine=engine,
-            pilot=True,
-            grader=grader or "math",
+            data[0], out=log, samples=pilot, pilot=True, grader=grader or "math", **inference.arguments(model)
         )
-        data = [flags.Reading().data(str(log))]
+        data = [Data.parse(log)]
     tally = offline.select(
         *data, out=out, min_mean_tokens=min_mean_tokens, attempts=attempts, tokenizer=model, grader=grader
     )
@@ -78,33 +62,16 @@ def sample(
     samples: Annotated[int, typer.Option(min=1, metavar="N", help="Responses to each problem.")] = 8,
     shard: Annotated[str, typer.Option(metavar="I/N", help="Take share I of N; give each its own --out.")] = "1/1",
     grader: flags.GraderName = None,
-    sampling: Sampling,
-    asking: flags.Asking,
     reading: flags.Reading,
-    machine: flags.Machine,
-    engine: flags.ServedEngine,
+    inference: flags.Inference,
     as_json: flags.Json = False,
 ) -> None:
     """Sample responses to each problem. Running it again resumes."""
     if not (share := re.fullmatch(r"(\d+)/(\d+)", shard)):
         raise AnabranchError(f"--shard takes I/N, such as 2/4, not '{shard}'.")
-    prompt = asking.changes()
-
-    from anabranch import offline
-
-    data = reading.data(source)
-    loaded = machine.load_unless_served(model, engine)
-    part = int(share[1]), int(share[2])
+    data, part = reading.data(source), (int(share[1]), int(share[2]))
     tally = offline.sample(
-        data,
-        loaded,
-        out,
-        samples=samples,
-        shard=part,
-        prompt=prompt,
-        sampling=sampling,
-        engine=engine,
-        grader=grader or "math",
+        data, out=out, samples=samples, shard=part, grader=grader or "math", **inference.arguments(model)
     )
     _show(tally, as_json)
 
@@ -115,23 +82,12 @@ def verify(
     sources: Sources,
     *,
     out: flags.Out,
-    by: Annotated[
-        Literal["rules", "judge", "both"] | None,
-        typer.Option(help="both asks the judge only about what the rules reject, and is the default with a judge."),
-    ] = None,
-    judge: Annotated[str | None, typer.Option(metavar="M", help="A Hub id, a folder, or an endpoint's model.")] = None,
-    endpoint: Annotated[str | None, typer.Option(metavar="URL", help="An OpenAI-compatible server.")] = None,
-    judge_tokens: Annotated[int | None, typer.Option(metavar="N", help="Most tokens in the judge's reply.")] = None,
+    settings: offline.Verification,
     grader: flags.GraderName = None,
-    requests: EndpointSettings,
     reading: flags.Reading,
     as_json: flags.Json = False,
 ) -> None:
     """Reward each response +1 or -1, by rules, a judge model, or both."""
-    from anabranch import offline
-
-    given = {"by": by, "judge": judge, "endpoint": endpoint, "judge_tokens": judge_tokens, "requests": requests}
-    settings = offline.Verification.parse({key: value for key, value in given.items() if value is not None})
     data = [reading.data(source) for source in sources]
     _show(offline.verify(*data, out=out, settings=settings, grader=grader or "math"), as_json)
 
@@ -150,11 +106,9 @@ def filter_traces(
     as_json: flags.Json = False,
 ) -> None:
     """Drop problems whose responses are all right or all wrong, and over-long right responses."""
-    from anabranch import offline
-
     data = [reading.data(source) for source in sources]
     _show(offline.filter_traces(*data, out=out, max_positive_tokens=max_positive_tokens, tokenizer=tokenizer), as_json)
 
 
-def _show(tally: "Tally", as_json: bool) -> None:
+def _show(tally: offline.Tally, as_json: bool) -> None:
     print(json.dumps(vars(tally), indent=2) if as_json else tally)

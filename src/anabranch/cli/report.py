@@ -3,15 +3,17 @@
 import json
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+import anabranch
+from anabranch.cli.display import show_table
 from anabranch.cli.flags import Json
+from anabranch.core.progress import log
+from anabranch.core.wording import counted
 from anabranch.errors import AnabranchError
-
-if TYPE_CHECKING:
-    from anabranch.report import Comparison
+from anabranch.report.comparison import comparison_table
 
 _Folders = Annotated[list[Path], typer.Argument(metavar="RUN...", help="Folders of runs or of evaluations.")]
 
@@ -22,11 +24,8 @@ def report(
 ) -> None:
     if out is not None and len(runs) > 1:
         raise AnabranchError("--out names one page, so give one RUN. `anabranch compare` puts several on a page.")
-
-    from anabranch.report import write_report
-
     for run in runs:
-        print(write_report(run, out))
+        print(anabranch.write_report(run, out))
 
 
 def compare(
@@ -43,10 +42,7 @@ def compare(
     out: Annotated[Path, typer.Option(metavar="FILE", help="The page.")] = Path("compare.html"),
     as_json: Json = False,
 ) -> None:
-    from anabranch import report
-    from anabranch.core.progress import log
-
-    comparison = report.compare(runs, baseline=baseline, stage=stage, vote=vote, out=out)
+    comparison = anabranch.compare(runs, baseline=baseline, stage=stage, vote=vote, out=out)
     if as_json:
         print(json.dumps(comparison.to_json(), indent=2))
     else:
@@ -54,12 +50,8 @@ def compare(
     log.info(f"The page is {comparison.page}.")
 
 
-def show_comparison(comparison: "Comparison") -> None:
+def show_comparison(comparison: anabranch.Comparison) -> None:
     """Print a table for each benchmark, since one with a column for their names is too wide for a terminal."""
-    from anabranch.cli.display import show_table
-    from anabranch.core.wording import counted
-    from anabranch.report.comparison import comparison_table
-
     for (data, problems), scores in groupby(comparison.scores, lambda score: (score.data, score.problems)):
         table = comparison_table(list(scores), comparison.baseline).without("data", "problems", "paths")
         show_table(table, title=f"{data}, {counted(problems, 'problem')}")

@@ -4,18 +4,23 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from anabranch.cli.flags import Changes, Json, Nproc, parse_change
+import anabranch
+from anabranch.cli import display
+from anabranch.cli.flags import Changes, Json, Nproc, launch_ranks, parse_change
+from anabranch.core.progress import log
+from anabranch.distributed.interrupts import Stopped
+from anabranch.distributed.launch import first_rank_reports, launched_rank
 from anabranch.errors import AnabranchError
-
-if TYPE_CHECKING:
-    from anabranch.recipes.toml import BuiltIn
+from anabranch.recipes.toml import RECIPES, BuiltIn, load_recipe
+from anabranch.report.folders import read_folder
 
 
 def run(
+    context: typer.Context,
     recipe: Annotated[str, typer.Argument(help="A built-in name or a TOML file.")],
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run's folder; by default runs/NAME.")] = None,
     changes: Changes = None,
@@ -30,60 +35,40 @@ def run(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    from anabranch.recipes.toml import load_recipe
-
     settings = dict(map(parse_change, changes or ()))
     load_recipe(recipe, settings)  # A mistyped key need not wait for torch to load.
     if dry_run:
-        from anabranch.recipes.dry_run import dry_run as check
-
-        rows = check(recipe, changes=settings, nproc=nproc, nodes=nodes, rates=rates)
+        rows = anabranch.dry_run(recipe, changes=settings, nproc=nproc, nodes=nodes, rates=rates)
         print(json.dumps(rows, indent=2) if as_json else "\n".join(map(size_line, rows)))
     elif nodes > 1:
         raise AnabranchError("--nodes is for --dry-run. Start a run on several machines with torchrun.")
     elif rates:
         raise AnabranchError("--rates is for --dry-run.")
     elif nproc > 1:
-        from anabranch.distributed.launch import launch
-
-        options = [f"--set={change}" for change in changes or ()] + [f"--out={out}"] * bool(out) + ["--json"] * as_json
-        raise typer.Exit(launch(["run", *options, "--", recipe], nproc))
+        launch_ranks(context, nproc)
     else:
-        _run_here(recipe, out, settings, as_json)
-
-
-def _run_here(recipe: str, out: Path | None, changes: dict[str, Any], as_json: bool) -> None:
-    from anabranch.cli import display
-    from anabranch.core.progress import log
-    from anabranch.distributed.launch import launched_rank
-    from anabranch.recipes.run import run as run_recipe
-    from anabranch.report.folders import read_folder
-
-    with training():
-        done = run_recipe(recipe, out=out, changes=changes)
-    if launched_rank():
-        return
-    if as_json:
-        print((done.folder / "results.json").read_text(), end="")
-    else:
-        if done.results:
-            display.show_stages(done.results, read_folder(done.folder).rewards)
-        if done.example:
-            display.show_trace(done.example)
-    log.info(f"The model is in {done.model}.")
+        with training():
+            done = anabranch.run(recipe, out=out, changes=settings)
+        if as_json:
+            print((done.folder / "results.json").read_text(), end="")
+        else:
+            if done.results:
+                display.show_stages(done.results, read_folder(done.folder).rewards)
+            if done.example:
+                display.show_trace(done.example)
+        log.info(f"The model is in {done.model}.")
 
 
 @contextmanager
 def training() -> Iterator[None]:
-    """A signal that stopped a run becomes the exit code."""
-    from anabranch.distributed.interrupts import Stopped
-    from anabranch.distributed.launch import first_rank_reports
-
+    """A signal that stopped a run becomes the exit code. Only the first rank goes on to print the results."""
     try:
         with first_rank_reports():
             yield
     except Stopped as stop:
         raise typer.Exit(128 + stop.args[0]) from None
+    if launched_rank():
+        raise typer.Exit
 
 
 def size_line(row: dict[str, Any]) -> str:
@@ -107,12 +92,10 @@ def size_line(row: dict[str, Any]) -> str:
 def recipes(
     name: Annotated[str | None, typer.Argument(help="The recipe to print.")] = None, as_json: Json = False
 ) -> None:
-    from anabranch.recipes.toml import RECIPES
-
     show_built_in(RECIPES, name, as_json)
 
 
-def show_built_in(files: "BuiltIn", name: str | None, as_json: bool) -> None:
+def show_built_in(files: BuiltIn, name: str | None, as_json: bool) -> None:
     if name is not None:
         print(files.text(name), end="")
     elif as_json:

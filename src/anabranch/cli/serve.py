@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+import anabranch
 from anabranch.cli import flags
 from anabranch.core.settings import EngineSettings, Sampling
 from anabranch.server import access
@@ -27,9 +28,7 @@ def serve(
     settings = settings.replace(name=settings.name or model, api_key=key)
     prompt = asking.changes()
     access.listen(settings).close()  # Fail before torch loads.
-
-    from anabranch.server.server import Server
-
-    server = Server(machine.load(model), settings, samples=samples, prompt=prompt, sampling=sampling, engine=engine)
+    loaded = machine.load(model)
+    server = anabranch.Server(loaded, settings, samples=samples, prompt=prompt, sampling=sampling, engine=engine)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     server.run()

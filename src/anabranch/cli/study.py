@@ -6,12 +6,16 @@ from typing import Annotated
 
 import typer
 
-from anabranch.cli.flags import Changes, Json, Nproc, parse_change
+import anabranch
+from anabranch.cli.flags import Changes, Json, Nproc, launch_ranks, parse_change
 from anabranch.cli.report import show_comparison
 from anabranch.cli.run import show_built_in, size_line, training
+from anabranch.core.progress import log
+from anabranch.studies.study import EVERY_ARM, STUDIES, load_study
 
 
 def study(
+    context: typer.Context,
     study: Annotated[str, typer.Argument(help="A built-in name or a TOML file.")],
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The study's folder; by default runs/NAME.")] = None,
     changes: Changes = None,
@@ -23,35 +27,21 @@ def study(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    from anabranch.studies.study import EVERY_ARM, load_study
-
     settings = dict(map(parse_change, changes or ()))
     design = load_study(study, settings)  # A mistyped key need not wait for torch to load.
     chosen = design.chosen(arms)
     if dry_run:
-        from anabranch.recipes.dry_run import dry_run as check
-
-        sizes = ((arm, check(design.recipes[arm], nproc=nproc)) for arm in chosen)
+        sizes = ((arm, anabranch.dry_run(design.recipes[arm], nproc=nproc)) for arm in chosen)
         if as_json:
             print(json.dumps(dict(sizes), indent=2))
         else:
             for arm, rows in sizes:
                 print("\n".join(f"{arm}/{size_line(row)}" for row in rows), flush=True)
     elif nproc > 1:
-        from anabranch.distributed.launch import launch
-
-        given = {"set": changes, "arm": arms, "seed": seeds, "out": out and [out]}
-        options = [f"--{flag}={value}" for flag, values in given.items() for value in values or ()]
-        raise typer.Exit(launch(["study", *options, *["--json"] * as_json, "--", study], nproc))
+        launch_ranks(context, nproc)
     else:
-        from anabranch.core.progress import log
-        from anabranch.distributed.launch import launched_rank
-        from anabranch.studies.run import run_study
-
         with training():
-            found = run_study(study, out=out, changes=settings, arms=arms, seeds=seeds)
-        if launched_rank():
-            return
+            found = anabranch.run_study(study, out=out, changes=settings, arms=arms, seeds=seeds)
         if as_json:
             print(json.dumps({name: each.to_json() for name, each in found.comparisons.items()}, indent=2))
         else:
@@ -64,6 +54,4 @@ def study(
 def studies(
     name: Annotated[str | None, typer.Argument(help="The study to print.")] = None, as_json: Json = False
 ) -> None:
-    from anabranch.studies.study import STUDIES
-
     show_built_in(STUDIES, name, as_json)
