@@ -20,7 +20,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, Modul
 from typing import Any
 
 from anabranch.functions.contents import code_in, data_in, is_library_file, variables_of
-from anabranch.storage.identity import digest, digest_stream
+from anabranch.storage.identity import digest
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, Enum, Decimal, Fraction, PurePath)
 
@@ -57,10 +57,7 @@ def _imported_files(text: str, package: Path, root: Path) -> list[Path]:
 
 def digest_callable(function: Any) -> str:
     """`CODE`, or `CODE+DATA` if it reaches mutable data. Version 0.1.0 stored `CODE` alone, which must not change."""
-    seen: set[int] = set()
-    found: list[Any] = []
-    code = digest(_describe(function, seen, found))
-    further_code = digest_stream(_follow(code_in, seen, found))
+    code, further_code, found = _walk(function, code_in)
     data = list(filter(None, map(_digest_at_start, found)))
     return f"{code}+{digest(further_code, data)}" if data else code
 
@@ -90,20 +87,21 @@ def _digest_now(value: Any) -> str:
     """It is empty for a value that has no data."""
     if (data := data_in(value)) is None:
         return ""
+    own, inner, _ = _walk(data, lambda each: (data_in(each), code_in(each)))
+    return digest(own, inner)
+
+
+def _walk(start: Any, parts_of: Callable[[Any], Any]) -> tuple[str, str, list[Any]]:
+    """The digest of a value, that of the parts of all the values that are found from it, and those values."""
     seen: set[int] = set()
     found: list[Any] = []
-    inner = _follow(lambda each: (data_in(each), code_in(each)), seen, found)
-    return digest(_describe(data, seen, found), digest_stream(inner))
-
-
-def _follow(parts_of: Callable[[Any], Any], seen: set[int], found: list[Any]) -> Iterator[Any]:
-    """Describe the parts of each value that was found, which may find more. A repeated value is only a number."""
     numbers: dict[int, int] = {}
-    for value in found:
+    own, parts = digest(_describe(start, seen, found)), []
+    for value in found:  # Describing a value's parts may find more. A repeated value is only a number.
         if id(value) not in numbers:
             numbers[id(value)] = len(numbers)
-            yield _describe(parts_of(value), seen, found)
-        yield numbers[id(value)]
+            parts.append(digest(_describe(parts_of(value), seen, found)))
+    return own, digest(parts, [numbers[id(value)] for value in found]), found
 
 
 def _describe(value: Any, seen: set[int], found: list[Any]) -> Any:
