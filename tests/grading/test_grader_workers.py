@@ -1,9 +1,9 @@
 import signal
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import connection
 
 import psutil
 import pytest
@@ -54,8 +54,8 @@ def test_a_worker_that_hangs_or_dies_is_replaced_and_changes_no_verdict(monkeypa
         grader.submit(*ALGEBRA).result()
         (worker,) = children() - before
         worker.suspend()
-        timer, first_wait = threading.Timer, iter([0.1])
-        monkeypatch.setattr(threading, "Timer", lambda seconds, action: timer(next(first_wait, seconds), action))
+        wait, first_wait = connection.wait, iter([0.1])
+        monkeypatch.setattr(connection, "wait", lambda pipes, seconds: wait(pipes, next(first_wait, seconds)))
         assert grader.submit(*ALGEBRA).result().verdict == "correct"
         assert not worker.is_running()
         (worker,) = children() - before

@@ -5,13 +5,12 @@ import contextlib
 import json
 import logging
 import os
-import queue
 import signal
 import subprocess
 import sys
-import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
+from multiprocessing import connection
 from typing import Literal, NamedTuple, Self
 
 from anabranch.errors import AnabranchError
@@ -48,9 +47,7 @@ class Grader:
             raise AnabranchError(f"The grading timeout must be above 0 and at most 3600 seconds, not {timeout}.")
         self._workers = [_WorkerProcess(timeout) for _ in range(workers)]
         # Last in, first out: a warm worker is used again before a cold one is started.
-        self._idle: queue.LifoQueue[_WorkerProcess] = queue.LifoQueue()
-        for worker in self._workers:
-            self._idle.put(worker)
+        self._idle = list(self._workers)
         self._threads = ThreadPoolExecutor(workers, thread_name_prefix="grader")
 
     def submit(self, response: str, gold: str, problem: str | None = None) -> Future[Grade]:
@@ -86,11 +83,11 @@ class Grader:
         self.close(wait=error_type is None)
 
     def _ask(self, answer: str, gold: str) -> Grade:
-        worker = self._idle.get()
+        worker = self._idle.pop()  # There are as many workers as threads.
         try:
             return Grade(worker.ask(answer, gold), answer)
         finally:
-            self._idle.put(worker)
+            self._idle.append(worker)
 
 
 def grade(response: str, gold: str, problem: str | None = None) -> Grade:
@@ -146,8 +143,11 @@ class _WorkerProcess:
         if self._process is None or self._process.poll() is not None:
             self._start()
         process = self._process
-        assert process
-        if reply := self._exchange([answer, gold], _HANG_SECONDS + _MAX_SLOWDOWN * self._timeout):
+        assert process and process.stdin
+        with contextlib.suppress(OSError):
+            process.stdin.write(json.dumps([answer, gold]).encode() + b"\n")
+            process.stdin.flush()
+        if reply := _next_line(process, _HANG_SECONDS + _MAX_SLOWDOWN * self._timeout):
             return reply
         self.reap()
         return "timeout" if process.returncode == -signal.SIGVTALRM else ""
@@ -164,23 +164,14 @@ class _WorkerProcess:
             env=os.environ | {"PYTHONPATH": path, "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"},
             start_new_session=True,
         )
-        reply = "the grader was closed" if self._killed else self._exchange(None, _HANG_SECONDS)
+        reply = "the grader was closed" if self._killed else _next_line(self._process, _HANG_SECONDS)
         if reply != "ready":
             self.reap()
             raise AnabranchError(f"A grading worker did not start under {sys.executable}: {reply or 'no reply'}")
 
-    def _exchange(self, request: list[str] | None, seconds: float) -> str:
-        """Return the worker's next line, which is empty if it died or had to be killed."""
-        process = self._process
-        assert process and process.stdin and process.stdout
-        deadline = threading.Timer(seconds, process.kill)
-        deadline.start()
-        try:
-            if request:
-                process.stdin.write(json.dumps(request).encode() + b"\n")
-                process.stdin.flush()
-            return process.stdout.readline().decode(errors="replace").strip()
-        except OSError:
-            return ""
-        finally:
-            deadline.cancel()
+
+def _next_line(process: subprocess.Popen[bytes], seconds: float) -> str:
+    """It is empty if the process has died, or says nothing in time."""
+    assert process.stdout
+    has_spoken = connection.wait([process.stdout.fileno()], seconds)
+    return process.stdout.readline().decode(errors="replace").strip() if has_spoken else ""

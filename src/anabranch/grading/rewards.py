@@ -1,10 +1,10 @@
 """Rewards: the paper's rules, schedules of them, and a user's own function."""
 
-import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Annotated, Any, NamedTuple
+from itertools import cycle
+from typing import Annotated, Any, NamedTuple, cast
 
 from pydantic import BeforeValidator, Field
 
@@ -137,37 +137,29 @@ class Reward:
 
 def functions_of(setting: RewardSetting) -> list[Function]:
     """Every function that a setting names, with its schedules spelled out."""
-    phases = _phases(setting)
-    if phases is None:
-        return [setting]  # type: ignore[list-item]
-    return [each for phase in phases for each in functions_of(phase.reward)]
+    return [each for phase in _phases(setting) for each in functions_of(phase.reward)] or [cast(Function, setting)]
 
 
 def function_at(setting: RewardSetting, step: int) -> Function:
     """The function that a setting uses at a step, which counts from 1."""
-    phases = _phases(setting)
-    if phases is None:
-        return setting  # type: ignore[return-value]
-    offset = int((step - 1) % sum(phase.steps or math.inf for phase in phases))
-    for phase in phases:
-        if phase.steps is None or offset < phase.steps:
-            return function_at(phase.reward, offset + 1)
-        offset -= phase.steps
-    raise AssertionError("a step always falls in a phase")
+    for phase in cycle(_phases(setting)):
+        if phase.steps is None or step <= phase.steps:
+            return function_at(phase.reward, step)
+        step -= phase.steps
+    return cast(Function, setting)
 
 
 def main_function(setting: RewardSetting) -> Function:
     """The one function that stands for a schedule: the phase that lasts to the end, or else the first."""
     phases = _phases(setting)
-    if phases is None:
-        return function_at(setting, 1)
-    return main_function(phases[0 if phases[-1].steps else -1].reward)
+    return main_function(phases[0 if phases[-1].steps else -1].reward) if phases else cast(Function, setting)
 
 
-def _phases(setting: RewardSetting) -> list[Phase] | None:
-    if isinstance(setting, str) and setting in _SCHEDULES:
-        return [Phase.parse(phase) for phase in _SCHEDULES[setting]]
-    return setting if isinstance(setting, list) else None
+def _phases(setting: RewardSetting) -> list[Phase]:
+    """A single function has none."""
+    if isinstance(setting, str):
+        return [Phase.parse(phase) for phase in _SCHEDULES.get(setting, ())]
+    return setting if isinstance(setting, list) else []
 
 
 def _read_result(function: UserFunction, result: Any, where: str) -> RewardValue:
