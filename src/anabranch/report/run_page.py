@@ -1,15 +1,12 @@
 """`report.html`: one run or evaluation at a glance."""
 
-from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean
 
 import tomli_w
 
-from anabranch.core.wording import counted
 from anabranch.report import tables
 from anabranch.report.charts import colour
-from anabranch.report.curves import METRICS, POINTS, StageLog, stage_logs, training_charts
+from anabranch.report.curves import METRICS, POINTS, stage_logs, training_charts
 from anabranch.report.evaluation_charts import evaluation_charts
 from anabranch.report.folders import EvaluationView, read_folder
 from anabranch.report.groups import short_names
@@ -47,7 +44,6 @@ def write_report(run_folder: str | Path, out: str | Path | None = None) -> Path:
         lone=_settings(last) if last and not folder.run.exists() else None,
         colours=colours,
         unfinished=unfinished,
-        recent=_recent_means(logs),
         gaps=[gap for log in logs.values() for gap in log.values("logprob_gap")],
         seconds=sum(sum(log.values("time_step")) for log in logs.values()),
         results=tables.results_table(folder.results, folder.rewards),
@@ -68,14 +64,3 @@ def _settings(evaluation: EvaluationView) -> dict[str, str]:
         model = {"model": f"{evaluation.path.name}, of the run {evaluation.owner.path.name}"} | model
     settings = model | evaluation.protocol | {"seed": evaluation.seed}
     return {key: tables.setting(value, 4000) for key, value in redacted(settings).items()}
-
-
-def _recent_means(logs: dict[str, StageLog]) -> Iterator[tuple[str, str, str]]:
-    """The title, value and note of each headline figure, for a run that has no evaluation."""
-    for stage in list(logs)[-1:]:
-        for metric in ("reward", "accuracy", "parallel_ratio", "loss"):
-            recent = logs[stage].values(metric)[-10:]
-            if recent:
-                mean = fmean(recent)
-                value = tables.number(mean, 3) if metric in ("reward", "loss") else tables.percent(mean)
-                yield METRICS[metric].title, value, f"last {counted(len(recent), 'step')} of {stage}"
