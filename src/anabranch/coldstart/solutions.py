@@ -9,19 +9,18 @@ from anabranch.core.grammar import FormatError
 from anabranch.core.problem import Problem
 from anabranch.core.trace import Trace
 from anabranch.grading import canonical, extract
+from anabranch.grading.markers import find_markers
+from anabranch.grading.notation import normalize
+from anabranch.grading.sentences import value_in
+from anabranch.grading.values import quantity
 from anabranch.grading.verdicts import TraceGrader, as_read
 
 _LONGEST_RESULT = 30
 _TAG = re.compile(r"</?(?:Parallel|Path|Summary|answer)>|<\|", re.IGNORECASE)
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d+(?:,\d{3})*(?:[./]\d+)?|\.\d+)%?")
-_EQUALS = re.compile(rf"=[ \\$*]*({_NUMBER.pattern})[ a-zA-Z$*.]*$")
-_CHANGES_A_NUMBER = re.compile(r"[\\^√π]|\d[a-z]|\d (?:hundred|thousand|[mb]illion|dozen)|n[o']t\b")
 _SENTENCE_END = re.compile(r"(?<=[.!?] )|(?<=\n)")
-_ANNOUNCES = re.compile(
-    r"\bfinal[ _-]answer[*_ ]*(?:[:=]|$)|\banswer[*_]*(?::| is\b)|^[ #*]*answer[ *]*$|####[ $-]*\d[\d,./]*\s*$|^A:",
-    re.IGNORECASE,
-)
-_BOX = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
+_LABEL = "\0"
+"""Stands for a marker such as "Final Answer:", so that its sentence can be dropped."""
 
 
 class Solution(NamedTuple):
@@ -61,22 +60,21 @@ def read_solution(reply: Trace, problem: Problem, grader: TraceGrader) -> Soluti
 def _concluding_number(text: str) -> str | None:
     """Small models seldom mark an answer. Their last sentence counts where it can mean only one number."""
     last = _SENTENCE_END.split(text)[-1]
-    if (equals := _EQUALS.search(last)) and not _CHANGES_A_NUMBER.search(last, equals.start(1)):
-        return equals[1]
-    return _only_number(last) if last.endswith(".") else None
+    return _only_number(last.rpartition("=")[2]) if "=" in last or last.endswith(".") else None
 
 
-def _only_number(text: str) -> str | None:
-    numbers = _NUMBER.findall(text)
-    return numbers[0] if len(numbers) == 1 and not _CHANGES_A_NUMBER.search(text) else None
+def _only_number(sentence: str) -> str | None:
+    number = quantity(value_in(normalize(sentence))).text
+    return number if _NUMBER.fullmatch(number) else None
 
 
 def _working(text: str) -> str:
     """What comes before the last announcement of an answer, without earlier ones and without boxes."""
-    sentences = _SENTENCE_END.split(_BOX.sub(r"\1", text))
-    announcing = {index for index, sentence in enumerate(sentences) if _ANNOUNCES.search(sentence)}
-    before = sentences[: max(announcing, default=None)]
-    return "".join(sentence for index, sentence in enumerate(before) if index not in announcing).strip()
+    for start, end, boxed in reversed(find_markers(text)):
+        text = text[:start] + (boxed or _LABEL) + text[end:]
+    before, label, _ = text.rpartition(_LABEL)
+    sentences = _SENTENCE_END.split(before + label or text)
+    return "".join(sentence for sentence in sentences if _LABEL not in sentence).strip()
 
 
 def _quotable(stated: str, gold: str) -> str:
