@@ -187,3 +187,18 @@ def test_steps_that_reuse_the_last_ones_tables_draw_as_if_they_made_them_anew(se
     monkeypatch.setattr(Scheduler, "_continue", lambda *_: pytest.fail("a pass was reused"))
     monkeypatch.setattr(kv_pool, "SPARE_SLOTS", 0)
     assert reusing == tiny.sample(model, asked, max_responses=3)
+
+
+@pytest.mark.parametrize("top_p", [0, 1e-300])
+def test_the_smallest_top_p_takes_the_likeliest_token(model, top_p):
+    narrow, greedy = (
+        tiny.requests(model, 1, 1, max_tokens=8, **each) for each in ({"top_p": top_p}, {"temperature": 0})
+    )
+    assert ids(tiny.sample(model, narrow)) == ids(tiny.sample(model, greedy))
+
+
+@pytest.mark.parametrize("temperature", [1e-40, 1e40])
+def test_a_temperature_that_overflows_can_be_read_but_not_sampled(model, temperature):
+    assert model.sampling.replace(temperature=temperature).temperature == temperature
+    with pytest.raises(AnabranchError, match="temperature must be"):
+        tiny.requests(model, temperature=temperature)

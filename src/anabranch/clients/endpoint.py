@@ -64,7 +64,7 @@ class EndpointSampler:
             if error.reason == http.UNREACHABLE:
                 where = self._url.netloc.decode()
                 raise AnabranchError(f"Cannot reach the endpoint at {where}: {error.detail}") from None
-            return error
+            return NoReplyError(error.reason, error.detail)  # A new one holds no traceback.
         except RefusedError as refusal:
             if refusal.status not in _ABOUT_ONE_REQUEST:
                 raise AnabranchError(f"Cannot ask the model '{self._model}'. {refusal}") from None

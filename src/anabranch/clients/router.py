@@ -61,6 +61,7 @@ class Router:
         self._room = threading.Condition()
         self._first: Backend | None = None
         self._last_for: WeakKeyDictionary[object, Replica] = WeakKeyDictionary()
+        """The server that each response last used."""
 
     def run(self, client: HttpClient, work: Work[Result], response: object) -> Result:
         """Do `work` on one of the servers, with retries. An attempt fails only when it has failed on all of them."""

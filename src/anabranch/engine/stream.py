@@ -5,8 +5,7 @@ order of the finished text. A token's `piece` has no tags, and is for a view tha
 """
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple, Self
 
 from anabranch.core.grammar import PATH, PLAN, SUMMARY
@@ -54,21 +53,15 @@ Watch = Callable[[Mapping[Request, list[Token]]], None]
 """A function that is called after each step with the new tokens of every response that advanced, oldest first."""
 
 
-@dataclass
-class _BranchCursor:
-    branch: Branch
-    detokenizer: Detokenizer
-    position: int = 0
-
-
 class TokenStream:
     """Make it before the sequence's first step, and call `read` after every step in which the sequence advanced."""
 
     def __init__(self, sequence: Sequence, tokenizer: Tokenizer) -> None:
         self.sequence = sequence
         self._tokenizer = tokenizer
-        self._trunk = _BranchCursor(sequence.response.trunk, Detokenizer(tokenizer))
-        self._paths: list[_BranchCursor] = []
+        self._paths: list[Branch] = []
+        self._positions: Counter[Branch] = Counter()
+        self._detokenizers = {sequence.response.trunk: Detokenizer(tokenizer)}
         self._forced_start = self._read_branches()
 
     def read(self) -> list[Token]:
@@ -78,28 +71,24 @@ class TokenStream:
 
     def _read_branches(self) -> list[Token]:
         response = self.sequence.response
-        tokens = [token for cursor in (*self._paths, self._trunk) for token in self._read_branch(cursor)]
-        if response.paths != [cursor.branch for cursor in self._paths]:  # A block has forked or joined.
-            after = response.trunk.ids[-1]
-            self._paths = [_BranchCursor(path, Detokenizer(self._tokenizer, after)) for path in response.paths]
-            tokens += [token for cursor in self._paths for token in self._read_branch(cursor)]
-        return tokens
+        for path in set(response.paths).difference(self._detokenizers):
+            self._detokenizers[path] = Detokenizer(self._tokenizer, after=response.trunk.ids[-1])
+        branches = [*self._paths, response.trunk, *response.paths]  # A block may have joined or forked since.
+        self._paths = list(response.paths)
+        return [token for branch in branches for token in self._read_branch(branch)]
 
-    def _read_branch(self, cursor: _BranchCursor) -> list[Token]:
-        branch = cursor.branch
-        tokens = []
-        for index in range(cursor.position, len(branch.ids)):
-            cursor.position += 1
+    def _read_branch(self, branch: Branch) -> Iterator[Token]:
+        start, self._positions[branch] = self._positions[branch], len(branch.ids)
+        for index in range(start, len(branch.ids)):
             token, record = branch.ids[index], branch.records[index]
             if record.role.branch != branch.path:  # A join has copied it from a path.
                 continue
-            text = cursor.detokenizer.add(token)
-            if self.sequence.finished and cursor is self._trunk and cursor.position == len(branch.ids):
-                text += cursor.detokenizer.flush()
+            text = self._detokenizers[branch].add(token)
+            if self.sequence.finished and branch.path == TRUNK and index == len(branch.ids) - 1:
+                text += self._detokenizers[branch].flush()
             piece = _piece(text, self._tokenizer.grammar.tag_of.get(token), record)
             alternatives = self.sequence.alternatives.get(branch, []) if record.source == "model" else []
-            tokens.append(Token(token, branch.logprobs[index], alternatives, text, record, piece))
-        return tokens
+            yield Token(token, branch.logprobs[index], alternatives, text, record, piece)
 
 
 def _piece(text: str, tag: str | None, record: TokenRecord) -> Piece | None:

@@ -28,9 +28,6 @@ from anabranch.evaluation.scores import Score
 from anabranch.storage.evaluation_folder import EvaluationFolder
 from anabranch.storage.identity import Identity, digest
 
-_Rows = dict[str, dict[str, Any]]
-"""Stored traces by their keys."""
-
 
 class Evaluator:
     """One model on some benchmarks. On several ranks, each makes one and calls `run` with the same folder."""
@@ -78,7 +75,7 @@ class Evaluator:
                     f"{name} is scored without {counted(len(ids), 'problem')} whose prompt leaves no room for "
                     f"max_tokens in the model's context of {self._model.context}: id {first_few(ids)}"
                 )
-        wanted = {_key(each.prompt_ids, each.sample): each for own in self._requests.values() for each in own}
+        wanted = {digest(each.prompt_ids, each.sample): each for own in self._requests.values() for each in own}
         stored = mesh.world.on_first(lambda: set(_by_key(folder.recover() if folder else ())))
         unstored: list[dict[str, Any]] = []
         traces: list[Trace] = []
@@ -103,7 +100,7 @@ class Evaluator:
         def conclude() -> list[Score]:
             rows = _by_key(folder.recover() if folder else unstored)
             responses = {
-                name: [(rows[_key(each.prompt_ids, each.sample)], each.problem) for each in requests]
+                name: [(rows[digest(each.prompt_ids, each.sample)], each.problem) for each in requests]
                 for name, requests in self._requests.items()
             }
             unscored = [row for key, row in rows.items() if key not in wanted]
@@ -117,11 +114,7 @@ class Evaluator:
         return Evaluation(mesh.world.on_first(conclude), traces, folder.path if folder else None)
 
 
-def _key(prompt_ids: list[int], sample: int) -> str:
-    return digest(prompt_ids, sample)
-
-
-def _by_key(rows: Iterable[dict[str, Any]]) -> _Rows:
+def _by_key(rows: Iterable[dict[str, Any]]) -> dict[str, dict[str, Any]]:
     """A strategy's answer is its problem's only one, whichever sample won."""
     asked = ((row.get("decision", row), row) for row in rows)
-    return {_key(each["prompt_ids"], each.get("sample", 0)): row for each, row in asked}
+    return {digest(each["prompt_ids"], each.get("sample", 0)): row for each, row in asked}
