@@ -80,9 +80,8 @@ def _table(report: data.Inspection) -> Iterator[tuple[str, str]]:
         "Missing golds": report.missing_golds,
         "Unreadable golds": report.unreadable_golds,
         "Conflicting golds": report.conflicting_golds,
+        **{kind.replace("_", " ").capitalize(): finding for kind, finding in report.damaged.items()},
     }
-    for kind, finding in report.damaged.items():
-        findings[kind.replace("_", " ").capitalize()] = finding
     for title, finding in findings.items():
         yield title, f"{finding.count:,}"
         yield from (("", f"  {example}") for example in finding.examples[:3])

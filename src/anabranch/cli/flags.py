@@ -30,6 +30,7 @@ GraderName = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Changes = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Such as stage.hard.lr=2e-6.")]
 Nproc = Annotated[int, typer.Option(min=1, metavar="N", help="Shard over N devices of this machine.")]
+_COLUMNS = [name for name in Data.model_fields if name.endswith("_column")]
 
 
 def flags_for(settings: type[Settings], *names: str) -> list[Parameter]:
@@ -85,11 +86,10 @@ def _value_of(parameter: Parameter, given: Given) -> Any:
 class Reading(NamedTuple):
     """How a data set is read."""
 
-    columns: Annotated[Given, flags_for(Data, *(name for name in Data.model_fields if name.endswith("_column")))]
-    rows: Annotated[Given, flags_for(Data, "limit", "same_if")]
+    given: Annotated[Given, flags_for(Data, "limit", *_COLUMNS, "same_if")]
 
     def data(self, source: str) -> Data:
-        return Data.parse({"source": source, **self.columns, **self.rows})
+        return Data.parse({"source": source, **self.given})
 
 
 class Asking(NamedTuple):

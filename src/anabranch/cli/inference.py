@@ -36,7 +36,7 @@ def generate(
     if (problem is None) == (data is None):
         raise AnabranchError("Give either a PROMPT or --data.")
     source = None if data is None else reading.data(data)
-    arguments = inference.arguments(model) | choosing
+    arguments = EvalSettings.parse(choosing).given() | inference.arguments(model)
 
     from anabranch.cli import live
 
@@ -71,7 +71,8 @@ def evaluate(
     as_json: flags.Json = False,
 ) -> None:
     sources = [reading.data(source) for source in (*(data or ()), *(more or ()))]
-    arguments = inference.arguments(model) | scoring | choosing | {"limit": reading.rows.get("limit")}
+    settings = EvalSettings.parse(scoring | choosing | {"limit": reading.given.get("limit")})
+    arguments = inference.arguments(model) | settings.given()
     loaded = arguments.pop("model")
     evaluation = anabranch.evaluate(loaded, *sources, grader=grader, reward=reward, out=out, under="runs", **arguments)
     if as_json:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from importlib import import_module
+from importlib import import_module, metadata
 from typing import Annotated
 
 import typer
@@ -27,19 +27,13 @@ _COMMANDS = {
 }
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(f"anabranch {version('anabranch')}")
-        raise typer.Exit
-
-
 def _options(
-    context: typer.Context,
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
     """Holds the options that come before any command, and runs before that command does."""
+    if version:
+        print(f"anabranch {metadata.version('anabranch')}")
+        raise typer.Exit
     from anabranch.core.progress import no_repeats
 
     context.with_resource(no_repeats())
@@ -54,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    app.callback()(_options)
+    app.callback(invoke_without_command=True)(_options)
     chosen = next((word for word in arguments if not word.startswith("-")), None)
     for name, (module, attribute, summary) in _COMMANDS.items():
         command = getattr(import_module(f"anabranch.cli.{module}"), attribute) if name == chosen else lambda: None

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from anabranch.clients.chat import after_thinking
 from anabranch.core import markup
@@ -26,13 +26,9 @@ class CheckReport:
     usable: int
     rejected: dict[str, int]
     """Each response that is not usable, under its first fault."""
-    pass_rate: float = field(init=False)
+    pass_rate: float
     """The paper's figure."""
-    usable_rate: float = field(init=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "pass_rate", self.passed_stack_check / max(self.responses, 1))
-        object.__setattr__(self, "usable_rate", self.usable / max(self.responses, 1))
+    usable_rate: float
 
 
 def check_finished(reply: Trace, text: str) -> None:
@@ -75,7 +71,8 @@ def screen(
         verdicts = [trace.verdict or "" for trace in traces]
         rejected.update(VERDICT_FAULTS[verdict] for verdict in verdicts if verdict != "correct")
         kept = [each for each, verdict in zip(kept, verdicts, strict=True) if verdict == "correct"]
-    return kept, CheckReport(len(candidates), passed, without_block, len(kept), dict(rejected.most_common()))
+    rates = (count / max(len(candidates), 1) for count in (passed, len(kept)))
+    return kept, CheckReport(len(candidates), passed, without_block, len(kept), dict(rejected.most_common()), *rates)
 
 
 def _normal_form(text: str, need_block: bool, plan: bool) -> str:

@@ -3,9 +3,8 @@
 import re
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 
 from anabranch.core.problem import Problem
 from anabranch.data.chats import is_reply
@@ -16,17 +15,14 @@ from anabranch.data.settings import Data, Source
 from anabranch.grading import gold_fault
 
 _EXAMPLES = 5
-_SCANNED_CHARACTERS = 100_000
-# These are what is left of \boxed, \times, \right and the like where a backslash was read as an escape.
-_ESCAPED = re.compile(
-    r"[\x01-\x08\v\x0e-\x1f]|\f(?!rac)|\t(?:imes|heta|ext|an|riangle|frac)\b|\r(?:ight|ho|angle|floor|ceil)"
-)
-_MISDECODED = re.compile("[\ufffd\ud800-\udfff\0]|â€|Ã[\x80-\xbf—]")
-DAMAGE: dict[str, Callable[[Problem], object]] = {
-    "ends_on_colon": lambda problem: problem.text.endswith(":"),
-    "form_feed_in_frac": lambda problem: "\x0crac" in problem.text[:_SCANNED_CHARACTERS],
-    "control_character": lambda problem: _ESCAPED.search(problem.text, 0, _SCANNED_CHARACTERS),
-    "broken_encoding": lambda problem: _MISDECODED.search(problem.text, 0, _SCANNED_CHARACTERS),
+DAMAGE = {
+    "ends_on_colon": re.compile(r":\Z"),
+    "form_feed_in_frac": re.compile("\x0crac"),
+    # These are what is left of \boxed, \times, \right and the like where a backslash was read as an escape.
+    "control_character": re.compile(
+        r"[\x01-\x08\v\x0e-\x1f]|\f(?!rac)|\t(?:imes|heta|ext|an|riangle|frac)\b|\r(?:ight|ho|angle|floor|ceil)"
+    ),
+    "broken_encoding": re.compile("[\ufffd\ud800-\udfff\0]|â€|Ã[\x80-\xbf—]"),
 }
 
 
@@ -106,7 +102,7 @@ def inspect(data: Data | Source, *, against: Sequence[Data | Source] = ()) -> In
     conflicts = set()
     rows: Counter[str | None] = Counter()
     lengths: dict[str, array[int]] = defaultdict(lambda: array("I"))
-    for entry in islice(reader, reader.data.limit):
+    for entry in reader.up_to_limit():
         problem, where = entry.problem, entry.row.where
         key = problem.benchmark, entry.key(reader.data.same_if)
         if key not in golds:
@@ -122,7 +118,6 @@ def inspect(data: Data | Source, *, against: Sequence[Data | Source] = ()) -> In
             if text is not None:
                 lengths[part].append(len(text))
         _note_faults(report, problem, where)
-    reader.finish()
     for where in reader.warnings[EMPTY]:
         report.empty_problems.add(where)
     distinct = Counter(benchmark for benchmark, _ in golds)
@@ -146,8 +141,8 @@ def _note_faults(report: Inspection, problem: Problem, where: str) -> None:
         report.missing_golds.add(where)
     elif fault := gold_fault(problem.answer):
         report.unreadable_golds.add(f"{where}: {problem.answer!r:.40}: {fault}")
-    for kind, shows in DAMAGE.items():
-        if shows(problem):
+    for kind, sign in DAMAGE.items():
+        if sign.search(problem.text):
             report.damaged[kind].add(where)
 
 

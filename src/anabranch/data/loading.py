@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +33,7 @@ _IN_THE_PROBLEM = ("id", "problem", "text", outputs.KIND)
 
 def read_problems(data: Data | Source) -> Iterator[Problem]:
     """Stream every row, repeats too, up to `limit`."""
-    reader = Reader(data)
-    yield from (entry.problem for entry in islice(reader, reader.data.limit))
-    reader.finish()
+    yield from (entry.problem for entry in Reader(data).up_to_limit())
 
 
 def load_problems(
@@ -123,10 +120,9 @@ def golds_conflict(one: str | None, other: str | None) -> bool:
 
 
 def _every_problem(reader: Reader) -> Iterator[Problem]:
-    for entry in islice(reader, reader.data.limit):
+    for entry in reader.up_to_limit():
         _has_gold(entry, reader, "{data} has {rows} with no gold answer", "{data} has {rows} with an unreadable gold")
         yield entry.problem
-    reader.finish()
 
 
 def _distinct(

@@ -65,6 +65,11 @@ class Reader:
                 self._note_warnings(entry)
                 yield entry
 
+    def up_to_limit(self) -> Iterator[Entry]:
+        """Yield the rows up to `limit`, for a use that leaves out no others, and then `finish`."""
+        yield from islice(self, self.data.limit)
+        self.finish()
+
     def every_row(self, *, grading: bool = False) -> Iterator[Entry]:
         """The files of a folder that have the same columns are one source, and any other file is settled apart."""
         for (_, own), rows in groupby(self._rows, lambda row: (row.file, is_own(row))):

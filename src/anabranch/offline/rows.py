@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,7 +80,7 @@ def read_candidates(
     for data in sources:
         data = data.for_function(bool(sampled or (grader and not grader.needs_gold)))
         reader, any_response = Reader(data, "train"), False
-        for entry in islice(reader, data.limit):
+        for entry in reader.up_to_limit():
             any_response |= entry.problem.response is not None
             if problem := sampled.get(entry.problem.id):
                 entry = entry._replace(problem=replace(problem, response=entry.problem.response))
@@ -90,7 +89,6 @@ def read_candidates(
             else:  # A trace's `extra` is all about its problem, while a plain row's other columns may not be.
                 stored = entry.row.values.get(PROBLEM_KEY)
                 yield Candidate(entry, stored or entry.key("columns" if entry.trace else "prompt").hex())
-        reader.finish()
         if not any_response:
             raise reader.lacks("response", "a response")
 

@@ -1,8 +1,9 @@
 """Step 1: keep the problems that are hard, by the length and the correctness of responses to them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby, repeat
 from pathlib import Path
 
 from anabranch.core.problem import Problem
@@ -18,10 +19,8 @@ from anabranch.storage import outputs
 @dataclass(slots=True)
 class _Record:
     problem: Problem
-    responses: int = 0
     tokens: int = 0
-    correct: int = 0
-    wrong: int = 0
+    signs: list[int | None] = field(default_factory=list)
 
 
 def select(
@@ -58,19 +57,20 @@ def select_with(
     """`problems` are those of `read_candidates`."""
     outputs.check_output(out, outputs.PROBLEMS, *(each.source for each in sources))
     candidates = read_candidates(sources, rules, problems)
-    signed = ((each, 1) for each in candidates) if attempts else _signed(candidates, rules, regrade)
-    records = _records(signed, rules, token_counter(tokenizer) if min_mean_tokens else lambda _: 0)
-    tally, kept = Tally("problems"), []
-    for record in records:
-        if rules.needs_gold and record.problem.answer is None:
-            tally.dropped["no gold answer to verify against"] += 1
-        elif reason := _why_not(record, min_mean_tokens, attempts):
-            tally.dropped[reason] += 1
-        else:
-            kept.append(row_of(record.problem))
+    count_tokens = token_counter(tokenizer)
+    records: dict[str, _Record] = {}
+    for candidate, sign in zip(candidates, repeat(1)) if attempts else _signed(candidates, rules, regrade):
+        entry = candidate.entry
+        problem = replace(entry.problem, answer=None, response=None, dialogue=None, extra=entry.problem_columns)
+        record = records.setdefault(candidate.group, _Record(problem))
+        record.problem = replace(record.problem, answer=candidate.gold(rules) or record.problem.answer)
+        record.signs.append(sign)
+        record.tokens += count_tokens(candidate) if min_mean_tokens else 0
+    reasons = {group: _why_not(record, rules, min_mean_tokens, attempts) for group, record in records.items()}
+    kept = [row_of(records[group].problem) for group, reason in reasons.items() if not reason]
     outputs.PROBLEMS.write(out, kept)
-    tally.kept, tally.notes["responses read"] = len(kept), sum(record.responses for record in records)
-    return tally
+    notes = Counter({"responses read": sum(len(record.signs) for record in records.values())})
+    return Tally("problems", len(kept), Counter(filter(None, reasons.values())), notes)
 
 
 def _signed(
@@ -85,24 +85,10 @@ def _signed(
             yield from ((candidate, SIGNS.get(trace.verdict or "")) for candidate, trace in graded)
 
 
-def _records(
-    signed: Iterable[tuple[Candidate, int | None]], grader: TraceGrader, count_tokens: Callable[[Candidate], int]
-) -> list[_Record]:
-    records: dict[str, _Record] = {}
-    for candidate, sign in signed:
-        entry = candidate.entry
-        problem = replace(entry.problem, answer=None, response=None, dialogue=None, extra=entry.problem_columns)
-        record = records.setdefault(candidate.group, _Record(problem))
-        record.problem = replace(record.problem, answer=candidate.gold(grader) or record.problem.answer)
-        record.responses += 1
-        record.tokens += count_tokens(candidate)
-        record.correct += sign == 1
-        record.wrong += sign == -1
-    return list(records.values())
-
-
-def _why_not(record: _Record, min_mean_tokens: int, attempts: int | None) -> str | None:
-    if min_mean_tokens and record.tokens <= min_mean_tokens * record.responses:
+def _why_not(record: _Record, grader: TraceGrader, min_mean_tokens: int, attempts: int | None) -> str | None:
+    if grader.needs_gold and record.problem.answer is None:
+        return "no gold answer to verify against"
+    if min_mean_tokens and record.tokens <= min_mean_tokens * len(record.signs):
         return f"responses of at most {min_mean_tokens:,} tokens on average"
-    always_solved = record.correct % attempts == 0 if attempts else record.correct and not record.wrong
+    always_solved = len(record.signs) % attempts == 0 if attempts else 1 in record.signs and -1 not in record.signs
     return "every candidate is correct" if always_solved else None

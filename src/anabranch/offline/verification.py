@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from anabranch.core.problem import Problem
 from anabranch.core.trace import Trace
 from anabranch.data import Data, Source
 from anabranch.data.entry import PROBLEM_KEY
 from anabranch.functions.calling import Function
-from anabranch.grading import Grade, Verdict
 from anabranch.grading.verdicts import TraceGrader, as_read
 from anabranch.offline.judge import Case, judge
 from anabranch.offline.rows import Candidate, Tally, read_candidates
@@ -21,7 +20,8 @@ from anabranch.storage import outputs
 class _Graded(NamedTuple):
     """What is held of a row between reading it and writing it, since the rows themselves may not fit in memory."""
 
-    grade: Grade | None
+    verdict: str | None
+    extracted: str | None
     case: Case | None
     """What the judge is asked about it, if anything."""
 
@@ -43,7 +43,7 @@ def verify_with(
     outputs.check_output(out, outputs.VERIFIED, *(each.source for each in sources))
     candidates = partial(read_candidates, sources, grader, problems)
     graded = grader.grade_stream(candidates(), lambda candidate: candidate.to_grade(grader))
-    held = [_graded(trace, settings.method) for _, trace in graded]
+    held = [_Graded(trace.verdict, trace.extracted, _case(trace, settings.method)) for _, trace in graded]
     cases = dict.fromkeys(each.case for each in held if each.case)
     judged = judge(cases, settings, out.with_name(f"{out.name}.replies"))
     tally = Tally("responses")
@@ -53,36 +53,30 @@ def verify_with(
         # Not strict: a shard that is still being sampled has grown since the first pass.
         for each, candidate in zip(held, candidates(), strict=False):
             by_judge = judged[each.case] if each.case else None
-            yield candidate.entry.row.values | _settle(candidate, each.grade, by_judge, tally)
+            yield candidate.entry.row.values | _settle(candidate, each, by_judge, tally)
 
     outputs.VERIFIED.write(out, rows())
     return tally
 
 
-def _graded(trace: Trace, method: str) -> _Graded:
-    if trace.verdict is None:
-        return _Graded(None, None)
-    grade = Grade(cast(Verdict, trace.verdict), trace.extracted)
+def _case(trace: Trace, method: str) -> Case | None:
     is_settled = method == "rules" or (method == "both" and trace.correct)
     # An unfinished response has no final answer, however promising its last lines look.
     if is_settled or trace.answer is None or trace.finish == "length":
-        return _Graded(grade, None)
+        return None
     case = Case.of(as_read(trace), trace.answer)
-    return _Graded(grade, case if case.excerpt else None)
+    return case if case.excerpt else None
 
 
-def _settle(candidate: Candidate, grade: Grade | None, judged: bool | str | None, tally: Tally) -> dict[str, Any]:
-    outcome: bool | str
-    if grade is None:
-        outcome = "no gold answer" if candidate.sign is None else candidate.sign > 0
-    elif judged is None:
-        outcome = "the rules timed out" if grade.verdict == "timeout" else grade.verdict == "correct"
-    else:
+def _settle(candidate: Candidate, rules: _Graded, judged: bool | str | None, tally: Tally) -> dict[str, Any]:
+    outcome: bool | str = "the rules timed out" if rules.verdict == "timeout" else rules.verdict == "correct"
+    if isinstance(outcome, bool) and isinstance(judged, bool):
+        disagreement = "only the judge accepts" if judged else "only the rules accept"
+        tally.notes["rules and judge agree" if judged == outcome else disagreement] += 1
+    if judged is not None:
         outcome = judged
-        if isinstance(judged, bool) and grade.verdict != "timeout":
-            agree = judged == (grade.verdict == "correct")
-            disagreement = "only the judge accepts" if judged else "only the rules accept"
-            tally.notes["rules and judge agree" if agree else disagreement] += 1
+    elif rules.verdict is None:
+        outcome = "no gold answer" if candidate.sign is None else candidate.sign > 0
     if isinstance(outcome, str):
         tally.dropped[f"unknown: {outcome}"] += 1
     else:
@@ -91,8 +85,8 @@ def _settle(candidate: Candidate, grade: Grade | None, judged: bool | str | None
     return {
         "reward": None if isinstance(outcome, str) else 1 if outcome else -1,
         "verdict": _verdict(outcome),
-        "extracted": grade and grade.extracted,
-        "rules_verdict": grade and grade.verdict,
+        "extracted": rules.verdict and rules.extracted,
+        "rules_verdict": rules.verdict,
         "judge_verdict": None if judged is None else _verdict(judged),
         PROBLEM_KEY: candidate.group,
     }
