@@ -68,7 +68,7 @@ class Trace:
     reward_parts: dict[str, float] | None = None
     """The named numbers that the reward function returned, if it returned a dict."""
     advantage: float | list[float | None] | None = None
-    """In a stored rollout, what GRPO trained on: one number or, if its tokens' differ, one for each id."""
+    """What GRPO trains on: one number, or one for each id, with None for those that were not sampled."""
     confidence: float | None = None
     """How sure the model was where it was least sure. Only the strategy `confidence` measures it."""
     decision: Decision | None = None
@@ -86,6 +86,12 @@ class Trace:
     def sampled_logprobs(self) -> list[float]:
         """Those of the tokens that the model wrote."""
         return [logprob for logprob in self.logprobs if logprob is not None]
+
+    @property
+    def sampled_advantages(self) -> list[float]:
+        if isinstance(self.advantage, list):
+            return [each for each in self.advantage if each is not None]
+        return [self.advantage or 0.0] * len(self.sampled_logprobs)
 
     @property
     def spans(self) -> tuple[BlockSpan, ...]:

@@ -1,7 +1,6 @@
 """What a run does beside training: it evaluates, and it passes its rows on to trackers and callbacks."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,11 +19,10 @@ from anabranch.recipes.tracking import Trackers
 from anabranch.storage.run_folder import BASE, RunFolder, evaluation_name
 from anabranch.training.samplers import Samplers
 from anabranch.training.settings import Stage
-from anabranch.training.step import BeforeUpdate
 
 
 @dataclass(frozen=True)
-class RunMonitor:
+class Monitor:
     """Every rank makes the same calls. A `stage` of None stands for the model before any stage."""
 
     recipe: Recipe
@@ -39,7 +37,12 @@ class RunMonitor:
         return bool(self.inputs.benchmarks) and not self.mesh.world.on_first(is_evaluated)
 
     def evaluate(self, model: Model, samplers: Samplers, stage: Stage | None, step: int | None = None) -> bool:
-        """Evaluate the model after a step of the stage, or else at its end. Say whether a callback ends the stage."""
+        """Evaluate the model after a step of the stage or at its end, unless that is done.
+
+        Return whether a callback ends the stage.
+        """
+        if not self.lacks_evaluation(stage, step):
+            return False
         name = stage.name if stage else BASE
         prompt, sampling = self.recipe.evaluated_as(stage, model.tokenizer.grammar)
         folder, on_first = self.folder.evaluation(name, step), self.mesh.world.on_first
@@ -106,31 +109,3 @@ class RunMonitor:
 
     def _final_step(self, stage: str) -> int:
         return self.folder.noted("kept", stage) or self.folder.steps_logged().get(stage, 0)
-
-
-@dataclass(frozen=True)
-class StageMonitor:
-    """The run's monitor, as the training loop of one stage calls it."""
-
-    run: RunMonitor
-    stage: Stage
-    model: Model
-    samplers: Samplers
-
-    def on_row(self, row: dict[str, Any]) -> bool:
-        with self._between_steps():
-            return self.run.on_row(row)
-
-    def evaluate(self, step: int) -> bool:
-        with self._between_steps():
-            is_wanted = self.run.lacks_evaluation(self.stage, step)
-            return is_wanted and self.run.evaluate(self.model, self.samplers, self.stage, step)
-
-    @contextmanager
-    def _between_steps(self) -> Iterator[None]:
-        try:
-            yield
-        except AnabranchError as error:
-            if self.run.mesh.world.all_raise(error):
-                raise BeforeUpdate(str(error)) from error
-            raise

@@ -29,7 +29,7 @@ from anabranch.recipes import resume, tracking
 from anabranch.recipes.callbacks import Callbacks
 from anabranch.recipes.defaults import with_defaults
 from anabranch.recipes.inputs import Inputs
-from anabranch.recipes.monitor import RunMonitor, StageMonitor
+from anabranch.recipes.monitor import Monitor
 from anabranch.recipes.recipe import Recipe
 from anabranch.recipes.resume import Resume
 from anabranch.recipes.stages import Prepared, prepare
@@ -107,7 +107,7 @@ def _run_on(
     world.on_first(lambda: bool(Resume(folder, recipe)))  # A changed setting need not wait for the data to load.
     listening, inputs = Callbacks(callbacks), Inputs(recipe, cache)
     with world.locked(folder.path), tracking.Trackers() as trackers:
-        runner = _Runner(RunMonitor(recipe, inputs, folder, mesh, trackers, listening))
+        runner = _Runner(Monitor(recipe, inputs, folder, mesh, trackers, listening))
         try:
             with dates.fixed(world.on_first(folder.date)):
                 runner.run(untrained)
@@ -151,7 +151,7 @@ def complete_recipe(
 class _Runner:
     """Every rank goes through the same motions. Only the first writes, apart from shards and samples."""
 
-    def __init__(self, monitor: RunMonitor) -> None:
+    def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._recipe = recipe = monitor.recipe
         self._inputs = monitor.inputs
@@ -264,7 +264,7 @@ class _Runner:
         samplers = self._samplers()
         with self._inputs.graders[stage.name] as grader, memory.advising(f"starting stage {stage.name}", advice):
             trainer = prepared.trainer(model, samplers, grader, folder)
-            train(trainer, stage, folder, StageMonitor(self._monitor, stage, model, samplers))
+            train(trainer, stage, folder, self._monitor.on_row, partial(self._monitor.evaluate, model, samplers, stage))
         model.save(folder.stage_model(stage.name))
         self._on_first(lambda: folder.publish(stage.name))
         self.report()

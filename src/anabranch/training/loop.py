@@ -1,7 +1,8 @@
 """A stage's steps, from its last checkpoint to its end."""
 
 import time
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 from anabranch.core import progress
 from anabranch.distributed import interrupts
@@ -15,28 +16,34 @@ from anabranch.training.step import BeforeUpdate, StepResult, Trainer
 _SHOWN = ("reward", "accuracy", "parallel_ratio", "g_positive", "g_negative")
 
 
-class Monitor(Protocol):
-    """What a run does between the steps of a stage. Every rank makes the same calls.
+def train(
+    trainer: Trainer,
+    stage: Stage,
+    folder: RunFolder,
+    on_row: Callable[[dict[str, Any]], bool],
+    evaluate: Callable[[int], bool],
+) -> None:
+    """Leave the model with the weights that the stage hands on. If it fails between two steps, it saves first.
 
-    Each returns whether a callback has ended the stage.
+    `on_row` gets each step's logged row, and `evaluate` a step's number. Either returns true to end the stage.
     """
-
-    def on_row(self, row: dict[str, Any]) -> bool:
-        """Pass on a step's row, which has been logged."""
-
-    def evaluate(self, step: int) -> bool:
-        """Evaluate the weights after this step, unless that is done."""
-
-
-def train(trainer: Trainer, stage: Stage, folder: RunFolder, monitor: Monitor) -> None:
-    """Leave the model with the weights that the stage hands on. If it fails between two steps, it saves first."""
     learner = trainer.learner
     checkpoints = StageCheckpoints(stage, learner, folder)
     step = checkpoints.resume()
 
+    def between_steps(call: Callable[[Any], bool], argument: object) -> None:
+        try:
+            if call(argument):
+                checkpoints.end_stage(step)
+        except AnabranchError as error:
+            if learner.model.mesh.world.all_raise(error):
+                raise BeforeUpdate(str(error)) from error
+            raise
+
     def evaluate_if_due() -> None:
-        if step and stage.eval_every and step % stage.eval_every == 0 and monitor.evaluate(step):
-            checkpoints.end_stage(step)
+        has_ended = step == learner.steps or checkpoints.has_ended
+        if step and stage.eval_every and (step % stage.eval_every == 0 or (has_ended and stage.keep == "best")):
+            between_steps(evaluate, step)
 
     with interrupts.deferred(), progress.bar(stage.name, learner.steps, step) as advance:
         try:
@@ -46,13 +53,10 @@ def train(trainer: Trainer, stage: Stage, folder: RunFolder, monitor: Monitor) -
                 row, result = _take_step(trainer, stage, step + 1)
                 step += 1
                 checkpoints.log(row, result.rollouts)
-                if monitor.on_row(row):
-                    checkpoints.end_stage(step)
+                between_steps(on_row, row)
                 evaluate_if_due()
                 checkpoints.save_if_due(step)
                 advance(_note(result.metrics))
-            if stage.keep == "best":
-                monitor.evaluate(step)
         except interrupts.Stopped:
             checkpoints.save(step)
             raise

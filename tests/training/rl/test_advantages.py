@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from fractions import Fraction
 from itertools import combinations
 from statistics import fmean
@@ -10,7 +11,7 @@ import torch
 from trainers import grpo
 
 import tiny
-from anabranch import AnabranchError
+from anabranch import AnabranchError, Problem, Trace
 from anabranch.core import scoring
 from anabranch.functions.calling import UserFunction
 from anabranch.training.rl import advantages
@@ -20,9 +21,10 @@ from anabranch.training.settings import GrpoStage
 
 def weighed(result):
     """What becomes of a function's result for two traces, each with three ids of which the second was forced."""
-    traces = [SimpleNamespace(id="7", sample=i, ids=[5, 6, 7], logprobs=[-1.0, None, -2.0]) for i in range(2)]
+    trace = replace(Trace.of_text("", Problem("7", "")), ids=[5, 6, 7], logprobs=[-1.0, None, -2.0])
+    traces = [replace(trace, sample=sample) for sample in range(2)]
     function = UserFunction(lambda _: result, "advantage", ("traces",))
-    return [each.advantages for each in advantages.weigh(traces, function)]
+    return [each.sampled_advantages for each in advantages.weigh(traces, function)]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from trainers import grpo
@@ -8,8 +10,8 @@ from anabranch.core.grammar import NEXT, PLAN_END
 from anabranch.core.problem import Problem
 from anabranch.tokenizer.demonstration import trace_of
 from anabranch.training import passes
-from anabranch.training.rl.advantages import WeightedGroup, WeightedTrace
 from anabranch.training.rl.path_credit import credit_paths
+from anabranch.training.rl.rollouts import RolloutGroup
 from edited import with_tokens
 
 
@@ -35,10 +37,10 @@ def test_a_path_and_its_item_get_the_advantage_by_what_the_path_added():
     text = "1<Parallel><Plan>2<Next>3</Plan><Path>2\n4</Path><Path>3\n5</Path></Parallel>\n<Summary>6</Summary>7"
     trace = trace_of(Problem("0", "1", response=text), model.tokenizer, tiny.BARE, model.sampling)
     sampled = [token for token, logprob in zip(trace.ids, trace.logprobs, strict=True) if logprob is not None]
-    group = WeightedGroup([trace], True, [WeightedTrace(trace, [2.0] * len(sampled))])
+    group = RolloutGroup([replace(trace, advantage=2.0)], True)
     # Without path 1 the rest is likelier, and without path 2 it loses 6 nats. So they count as 1 and as 7.
     (credited,) = credit_paths([group], lambda examples: [torch.tensor([-1.0, -0.5, -7.0])])
-    by_token = dict(zip(sampled, credited.weighted[0].advantages, strict=True))
+    by_token = dict(zip(sampled, credited.traces[0].sampled_advantages, strict=True))
     digits = [by_token[model.tokenizer.encode(digit)[0]] for digit in "1234567"]
     assert digits == [2, 0.5, 3.5, 0.5, 3.5, 2, 2]
     assert [by_token[trace.grammar.id_of(tag)] for tag in (NEXT, PLAN_END)] == [2, 2]

@@ -5,10 +5,10 @@ each of its ids. The built-in ones are called and checked just as a user's is.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from statistics import fmean, stdev
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -17,31 +17,10 @@ from anabranch.functions.calling import UserFunction, as_python, is_number
 from anabranch.model.model import Model
 from anabranch.training.rl.distill import distill, load_teacher
 from anabranch.training.rl.pass_at_k import pass_at_k
-from anabranch.training.rl.rollouts import RolloutGroup
 from anabranch.training.settings import FUNCTION_PARAMETERS, GrpoStage
 
 _EPSILON = 1e-6
 _LARGEST = torch.finfo(torch.float32).max
-
-
-class WeightedTrace(NamedTuple):
-    trace: Trace
-    advantages: list[float]
-    """One for each sampled token. Tokens that the runtime forced have none."""
-
-    def to_store(self) -> Trace:
-        """The trace with its advantage, which is one number unless its tokens' differ."""
-        if len(set(self.advantages)) <= 1:
-            return replace(self.trace, advantage=next(iter(self.advantages), None))
-        sampled = iter(self.advantages)
-        return replace(self.trace, advantage=[None if each is None else next(sampled) for each in self.trace.logprobs])
-
-
-@dataclass(frozen=True)
-class WeightedGroup(RolloutGroup):
-    """A group with its advantages. Here `has_signal` says whether dynamic sampling keeps it."""
-
-    weighted: list[WeightedTrace]
 
 
 def group_relative(traces: Sequence[Trace], *, scaled: bool = True) -> list[float]:
@@ -69,44 +48,40 @@ def advantage_of(stage: GrpoStage, model: Model) -> UserFunction:
     return UserFunction(function, "advantage", FUNCTION_PARAMETERS["advantage"], timeout)
 
 
-def weigh(traces: Sequence[Trace], advantage: UserFunction) -> list[WeightedTrace]:
-    """Give every sampled token of a group its advantage. A group that another rank sampled has no traces here."""
-    if not traces:
-        return []
+def weigh(traces: Sequence[Trace], advantage: UserFunction) -> list[Trace]:
+    """Give each trace of a group its advantage."""
     where = f"on problem {traces[0].id}"
     given = list(traces)  # If the function sorts them, its results are in that order too.
     values = as_python(advantage(given, where=where))
     if not isinstance(values, list | tuple) or not len(values) == len(given) == len(traces):
         found = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
         raise advantage.error(f"returned {found} {where}; it must return a list of {len(traces)}, one for each trace.")
-    return [
-        WeightedTrace(trace, _by_token(trace, value, advantage)) for trace, value in zip(given, values, strict=True)
-    ]
+    pairs = zip(given, values, strict=True)
+    return [replace(trace, advantage=_checked(trace, value, advantage)) for trace, value in pairs]
 
 
-def teaches(weighted: Sequence[WeightedTrace]) -> bool:
-    return any(any(each.advantages) for each in weighted)
+def teaches(traces: Sequence[Trace]) -> bool:
+    return any(any(trace.sampled_advantages) for trace in traces)
 
 
-def _by_token(trace: Trace, result: Any, advantage: UserFunction) -> list[float]:
+def _checked(trace: Trace, result: Any, advantage: UserFunction) -> float | list[float | None]:
     where = f"on problem {trace.id} (sample {trace.sample})"
     value = as_python(result)
     if not isinstance(value, list | tuple):
         if not _is_finite(value):
             raise advantage.bad_result(result, where, "a finite number, or a list with one for each id")
-        return [float(value)] * (len(trace.ids) - trace.logprobs.count(None))
+        return float(value)
     if len(value) != len(trace.ids):
         raise advantage.error(
             f"returned an array of length {len(value)} {where}; it must return one number, or one for each of the "
             f"trace's {len(trace.ids)} ids, forced ones included."
         )
-    sampled = []
+    by_id = []
     for index, (each, logprob) in enumerate(zip(map(as_python, value), trace.logprobs, strict=True)):
         if not _is_finite(each) and not (each is None and logprob is None):
             raise advantage.bad_result(each, f"for id {index} {where}", "a finite number")
-        if logprob is not None:
-            sampled.append(float(each))
-    return sampled
+        by_id.append(None if logprob is None else float(each))
+    return by_id
 
 
 def _is_finite(value: Any) -> bool:

@@ -11,15 +11,13 @@ import torch
 from torch import Tensor
 
 from anabranch.core.progress import log
-from anabranch.core.trace import Trace
 from anabranch.distributed import interrupts
 from anabranch.engine.request import Request, Sampler
 from anabranch.errors import AnabranchError
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.model import Model
 from anabranch.training.learner import Learner
-from anabranch.training.rl import advantages, losses, metrics
-from anabranch.training.rl.advantages import WeightedGroup
+from anabranch.training.rl import losses, metrics
 from anabranch.training.rl.lag import Lookahead
 from anabranch.training.rl.mini_batch import MiniBatch
 from anabranch.training.rl.no_signal import explain_no_signal
@@ -46,7 +44,6 @@ class Grpo:
         """Whether the sampler's distribution may differ from the trainer's by enough that the loss corrects for it."""
         self._lookahead = Lookahead(self.learner)
         self._rollouts = Rollouts(model, stage, prompts, grader)
-        self._advantage = advantages.advantage_of(stage, model)
         self._objective = objective_of(stage)
         self._average = stage.average or ("responses" if stage.objective == "gspo" else "tokens")
         self._sampling = prompts[0].sampling
@@ -56,18 +53,17 @@ class Grpo:
         """Sample, reward, advantage, loss, update. The sampler's memory is given back before training needs it."""
         result = StepResult()
         with self._lookahead.step(), self._all_or_nothing():
-            sampled = self._roll_out(step, result)
-            groups = self._select(sampled, result)
+            groups = self._roll_out(step, result)
             if self._stage.advantage == "path-credit":
                 with result.timing("credit"):
                     groups = credit_paths(groups, self.learner.score)
-            result.rollouts = self._to_store(sampled if self._stage.dynamic_sampling else groups)
+            groups = self._select(groups, result)
             with result.timing("train"):
                 self._learn(groups, step, result)
         return result
 
-    def _roll_out(self, step: int, result: StepResult) -> list[WeightedGroup]:
-        groups: list[WeightedGroup] = []
+    def _roll_out(self, step: int, result: StepResult) -> list[RolloutGroup]:
+        groups: list[RolloutGroup] = []
         with self._sampler(result) as sampler:
             if self._stage.lag:
                 result.metrics["logprob_gap"] = self._samplers.probe(self.learner.model, sampler)
@@ -76,8 +72,8 @@ class Grpo:
                 with result.timing("reward"):  # Responses are graded while others are still being sampled.
                     with self._on_this_rank():
                         sampled = result.timing_each("sample", self._lookahead.sample(sampler, requests))
-                        traces = self._rollouts.reward(sampled, requests)
-                    groups += self._rollouts.redistribute(self._with_advantages(self._rollouts.group(traces)))
+                        own = self._rollouts.weigh(sampled, requests)
+                    groups += self._rollouts.redistribute(own)
                 if sum(group.has_signal for group in groups) >= self._stage.batch:
                     break
             if self._stage.lag and step < self.learner.steps:
@@ -86,7 +82,7 @@ class Grpo:
                     self._lookahead.start(sampler, requests, beside_training=self._samplers.are_apart)
         return groups
 
-    def _learn(self, groups: list[WeightedGroup], step: int, result: StepResult) -> None:
+    def _learn(self, groups: list[RolloutGroup], step: int, result: StepResult) -> None:
         loss = partial(self._loss, entropy=result.metrics["entropy"] or 0.0)
         updates = []
         for mini_batch in self._split(groups):
@@ -96,19 +92,6 @@ class Grpo:
                 self._check_gap(measured.get("logprob_gap"), step)
                 updates.append(measured | self.learner.update(step))
         result.metrics |= metrics.average(updates)
-
-    def _with_advantages(self, groups: list[RolloutGroup]) -> list[WeightedGroup]:
-        with self._on_this_rank():
-            weighted = [advantages.weigh(group.traces, self._advantage) for group in groups]
-        if self._stage.compares_rewards:  # As in DAPO, the penalty for length is no reason to keep a group.
-            has_signal = [group.has_signal for group in groups]
-        else:
-            by_rank = self._mesh.world.gather([advantages.teaches(each) for each in weighted])
-            has_signal = [any(ranks) for ranks in zip(*by_rank, strict=True)]
-        return [
-            WeightedGroup(group.traces, signal, own)
-            for group, signal, own in zip(groups, has_signal, weighted, strict=True)
-        ]
 
     def _loss(self, batch: losses.LossInputs, entropy: float) -> Tensor:
         """The summed loss of one micro-batch."""
@@ -137,7 +120,7 @@ class Grpo:
         mean, _ = self.learner.backward(mini_batch.examples, micro_batch_loss, denominators[self._average])
         return {"loss": mean} | sums.metrics(self._mesh.data, tokens, first=mini_batch.first, corrected=self._corrected)
 
-    def _select(self, groups: list[WeightedGroup], result: StepResult) -> list[WeightedGroup]:
+    def _select(self, groups: list[RolloutGroup], result: StepResult) -> list[RolloutGroup]:
         """Describe the groups, and return those to train on. Dynamic sampling drops the ones that have no signal."""
         stage = self._stage
         self._describe(groups[: stage.batch], result)
@@ -147,11 +130,11 @@ class Grpo:
         result.metrics |= {"sampled_groups": len(groups), "trained_groups": len(kept)}
         return kept
 
-    def _split(self, groups: list[WeightedGroup]) -> list[MiniBatch]:
+    def _split(self, groups: list[RolloutGroup]) -> list[MiniBatch]:
         count = self._stage.mini_batches
         mini_batches = []
         for index in range(count):
-            responses = [each for group in groups[index::count] for each in group.weighted]
+            responses = [trace for group in groups[index::count] for trace in group.traces]
             mini_batches.append(
                 MiniBatch(responses, self.learner, self._stage, first=index == 0, corrected=self._corrected)
             )
@@ -183,19 +166,15 @@ class Grpo:
         with result.timing("sample"), opened as (_, sampler):
             yield sampler
 
-    def _describe(self, first_batch: list[WeightedGroup], result: StepResult) -> None:
+    def _describe(self, first_batch: list[RolloutGroup], result: StepResult) -> None:
         """Only the first batch is described, as it was sampled, so that dynamic sampling does not bias the metrics."""
         result.metrics |= metrics.describe_rollouts(first_batch, self._stage, self._mesh.data)
+        shares = self._mesh.data.gather(first_batch[: self._stage.keep_rollouts])
+        result.rollouts = [trace for each in zip(*shares, strict=True) for group in each for trace in group.traces]
         warning = None if self._warned else explain_no_signal(result.metrics, self._stage, self._sampling)
         if warning:
             self._warned = True
             log.warning(warning)
-
-    def _to_store(self, groups: list[WeightedGroup]) -> list[Trace]:
-        """The traces of the first few groups with their advantages, whichever ranks hold them."""
-        first = groups[: min(self._stage.keep_rollouts, self._stage.batch)]
-        shares = self._mesh.data.gather([[each.to_store() for each in group.weighted] for group in first])
-        return [trace for index in range(len(first)) for share in shares for trace in share[index]]
 
     def _check_gap(self, gap: float | None, step: int) -> None:
         local_limit = 1e-3 if self.learner.model.network.precision == torch.float32 else 0.1

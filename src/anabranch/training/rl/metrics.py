@@ -10,7 +10,7 @@ import torch
 from anabranch.distributed.ranks import Ranks
 from anabranch.evaluation import behaviour
 from anabranch.training.rl import losses
-from anabranch.training.rl.advantages import WeightedGroup, teaches
+from anabranch.training.rl.advantages import teaches
 from anabranch.training.rl.rollouts import RolloutGroup
 from anabranch.training.settings import GrpoStage
 
@@ -22,7 +22,7 @@ class _GroupMean(NamedTuple):
     weight: int
 
 
-def describe_rollouts(groups: Sequence[WeightedGroup], stage: GrpoStage, ranks: Ranks) -> StepMetrics:
+def describe_rollouts(groups: Sequence[RolloutGroup], stage: GrpoStage, ranks: Ranks) -> StepMetrics:
     """Each rank describes the groups that it sampled, so that no trace has to be sent."""
     own = [_describe_group(group, stage) for group in groups if group.traces]
     described = [group for share in ranks.gather(own) for group in share]
@@ -37,19 +37,19 @@ def _reward_parts(groups: Sequence[RolloutGroup], ranks: Ranks) -> StepMetrics:
     return {f"reward_{name}": fsum(parts.get(name, 0) for parts in responses) / len(responses) for name in names}
 
 
-def _describe_group(group: WeightedGroup, stage: GrpoStage) -> dict[str, _GroupMean]:
+def _describe_group(group: RolloutGroup, stage: GrpoStage) -> dict[str, _GroupMean]:
     traces = group.traces
     rewards = [trace.reward for trace in traces if trace.reward is not None]
     values: dict[str, Sequence[float]] = {
         "reward": rewards,
         "accuracy": [trace.correct for trace in traces if trace.verdict is not None],
         "no_answer": [trace.verdict == "no_answer" for trace in traces if trace.verdict is not None],
-        "no_signal": [not teaches(group.weighted)],
+        "no_signal": [not teaches(traces)],
         # Tokens are drawn from the whole distribution, so this mean is an unbiased estimate of the entropy.
         "entropy": [-logprob for trace in traces for logprob in trace.sampled_logprobs],
     }
     if stage.advantage == "distill":  # Likewise, this mean estimates KL(student, teacher).
-        values["teacher_kl"] = [-advantage for each in group.weighted for advantage in each.advantages]
+        values["teacher_kl"] = [-advantage for trace in traces for advantage in trace.sampled_advantages]
     means = {name: _GroupMean(behaviour.mean(each), len(each)) for name, each in values.items()}
     blocks = sum(len(trace.spans) for trace in traces)
     for name, value in behaviour.shape(traces).items():

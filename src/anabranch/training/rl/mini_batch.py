@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from anabranch.core import scoring
+from anabranch.core.trace import Trace
 from anabranch.training.learner import Learner
-from anabranch.training.rl.advantages import WeightedTrace
 from anabranch.training.rl.losses import LossInputs
 from anabranch.training.settings import GrpoStage
 
@@ -20,32 +20,32 @@ class MiniBatch:
     """
 
     def __init__(
-        self, responses: Sequence[WeightedTrace], learner: Learner, stage: GrpoStage, *, first: bool, corrected: bool
+        self, responses: Sequence[Trace], learner: Learner, stage: GrpoStage, *, first: bool, corrected: bool
     ) -> None:
         self.first = first
-        responses = [each for each in responses if each.advantages]
+        responses = [each for each in responses if each.sampled_advantages]
         if stage.mask_truncated:
-            responses = [each for each in responses if each.trace.finish != "length"]
+            responses = [each for each in responses if each.finish != "length"]
         ranks = learner.model.mesh.data
         self.total_responses = sum(ranks.gather(len(responses)))
-        self.total_tokens = sum(ranks.gather(sum(len(each.advantages) for each in responses)))
+        self.total_tokens = sum(ranks.gather(sum(len(each.sampled_advantages) for each in responses)))
         if stage.built_in_objective and not stage.kl and not stage.entropy_bonus:
             # The others count in the mean, but their gradient is zero.
-            responses = [each for each in responses if any(each.advantages)]
+            responses = [each for each in responses if any(each.sampled_advantages)]
 
         flat = stage.scoring == "flat"
         device = learner.model.device
-        self._traces = [each.trace for each in responses]
-        self.examples = [scoring.as_sampled(each.trace, flat=flat) for each in responses]
-        self._advantages = [torch.tensor(each.advantages, dtype=torch.float32, device=device) for each in responses]
-        self._sampler_logprobs = [torch.tensor(each.trace.sampled_logprobs, device=device) for each in responses]
+        self._traces = responses
+        self.examples = [scoring.as_sampled(each, flat=flat) for each in responses]
+        self._advantages = [torch.tensor(each.sampled_advantages, device=device) for each in responses]
+        self._sampler_logprobs = [torch.tensor(each.sampled_logprobs, device=device) for each in responses]
 
         self._old_logprobs: list[Tensor] | None = self._sampler_logprobs
         if flat or corrected:  # The sampler's numbers come from another graph, program, step or rounding.
             self._old_logprobs = None if first else learner.score(self.examples)
         self._trainer_logprobs = self._old_logprobs if corrected else None
         if flat and corrected:
-            self._trainer_logprobs = learner.score([scoring.as_sampled(each.trace) for each in responses])
+            self._trainer_logprobs = learner.score([scoring.as_sampled(each) for each in responses])
         self._reference_logprobs = learner.score_reference(self.examples) if stage.has_reference else None
 
     def loss_inputs(self, logprobs: Tensor, indices: list[int]) -> LossInputs:

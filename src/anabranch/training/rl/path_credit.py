@@ -11,17 +11,17 @@ from torch import Tensor
 
 from anabranch.core import scoring
 from anabranch.core.trace import Trace
-from anabranch.training.rl.advantages import WeightedGroup, WeightedTrace
+from anabranch.training.rl.rollouts import RolloutGroup
 
 _BASE_NATS = 1.0
 """Every path counts as having added this much, so that paths which change nothing share alike."""
 
 
 def credit_paths(
-    groups: Sequence[WeightedGroup], score: Callable[[list[scoring.Example]], list[Tensor]]
-) -> list[WeightedGroup]:
+    groups: Sequence[RolloutGroup], score: Callable[[list[scoring.Example]], list[Tensor]]
+) -> list[RolloutGroup]:
     """Every rank must call this, since `score` needs the shards of all."""
-    taught = [each.trace for group in groups for each in group.weighted if any(each.advantages)]
+    taught = [trace for group in groups for trace in group.traces if trace.advantage]
     blocks = [(trace, block) for trace in taught for block, span in enumerate(trace.spans) if len(span.paths) > 1]
     examples = [scoring.as_rejoined(trace, block, _subsets(trace, block)) for trace, block in blocks]
     weights: dict[int, dict[tuple[int, int], float]] = {id(trace): {} for trace in taught}
@@ -29,8 +29,7 @@ def credit_paths(
         for path, weight in enumerate(_weights(logprobs, len(trace.spans[block].paths)), 1):
             weights[id(trace)][block + 1, path] = weight
     return [
-        replace(group, weighted=[_reweighted(each, weights.get(id(each.trace), {})) for each in group.weighted])
-        for group in groups
+        replace(group, traces=[_credited(trace, weights.get(id(trace))) for trace in group.traces]) for group in groups
     ]
 
 
@@ -47,12 +46,14 @@ def _weights(logprobs: Tensor, paths: int) -> list[float]:
     return [paths * each / sum(added) for each in added]
 
 
-def _reweighted(weighted: WeightedTrace, weights: dict[tuple[int, int], float]) -> WeightedTrace:
+def _credited(trace: Trace, weights: dict[tuple[int, int], float] | None) -> Trace:
     """A plan's tags decide how many paths there are, which is no one path's doing, so they keep their advantage."""
-    trace, roles = weighted.trace, weighted.trace.token_roles
-    factors = []
+    if not weights:
+        return trace
+    roles, sampled = trace.token_roles, iter(trace.sampled_advantages)
+    by_id = []
     for role, following, logprob in zip(roles, [*roles[1:], None], trace.logprobs, strict=True):
-        if logprob is not None:
-            ends_item = role.part == "plan" and following != role
-            factors.append(1.0 if ends_item else weights.get((role.block, role.path), 1.0))
-    return WeightedTrace(trace, [each * factor for each, factor in zip(weighted.advantages, factors, strict=True)])
+        ends_item = role.part == "plan" and following != role
+        weight = 1.0 if ends_item else weights.get((role.block, role.path), 1.0)
+        by_id.append(None if logprob is None else next(sampled) * weight)
+    return replace(trace, advantage=by_id)

@@ -1,9 +1,8 @@
 """Rollouts are the responses that a GRPO step samples and rewards. One rank makes all those to one problem."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
@@ -18,30 +17,29 @@ from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.model import Model
 from anabranch.tokenizer.tokenizer import Tokenizer
 from anabranch.training.order import batch_rows
+from anabranch.training.rl.advantages import advantage_of, teaches, weigh
 from anabranch.training.settings import GrpoStage
 
 
 @dataclass(frozen=True)
 class RolloutGroup:
-    """The rewarded responses to one problem."""
+    """The responses to one problem, with their rewards and advantages."""
 
     traces: list[Trace]
     """The list is empty on the ranks that do not hold the group."""
     has_signal: bool
-    """Whether the rewards differ, before any penalty for length."""
-
-
-_Group = TypeVar("_Group", bound=RolloutGroup)
+    """Whether dynamic sampling keeps the group."""
 
 
 class Rollouts:
-    """Each method takes or returns this rank's part of a batch as a flat list, with one group after another."""
+    """A rank's requests are a flat list, with one of its groups after another."""
 
     def __init__(self, model: Model, stage: GrpoStage, prompts: list[Request], grader: TraceGrader) -> None:
         self._stage = stage
         self._prompts = prompts
         self._grader = grader
         self._reward = Reward(stage.reward, stage.reward_timeout)
+        self._advantage = advantage_of(stage, model)
         self._seed = f"{model.sampling.seed} {stage.name}"
         self._mesh = mesh = model.mesh
         # Problems are dealt out a mini-batch at a time, so that every update keeps all ranks at work.
@@ -67,33 +65,32 @@ class Rollouts:
                 groups.append([replace(self._prompts[row], step=step, sample=sample) for sample in samples])
             yield [request for position in self._own_positions for request in groups[position]]
 
-    def reward(self, sampled: Iterable[tuple[Request, Trace]], requests: list[Request]) -> list[Trace]:
-        """A graded and rewarded trace for each request."""
-        graded = grade_sampled(sampled, self._grader)
+    def weigh(self, sampled: Iterable[tuple[Request, Trace]], requests: list[Request]) -> dict[int, RolloutGroup]:
+        """Grade, reward and weigh this rank's responses. Return its groups by their positions in the batch."""
+        graded, samples = grade_sampled(sampled, self._grader), self._stage.samples
         traces = [graded[request] for request in requests]
         values = self._reward(traces, [each.problem for each in requests], requests[0].step) if requests else []
-        return [rewarded(trace, value) for trace, value in zip(traces, values, strict=True)]
+        traces = [rewarded(trace, value) for trace, value in zip(traces, values, strict=True)]
+        return {
+            position: self._group(traces[index * samples : (index + 1) * samples])
+            for index, position in enumerate(self._own_positions)
+        }
 
-    def group(self, traces: list[Trace]) -> list[RolloutGroup]:
-        """The groups of all ranks, in the order of the batch."""
-        stage = self._stage
-        own, has_signal = {}, {}
-        for index, position in enumerate(self._own_positions):
-            members = traces[index * stage.samples : (index + 1) * stage.samples]
-            own[position] = [self._with_length_penalty(trace) for trace in members]
-            has_signal[position] = len({trace.reward for trace in members}) > 1
-        for share in self._mesh.world.gather(has_signal):
-            has_signal |= share
-        return [RolloutGroup(own.get(position, []), has_signal[position]) for position in range(stage.batch)]
+    def redistribute(self, own: dict[int, RolloutGroup]) -> list[RolloutGroup]:
+        """The whole batch in order. Each group moves from the rank that weighed it to those that train on it."""
+        mesh, trained = self._mesh, self._trained_positions
+        has_signal = ChainMap(*mesh.world.gather({position: group.has_signal for position, group in own.items()}))
+        held = ChainMap(*(mesh.world if mesh.link else mesh.tensor).gather(own))
+        return [
+            held[position] if position in trained else RolloutGroup([], has_signal[position])
+            for position in range(self._stage.batch)
+        ]
 
-    def redistribute(self, batch: list[_Group]) -> list[_Group]:
-        """Move each group of a batch from the rank that rewarded it to those that train on it."""
-        peers = self._mesh.world if self._mesh.link else self._mesh.tensor
-        groups = []
-        for position, on_each_peer in enumerate(zip(*peers.gather(batch), strict=True)):
-            empty, full = min(on_each_peer, key=_size), max(on_each_peer, key=_size)
-            groups.append(full if position in self._trained_positions else empty)
-        return groups
+    def _group(self, traces: list[Trace]) -> RolloutGroup:
+        """As in DAPO, the penalty for length is no reason to keep a group."""
+        weighed = weigh([self._with_length_penalty(trace) for trace in traces], self._advantage)
+        rewards_differ = len({trace.reward for trace in traces}) > 1
+        return RolloutGroup(weighed, rewards_differ if self._stage.compares_rewards else teaches(weighed))
 
     def _with_length_penalty(self, trace: Trace) -> Trace:
         """DAPO's penalty starts `overlong_tokens` before the limit, and rises evenly up to it."""
@@ -102,10 +99,6 @@ class Rollouts:
             return trace
         excess = max(trace.total_tokens - (trace.sampling.max_tokens - margin), 0)
         return replace(trace, reward=(trace.reward or 0.0) - self._stage.overlong_penalty * (excess / margin))
-
-
-def _size(group: RolloutGroup) -> int:
-    return len(group.traces)
 
 
 def usable_prompts(
