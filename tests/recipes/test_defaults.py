@@ -104,3 +104,12 @@ def test_under_a_users_function_rows_with_hidden_state_stay_apart_and_on_one_sid
     assert [trace.sample for trace in rollouts] == [0, 1, 2, 3]
     later = anabranch.evaluate(done.model, anabranch.Data(source=rows, holdout=0.5), reward="parallel-only")
     assert [int(trace.id) for trace in later.traces] == held_out
+
+
+def test_a_stage_with_blocks_can_be_added_to_a_run_that_began_without(stock, tmp_path):
+    anabranch.run(stock | {"stage": [GRPO]}, out=tmp_path)
+    anabranch.run(stock | {"stage": [GRPO, SFT]}, out=tmp_path)
+    cold_start = SFT | {"name": "cold", "data": [chat("1", forked.BLOCK)]}
+    for _ in range(2):
+        model = anabranch.load_model(anabranch.run(stock | {"stage": [GRPO, SFT, cold_start]}, out=tmp_path).model)
+        assert (model.has_tags, model.prompt.template, model.sampling.fork) == (True, "parallel", "model")

@@ -1,5 +1,6 @@
 """A run's results belong to the inputs that made them."""
 
+import os
 import shutil
 from functools import partial
 
@@ -10,6 +11,7 @@ import forked
 import tiny
 from anabranch import AnabranchError
 from anabranch.storage import files
+from anabranch.storage.run_folder import evaluation_name
 
 REWARDS = """
 def length(trace, problem):
@@ -169,8 +171,10 @@ def test_a_checkpoint_from_scratch_refuses_another_tokenizer(tmp_path):
 def test_a_run_of_version_1_goes_on_although_it_digested_less(tmp_path):
     limits = {"most": 3}
     chat = [{"role": role, "content": "1"} for role in ("user", "assistant") * 2]
+    files.write_lines(data := tmp_path / "data" / "chats.jsonl", [{"messages": chat}])
+    tmp_path /= "run"
     stages = [
-        {"kind": "sft", "data": [{"messages": chat}], "steps": 1, "batch": 1, "lr": 1e-3},
+        {"kind": "sft", "data": str(data), "steps": 1, "batch": 1, "lr": 1e-3},
         {"kind": "grpo", "data": ["1"], "steps": 1, "batch": 1, "samples": 2, "lr": 1e-3},
     ]
     recipe = {"model": {"scratch": {"layers": 1, "width": 16}}, "sampling": {"max_tokens": 4}, "stage": stages}
@@ -184,7 +188,13 @@ def test_a_run_of_version_1_goes_on_although_it_digested_less(tmp_path):
         anabranch.run(recipe, out=tmp_path, changes=changes)
     del state["recipe"]
     files.write_json(tmp_path / "run.json", state | {"version": 1})
+    written = (tmp_path / "run.json").stat().st_mtime
+    os.utime(data, (written + 9, written + 9))
+    with pytest.raises(AnabranchError, match=r"stage\.sft\.data"):
+        anabranch.run(recipe, out=tmp_path, changes=changes)
+    os.utime(data, (written - 9, written - 9))
     anabranch.run(recipe, out=tmp_path, changes=changes)
+    assert [change["input"] for change in files.read_json(tmp_path / "run.json")["changes"]] == ["data"]
     limits["most"] = 4
     with pytest.raises(AnabranchError, match=r"stage\.grpo\.reward"):
         anabranch.run(recipe, out=tmp_path, changes=changes)
@@ -202,3 +212,19 @@ def test_a_run_of_version_1_keeps_the_sides_of_its_holdout(tmp_path):
     for out, is_same in ((tmp_path, True), (tmp_path / "new", False)):
         anabranch.run(recipe, out=out, changes={"stage.sft.steps": 2})
         assert ([trace.id for trace in anabranch.read_traces(out / "evals/sft/traces.jsonl")] == held_out) == is_same
+
+
+def test_evaluations_of_version_1_that_saw_only_a_last_turn_are_not_mixed_with_new_ones(tmp_path):
+    rows = [{"system": "Be brief.", "problem": "1+1", "answer": 2, "response": "1"}]
+    stage = {"kind": "sft", "data": rows, "steps": 1, "batch": 1, "lr": 1e-3, "eval_every": 1}
+    model = {"scratch": {"layers": 1, "width": 16}, "prompt": "{problem}"}
+    recipe = {"model": model, "sampling": {"max_tokens": 4}, "stage": [stage], "eval": {"data": [rows]}}
+    with pytest.MonkeyPatch.context() as version_1:
+        version_1.setattr("anabranch.tokenizer.prompts.turns_of", lambda *_: [{"role": "user", "content": "1+1"}])
+        anabranch.run(recipe, out=tmp_path)
+    files.write_json(tmp_path / "run.json", files.read_json(tmp_path / "run.json") | {"version": 1})
+    anabranch.run(recipe, out=tmp_path)
+    places = [evaluation_name(row["stage"], row.get("step")) for row in files.read_json(tmp_path / "results.json")]
+    tokenizer = anabranch.load_model(tmp_path).tokenizer
+    traces = [trace for place in places for trace in anabranch.read_traces(tmp_path / "evals" / place / "traces.jsonl")]
+    assert ["Be brief." in tokenizer.decode(trace.prompt_ids) for trace in traces] == [True, True]

@@ -13,6 +13,8 @@ from anabranch.recipes.inputs import has_responses
 from anabranch.recipes.recipe import Recipe
 from anabranch.training.settings import GrpoStage, SftStage, Stage
 
+_PLAIN_PROMPTS = ("as-is", "baseline")
+
 
 def with_defaults(own: Recipe, stored: Mapping[str, Any]) -> Recipe:
     """`stored` is the recipe of a run that has begun to train, if any. A default that it has stays as it is."""
@@ -23,26 +25,43 @@ def with_defaults(own: Recipe, stored: Mapping[str, Any]) -> Recipe:
 
 def _with_forks_settled(recipe: Recipe, own: Recipe, stored: Mapping[str, Any]) -> Recipe:
     """A model gets tags, and the instruction to branch, only if its `own` recipe or its data has forks."""
-    fork, template = recipe.sampling.fork, recipe.model.prompt.template
-    stored_template = stored and stored["model"]["prompt"]["template"]
-    is_fork_set = "fork" in own.sampling.given() or (stored and stored["sampling"]["fork"] == fork)
-    is_template_set = "template" in own.model.prompt.given() or stored_template == template
+    is_fork_set, is_template_set = "fork" in own.sampling.given(), "template" in own.model.prompt.given()
     if (is_fork_set and is_template_set) or (own.model.name and load_tokenizer(own.model.name).grammar.tags):
         return recipe
-    if not is_fork_set:
-        forks = any(_asks_for_forks(own, stage) for stage in own.stage) or any(map(_has_blocks, own.stage))
-        recipe = recipe.replace(sampling=recipe.sampling.replace(fork="model" if forks else "never"))
-    if is_template_set:
-        return recipe
-    if any(recipe.sampling_of(stage).fork != "never" for stage in recipe.stage):
-        template = "parallel" if template in ("as-is", "baseline") else template
-    elif "template" not in recipe.model.prompt.given():
+    forking = [stage.name for stage in own.stage if _forks(own, stage)]
+    fork, template = "model" if forking else "never", recipe.model.prompt.template
+    if forking and template in _PLAIN_PROMPTS:
+        template = "parallel"
+    elif not forking and "template" not in recipe.model.prompt.given():
         template = "as-is" if any(isinstance(stage, SftStage) for stage in recipe.stage) else "baseline"
-    return recipe.replace(model=recipe.model.replace(prompt=recipe.model.prompt.replace(template=template)))
+    if stored and stored["sampling"]["fork"] != "always":
+        fork = stored["sampling"]["fork"]
+    if stored and stored["model"]["prompt"]["template"] in ("parallel", *_PLAIN_PROMPTS):
+        template = stored["model"]["prompt"]["template"]
+    if not is_template_set:
+        recipe = recipe.replace(model=recipe.model.replace(prompt=recipe.model.prompt.replace(template=template)))
+    if is_fork_set:
+        return recipe
+    recipe = recipe.replace(sampling=recipe.sampling.replace(fork=fork))
+    begun = _stages_of(stored)
+    added = [name for name in forking if name not in begun or "fork" in begun[name]["sampling"]]
+    return recipe.replace(stage=[_forking(recipe, each) if each.name in added else each for each in recipe.stage])
 
 
-def _asks_for_forks(recipe: Recipe, stage: Stage) -> bool:
-    """Whether the recipe names anything that has no meaning without them."""
+def _forking(recipe: Recipe, stage: Stage) -> Stage:
+    """A stage that was added to a run which began without forks."""
+    if recipe.sampling_of(stage).fork != "never" or "fork" in stage.sampling.given():
+        return stage
+    prompt = stage.prompt or ("parallel" if recipe.model.prompt.template in _PLAIN_PROMPTS else None)
+    return stage.replace(sampling=stage.sampling.replace(fork="model"), prompt=prompt)
+
+
+def _stages_of(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {stage["name"]: stage for stage in stored.get("stage", [])}
+
+
+def _forks(recipe: Recipe, stage: Stage) -> bool:
+    """Whether the recipe names anything that has no meaning without forks, or else the stage's data has blocks."""
     sampling = recipe.sampling.given() | stage.sampling.given()
     if "fork" in sampling:
         return sampling["fork"] != "never"
@@ -54,7 +73,7 @@ def _asks_for_forks(recipe: Recipe, stage: Stage) -> bool:
         by_stage = stage.advantage == "path-credit" or any(rule != "accuracy" for rule in rules)
     else:
         by_stage = isinstance(stage, SftStage) and stage.stitch > 0
-    return by_sampling or by_prompt or by_stage
+    return by_sampling or by_prompt or by_stage or _has_blocks(stage)
 
 
 def _has_blocks(stage: Stage) -> bool:
@@ -81,7 +100,7 @@ def _with_duplicates_settled(recipe: Recipe, stored: Mapping[str, Any]) -> Recip
     rewards = [stage.reward for stage in recipe.stage if isinstance(stage, GrpoStage)]
     in_training = has_users_function(*rewards, *map(recipe.grader_of, recipe.stage))
     in_evaluation = has_users_function(recipe.eval.grader, recipe.eval.reward)
-    stored_stages = {stage["name"]: stage["data"] for stage in stored.get("stage", [])}
+    stored_stages = {name: stage["data"] for name, stage in _stages_of(stored).items()}
     stored_benchmarks = dict(enumerate(stored.get("eval", {}).get("data", [])))
 
     def settled(data: Data, is_read: bool, stored_data: Mapping[str, Any] | None) -> Data:

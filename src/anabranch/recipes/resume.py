@@ -6,11 +6,11 @@ earliest folders have none, and take those of the inputs that they are next run 
 """
 
 import re
-from collections.abc import Iterable
+from pathlib import Path
 
-from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import INCIDENTAL_KEYS, differences
+from anabranch.data.sources import split_path
 from anabranch.errors import AnabranchError
 from anabranch.grading.verdicts import RULES_VERSION
 from anabranch.recipes.inputs import Digests, Inputs
@@ -18,6 +18,7 @@ from anabranch.recipes.recipe import FUNCTION_KEYS, Recipe
 from anabranch.recipes.toml import resolved
 from anabranch.storage import checkpoints
 from anabranch.storage.run_folder import BASE, VERSION, RunFolder, evaluation_name
+from anabranch.tokenizer.prompts import WITHOUT_INSTRUCTION
 from anabranch.training.settings import Stage
 
 _DIGEST = re.compile(r"[0-9a-f]{16}")
@@ -34,6 +35,7 @@ class Resume:
         self._recipe = recipe
         self._stored = folder.recipe()
         self._state = folder.state() if self._stored else {}
+        self._is_version_1 = self._state.get("version") == 1
         self._evaluated = folder.results().keys()
         self._begun = {each["name"]: each for each in folder.begun_recipe().get("stage", [])}
         """The stored settings of the stages that have left a model or a checkpoint."""
@@ -58,12 +60,12 @@ class Resume:
                 old, new = stored[stage.name], inputs.stage_digests(stage)
                 for key in differences(old, new):
                     own_files = _files_in(old.get(key, "")) if key in FUNCTION_KEYS else set()
-                    if not own_files or not own_files <= mendable:
+                    if not (own_files and own_files <= mendable) and not self._is_only_read_anew(stage, key):
                         self._refuse([f"stage.{stage.name}.{key} (its content has changed)"])
         prompts = inputs.evaluation_digests(None)["prompts"]
         for row in self._folder.step_results():
             digests = self._folder.noted("evaluations", evaluation_name(row["stage"], row["step"])) or {}
-            if digests.get("prompts", prompts) != prompts:
+            if digests.get("prompts", prompts) != prompts and not self._has_outdated_prompts(inputs):
                 self._refuse(["eval.data (its problems have changed, and the models of earlier steps are gone)"])
 
     def check_tokenizer(self, learnt: str) -> None:
@@ -82,6 +84,9 @@ class Resume:
     def record_inputs(self, inputs: Inputs) -> None:
         """Store the digests of all that has begun. Call it once `check_inputs` has passed and the run has begun."""
         folder = self._folder
+        if self._has_outdated_prompts(inputs):
+            log.warning("Dialogues are now sent whole, so evaluations are made again. Those of steps are dropped.")
+            folder.clear_results()
         folder.update_state(version=VERSION, model=inputs.model_digests(), stages=self._stage_digests(inputs))
         for stage in self._recipe.stage:
             if stage.name in self._begun:
@@ -91,21 +96,28 @@ class Resume:
                 folder.note("evaluations", name, inputs.evaluation_digests(after))
 
     def _stage_digests(self, inputs: Inputs) -> dict[str, Digests]:
-        """Version 1 left out the turns of dialogues and the data that a callable reaches. Those count from now on."""
+        """Version 1 did not digest the data that a callable reaches, which counts from now on."""
         stored = {name: dict(digests) for name, digests in self._state.get("stages", {}).items()}
-        for stage in self._recipe.stage if self._state.get("version") == 1 else ():
-            old, new = stored.get(stage.name, {}), inputs.stage_digests(stage)
-            for key in filter(new.__contains__, differences(old, new)) if old else ():
-                if key == "data":
-                    is_read_anew = _has_dialogues(inputs.rows(stage))
-                elif key == "evaluation":
-                    reaches_data = _DATA_DIGEST.search(str(inputs.evaluation_digests(stage)))
-                    is_read_anew = bool(reaches_data) or _has_dialogues(inputs.evaluation_problems)
-                else:
-                    is_read_anew = _DATA_DIGEST.sub("", new[key]) == old.get(key)
-                if is_read_anew:
-                    old[key] = new[key]
+        for stage in self._recipe.stage if self._is_version_1 else ():
+            for key, new in inputs.stage_digests(stage).items() if stage.name in stored else ():
+                if _DATA_DIGEST.sub("", new) == stored[stage.name].get(key):
+                    stored[stage.name][key] = new
         return stored
+
+    def _is_only_read_anew(self, stage: Stage, key: str) -> bool:
+        """Version 1 read some rows otherwise, so its digest of them differs even if no file has changed since."""
+        sources = {"data": [stage.data], "evaluation": self._recipe.evaluation.data}.get(key)
+        if not (self._is_version_1 and sources):
+            return False
+        found = (split_path(data.source, Path()) for data in sources if isinstance(data.source, str))
+        paths = [path for path, _ in filter(None, found)]
+        files = [file for path in paths for file in (path, *path.rglob("*"))]
+        return all(file.stat().st_mtime <= self._folder.last_written() for file in files)
+
+    def _has_outdated_prompts(self, inputs: Inputs) -> bool:
+        """Version 1 put an instruction around a dialogue's last turn, and sent nothing else."""
+        has_dialogues = any(len(each.messages or ()) > 1 for each in inputs.evaluation_problems)
+        return self._is_version_1 and has_dialogues and self._recipe.model.prompt.template not in WITHOUT_INSTRUCTION
 
     def is_trained(self, stage: str) -> bool:
         return self._folder.is_trained(stage) and not (self.lengthened and self.lengthened.name == stage)
@@ -208,10 +220,6 @@ def is_evaluated(folder: RunFolder, inputs: Inputs, stage: Stage | None, step: i
 
 def _scored_with(inputs: Inputs, stage: Stage | None) -> dict[str, str]:
     return inputs.evaluation_digests(stage) | {"rules": str(RULES_VERSION)}
-
-
-def _has_dialogues(problems: Iterable[Problem]) -> bool:
-    return any(len(each.messages or ()) > 1 or each.dialogue for each in problems)
 
 
 def _files_in(digests: str) -> set[str]:

@@ -78,6 +78,9 @@ class RunFolder:
         check_version(state.get("version"), VERSION, self.path)
         return state
 
+    def last_written(self) -> float:
+        return self._state.stat().st_mtime
+
     def date(self) -> str | None:
         """When the run began, if its prompts hold the date."""
         return self.state().get("date") if self.exists() else None
@@ -136,7 +139,7 @@ class RunFolder:
         if not self.exists():
             files.write_json(self._state, {"version": VERSION, "engine": {}})
         if not self._results.exists():
-            files.write_json(self._results, [])
+            self.clear_results()
         files.write_toml(self._recipe, recipe)
         self.update_state(recipe=self._recipe.read_text("utf-8"))
 
@@ -186,6 +189,9 @@ class RunFolder:
         in_order = sorted(others + own, key=lambda row: (names.index(row["stage"]), row.get("step", math.inf)))
         files.write_json(self._results, in_order)
         return own
+
+    def clear_results(self) -> None:
+        files.write_json(self._results, [])
 
     def rewind(self, stage: str, step: int) -> list[dict[str, Any]]:
         """Forget what was logged after the checkpoint that training goes on from. Return the stage's other rows."""
