@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from anabranch.clients.remote_sampler import check_remote
 from anabranch.coldstart.stitch import check_stitching
-from anabranch.core.budget import Budget
 from anabranch.core.grammar import tags_for
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
@@ -87,7 +87,8 @@ def longest_sampled(
 ) -> int:
     """Check that the problems can be sampled, and return the most tokens that one prompt and its response may have."""
     check_sampling(tokenizer.grammar, sampling)
-    _check_join(recipe, tokenizer, sampling)
+    if recipe.engine.remote:
+        check_remote(tokenizer.grammar, sampling)
     longest = 0
     for problem in problems:
         check_context(context, problem, prompt_ids := tokenizer.encode_prompt(problem, prompt), sampling)
@@ -149,7 +150,8 @@ def _prepare_grpo(
     stage: GrpoStage, recipe: Recipe, problems: Sequence[Problem], tokenizer: Tokenizer, context: int
 ) -> Prepared:
     prompt, sampling = recipe.prompt_of(stage), recipe.sampling_of(stage)
-    _check_join(recipe, tokenizer, sampling)
+    if recipe.engine.remote:
+        check_remote(tokenizer.grammar, sampling)
     whole = sampling.replace(top_k=0, top_p=1.0)
     prompts = usable_prompts(tokenizer, context, stage, problems, prompt, whole)
     longest_prompt = max(len(request.prompt_ids) for request in prompts)
@@ -189,10 +191,3 @@ def _warn_of_size(stage: AnyStage, size: Size, has_benchmarks: bool) -> None:
         log.warning(f"Stage {stage.name} has eval_every, but there is no [eval] data or holdout to evaluate on.")
     elif stage.eval_every and size.steps and stage.eval_every > size.steps:
         log.warning(f"Stage {stage.name} ends after {size.steps} steps, before eval_every = {stage.eval_every}.")
-
-
-def _check_join(recipe: Recipe, tokenizer: Tokenizer, sampling: Sampling) -> None:
-    if recipe.engine.remote and sampling.join == "merge" and Budget(tokenizer.grammar, sampling).can_fork():
-        raise AnabranchError(
-            "A server takes no attention mask or positions, so engine.remote needs model.join = 'reencode'."
-        )
