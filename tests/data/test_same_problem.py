@@ -47,12 +47,13 @@ def test_whatever_the_model_sees_tells_rows_apart(rows, tmp_path):
         ({"id": 1, "extra_info": {"index": 1}}, {"id": 2, "extra_info": {"index": 2}}, 1),
         ({"metadata": '{"uuid": 1}', "__index_level_0__": 1}, {"metadata": '{"uuid": 2}', "__index_level_0__": 2}, 1),
         ({"state": {"a": 1, "b": 2}, "hint": None}, {"state": {"b": 2, "a": 1, "c": None}}, 1),
-        ({"response": "R", "thinking": "T", "reward": 1}, {"response": "S", "thinking": "U", "reward": 0}, 1),
-        ({"extra_info": {"answer": "R"}}, {"extra_info": {"answer": "S"}}, 1),
-        ({"answer": "3+4\n#### 7"}, {"answer": "4+3\n#### 7"}, 1),
+        ({"response": "R", "reward": 1}, {"response": "R", "reward": 0}, 1),
+        ({"response": "R"}, {"response": "S"}, 2),
+        ({"extra_info": {"answer": "R"}}, {"extra_info": {"answer": "S"}}, 2),
+        ({"answer": "3+4\n#### 7"}, {"answer": "4+3\n#### 7"}, 2),
     ],
 )
-def test_under_a_users_function_every_column_counts_but_ids_and_the_demonstration(one, other, problems):
+def test_under_a_users_function_every_column_counts_but_the_ids(one, other, problems):
     rows = [{"problem": "Q", **one}, {"problem": "Q", **other}]
     assert count(rows) == 1
     assert len(load_problems(Data(source=rows).for_function(True), need_answer=False)) == problems

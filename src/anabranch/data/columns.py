@@ -194,7 +194,9 @@ def _as_role(role: str, column: str, value: Any, record: Record) -> Any:
             return MISSING
         case "context", _ if text.isascii() and " " not in text:
             return MISSING
-        case "response", "text" if _is_rendered(record.cells.get("prompt", record.cells.get("problem")), text):
+        case "reasoning", _ if text.isalpha() and text.islower():  # One word, such as "off", is a setting.
+            return MISSING
+        case "response", "text" if _is_rendered(record, text):
             return MISSING
         case "response", _ if name in _REFERENCES and not _is_worked(text, name, record.gold):
             return MISSING
@@ -205,9 +207,13 @@ def _is_worked(text: str, column: str, gold: str | None) -> bool:
     return text.strip("$# ") not in ("", gold, f"\\boxed{{{gold}}}") and (column != "answer" or is_solution(text))
 
 
-def _is_rendered(chat: Any, text: str) -> bool:
-    """Whether the text is the whole chat in some model's template."""
-    return isinstance(chat, Chat) and not _asks(chat) and all(turn["content"].strip() in text for turn in chat)
+def _is_rendered(record: Record, text: str) -> bool:
+    """Whether the text is the whole exchange in some model's template."""
+    asked = record.cells.get("prompt", record.cells.get("problem"))
+    if isinstance(asked, Chat):
+        return not _asks(asked) and all(turn["content"].strip() in text for turn in asked)
+    parts = scalar(asked), scalar(cell(record.row.values, "output"))
+    return all(part and part in text and part != text for part in parts)
 
 
 def _asks(value: Any) -> bool:

@@ -137,8 +137,11 @@ def _distinct(
         if need_answer and not _has_gold(entry, reader, _NO_GOLD, _UNREADABLE_GOLD):
             continue
         problem, where = entry.problem, entry.row.where
+        # A user's function may take a column such as `output` for the expected result, and not for a demonstration.
+        seen_response = problem.response if data.same_if == "columns" and not entry.trace else None
         # Under the maths grader, rows that differ only in their golds are in conflict.
-        key = (problem.benchmark, entry.key(data.same_if, with_gold=not need_answer)) if data.distinct else reader.count
+        same = problem.benchmark, seen_response, entry.key(data.same_if, with_gold=not need_answer)
+        key = same if data.distinct else reader.count
         any_repeat |= key in seen
         if key in kept:
             gold = kept[key][0].answer

@@ -79,8 +79,12 @@ def _asked(record: Record, is_named: bool) -> tuple[str, list[Message], list[Mes
     fuller, rest_of_it = split(cells["response"] if has_own_chat else cells.get("prompt"))
     questions = [turn["content"] for turn in fuller if turn["role"] == "user"]
     if text and any(text in each for each in questions) and (len(fuller) > len(prompt) or prompt == _from_user(text)):
-        is_last = text == questions[-1] or not any(text in each for each in questions[:-1])
-        text, prompt, later = text if is_last else unwrap(questions[-1]), fuller, rest_of_it
+        if text == questions[-1] or not any(text in each for each in questions[:-1]):
+            prompt, later = fuller, rest_of_it
+        elif not isinstance(cells.get("response"), str):  # A response of its own answers the earlier question.
+            text, prompt, later = unwrap(questions[-1]), fuller, rest_of_it
+    elif has_own_chat and len(fuller) > len(prompt) and not is_named:  # Replies go with the turns that they answer.
+        text, prompt, later = unwrap(questions[-1]), fuller, rest_of_it
     if prompt[0]["role"] != "system" and (system := scalar(cells.get("system"))):
         prompt.insert(0, {"role": "system", "content": system})
     return text, prompt, later
@@ -100,7 +104,9 @@ def _demonstration(record: Record, prompt: Sequence[Message], later: Sequence[Me
     """Return the whole chat that is to be imitated, which is empty if the row has no response."""
     response = record.cells.get("response")
     is_problems_own = response is record.cells.get("problem")
-    if isinstance(response, Chat) and (is_problems_own or response[0]["role"] in ("system", "user")):
+    if later and any(is_reply(turn) and turn["content"] == response for turn in prompt):
+        chat = [*prompt, *later]  # The response's column only repeats an earlier reply.
+    elif isinstance(response, Chat) and (is_problems_own or response[0]["role"] in ("system", "user")):
         chat = [*prompt, *split(response)[1]]
     elif isinstance(response, Chat | str) or scalar(response):
         reply = {"role": "assistant", "content": response if isinstance(response, str) else scalar(response)}

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 
 from anabranch.core.progress import log
 from anabranch.core.wording import counted, first_few
@@ -30,6 +30,7 @@ TOTAL = r"(?i:(?:grand |sub-?)?totals?)\b"
 _LABEL = re.compile(r"(?=\D)[\w():\[\]%#,&`-]{1,20}+(?: [\w():\[\]%#,&`-]{1,20}+){0,2}|" + TOTAL + r"[^?.=]{0,40}")
 _ACCOUNTANTS_MINUS = re.compile(r"\([\d.]+\)|[\d.]+-")
 _BATCH_ROWS = 256
+_ROWS_TO_CHOOSE_SIDES = 4096
 
 
 class Reader:
@@ -56,10 +57,14 @@ class Reader:
 
     def __iter__(self) -> Iterator[Entry]:
         holdout = self.purpose and self.data.holdout
-        for entry in self.every_row():
+        entries, same_if = self.every_row(), self.data.same_if
+        if holdout and same_if == "columns":
+            first = list(islice(entries, _ROWS_TO_CHOOSE_SIDES))
+            entries, same_if = chain(first, entries), "columns" if _have_hidden_state(first) else "prompt"
+        for entry in entries:
             if not entry.problem.text:
                 self._note_empty(entry)
-            elif holdout and entry.is_held_out(holdout, self.data.same_if) != (self.purpose == "eval"):
+            elif holdout and entry.is_held_out(holdout, same_if) != (self.purpose == "eval"):
                 self.other_side += 1
             else:
                 self._note_warnings(entry)
@@ -146,3 +151,8 @@ class Reader:
             self.warnings[_NO_SUCH_OPTION].append(f"{where} has {record.gold:.40}")
         if not record.options and not is_blank(record.cells.get("options")):
             self.warnings[_NO_OPTIONS].append(f"{where}, in '{record.columns['options']}'")
+
+
+def _have_hidden_state(entries: list[Entry]) -> bool:
+    """Whether the prompts are too few to divide the problems. Otherwise no side depends on who reads the columns."""
+    return len({entry.key("columns") for entry in entries}) > 2 * len({entry.key("prompt") for entry in entries})

@@ -35,5 +35,5 @@ class RunSettings:
     def reading(self, data: Data) -> Data:
         """Rows must be told apart as the run told them, or a holdout would have problems that it trained on."""
         sources = [*(stage["data"] for stage in self._stages), *self._recipe.get("eval", {}).get("data", [])]
-        same_if = next((each["same_if"] for each in sources if "same_if" in each), None)
+        same_if = next((each["same_if"] for each in sources if "same_if" in each), "prompt" if sources else None)
         return data.replace(same_if=data.same_if or same_if) if data.holdout else data

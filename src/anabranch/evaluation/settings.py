@@ -59,7 +59,7 @@ class EvalSettings(Settings):
     vote_tokens: int | None = Field(default=None, ge=1)
     """Let into each problem's vote only the first samples that fit in this many tokens."""
     strategy: StrategyName | None = Field(default=None, exclude_if=lambda value: value is None)
-    """Turn each problem's samples into one answer, and score that: `vote`, `confidence` or `aggregate`."""
+    """Turn each problem's samples into one answer: `vote`, `confidence` or `aggregate`."""
     rounds: int = Field(default=DEFAULT_ROUNDS, ge=1, exclude_if=lambda value: value == DEFAULT_ROUNDS)
     """How many times `aggregate` writes new answers from the last ones."""
     limit: int | None = Field(default=None, ge=1)
