@@ -19,7 +19,7 @@ class Link:
         self.per_node = per_node
         """How many ranks of either kind this machine has."""
         self._objects = rendezvous.own_group([[_FIRST, *samplers]])
-        self._tensors = rendezvous.device_group([_FIRST, *samplers])
+        self._tensors = distributed.new_group([_FIRST, *samplers], rendezvous.TIMEOUT)  # It is on the ranks' devices.
 
     def ask(self, questions: Sequence[Any]) -> None:
         """Send each sampling rank its own question."""

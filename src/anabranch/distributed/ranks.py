@@ -40,37 +40,30 @@ class Ranks:
 
     def together(self, work: Callable[[], T]) -> list[T]:
         """Return each rank's result. If the work fails or is interrupted on any rank, all raise that error."""
-        if self.size == 1:
-            return [work()]
-        result: Any = None
+        with self.failing_together() as results:
+            results.append(work())
+        return results
+
+    @contextmanager
+    def failing_together(self) -> Iterator[list[Any]]:
+        """If the block fails or is interrupted on any rank, all ranks raise that error at its end.
+
+        Otherwise the list that it yields then holds what each rank has put into its own.
+        """
+        results: list[Any] = []
         own_error = None
         try:
-            result = work()
+            yield results
         except (AnabranchError, OSError, KeyboardInterrupt) as error:
             if self.all_raise(error):
                 raise
             own_error = error
-        outcomes = self.gather((result, own_error))
+        outcomes = self.gather((results, own_error))
         for _, failure in outcomes:
             if failure is not None:
                 vars(failure)["on_all_ranks"] = True
                 raise failure from (own_error.__cause__ if own_error else None)  # Pickling has dropped the cause.
-        return [result for result, _ in outcomes]
-
-    @contextmanager
-    def failing_together(self) -> Iterator[None]:
-        """If the block fails or is interrupted on any rank, all ranks raise that error at its end."""
-        failure = None
-        try:
-            yield
-        except BaseException as error:
-            failure = error
-
-        def outcome() -> None:
-            if failure is not None:
-                raise failure
-
-        self.together(outcome)
+        results[:] = [result for of_rank, _ in outcomes for result in of_rank]
 
     def all_raise(self, error: BaseException) -> bool:
         """Whether the other ranks are known to be raising this error too, so that they can still act together."""

@@ -19,7 +19,7 @@ from anabranch.distributed.ranks import Ranks
 from anabranch.errors import AnabranchError
 
 # One rank may sample for hours while another waits. The watchdog notices a rank that has died at once.
-_TIMEOUT = timedelta(days=30)
+TIMEOUT = timedelta(days=30)
 
 
 def take_device(device: torch.device) -> torch.device:
@@ -50,12 +50,7 @@ def meeting(device_type: str) -> Iterator[Ranks]:
 
 def own_group(groups: Sequence[Sequence[int]]) -> Any:
     """Make a process group on the host for each list of ranks, and return the one that this rank is in."""
-    return distributed.new_subgroups_by_enumeration(list(map(list, groups)), _TIMEOUT, "gloo")[0]
-
-
-def device_group(members: Sequence[int]) -> Any:
-    """Make a process group for tensors on the ranks' own devices. Every rank must call it."""
-    return distributed.new_group(list(members), _TIMEOUT)
+    return distributed.new_subgroups_by_enumeration(list(map(list, groups)), TIMEOUT, "gloo")[0]
 
 
 @cache  # A launcher's rendezvous cannot be used twice.
@@ -73,7 +68,7 @@ def _connect(device_type: str) -> tuple[Ranks, "_Watchdog"]:
     world = Ranks(distributed.get_rank(), size, per_node, own_group([range(size)]))
     watchdog = _Watchdog(world, own_group([range(size)]))
     if not initialised_by_caller:
-        atexit.register(lambda: None if watchdog.running else distributed.destroy_process_group())
+        atexit.register(lambda: None if watchdog.thread else distributed.destroy_process_group())
     return world, watchdog
 
 
@@ -86,23 +81,19 @@ class _Watchdog:
     def __init__(self, world: Ranks, group: Any) -> None:
         self._world = world
         self._group = group
-        self._thread: threading.Thread | None = None
-
-    @property
-    def running(self) -> bool:
-        return self._thread is not None
+        self.thread: threading.Thread | None = None
 
     def start(self) -> None:
-        if self._world.size > 1 and not self.running:
-            self._thread = threading.Thread(target=self._watch_next_rank, daemon=True)
-            self._thread.start()
-            threading.Thread(target=self._watch_launcher, args=(os.getppid(), self._thread), daemon=True).start()
+        if self._world.size > 1 and not self.thread:
+            self.thread = threading.Thread(target=self._watch_next_rank, daemon=True)
+            self.thread.start()
+            threading.Thread(target=self._watch_launcher, args=(os.getppid(), self.thread), daemon=True).start()
 
     def stop(self) -> None:
-        if self._thread:
+        if self.thread:
             distributed.send(torch.zeros(1), (self._world.rank - 1) % self._world.size, self._group)
-            self._thread.join()
-            self._thread = None
+            self.thread.join()
+            self.thread = None
 
     def _watch_next_rank(self) -> None:
         try:
