@@ -5,7 +5,6 @@ import random
 import resource
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -60,7 +59,7 @@ def examine(device: str, precision: str, tensor: int = 1) -> dict[str, Any]:
     with joined(device, recipe.sharding) as mesh:
         config = Qwen3Config.from_dict(_QWEN3_0_6B | ({"num_hidden_layers": _CPU_LAYERS} if on_cpu else {}))
         model = _random_model(config, mesh, choose_precision(precision, mesh.device))
-        by_rank = mesh.world.gather({name: passes() for name, passes in _checks(model.network.heads[0])})
+        by_rank = mesh.world.gather(dict(_checks(model.network.heads[0])))
         kernels = {name: all(each[name] for each in by_rank) for name in by_rank[0]}
         sampler = choose_kernel(model.network)
         if mesh.sharded:
@@ -110,17 +109,17 @@ def _random_model(config: Qwen3Config, mesh: Mesh, precision: torch.dtype) -> Mo
     return model
 
 
-def _checks(heads: Heads) -> Iterator[tuple[str, Callable[[], bool]]]:
+def _checks(heads: Heads) -> Iterator[tuple[str, bool]]:
     """Each holds a fast path to its plain twin, and warns with the reason if that fails."""
     kernels: dict[str, Callable[[Heads], bool]] = {"tiled attention": _tiles_pass}
     if heads.device.type == "cpu":
-        yield "C products", ops.available
+        yield "C products", ops.available()
         kernels |= {"C training attention": cpu_attention.available, "C decoding attention": paged_attention.available}
     if heads.device.type == "cuda":
         kernels |= {"FlexAttention": flex.available, "Triton decoding attention": cuda_graphs.available}
     for name, available in kernels.items():
-        yield name, partial(available, heads)
-        yield f"{name} with windows, caps and sinks", partial(available, heads._replace(features=FEATURES))
+        yield name, available(heads)
+        yield f"{name} with windows, caps and sinks", available(heads._replace(features=FEATURES))
 
 
 def _tiles_pass(heads: Heads) -> bool:

@@ -36,7 +36,7 @@ def configure(folder, **changes):
     [
         (lambda old: {k: v for k, v in old.items() if "mlp" not in k}, "lack .*mlp.down_proj.weight and 5 more"),
         (lambda old: {k: v for k, v in old.items() if "lm_head" not in k}, "lack .*: lm_head.weight"),
-        (lambda old: {f"_orig_mod.{k}": v for k, v in old.items()}, "torch.compile"),
+        (lambda old: {f"_orig_mod.{k}": v for k, v in old.items()}, "lack .* hold _orig_mod.lm_head.weight"),
         (lambda old: {f"module.{k}": v for k, v in old.items()}, "lack .* hold module.lm_head.weight"),
         (lambda old: old | {NORM: old[NORM].index_fill(0, torch.tensor(5), torch.nan)}, f"NaN .* in {NORM}"),
         (lambda old: old | {NORM: old[NORM] * -torch.inf}, f"infinite values in {NORM}"),

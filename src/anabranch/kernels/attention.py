@@ -19,7 +19,8 @@ from anabranch.kernels.plain import attend_densely
 from anabranch.kernels.tiles import TileStack, Tiling, make_tiling
 
 _SMALL_PLAN_PAIRS = 2**23
-_ATEN = torch.ops.aten
+_CPU_FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_CPU_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
 class TiledAttention:
@@ -85,9 +86,7 @@ class _TiledFunction(torch.autograd.Function):
         for stack in attention.plan.stacks:
             *states, bias = attention.gather(stack, query, key, value, variant.window)
             if _returns_logsumexp(query) and _suits_sdpa(variant):
-                output, logsumexp = _ATEN._scaled_dot_product_flash_attention_for_cpu(
-                    *states, attn_mask=bias, scale=variant.scale
-                )
+                output, logsumexp = _CPU_FORWARD(*states, attn_mask=bias, scale=variant.scale)
                 logsumexps.append(logsumexp)
             else:
                 output = _attend(states, bias, variant)
@@ -113,16 +112,8 @@ class _TiledFunction(torch.autograd.Function):
             grad_stack = _fold(rows, stack, groups)
             if logsumexps:
                 stack_output = _fold(output.index_select(0, stack.rows.flatten()), stack, groups)
-                grads = _ATEN._scaled_dot_product_flash_attention_for_cpu_backward(
-                    grad_stack,
-                    *states,
-                    stack_output,
-                    logsumexps[number],
-                    0.0,
-                    False,
-                    attn_mask=bias,
-                    scale=variant.scale,
-                )
+                options = {"dropout_p": 0.0, "is_causal": False, "attn_mask": bias, "scale": variant.scale}
+                grads = _CPU_BACKWARD(grad_stack, *states, stack_output, logsumexps[number], **options)
             else:
                 with torch.enable_grad():
                     leaves = [each.detach().requires_grad_() for each in states]

@@ -9,7 +9,6 @@ Shapes: N tiles, R rows and K keys in a tile, S segments that a tile's keys come
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 import numpy.typing as npt
@@ -51,11 +50,8 @@ class TileStack:
 class Tiling:
     stacks: list[TileStack]
     order: Tensor  # [T], where each row of the batch is among the stacks' flattened rows
-
-    @cached_property
-    def pairs(self) -> int:
-        """How many query-key pairs the kernel computes."""
-        return sum(stack.rows.numel() * stack.keys.shape[1] for stack in self.stacks)
+    pairs: int
+    """How many query-key pairs the kernel computes."""
 
 
 @dataclass(slots=True)
@@ -106,7 +102,8 @@ def make_tiling(slices: Sequence[SegmentSlice], keys: Keys, device: torch.device
             order[tile.first_row : tile.first_row + tile.rows] = range(placed, placed + tile.rows)
             placed += height
         stacks.append(_stack(group, keys, device))
-    return Tiling(stacks, torch.from_numpy(order).to(device))
+    pairs = sum(stack.rows.numel() * stack.keys.shape[1] for stack in stacks)
+    return Tiling(stacks, torch.from_numpy(order).to(device), pairs)
 
 
 def _similar_tiles(tiles: list[_QueryTile]) -> Iterator[list[_QueryTile]]:

@@ -1,7 +1,6 @@
 """What a transformers config says about its architecture: whether the graph can express it, and within what limits."""
 
 import math
-from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, Cache
@@ -33,7 +32,7 @@ _KNOWN_OBSTACLES = {
 def decoder_config(config: Any) -> Any:
     """For a model with a vision or audio tower, the config of its text decoder. For any other, the config itself."""
     text = getattr(config, "text_config", None)
-    if type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING or any(_obstacles_of_the_whole(config)):
+    if type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING or _known_obstacle(config):
         return config
     for name in ("tie_word_embeddings", "quantization_config", "dtype"):
         if getattr(config, name, None) is not None:
@@ -43,33 +42,29 @@ def decoder_config(config: Any) -> Any:
 
 def check_config(config: Any) -> None:
     """Refuse an architecture whose config already shows that it cannot work, before any weights are loaded."""
-    for reason in _obstacles(config):
+    if reason := _known_obstacle(config):
         refuse(config, reason)
-
-
-def _obstacles_of_the_whole(config: Any) -> Iterator[str]:
-    if getattr(config, "is_encoder_decoder", False):
-        yield "it has an encoder"
-    yield from (reason for reason, families in _KNOWN_OBSTACLES.items() if config.model_type in families.split())
-
-
-def _obstacles(config: Any) -> Iterator[str]:
-    yield from _obstacles_of_the_whole(config)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        yield "transformers has no causal language model for its text alone"
+        refuse(config, "transformers has no causal language model for its text alone")
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if not model_class._can_set_attn_implementation():
-        yield "its attention cannot be replaced"
-    config = config.get_text_config()
-    kinds = _layer_types(config)
+        refuse(config, "its attention cannot be replaced")
+    text = config.get_text_config()
+    kinds = _layer_types(text)
     if others := kinds - _ATTENTION - _RECURRENT - _NO_MIXING:
-        yield f"it has {' and '.join(sorted(others))} layers"
-    if kinds == {"linear_attention"} and not hasattr(config, "num_attention_heads"):
-        yield "it has no attention at all"
+        refuse(config, f"it has {' and '.join(sorted(others))} layers")
+    if kinds == {"linear_attention"} and not hasattr(text, "num_attention_heads"):
+        refuse(config, "it has no attention at all")
     if kinds & _RECURRENT and not hasattr(Cache, "is_recording_past"):
-        yield "its recurrent layers need a newer transformers, such as 5.27"
-    if tuple(getattr(config, "time_step_limit", None) or _NO_LIMIT) != _NO_LIMIT:
-        yield "transformers applies its time_step_limit in training and not in decoding"
+        refuse(config, "its recurrent layers need a newer transformers, such as 5.27")
+    if tuple(getattr(text, "time_step_limit", None) or _NO_LIMIT) != _NO_LIMIT:
+        refuse(config, "transformers applies its time_step_limit in training and not in decoding")
+
+
+def _known_obstacle(config: Any) -> str | None:
+    if getattr(config, "is_encoder_decoder", False):
+        return "it has an encoder"
+    return next((reason for reason, names in _KNOWN_OBSTACLES.items() if config.model_type in names.split()), None)
 
 
 def is_recurrent(config: Any) -> bool:

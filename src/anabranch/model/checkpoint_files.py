@@ -1,4 +1,4 @@
-"""Reading the files of `torch.distributed.checkpoint`, which is slow to import, so this module is imported late."""
+"""Reading the files of `torch.distributed.checkpoint`, which only training and its checkpoints need to import."""
 
 import pickle
 import warnings

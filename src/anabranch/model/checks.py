@@ -37,11 +37,6 @@ def _misfit(transformer: Any, report: Mapping[str, Any]) -> str | None:
     if report["mismatched_keys"]:
         key, stored, wanted = min(report["mismatched_keys"])
         return f"its config.json does not fit its weights. {key} has the shape {list(stored)}, not {list(wanted)}."
-    if any("_orig_mod." in key for key in unused):
-        return (
-            f"its tensors have the names that torch.compile gives them, such as {min(unused)}. Remove '_orig_mod.' "
-            "from the names, or save the model that was compiled."
-        )
     if missing:
         instead = f" They hold {_some(unused)}, for which it has no place." if unused else ""
         return f"its files lack tensors that its config.json calls for: {_some(missing)}.{instead}"

@@ -15,7 +15,6 @@ from anabranch.kernels.products import accumulator, is_mixed, product
 from anabranch.model.softmax import Softmax
 
 _CHUNK_LOGITS = 2**26
-_WHOLE = Softmax()
 
 
 def chunks(rows: int, vocabulary: int) -> list[slice]:
@@ -68,17 +67,20 @@ def capped(logits: Tensor, softcap: float | None) -> Tensor:
     return logits.float().div_(softcap).tanh_().mul_(softcap) if softcap else logits
 
 
-def logprobs(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    softcap: float | None,
-    targets: Targets,
-    bans: Bans,
-    softmax: Softmax = _WHOLE,
-) -> Tensor:
-    """[P, W], [V, W], [V] -> [P]. The products run in the precision of `hidden`."""
-    return _ChunkedLogprobs.apply(hidden, weight, bias, softcap, targets, bans, softmax)
+@dataclass(frozen=True)
+class Head:
+    """Scores the targets of one batch."""
+
+    targets: Targets
+    bans: Bans
+    softcap: float | None
+    softmax: Softmax
+    vocabulary: int
+    """The rows of the whole output embedding. Ranks that hold unequal parts of it must still make the same chunks."""
+
+    def logprobs(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """[P, W], [V, W], [V] -> [P]. The products run in the precision of `hidden`."""
+        return _ChunkedLogprobs.apply(hidden, weight, bias, self)
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None, buffer: Tensor) -> Tensor:
@@ -93,50 +95,40 @@ class _ChunkedLogprobs(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        softcap: float | None,
-        targets: Targets,
-        bans: Bans,
-        softmax: Softmax,
-    ) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head) -> Tensor:
+        targets, softcap = head.targets, head.softcap
         ctx.save_for_backward(hidden, weight, bias)
-        ctx.softcap = softcap
-        ctx.targets = targets
-        ctx.bans = bans
-        ctx.softmax = softmax
+        ctx.head = head
         ctx.last_chunk = None
         weight = _as_factor(weight, hidden)
         scores = torch.empty(len(hidden), dtype=torch.float32, device=hidden.device)
-        buffer = _buffer(hidden, weight, softmax)
-        for chunk in chunks(len(hidden), softmax.width(weight)):
+        buffer = _buffer(hidden, weight, head.vocabulary)
+        for chunk in chunks(len(hidden), head.vocabulary):
             logits = _logits(hidden[chunk], weight, bias, softcap, buffer)
-            logits = bans.apply(logits, targets.allowed[chunk], targets.temperature[chunk])
-            scores[chunk] = softmax.score(logits, targets.labels[chunk])
+            logits = head.bans.apply(logits, targets.allowed[chunk], targets.temperature[chunk])
+            scores[chunk] = head.softmax.score(logits, targets.labels[chunk])
             ctx.last_chunk = None if softcap else (buffer, logits)
         return scores
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         hidden, master_weight, bias = ctx.saved_tensors
-        targets, softcap, softmax = ctx.targets, ctx.softcap, ctx.softmax
+        head: Head = ctx.head
+        targets, softcap, softmax = head.targets, head.softcap, head.softmax
         weight = _as_factor(master_weight, hidden)
-        buffer, probabilities = ctx.last_chunk or (_buffer(hidden, weight, softmax), None)
+        buffer, probabilities = ctx.last_chunk or (_buffer(hidden, weight, head.vocabulary), None)
         ctx.last_chunk = None  # The buffer is about to be overwritten, so a second backward pass must start anew.
         grad_hidden = buffer.new_empty(hidden.shape)
         grad_weight = total = accumulator(master_weight)
         if total is None and ctx.needs_input_grad[1]:
             grad_weight = master_weight.new_zeros(master_weight.shape)
         grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
-        for chunk in reversed(chunks(len(hidden), softmax.width(weight))):
+        for chunk in reversed(chunks(len(hidden), head.vocabulary)):
             slope = None
             if probabilities is None:
                 logits = _logits(hidden[chunk], weight, bias, softcap, buffer)
                 slope = logits.div(softcap).square_().neg_().add_(1) if softcap else None
-                logits = ctx.bans.apply(logits, targets.allowed[chunk], targets.temperature[chunk])
+                logits = head.bans.apply(logits, targets.allowed[chunk], targets.temperature[chunk])
                 probabilities = softmax.probabilities(logits)
             # The gradient of a log-probability in the logits is (one-hot - probabilities) / temperature.
             scale = grad_outputs[0][chunk] / targets.temperature[chunk]
@@ -150,13 +142,13 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 grad_weight += product(grad_logits.T, hidden[chunk], hidden.dtype)
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0)
-        return grad_hidden, grad_weight if total is None else None, grad_bias, None, None, None, None
+        return grad_hidden, grad_weight if total is None else None, grad_bias, None
 
 
 def _as_factor(weight: Tensor, hidden: Tensor) -> Tensor:
     return weight if is_mixed(hidden.device, hidden.dtype) else weight.to(hidden.dtype)
 
 
-def _buffer(hidden: Tensor, weight: Tensor, softmax: Softmax) -> Tensor:
-    shape = min(len(hidden), chunk_rows(softmax.width(weight))), len(weight)
+def _buffer(hidden: Tensor, weight: Tensor, vocabulary: int) -> Tensor:
+    shape = min(len(hidden), chunk_rows(vocabulary)), len(weight)
     return hidden.new_empty(shape, dtype=torch.float32 if is_mixed(hidden.device, hidden.dtype) else hidden.dtype)

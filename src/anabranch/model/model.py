@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
@@ -15,8 +15,10 @@ from anabranch.model.defaults import Defaults
 from anabranch.model.head import Bans
 from anabranch.model.network import Network
 from anabranch.model.settings import Lora
-from anabranch.model.shards import Shards
 from anabranch.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from anabranch.model.shards import Shards
 
 
 class Model(Defaults):
@@ -78,6 +80,8 @@ class Model(Defaults):
         return self.adapter
 
     def shard(self, mesh: Mesh) -> None:
+        from anabranch.model.shards import Shards  # Only training needs `torch.distributed`'s tensors.
+
         self.shards = Shards(self.network, mesh)
         if not self.network.shapes.heads:
             self.shards.as_forward(lambda: self_check.install_attention(self.network, self.tokenizer.hf))

@@ -25,9 +25,9 @@ from anabranch.kernels.interface import Attend, Heads, Keys
 from anabranch.kernels.kv_pool import as_tensor
 from anabranch.kernels.layers import Override
 from anabranch.kernels.recurrence import Recurrence, StatePool
-from anabranch.model import architecture, head
-from anabranch.model.head import Bans, Targets
-from anabranch.model.softmax import SplitSoftmax
+from anabranch.model import architecture
+from anabranch.model.head import Bans, Head, Targets, capped
+from anabranch.model.softmax import Softmax, SplitSoftmax
 
 if TYPE_CHECKING:
     from anabranch.distributed.tensor_parallel import TensorParallel
@@ -139,13 +139,13 @@ class Network(nn.Module):
             # Under LoRA, peft's wrapper gives the weight with the trained rows in it, but hides the bias.
             weight, bias = self.output.weight, getattr(self.output, "original_module", self.output).bias
         if not (ranks := self.tensor_parallel):
-            return head.logprobs(hidden, weight, bias, self._softcap, targets, bans)
+            return Head(targets, bans, self._softcap, Softmax(), len(weight)).logprobs(hidden, weight, bias)
         vocabulary = self.transformer.config.vocab_size
         own = ranks.own_rows(vocabulary)
         if len(weight) == vocabulary:
             weight, bias = weight[own.start : own.stop], None if bias is None else bias[own.start : own.stop]
-        softmax = SplitSoftmax(own, vocabulary, ranks.sum, ranks.max)
-        return head.logprobs(hidden, weight, bias, self._softcap, targets, bans.within(own), softmax)
+        softmax = SplitSoftmax(own, ranks.sum, ranks.max)
+        return Head(targets, bans.within(own), self._softcap, softmax, vocabulary).logprobs(hidden, weight, bias)
 
     def local_weights(self) -> AbstractContextManager[None]:
         """Where the weights are split, its modules can be called only within this."""
@@ -169,7 +169,7 @@ class Network(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[P, W] -> [P, rows of the output embedding], with no gradient."""
-        return head.capped(self.output(hidden), self._softcap)
+        return capped(self.output(hidden), self._softcap)
 
     def autocast(self) -> torch.autocast:
         """Its cache would hold a second copy of all the weights, and each is used only once in a pass."""
@@ -200,7 +200,9 @@ class Network(nn.Module):
         """Run the layers under `torch.compile`, if they are of a kind that gains by it. This is for a GPU."""
         self._compiles = enabled and not self.tensor_parallel and compiled_layers.suits(self.transformer)
         if self._compiles:
-            training_layers.uninstall(self)
+            for module in self.modules():
+                if isinstance(module.forward, Override):  # The CPU's layers would break up the compiled graph.
+                    del module.forward
         self._override_layers()
 
     def _override_layers(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import fsdp
 
 from anabranch.distributed.mesh import DATA_DIMENSIONS, Mesh
 from anabranch.model import splitting
@@ -16,8 +17,6 @@ class Shards:
     """Shards a network in place, a layer at a time, so that weights which are mapped from disk never load at once."""
 
     def __init__(self, network: Network, mesh: Mesh) -> None:
-        from torch.distributed import fsdp  # It is slow to import, and one device never needs it.
-
         assert mesh.device_mesh is not None
         self.mesh = mesh
         self._network: Any = network
@@ -47,8 +46,6 @@ class Shards:
 
     def as_forward(self, work: Callable[[], None]) -> None:
         """Run code that calls inner modules, which FSDP2 allows only within a forward pass of the root."""
-        from torch.distributed import fsdp
-
         vars(self._network)["work"] = lambda _: work()  # On a GPU, FSDP2 fails on a call that has no arguments.
         fsdp.register_fsdp_forward_method(self._network, "work")
         with torch.no_grad():

@@ -13,10 +13,6 @@ from torch import Tensor
 class Softmax:
     """Its methods overwrite their logits [P, V] with probabilities."""
 
-    def width(self, weight: Tensor) -> int:
-        """The number of logits in a row, from which the size of a chunk follows."""
-        return len(weight)
-
     def probabilities(self, logits: Tensor) -> Tensor:
         return torch.softmax(logits, 1, out=logits)
 
@@ -34,12 +30,8 @@ class SplitSoftmax(Softmax):
     """Over a vocabulary of which this rank has only some `rows`. `sum` and `max` go over the ranks."""
 
     rows: range
-    vocabulary: int
     sum: Callable[[Tensor], Tensor]
     max: Callable[[Tensor], Tensor]
-
-    def width(self, weight: Tensor) -> int:
-        return self.vocabulary  # The ranks may have different numbers of rows, and must make the same chunks.
 
     def probabilities(self, logits: Tensor) -> Tensor:
         self._normalise(logits)

@@ -135,22 +135,21 @@ def read_transformer(name: str | Path, dtype: torch.dtype | None) -> Any:
     """With no `dtype` the weights stay as they are stored: mapped from their files, and not yet read."""
     source = locate(name)
     config = read_config(name)
-    options: dict[str, Any] = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    options: dict[str, Any] = {"config": config, "output_loading_info": True, "ignore_mismatched_sizes": True}
     if _is_quantised(config):  # No optimiser can move these weights, so the sampler must not use them either.
         config.quantization_config["dequantize"] = True
-        options["config"] = config
     has_tower = _read_any_config(name).model_type != config.model_type
     with loading(name), _without_warnings():
         if (Path(source) / CHECKPOINT_FILE).exists():
             from anabranch.model.checkpoint_files import read_weights
 
             model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-            options |= {"config": config, "state_dict": read_weights(source), "dtype": dtype or torch.float32}
+            options |= {"state_dict": read_weights(source), "dtype": dtype or torch.float32}
             loaded = model_class.from_pretrained(None, **options)
         else:
             options |= {"dtype": dtype or "auto", "trust_remote_code": False}
             if has_tower:
-                options |= {"config": config, "key_mapping": _DECODER_NAMES}
+                options["key_mapping"] = _DECODER_NAMES
             loaded = AutoModelForCausalLM.from_pretrained(source, **options)
     transformer, report = loaded
     if has_tower:

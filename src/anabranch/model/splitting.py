@@ -1,19 +1,16 @@
 """How a network is split under `sharding.tensor`. transformers says which way each family's linear layers can go."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
+from anabranch.distributed.tensor_parallel import TensorParallel
 from anabranch.errors import AnabranchError
 from anabranch.kernels.cpu import training_layers
 from anabranch.kernels.products import is_mixed
 from anabranch.model import architecture
 from anabranch.model.network import Network
-
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
-
-    from anabranch.distributed.tensor_parallel import TensorParallel
 
 _IN_LAYER = "layers.*."
 _SPLIT = ("colwise", "rowwise")
@@ -42,9 +39,7 @@ def plan_of(network: Network, ranks: int) -> dict[str, Any]:
     return plan
 
 
-def tensor_parallel(network: Network, mesh: "DeviceMesh") -> "TensorParallel":
-    from anabranch.distributed.tensor_parallel import TensorParallel  # DTensor is slow to import.
-
+def tensor_parallel(network: Network, mesh: DeviceMesh) -> TensorParallel:
     is_ours = is_mixed(torch.device(mesh.device_type), network.precision) and training_layers.suits(network.transformer)
     carried = torch.float32 if is_ours else network.precision  # Our CPU layers round only within their products.
     return TensorParallel(mesh, plan_of(network, mesh.size()), carried)

@@ -9,11 +9,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from torch.distributed import checkpoint
+
 from anabranch.core.progress import log
 from anabranch.core.trace import Trace
 from anabranch.distributed.ranks import Ranks
 from anabranch.errors import AnabranchError, check_version
 from anabranch.model import saving
+from anabranch.model.checkpoint_files import plain_errors
 from anabranch.model.model import Model
 from anabranch.storage import files
 from anabranch.storage.checkpoints import steps_in
@@ -31,10 +34,6 @@ class _Damaged(AnabranchError):
 
 def save(folder: Path, step: int, learner: Learner, score: float | None) -> None:
     """The checkpoint gets its name only once every rank's files are on the disk. A higher `score` is better."""
-    from torch.distributed import checkpoint  # Slow to import, and only training needs it.
-
-    from anabranch.model.checkpoint_files import plain_errors
-
     model = learner.model
     ranks = model.mesh.world
     path = folder / str(step)
@@ -83,10 +82,6 @@ def _publish(unfinished: Path, path: Path, manifest: dict[str, Any]) -> None:
 
 
 def load(path: Path, learner: Learner) -> None:
-    from torch.distributed import checkpoint
-
-    from anabranch.model.checkpoint_files import plain_errors
-
     state = learner.state()
     ranks = learner.model.mesh.world
     has_checksums = ranks.on_first((path / CHECKPOINT_FILE).exists)
@@ -146,11 +141,9 @@ def _set_aside(paths: Iterable[Path]) -> None:
 
 
 def _why_unsaved(folder: Path, step: int, error: Exception) -> str:
-    existing = next(each for each in (folder, *folder.parents) if each.exists())
-    free = shutil.disk_usage(existing).free
     earlier = steps_in(folder)
     then = f"goes on from the checkpoint of step {earlier[-1]}" if earlier else "starts the stage again"
     return (
-        f"Cannot save step {step} in {folder}: {str(error).rstrip('.')}. The disk had {free / 1e9:.1f} GB left. "
+        f"Cannot save step {step} in {folder}: {str(error).rstrip('.')}. "
         f"Make room, or lower keep_checkpoints; running it again {then}."
     )

@@ -1,7 +1,7 @@
 """Packs examples into micro-batches in which a shared prompt, or the shared start of two prompts, is computed once."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from anabranch.core.graph import Segment, SegmentSlice, shared_length
 from anabranch.core.scoring import Example
 from anabranch.kernels.attention import TiledAttention
-from anabranch.kernels.interface import Attend, Keys
+from anabranch.kernels.interface import MakeAttention
 from anabranch.model.head import Targets
 from anabranch.model.network import Batch
 
@@ -39,9 +39,7 @@ def split(examples: Sequence[Example], max_tokens: int) -> list[list[int]]:
 
 
 def pack(
-    examples: Sequence[Example],
-    device: torch.device,
-    attention: Callable[[Sequence[SegmentSlice], Keys, torch.device], Attend] = TiledAttention,
+    examples: Sequence[Example], device: torch.device, attention: MakeAttention = TiledAttention
 ) -> tuple[Batch, Targets]:
     """Lay the examples end to end. A prompt reuses the rows of the start that it shares with the one before it."""
     slices: list[SegmentSlice] = []

@@ -20,13 +20,13 @@ def score(model: Model | str | Path, traces: Iterable[Trace], *, micro_batch_tok
     Each token is scored on the graph, under the bans and at the temperature that it was sampled with. The tensors have
     gradients if the model is trainable, and the activations of all the traces are then kept until the backward pass.
     """
-    listed = list(traces) if isinstance(traces, Iterable) else [None]
-    if not all(isinstance(trace, Trace) for trace in listed):
+    listed = list(traces) if isinstance(traces, Iterable) else None
+    if listed is None or not all(isinstance(trace, Trace) for trace in listed):
         raise AnabranchError("score takes a list of traces, such as generate and read_traces return.")
     if not isinstance(model, Model):
         with torch.no_grad():
             return score(load_model(model), listed, micro_batch_tokens=micro_batch_tokens)
-    examples = [_example(model, trace) for trace in listed if trace is not None]
+    examples = [_example(model, trace) for trace in listed]
     scores: dict[int, Tensor] = {}
     # The trainer's own passes need each backward pass before the next forward pass, which a caller cannot give.
     for indices in packing.split(examples, micro_batch_tokens):

@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -13,9 +13,13 @@ from anabranch.core.graph import SegmentSlice
 from anabranch.kernels import check
 from anabranch.kernels.cpu import native, ops
 from anabranch.kernels.interface import Heads, Keys, Variant
+from anabranch.kernels.kv_pool import as_tensor
 from anabranch.kernels.plain import beside_sinks
 
 _MAX_SPLITS = 8
+
+_Span = tuple[range, int, int]
+"""A slice's rows, with the `start` and `ahead` of its tiles in `attention.c`."""
 
 
 def fits(heads: Heads) -> bool:
@@ -34,12 +38,10 @@ class CpuAttention:
     """Keys must be rows of the batch, as `packing.pack` lays them out. The arithmetic is in fp32."""
 
     def __init__(self, slices: Sequence[SegmentSlice], keys: Keys, device: torch.device) -> None:
-        self._segment_slices = slices
+        self._slices = slices
         self._slots = array("q")
         self._rows = 0
-        self._slices: list[tuple[range, int, int]] = []
-        """Each slice's rows, with the `start` and `ahead` of its tiles in `attention.c`."""
-        self._tiles_by_group_size: dict[int, array[int]] = {}
+        spans: list[_Span] = []
         for segment, start, stop in slices:
             first_slot = len(self._slots)
             for ancestor in segment.ancestors:
@@ -47,8 +49,9 @@ class CpuAttention:
             self._slots += keys[segment][:stop]
             rows = range(self._rows, self._rows + stop - start)
             visible_to_last_row = len(self._slots) - first_slot
-            self._slices.append((rows, first_slot, visible_to_last_row - (rows.stop - 1)))
+            spans.append((rows, first_slot, visible_to_last_row - (rows.stop - 1)))
             self._rows = rows.stop
+        self._tiles = cache(partial(_tiles, spans))
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
         rows, heads, width = query.shape
@@ -61,25 +64,20 @@ class CpuAttention:
         return _CpuAttentionFunction.apply(query, key, value, variant.sinks, layout).to(query.dtype)
 
     @cached_property
-    def _positions(self) -> "array[int]":
+    def _positions(self) -> Tensor:
         """The position of each entry of `_slots`."""
-        positions = array("q")
-        for segment, _, stop in self._segment_slices:
-            for ancestor in segment.ancestors:
-                positions.extend(SegmentSlice(ancestor, 0, len(ancestor.ids)).positions)
-            positions.extend(SegmentSlice(segment, 0, stop).positions)
-        return positions
+        of_rows = array("q", (position for each in self._slices for position in each.positions))
+        return as_tensor(of_rows)[as_tensor(self._slots)]
 
-    def _tiles(self, group_size: int) -> "array[int]":
-        """An array of `attention.c`'s `Tile`, which is four numbers."""
-        if group_size not in self._tiles_by_group_size:
-            tiles = self._tiles_by_group_size[group_size] = array("q")
-            block = native.call("query_block")
-            for rows, first_slot, ahead in self._slices:
-                end = rows.stop * group_size
-                for first in range(rows.start * group_size, end, block):
-                    tiles.extend((first, min(first + block, end), first_slot, ahead))
-        return self._tiles_by_group_size[group_size]
+
+def _tiles(spans: Sequence[_Span], group_size: int) -> "array[int]":
+    """An array of `attention.c`'s `Tile`, which is four numbers."""
+    tiles, block = array("q"), native.call("query_block")
+    for rows, first_slot, ahead in spans:
+        end = rows.stop * group_size
+        for first in range(rows.start * group_size, end, block):
+            tiles.extend((first, min(first + block, end), first_slot, ahead))
+    return tiles
 
 
 class _CpuAttentionFunction(torch.autograd.Function):

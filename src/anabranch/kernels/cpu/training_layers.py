@@ -5,7 +5,7 @@ called, so sharding, adapters and copies work as before. Under bf16 autocast the
 without copying any weight, and all that passes between the products stays in fp32.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -27,23 +27,17 @@ def suits(transformer: Any) -> bool:
 def install(transformer: Any) -> None:
     if not suits(transformer):
         return
-    for module, function in _replacements(transformer):
-        vars(module)["forward"] = layers.Override(module, partial(_forward, function))
+    for module in transformer.modules():
+        if function := _replacement(module):
+            vars(module)["forward"] = layers.Override(module, partial(_forward, function))
 
 
-def uninstall(root: nn.Module) -> None:
-    for module, _ in _replacements(root):
-        vars(module).pop("forward", None)
-
-
-def _replacements(root: nn.Module) -> Iterator[tuple[nn.Module, Callable[[Any, Tensor], Tensor]]]:
-    for module in root.modules():
-        if type(module) is nn.Linear:
-            yield module, _linear
-        elif layers.is_rms_norm(module):
-            yield module, _rms_norm
-        elif layers.is_swiglu(module):
-            yield module, _swiglu
+def _replacement(module: nn.Module) -> Callable[[Any, Tensor], Tensor] | None:
+    if type(module) is nn.Linear:
+        return _linear
+    if layers.is_rms_norm(module):
+        return _rms_norm
+    return _swiglu if layers.is_swiglu(module) else None
 
 
 def _forward(

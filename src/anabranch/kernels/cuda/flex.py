@@ -12,6 +12,7 @@ import numpy.typing as npt
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from anabranch.core.graph import SegmentSlice
 from anabranch.kernels import check
@@ -40,8 +41,6 @@ class FlexAttention:
         self._mask = cache(partial(block_mask, slices, keys, device))
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
-        from torch.nn.attention.flex_attention import AuxRequest
-
         rows = len(query)
         padded = [F.pad(each, (0, 0, 0, 0, 0, -rows % BLOCK)).transpose(0, 1)[None] for each in (query, key, value)]
         options = {"block_mask": self._mask(variant.window), "scale": variant.scale, "enable_gqa": True}
@@ -65,15 +64,11 @@ def _capping(softcap: float) -> Callable[..., Tensor]:
 
 @cache
 def _compiled() -> Callable[..., Any]:
-    from torch.nn.attention.flex_attention import flex_attention
-
     return compile_function(flex_attention, fullgraph=True)  # Uncompiled, it would silently make the dense scores.
 
 
 def block_mask(slices: Sequence[SegmentSlice], keys: Keys, device: torch.device, window: int | None = None) -> Any:
     """The mask is built in memory that grows with S² and B², and never with T²."""
-    from torch.nn.attention.flex_attention import BlockMask
-
     lengths = [stop - start for _, start, stop in slices]
     rows = sum(lengths)
     visible_keys = []
