@@ -98,7 +98,8 @@ class Learner:
         with accumulating() if in_place else nullcontext():
             for indices, logprobs in scored:
                 with mesh.world.failing_together():
-                    part = loss(logprobs, indices) / denominator if indices else 0 * logprobs.sum()
+                    # A loss may try its gradient in the copy. In the original, that would make FSDP2 gather weights.
+                    part = loss(logprobs.clone(), indices) / denominator if indices else 0 * logprobs.sum()
                     losses.append(part.item())
                     _check_finite(losses[-1], [examples[i] for i in indices])
                 self.scaler.scale(part * mesh.data.size).backward()  # FSDP2 takes the mean over the ranks.
