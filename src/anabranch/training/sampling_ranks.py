@@ -147,9 +147,6 @@ class SamplingRanks:
                 yield from zip(share, traces, strict=True)
             interrupts.check()
 
-    def release(self) -> None:
-        """The next `push` frees all that came from these weights."""
-
     def _ask_all(self, question: Callable[[_Sampler], Any]) -> list[Any]:
         return self._ask([question] * self._link.samplers)
 

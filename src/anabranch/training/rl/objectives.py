@@ -1,7 +1,6 @@
 """A stage's objective: one of those in `losses`, or a user's function, whose loss and gradient are checked."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import chain, repeat
 
@@ -24,8 +23,6 @@ def objective_of(stage: GrpoStage) -> Objective:
 def _checked(objective: UserFunction, batch: LossInputs) -> Tensor:
     """Every fault shows here, before the model's backward pass, in which the other ranks would be waiting."""
     where = _locate(batch.traces)
-    # A gradient for the model's own output would start FSDP's backward hooks, on this rank alone.
-    batch = replace(batch, logprobs=batch.logprobs.clone())
     loss = objective(batch, where=where)
     tokens = len(batch.logprobs)
     if not isinstance(loss, Tensor) or loss.shape != (tokens,):
