@@ -229,7 +229,7 @@ def cpu_limit():
     "piece",
     [
         *("\\boxed{", "\\boxed{1}", "<answer>", "<answer>1</answer>", "Answer: ", "Answer:\n", "#### 1\n", "<Path>"),
-        *(" ", "\n", "1 or ", "#### 1. a", "\nQ: answer", "- a\n"),
+        *(" ", "\n", "1 or ", "#### 1. a", "\nQ: answer", "- a\n", "A) 1\n", "1 cup + ", "answer: -"),
     ],
 )
 def test_a_response_that_repeats_itself_is_graded_in_linear_time(piece, cpu_limit):

@@ -69,14 +69,9 @@ def _read(latex: str) -> Any:
         return None
     if "!!" in latex:
         # The parser takes the double factorial n!! for (n!)!.
-        value = value.replace(sympy.factorial, _double_factorial)
+        n = sympy.Wild("n")
+        value = value.replace(sympy.factorial(sympy.factorial(n)), sympy.factorial2(n))
     return value.xreplace({symbol: sympy.I for symbol in value.free_symbols if symbol.name == "i"})
-
-
-def _double_factorial(inner: Any) -> Any:
-    if isinstance(inner, sympy.factorial):
-        return sympy.factorial2(inner.args[0])
-    return sympy.factorial(inner, evaluate=False)
 
 
 def _same(ours: Any, theirs: Any) -> bool:

@@ -9,9 +9,9 @@ _LABEL = re.compile(
 )
 _BARE_LABEL = re.compile(
     r"""(?:(?i:option|choice|answer)[ ])?
-    (?!A[ ].*(?<![\\a-z])[a-z]{3})          # In "A 30% rise", the letter is an article.
-    (?P<plain>[A-J]),?                      # Only a space or a comma parts the letter from a formula.
-    (?=[ ](?![a-z]{2}|[a-j]$|.*\b[A-J]\b))""",
+    (?!A[ ].*(?<![\\a-z])[a-z]{3})                    # In "A 30% rise", the letter is an article.
+    (?P<plain>[A-J])(?:,|[ ][-—]|(?![ ][a-z]{2}))     # Only a formula may follow without a comma or a dash.
+    (?=[ ](?![a-j]$|.*\b[A-J]\b))""",
     re.VERBOSE,
 )
 _OPERATOR = r" ?(?:[\^_+*/=<>]|- |\\(?:cdot|cup|cap|subset|supset|setminus|in|neq|approx|mid|to)(?:eq)?(?![a-z]))"

@@ -12,9 +12,8 @@ from anabranch.grading.sentences import restates, value_in, with_neighbours
 from anabranch.grading.visible import CONTROL_TOKEN, visible_text
 
 _NUMBER = r"[-−*• $]{0,4}\d[\d,./]*+[$*%]{0,3}"
-# Most responses end in one of these two ways, and need none of the slower reading. A box is written as \0.
+# Most responses end in this way, and need none of the slower reading.
 _PLAIN_ENDING = re.compile(r"(?:Final Answer:|####|A:) (\$?-?\d++(?:[,.]\d++)*+)\.?\s*+\Z")
-_PLAIN_BOX = re.compile(r"(?:(?<!it) is|[:=])(?:[\s$]|\\[(\[])*+\0(?:[\s$.]|\\[])])*+\Z")
 _BARE_ANSWER = re.compile(rf"{_NUMBER}|[*(]*[A-J][*).]*")
 # A heading that opens a new question or turn, such as "### Next question 2:".
 _HEADING = r"""[ #*\[]{0,9}+(?=[A-Z问题u])(?:[A-Z][a-z-]++[ ](?=[QqPp]))?
@@ -33,11 +32,16 @@ _BREAK = re.compile(
         | [!?][*_$]{{0,2}}[ ](?![^A-Z])))""",
     re.VERBOSE,
 )
-_COLUMN = re.compile(rf"^(?: *+[-*•] .++|{_NUMBER})(?:\n(?: *+[-*•] .++|{_NUMBER}$))++", re.MULTILINE)
+_BULLET = r" *+(?:[-*•]|\(?[A-J][).]) .++"
+_COLUMN = re.compile(rf"^(?:{_BULLET}|{_NUMBER})(?:\n(?:{_BULLET}|{_NUMBER}$))++", re.MULTILINE)
 _ITEM = re.compile(r"^(?: *[-*•] )?(.+)", re.MULTILINE)
 _LEADING_NUMBER = re.compile(rf"{_NUMBER}(?=(?<=,) |;| or\b)")
-# A label's answer of which a box holds only a part, as in "Final Answer: 57, \boxed{58}".
-_FORMULA_AROUND = re.compile(r"(?=.*(?:\d|-\$*\0))(?!.*(?:=|(?<![\\a-z])[a-z]{3}|approx)).*", re.DOTALL)
+# A box that holds only a part of the answer, as in "x > \boxed{58}" and "Final Answer: 57, \boxed{58}", is written \0.
+_OPERATOR = r"(?:[-+/^<>≠≤≥×]|\\(?:times|cdot|div|pm|neq?|[lg]eq?|[lg]t)\b|\}\{)"
+_PARTIAL_BOX = re.compile(
+    rf"(?:(?:\b[a-z]|[\d}})]) ?(?!- ){_OPERATOR} ?|(?<![-\w*])-\$?|(?:frac|sqrt)\{{)\0(?![^$]*=)"
+    rf"|\0 ?(?:{_OPERATOR} ?\{{?\d|\\pi|\\sqrt)(?![^$]*=)|nswer\W*?:(?=.*\d)(?!.*(?:=|(?<![\\a-z])[a-z]{{3}}|approx))"
+)
 _JOINT = re.compile(r"(?:\W|\\[a-z]+|\b(?:and|or|[a-z]{1,9} and the \w+ is|\w(?:_\w)? ?=))*+")
 _ASKED_SCALE = re.compile(r" (?:many|in) (dozen|hundred|thousand|[mb]illion)s?\b")
 _LETTER = re.compile(r"(?:\\\w+\{)?\(?[A-J]\)?\}?")
@@ -103,8 +107,6 @@ def final_answer(text: str, *, units: bool = False, trusted: bool = False) -> st
         gap = text[marker.end : start]
         if _first_sentence(gap) != gap or (trusted and not _JOINT.fullmatch(gap)):
             break
-        if last.content and not marker.content and start == last.start and _FORMULA_AROUND.fullmatch(f"{gap}\0{after}"):
-            return _trim(gap + last.content + after)
         other = marker.content or ((number := _LEADING_NUMBER.match(gap)) and number[0].strip(", "))
         # A letter and a value are no rivals, since the letter names the option that has the value.
         is_rival = other and bool(_LETTER.fullmatch(other)) == bool(_LETTER.fullmatch(answer))
@@ -114,9 +116,9 @@ def final_answer(text: str, *, units: bool = False, trusted: bool = False) -> st
     if trusted or last.content is None:
         return answer or None
     before = text[max(0, first_box - _NEAR) : first_box]
-    if _PLAIN_BOX.search(f"{before[-20:]}\0{after}") and not re.search(r"\bor\b|或", before):
-        return answer
     before = before[max((found.end() for found in _BREAK.finditer(before) if found["end"]), default=0) :]
+    if _PARTIAL_BOX.search(f"{before}\0{after[:_NEAR]}"):
+        return _trim(before.rpartition(":")[2] + (f"({answer})" if re.search("[-+ ]", answer) else answer) + after)
     return with_neighbours(before, answer, after[:_NEAR], units)
 
 

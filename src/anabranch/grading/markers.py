@@ -7,25 +7,25 @@ from typing import NamedTuple
 # Text whose braces balance. A limit on their depth keeps the search linear where boxes never close.
 _BALANCED = reduce(lambda inner, _: rf"(?:[^{{}}\\]++|\\[\s\S]|\{{{inner}\}})*+", range(20), "")
 _MARKER = re.compile(
-    r"""(?=[<\\#afinw最答]|^)(?:<answer>(?P<tag>(?:(?!</?answer>)[\s\S])*+)</answer>
+    r"""(?=[<\\#"acfinw最答]|^)(?:<answer>(?P<tag>(?:(?!</?answer>)[\s\S])*+)</answer>
     | \\(?:boxed|fbox|framebox)(?![a-z])\s{0,9}(?:\{(?P<box>BALANCED)\} | (?P<unclosed>\{)
         # Without braces, a box holds a number, or a symbol that ends the formula. Among words, it is only a word.
         | (?P<bare>-?\.?\d(?:[\w.]*\w)?+(?![ ][a-z]{2})|(?:[a-z]|\\[a-z]+\d*)(?=[ ]?(?:\$|\\[)\]]|\.?$))))
-    | (?P<label>(?:\bfinal[ _-]answers?|^[ \t>#*_-]{0,12}(?:[a-z]{2,9}[ ](?=answer:))?answers?|最终答案|答案)
-        (?:[ ]\([^()\n]{1,30}\))?[*_} \t]{0,6}(?:[:：=]|[-–—][ ]|$)                 # **Final Answer (in cm):**
+    | (?P<label>(?:\bfinal[ _-]answers?|^[ \t>#*_-]{0,12}(?:[a-z]{2,9}[ ](?=answer:))?answers?|"answer|(?:最终)?答案)
+        (?:[ ]\([^()\n]{1,30}\))?[*_}" \t]{0,6}(?:[:：=]|[-–—][ ]|$)                # **Final Answer (in cm):**
         | ^[ \t]{0,8}(?-i:A):(?=.*+\s*+\Z))
     | (?P<hashes>(?<!\#)\#{4}(?!\#|[ ]\w{1,3}[.):][ *]+[a-z].{0,200}+\n))           # but not "#### 2. Check"
     | (?P<unasserted>(?:\bif|whether|(?:not|n't)[ ]\w{1,9})[ ](?:that[ ])?the[ ]answer)
-    | (?P<phrase>(?:\banswer(?:[ ]to[ ][a-z ]{1,30}?)?[*_]{0,2}                     # the answer to this must be
+    | (?P<phrase>(?:\b(?:answer(?:[ ]to[ ][a-z ]{1,30}?)?|correct[ ](?:option|choice))[*_]{0,2}
         (?:[ ](?:is|[a-z]{2,3}ld[ ]be|must[ ]be)\b|s[ ]are\b|(?=:))|答案[是为])[*_ ]{0,3}[:：]?)
     )""".replace("BALANCED", _BALANCED),
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
-_HINTS = ("nswer", "NSWER", "\\boxed", "\\fbox", "\\framebox", "####", "A:", "答案")
+_HINTS = ("nswer", "NSWER", "\\boxed", "\\fbox", "\\framebox", "####", "A:", "答案", "t option", "t choice")
 # What a box holds where the response only quotes its instruction or its problem.
 _PLACEHOLDER = re.compile(r"(?i)(?:\\text|\\phantom\{\w*|\\[lc]?dots|\\q?quad|your|final|answer|here|[\s.…?<>{}\\_])*+")
 # White space, stray emphasis, a bullet, and the opening of code or a display may stand before a label's answer.
-_PADDING = re.compile(r"(?:\s|[*_]{2,}(?=\s)|- (?=\*\*)|\}|(?:[*_]|```\w*|\\\[|\$\$)(?= *\n))*+")
+_PADDING = re.compile(r"(?:\s|[*_]{2,}(?=\s)|- (?=\*\*)|\}|(?:[*_]|-{3,}+|```\w*|\\\[|\$\$)(?= *\n))*+")
 _VALUE_START = re.compile(r"[*_`]*+(?:[a-z]+ly )?(?:[-−+$€£(\[\\]|\.?\d|[A-J]\b(?! [a-z]))")
 
 

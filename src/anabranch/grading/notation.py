@@ -52,7 +52,6 @@ _CALLS = {
 }
 # fmt: on
 _BASES = _NUMBER_WORDS | {"binary": 2, "octal": 8, "decimal": 10, "hex": 16, "hexadecimal": 16}
-_MODULE = re.compile(r"\b(?:math|np|sympy)\.(?=[a-z])")
 _CALL = re.compile(rf"(?<![a-z\\])({'|'.join(_CALLS)})\(", re.IGNORECASE | re.ASCII)
 _COMMAND = re.compile(r"\\([a-zA-Z]+|.)")
 # Commands that only change how their argument looks. Those in the group set text, which needs spaces around it.
@@ -61,9 +60,11 @@ _WRAPPER = re.compile(
     r"|underline|emph) ?\{"
 )
 _CURRENCY_DOLLAR = re.compile(r"(?<!\\)\$(?= ?-?[\d.])")
-_LATEX_THOUSANDS = re.compile(r"(?<=\d)(?:,\\! ?|\{,\}|\\,)(?=\d{3}(?!\d))")
-_COLOUR = re.compile(r"\\(?:text)?color\{\w+\}")
-_EMOJI = re.compile("[\u2600-\u27bf\U0001f300-\U0001faff]")
+# LaTeX's marks between thousands, colours, a program's module names and emoji.
+_DECORATION = re.compile(
+    r"(?<=\d)(?:,\\! ?|\{,\}|\\,)(?=\d{3}(?!\d))|\\(?:text)?color\{\w+\}|\b(?:math|np|sympy)\.(?=[a-z])"
+    r"|[\u2600-\u27bf\U0001f300-\U0001faff]"
+)
 
 _ARGUMENT = r"(?:\\[a-zA-Z]+|[^\s{}\\])"
 _BARE_ARGUMENT = re.compile(rf"(\\sqrt(?:\[\w+\])?+|\^|_) ?(-?\d+(?:\.\d+)?|-?(?!\\sqrt|\\frac){_ARGUMENT})")
@@ -80,9 +81,8 @@ def normalize(answer: str) -> str:
     text = _plain_characters(answer)
     if text.count("$") % 2:
         text = _CURRENCY_DOLLAR.sub("¤", text, count=1)
-    text = _LATEX_THOUSANDS.sub("", text)
+    text = _DECORATION.sub("", text)
     text = _COMMAND.sub(lambda command: _COMMANDS.get(command[1], command[0]), text).replace("$", "")
-    text = _COLOUR.sub("", text)
     while wrapper := _WRAPPER.search(text):
         end = closing(text, wrapper.end() - 1)
         space = " " if wrapper[1] else ""
@@ -98,8 +98,7 @@ def normalize(answer: str) -> str:
 
 def with_numeral(text: str) -> str:
     """Write in digits a number under a hundred that is spelled out at the start of the text."""
-    spelled = SPELLED_NUMBER.match(text)
-    if not spelled:
+    if not (spelled := SPELLED_NUMBER.match(text)):
         return text
     return f"{sum(_NUMBER_WORDS[word] for word in re.split('[ -]', spelled[0].lower()))}{text[spelled.end() :]}"
 
@@ -127,12 +126,10 @@ def _plain_characters(text: str) -> str:
         text = re.sub(r"[¼-¾⅐-⅞]", r"\\frac{\g<0>}", text)
         text = unicodedata.normalize("NFKC", text.translate(_SYMBOLS))
         text = re.sub(r"(?<=\\frac\{)(\d)⁄", r"\1}{", text).translate(_SYMBOLS)
-        text = _EMOJI.sub("", text)
     return " ".join(text.replace("`", "").split())
 
 
 def _calls_as_latex(text: str) -> str:
-    text = _MODULE.sub("", text)
     # From the right, inner calls come first and no earlier position moves.
     for call in reversed(list(_CALL.finditer(text))):
         end = closing(text, call.end() - 1)
@@ -193,7 +190,7 @@ def _compiled(*rules: tuple[str, _Replacement]) -> list[tuple[re.Pattern[str], _
 
 # These patterns are applied in order. A comment at the end of a line shows what the pattern finds.
 _SPELLINGS = _compiled(
-    (r"(?<=[\w)])(?:\*\*| \*\* )(?=-?[\w(])", "^"),  # 2**3
+    (r"(?<=[\w)])(?:\*\*| \*\* )(?=-?[\w(])(?![a-z]{2,}+(?<!pi)(?!\())", "^"),  # 2**3, but not **2**ml
     # Markdown emphasis, where the stars are not products.
     (r"\*\*|__|^[*_]|[*_]$|(?<= )\*(?=\w)(?!.*[\w)]\*[\w(])(?=.*\*)|(?<=\w)\*(?= [a-z]{2}|\.)", ""),
     (r"^\"(.*)\"$|^'(.*)'$|^<([^<>,]+)>$", r"\1\2\3"),  # quotes and <angle brackets>
@@ -215,7 +212,7 @@ _SPELLINGS = _compiled(
     (r"(?<=\d) ?sec(?= ?\(| [a-z]$)", r"\\sec"),
     (r"(?i)(?<![a-z\\])(?:infinity|inf|oo)\b", r"\\infty"),
     (r"(?<![\w})] )(?<![\w})])\+ ?(?=\\infty|\d)", ""),  # a leading plus
-    (r"(?i)(?:^|(?<=is )|(?<== ))minus |\bnegative (?=[\d\\]|\w+$)", "-"),
+    (r"(?i)(?:^|(?<=is )|(?<== ))minus |\bnegative (?=[\d\\¤]|\w+$)", "-"),
     ("per cent", "percent"),
     (r"\\(begin|end) ?\{[pb]?matrix\}", r"\\\1{matrix}"),
     (r"\( ?\\begin\{array\}\{\w+\}(.*)\\end\{array\} ?\)", r"\\begin{matrix}\1\\end{matrix}"),

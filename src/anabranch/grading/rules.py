@@ -107,8 +107,7 @@ def _same(answer: Value, gold: Value, algebra: Algebra) -> bool:
     if is_list(answer) and not is_list(gold):
         if isinstance(gold, Equation) and gold.name and isinstance(gold.value, Compound):
             return _same(answer, gold.value, algebra)
-        point = _point(answer)
-        if point and isinstance(gold, Compound):
+        if isinstance(gold, Compound) and (point := _point(answer)):
             return _same(point, gold, algebra)
         # Alternatives are right only if every one is.
         return all(_same(item, gold, algebra) for item in answer.items)

@@ -23,31 +23,37 @@ _FORMULA = re.compile(r'\x01+|(?:[^\0\x01\s,;:."—]|\.\d)(?:(?!(?<! ): | \d+-\0
 _IS_VALUE = re.compile(r"[\d\\\x01]|\w ?[+^=<>/] ?\w")
 _NUMERAL = re.compile(rf"\d+(?:,\d{{3}})*(?:\.\d+)?|\b{SPELLED_NUMBER.pattern}", re.IGNORECASE | re.ASCII)
 _ASIDE = re.compile(r"(?<=\S) \(([^()]*)\)")
-_REASON = re.compile(r"^(\D*\d.*?|\S+?(?=,? because|\D*$))(?:[,;]? (?:— )?(?:because|since)|, (?:as|not)) .*")
+REASON = re.compile(
+    r"^((?:[Oo]ption )?\(?[A-J]\)?|\D*\d.*?|\S+?(?=,? because|\D*$))(?:[,;]? (?:— )?(?:because|since)|, (?:as|not)"
+    r"|,? assuming(?!.*,)|,? (?:instead of|rather than)(?=(?: \S+){1,2}$)) .*"
+)
+# The left side of a chain whose terms have words, as in "12 cups of tea / 3 cups a day = 4 days".
+_WORD = r"[ /](?!and |or )[A-Za-z]{2,}+"
+_TERM = rf"[(¤]*\.?\d[\d.,%]*+(?:{_WORD})*+\)?"
+_WORKING = re.compile(rf"(?<!\S)(?<!= ){_TERM}(?: ?(?:[-+/]|\\cdot) ?{_TERM})++(?= ?=)")
 # The text between two alternatives. In "a 6 or a king is", "or" joins something else.
 _OR = re.compile(
     r"(?:.*[,;—(]| \w+)? ?(?:\bor|或者?),?(?:(?: \w+)? (?:it|the answer)\b.*|(?: (?!is |are )\w+){0,2})[ =]*|.*\bor "
 )
 _BOUND = r"at (?:the )?(?:very )?(?:least|most)"
 _QUALIFIER_BEFORE = re.compile(
-    r"(?i)(?:(?:\b(?:not|never|cannot)|n't)(?: (?!is|are|was|were|equals)\w+)?(?: (?:equal )?to|(?: \w+)? it is)?"
-    rf"|\b(?:no|anything but|except|than(?: or equal to)?|{_BOUND}|over|under|above|below)|不\w{{0,2}}|至[少多]"
-    r"|(?<!add )(?<!sum )(?<![dm]s )(?<!ed )\bup to"
+    r"(?i)(?:(?:\b(?:not|never|cannot)|n't)(?: (?!is|are|was|were|equals)\w+)?(?:(?: \w+)? (?:to|to be|it is))?"
+    rf"|\b(?:no|anything but|except|than(?: or equal to)?|{_BOUND}|over|under|above|below|almost|nearly|exceeds)"
+    r"|不\w{0,2}|至[少多]|(?<!add )(?<!sum )(?<![dm]s )(?<!ed )\bup to"
     # These make the number one term of a calculation.
-    r"|\b(?:twice|(?:half|root|multiple) of)|% of|(?<=\d )(?:plus|minus|times|divided by)) ?$"
+    r"|\b(?:twice|(?:half|root|multiple) of)|% of) ?$"
 )
+_JOINING = re.compile(r".(?:(?:, )?and|和|plus|minus|times|divided by|\w+ than|up to|nor)|\dover")
 _QUALIFIER_AFTER = re.compile(
     rf"(?: \w+)?(?:,| —)? \(?(?:or (?:more|less|fewer|greater|higher|lower|above|below)\b|(?:and up|{_BOUND})(?! ?\w))"
     rf"| is(?:n't| not| wrong| incorrect)\b| (?:squared|cubed|factorial|{FRACTION_WORD}|and a half)|\w?以[上下]"
 )
-_VERB = r"(?:(?<!here) (?:is|are|was|were|be|equals)|:)"
-_SUBJECT = re.compile(rf"^[A-Za-z].*{_VERB} |^[Oo]n (?=[A-Z])")
-# A value is stated after a verb. So is any that a clause adds to a stated one, as in "it is 12, maybe 15".
-_STATED = re.compile(rf"{_VERB}(?: \w+ly| about)? $|(?:^[^A-Za-z]|{_VERB} ¤?\d)[^,;—]*[,;—]")
+_VERB = r"(?<!here) (?:is|are|was|were|be|equals)"
+_SUBJECT = re.compile(rf"^[A-Za-z].*(?:{_VERB}|:) |^[Oo]n (?=[A-Z])")
 _PREPOSITION = r"(?i:\b(?:in|for|after|on|by|at|with|per|during|each|every)) "
 _MARKUP = re.compile(r"\\(?:text\w*|mathrm|q?quad)|\\[][(),; ]|\\(?=%)|[$*{}]")
-# "He can have at most 2" names the extreme that was asked for.
-_EXTREME = re.compile(rf"\b(?:can|must|needs?)(?: \w+)? {_BOUND}$")
+# Before a box, "he can have at most" names the extreme that was asked for, and "spread over" is no bound.
+_NO_BOUND = re.compile(rf"\b(?:can|must|should|needs?)(?: \w+)? {_BOUND}$|(?!{_VERB} | not| just) \w+ (?:over|up to)$")
 
 
 class _Value(NamedTuple):
@@ -68,14 +74,16 @@ def value_in(sentence: str, problem: str = "") -> str:
     """Return the one value in normalized text, or all the text if none stands out."""
     if " (" not in sentence and not PROSE.search(sentence):
         return sentence
-    text = _REASON.sub(r"\1", _ASIDE.sub(_aside, sentence))
+    text = _WORKING.sub(lambda working: re.sub(_WORD, "", working[0]), sentence)
+    text = REASON.sub(r"\1", _ASIDE.sub(_aside, text))
     if read_choice(text):
         return text
     # The comma of "In 2020, 25 came" joins no list.
     values = _values(re.sub(rf"^({_PREPOSITION}[^,(=]*), ", r"\1: ", text))
     if len(values) > 1:
         given = _numbers(problem)
-        merits = [_merits(value, given) for value in values]
+        terms = _numbers(" ".join(_WORKING.findall(text)))
+        merits = [_merits(value, given, terms) for value in values]
         values = [value for value, merit in zip(values, merits, strict=True) if merit == max(merits)]
     if not values:
         return _SUBJECT.sub("", text)
@@ -83,20 +91,16 @@ def value_in(sentence: str, problem: str = "") -> str:
     return values[0].qualified if is_one else sentence
 
 
-def _merits(value: _Value, given: set[float]) -> tuple[bool, ...]:
-    """The signs that this is the answer among a sentence's values, strongest first."""
-    is_spelled = bool(SPELLED_NUMBER.match(value.text))
+def _merits(value: _Value, given: set[float], terms: set[float]) -> tuple[bool, ...]:
+    """The signs that this is the answer among a sentence's values, strongest first. The last is "20% of 60 is 12"."""
     is_known = value.before.lower().endswith(("the ", "all "))
-    is_clause = not value.before and re.search("[,;—]", value.after)
+    is_spelled = SPELLED_NUMBER.match(value.text)
+    is_setting = re.search(f"{'' if given or is_spelled else '^'}{_PREPOSITION}$", value.before)
     return (
-        not (is_spelled and (is_known or value.text.lower().startswith("one"))),  # "the two boys", "each one"
-        not _numbers(value.text) <= given,
-        not is_spelled,
-        not is_known,
-        value.qualified == value.text,
-        "=" in value.text,
-        bool(is_clause or _STATED.search(value.before)),
-        bool(given and not re.search(f"{_PREPOSITION}$", value.before)),  # "in 7 days", if the problem said a week
+        not (is_spelled and (is_known or value.text.lower().startswith("one"))),  # "each one"
+        not (is_known or _numbers(value.text) <= (given if "=" in value.text else given | terms)),
+        not is_setting,  # "in 7 days", if the problem said a week
+        bool(re.search(rf"\d\S*(?: \w+)?{_VERB}:?(?: \w+ly| about)? $", value.before) and not _numbers(value.after)),
     )
 
 
@@ -105,7 +109,7 @@ def with_neighbours(before: str, answer: str, after: str, units: bool) -> str:
     head, tail = (" ".join(_MARKUP.sub(" ", text).split()) for text in (before, after))
     tail = f" {tail}".replace(" ,", ",")
     unit = found[0] if re.fullmatch(r"[-\d.,]+", answer) and (found := MEASURED.match(tail)) else ""
-    box = _Value(_EXTREME.sub("", head[-40:]) + " ", answer + unit if units else answer, tail[len(unit) :])
+    box = _Value(_NO_BOUND.sub("", head[-40:]) + " ", answer + unit if units else answer, tail[len(unit) :])
     rivals = []
     if re.search(r"\bor\b|或", head + tail):
         sides = [(value, value.after) for value in _values(normalize(before) + " ")[-1:]]
@@ -137,7 +141,7 @@ def _values(text: str) -> list[_Value]:
     """Return the formulas with their units. Those that are joined into a list, or by "or", are one value."""
     values: list[_Value] = []
     for formula in _FORMULA.finditer(_LETTERS.sub(_mask, text)):
-        if not _IS_VALUE.search(formula[0]):
+        if not _IS_VALUE.search(formula[0]) or (values and len(text) - formula.end() >= len(values[-1].after)):
             continue
         start, end = formula.start(), unit.end() if (unit := UNIT.match(text, formula.end())) else formula.end()
         if values:
@@ -145,7 +149,7 @@ def _values(text: str) -> list[_Value]:
             gap = text[len(text) - len(last.after) : start]
             if (_OR.fullmatch(gap) or "—" in gap) and restates(last.text, text[start:end]):
                 continue
-            if _OR.fullmatch(gap) or _is_list(last, gap.strip(), text[start:end]):
+            if _OR.fullmatch(gap) or _are_parts(last, gap.strip(), text[start:end], not text[end:]):
                 start = len(values.pop().before)
         values.append(_Value(text[:start], text[start:end], text[end:]))
     return values
@@ -172,10 +176,12 @@ def _aside(aside: re.Match[str]) -> str:
     return "" if is_working else f" — {inside} —"
 
 
-def _is_list(first: _Value, gap: str, second: str) -> bool:
-    """Whether two values are parts of one answer, as in "3 and 5", "3 cm, 4 cm" and "5 feet 3 inches"."""
+def _are_parts(first: _Value, gap: str, second: str, is_last: bool) -> bool:
+    """Whether two values are parts of one answer, as in "3 and 5", "3 plus 5", "3 cm, 4 cm" and "5 feet 3 inches"."""
     if gap not in ("", ",", "to"):
-        return gap in ("and", ", and", "和")
+        # Words that only stand between two bare numbers, as in "3 out of 4", relate them.
+        is_phrase = is_last and not first.before and (first.text[-1] + second[-1]).isdigit()
+        return bool(_JOINING.fullmatch(first.text[-1] + gap) or (is_phrase and not re.fullmatch(_VERB, f" {gap}")))
     units = quantity(first.text).unit, quantity(second).unit
     return (not first.before or not units[0] or units[0] == units[1]) if gap else all(map(is_measure, units))
 

@@ -32,8 +32,9 @@ _MEASURE = re.compile(
 )
 _SCALE = re.compile(rf" ?((?ai:{'|'.join(_SCALES)}))(?![a-z])")
 _ANY_MEASURE = re.sub(r"\?P<\w+>", "?:", _MEASURE.pattern)
-FRACTION_WORD = r"(?:(?:half|third|quarter|fourth|fifth)(?=$| of)|halves|thirds|(?:four|fif|six|eigh|ten)ths)"
-_COUNTED = rf"(?: [a-z]{{3,}})?? (?!was|has|less|plus|minus|{FRACTION_WORD})[A-Za-z][\w-]+s\b| ?(?:st|nd|rd|th)\b| ?个"
+FRACTION_WORD = r"(?:(?:half|third|quarter|fourth|fifth)(?=$| of)|halves|thirds|(?:four|fif|\w*(?:x|gh|en|ed|nd))ths)"
+_NO_NOUN = rf"was|has|less|plus|minus|times ¤?\d|{FRACTION_WORD}"
+_COUNTED = rf"(?: [a-z]{{3,}})?? (?!{_NO_NOUN})[A-Za-z][\w-]+s\b| ?(?:st|nd|rd|th)\b| ?个"
 MEASURED = re.compile(rf"(?:{_SCALE.pattern})*+(?:(?: ?/ ?| per | an | ?){_ANY_MEASURE}){{0,5}}")
 UNIT = re.compile(rf"{MEASURED.pattern}(?:{_COUNTED})?")
 """What may follow a value as its unit: scale words, known units and a plural noun."""

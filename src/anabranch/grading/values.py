@@ -268,6 +268,5 @@ def _place(end: Value) -> Number:
 def _as_matrix(value: Compound) -> Compound:
     """Read `[[1, 2], [3, 4]]` as a matrix, and leave any other value as it is."""
     rows = [item for item in value.items if isinstance(item, Compound) and item.kind == "[]"]
-    if value.kind != "[]" or len(rows) < len(value.items):
-        return value
-    return Compound("matrix", tuple(Compound("row", row.items) for row in rows))
+    is_matrix = value.kind == "[]" and len(rows) == len(value.items)
+    return Compound("matrix", tuple(Compound("row", row.items) for row in rows)) if is_matrix else value
