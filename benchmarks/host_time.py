@@ -2,7 +2,7 @@
 
 The head has 36 rows, so that its arithmetic, which a GPU would also do, hardly counts. Each prompt has 280 tokens and 8
 responses, and the mean is taken over 200 steps that come after 500. In the last case responses end at random, after
-2,000 tokens on average, and others take their places. To time another version, put its `src` first on PYTHONPATH.
+2,000 tokens on average, and others take their places.
 
     python benchmarks/host_time.py [ROWS...]
 """

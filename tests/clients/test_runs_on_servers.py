@@ -1,4 +1,6 @@
 import copy
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ import anabranch
 import forked
 import tiny
 from anabranch import AnabranchError, EngineSettings
+from anabranch.clients.http import NoReplyError
+from anabranch.clients.remote_sampler import RemoteSampler
 from anabranch.core import scoring
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.storage import files
@@ -122,6 +126,27 @@ def test_two_ranks_push_once_and_both_sample(start, folder, tmp_path):
     forked.call(forked.run_all, settings, {tmp_path / "run": changes}, ranks=2)
     assert len(pushes) == 3  # One before each step, and the final weights.
     assert max(row["logprob_gap"] for row in forked.metrics(tmp_path / "run")) < 1e-4
+
+
+def with_one_ranks_probe_unanswered(settings, out):
+    complete = RemoteSampler._complete
+
+    def on_the_first_rank_alone(*arguments):
+        if os.environ["RANK"] != "0":
+            raise NoReplyError("no answer")
+        return complete(*arguments)
+
+    with (
+        mock.patch.object(RemoteSampler, "_complete", on_the_first_rank_alone),
+        pytest.raises(AnabranchError, match=r"No server is usable.*The run is saved"),
+    ):
+        forked.run_all(settings, {out: {}})
+
+
+def test_a_probe_that_fails_on_one_rank_stops_them_all(start, folder, tmp_path):
+    settings = recipe(folder, start(Sglang)) | {"eval": {}}
+    settings["stage"][0].pop("reward")
+    forked.call(with_one_ranks_probe_unanswered, settings, tmp_path / "run", ranks=2)
 
 
 def test_when_the_last_server_dies_the_run_is_saved_and_goes_on_with_a_new_one(start, folder, tmp_path):

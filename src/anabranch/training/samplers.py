@@ -155,6 +155,7 @@ class Samplers:
 
 def _score(model: Model, examples: list[scoring.Example]) -> list[Tensor]:
     """Ranks that split the layers must make the same passes, so they all score each one's examples in turn."""
+    model.mesh.world.together(lambda: None)  # A rank whose servers gave it nothing to score reports that here.
     peers = model.mesh.tensor
     by_rank = [passes.score(model, share, _PROBE_PASS_TOKENS) for share in peers.gather(examples)]
     return by_rank[peers.rank]
