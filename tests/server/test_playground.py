@@ -317,3 +317,20 @@ def test_a_cleared_deadline_is_none_even_if_the_model_has_one(page, leaves_the_f
         page.press("#problem" if leaves_the_field else "[name=max_critical_tokens]", "Enter")
         expect(page.locator("#facts")).to_contain_text("48 tokens", **WAIT)
     assert page.input_value("[name=max_critical_tokens]") == ""
+
+
+def test_under_aggregate_the_advice_offers_no_value_that_would_be_refused(page):
+    with serving.start(sampling=anabranch.Sampling(min_tokens=48), max_context=400) as server:
+        page.goto(server.url)
+        page.select_option("[name=strategy]", "aggregate")
+        run(page, fork="never", n=1, max_tokens=5)
+        finished(page)
+    assert page.inner_text("#advice") == "Max tokens = 5 left no room to finish 3 responses. Raise it."
+
+
+def test_a_seed_that_the_server_fixes_is_not_shown_as_any(page):
+    for sampling, shown in ((anabranch.Sampling(seed=0), "0"), (None, "")):
+        with serving.start(sampling=sampling) as server:
+            page.goto(server.url)
+            expect(page.locator("[name=max_tokens]")).to_have_value("48", **WAIT)
+        assert page.input_value("[name=seed]") == shown

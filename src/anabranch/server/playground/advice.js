@@ -14,8 +14,10 @@ function cutParts({ pieces, finish_reason, stopped, total_tokens, critical_token
   });
 }
 
-// `room` is what the prompt leaves of the model's context, which `max_tokens` cannot pass.
-export function adviceOn(responses, { maxTokens, deadline, room }) {
+// `room` is what the prompt leaves of the model's context, which `max_tokens` cannot pass. The later prompts of
+// `aggregate` are longer, so there the page does not know how far it can be raised.
+export function adviceOn(responses, { maxTokens, deadline, room, strategy }) {
+  const ceiling = strategy === "aggregate" ? "" : `, to at most ${room}`;
   const most = Math.min(maxTokens, room);
   const cuts = responses.flatMap((response) => cutParts(response, most, deadline));
   return [...Map.groupBy(cuts, ({ limit }) => limit)].map(([limit, own]) => {
@@ -24,6 +26,6 @@ export function adviceOn(responses, { maxTokens, deadline, room }) {
     const orFewer = parts.has("path") ? ", or lower paths" : "";
     if (limit === "max_critical_tokens") return `${limit} = ${deadline} left no room to finish ${what}. Raise it, or clear it.`;
     if (most === room) return `The prompt leaves ${room} tokens, too few to finish ${what}. Shorten it${orFewer}.`;
-    return `${limit} = ${most} left no room to finish ${what}. Raise it, to at most ${room}${orFewer}.`;
+    return `${limit} = ${most} left no room to finish ${what}. Raise it${ceiling}${orFewer}.`;
   });
 }

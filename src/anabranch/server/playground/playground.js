@@ -120,7 +120,7 @@ async function write(problem, facts, signal) {
   await connect(signal); // The key may be new, and so may the server.
   const started = performance.now();
   const body = requestBody(problem);
-  const limits = { maxTokens: valueOf(form.max_tokens), deadline: valueOf(deadline) };
+  const limits = { maxTokens: valueOf(form.max_tokens), deadline: valueOf(deadline), strategy: body.strategy };
   const answer = await call("v1/chat/completions", { method: "POST", body: JSON.stringify(body), signal });
   const drawing = new Drawing(response);
   const pieces = [];
