@@ -349,3 +349,30 @@ def test_voters_get_the_tokens_of_one_baseline_response(cli, tmp_path):
     assert too_few.warnings == ["On sums, few spends 8 tokens and paths 14, since it has 2 samples, and needs 4."]
     assert too_dear.warnings[0].startswith("On sums, paths spends 14 tokens and votes 4, since even one")
     assert all("but not all on the tokens" in each.covers for each in (too_few, too_dear))
+
+
+def test_more_sampling_seeds_count_in_the_number_of_samples(tmp_path):
+    seeds = [made_up.evaluation(tmp_path / f"seed{seed}", made_up.solving([0]), seed=seed) for seed in range(2)]
+    two, four = (made_up.evaluation(tmp_path / str(n), made_up.solving([0], samples=n), "other") for n in (2, 4))
+    assert compare({"a": seeds, "b": four}).warnings == []
+    assert compare({"a": seeds, "b": two}).warnings[0].endswith("samples on sums: 4 for a; 2 for b.")
+
+
+def test_the_same_weights_on_another_server_are_not_another_seed(tmp_path):
+    def served(name, solved, seed):
+        model = {"weights": "12ab", "server": f"vllm as /home/someone/{name}"}
+        return made_up.evaluation(tmp_path / f"{name}{seed}", made_up.solving(solved), model, seed=seed)
+
+    whole = served("whole", range(10), 0)
+    result = compare([whole, served("rounded", [], 1)], out=tmp_path / "page.html")
+    assert [score.accuracy.value for score in result.scores] == [1, 0]
+    for page in (result.page, write_report(whole)):
+        assert "vllm as whole" in made_up.body(page)
+        assert "someone" not in made_up.body(page)
+    assert compare({"both": [whole, served("rounded", [], 0)]}).scores[0].accuracy.value == 0.5
+
+
+def test_verdicts_of_an_older_grader_are_pointed_out(tmp_path):
+    old, new = (made_up.evaluation(tmp_path / name, made_up.solving([0]), name) for name in ("old", "new"))
+    files.write_json(new / "evaluation.json", files.read_json(new / "evaluation.json") | {"rules": 2})
+    assert compare([old, new]).warnings == ["The evaluations differ in grader version: 1 for old; 2 for new."]

@@ -60,8 +60,8 @@ def test_a_reward_gets_a_curve_and_each_benchmark_its_own(tmp_path):
     finals = {"rl": [*made_up.rewarded([2, 4]), *made_up.rewarded([0, 1], data="more")]}
     run = made_up.evaluate_along(made_up.run(tmp_path, finals), "rl", {6: made_up.rewarded([1, 3])})
     page = write_report(run)
-    assert lines(page, "Held-out reward mine: sums") == [("rl", [6, 12], [2, 3])]
-    assert lines(page, "Held-out reward mine: more") == [("rl", [12], [0.5])]
+    assert lines(page, "Held-out reward “mine”: sums") == [("rl", [6, 12], [2, 3])]
+    assert lines(page, "Held-out reward “mine”: more") == [("rl", [12], [0.5])]
     assert "Held-out accuracy: sums" not in charts(page)
 
 
@@ -69,11 +69,12 @@ def test_two_rewards_never_share_a_curve(tmp_path):
     finals = {"base": made_up.rewarded([0, 2]), "easy": made_up.rewarded([2, 4]), "hard": made_up.rewarded([9, 7])}
     run = made_up.run(tmp_path, finals, {"easy": "grpo", "hard": "grpo"}, rewards={"hard": "other"})
     page = write_report(made_up.evaluate_along(run, "hard", {6: made_up.rewarded([5, 7])}))
-    assert lines(page, "Held-out reward mine: sums") == [("easy", [0, 12], [1, 3])]
-    assert lines(page, "Held-out reward other: sums") == [("hard", [6, 12], [6, 8])]
+    assert lines(page, "Held-out reward “mine”: sums") == [("easy", [0, 12], [1, 3])]
+    assert lines(page, "Held-out reward “other”: sums") == [("hard", [6, 12], [6, 8])]
     assert {"Reward: mine", "Reward: other"} <= charts(page).keys()
     cells = re.findall(r'data-header="reward: (\w+)"[^>]*>(\d)', body(page))
     assert cells == [("mine", "1"), ("mine", "3"), ("other", "8")]
+    assert {"reward 2 under mine", "reward 9 under other"} <= set(re.findall("<span>(reward .*?)</span>", body(page)))
 
 
 def test_a_comparison_draws_the_mean_of_each_groups_seeds(tmp_path):

@@ -7,11 +7,14 @@ import tracemalloc
 
 import made_up
 import pytest
+from huggingface_hub import ModelCard
 from made_up import body, charts
 
+from anabranch import Prompt, Sampling
 from anabranch.core.decision import Candidate, Decision
 from anabranch.core.markup import Block, render
 from anabranch.report import compare, write_report
+from anabranch.report.card import Exported, model_card
 from anabranch.report.folders import read_folder
 from anabranch.report.redaction import redacted
 from anabranch.report.responses import shown_problems
@@ -80,7 +83,7 @@ def test_an_evaluation_under_a_users_reward_has_no_accuracy(tmp_path):
 
 def test_a_strategys_report_says_so_and_a_lone_evaluation_shows_its_settings(tmp_path):
     candidates = [Candidate(wave=1, text="2", extracted="2", total_tokens=10, critical_tokens=10)] * 3
-    traces = made_up.solving([0], samples=1, decision=Decision("vote", [9], candidates, 0))
+    traces = [made_up.trace(0, sample=2, decision=Decision("vote", [9], candidates, 2))]
     sampling = {"strategy": "vote", "candidates": 8, "answers_are": "maths", "temperature": 0.7, "seed": 4}
     lone = body(write_report(made_up.evaluation(tmp_path / "lone", traces, {"weights": "12ab"}, **sampling)))
     del sampling["seed"]
@@ -89,10 +92,22 @@ def test_a_strategys_report_says_so_and_a_lone_evaluation_shows_its_settings(tmp
         assert "<b>vote over up to 8 candidates</b>" in text
         assert "<span>Accuracy by vote" in text
         assert "chosen by vote from 3 candidates" in text
+        assert re.findall(r'data-sample="(\d+)"', text) == ["1"]
     settings = dict(re.findall("<dt>(.*?)</dt><dd>(.*?)</dd>", lone))
     wanted = {"weights": "12ab", "temperature": "0.7", "seed": "4", "max_tokens": "1024", "system": "none"}
     assert wanted.items() <= settings.items()
     assert "<dd>rl, of the run run</dd>" in body(write_report(run / "evals" / "rl"))
+
+
+def test_the_card_of_a_strategys_run_says_so_in_its_metadata_too(tmp_path):
+    run = made_up.run(tmp_path, {"rl": made_up.solving([0])}, strategy="vote", candidates=8)
+    folder = read_folder(run)
+    for stage in folder.stages:
+        stage |= {"data": {"source": "sums"}, "batch": 1}
+    facts = {"name": "m", "stage": "rl", "parameters": 1, "precision": "float32", "branches": True, "templated": True}
+    model = Exported(**facts, sampling=Sampling(), messages=[], prompt=Prompt())
+    (result,) = ModelCard(model_card(folder, model)).data.eval_results
+    assert (result.metric_type, result.metric_value) == ("accuracy by vote over up to 8 candidates", 10)
 
 
 def test_a_rollout_shows_its_advantage_and_the_parts_of_its_reward(tmp_path):

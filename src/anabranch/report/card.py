@@ -41,17 +41,18 @@ def model_card(folder: RunView, model: Exported) -> str:
     source = folder.recipe["model"].get("name", "")
     base = source if _HUB_ID.fullmatch(source) else None
     results = {stage: scores for stage, scores in folder.results.items() if stage in (BASE, *stages)}
+    strategy = next((each.strategy for each in folder.evaluations.values()), None)
     templates().filters |= {"markdown": _markdown, "plain": _plain, "fenced": _fenced}
     template = templates().get_template("card.md")
     card = template.render(
-        front_matter=_front_matter(folder, model, base),
+        front_matter=_front_matter(folder, model, base, f"accuracy by {strategy}" if strategy else "accuracy"),
         model=model,
         recipe=recipe,
         base=base,
         chat_arguments=json.dumps(redacted(model.prompt.chat_arguments)) if model.prompt.chat_arguments else None,
         messages=[message | {"content": redacted(message["content"], "template")} for message in model.messages],
         results=tables.results_table(results, folder.rewards),
-        strategy=next((each.strategy for each in folder.evaluations.values()), None),
+        strategy=strategy,
         evaluated=model.stage in results,
         steps=folder.run.steps_logged(),
         toml=tomli_w.dumps(recipe, multiline_strings=True),
@@ -59,10 +60,10 @@ def model_card(folder: RunView, model: Exported) -> str:
     return visible(card) + "\n"
 
 
-def _front_matter(folder: RunView, model: Exported, base: str | None) -> str:
+def _front_matter(folder: RunView, model: Exported, base: str | None, metric: str) -> str:
     tags = ["anabranch", "parallel-reasoning"] if model.branches else ["anabranch"]
     results = [
-        EvalResult("text-generation", score.data, score.data, "accuracy", round(100 * score.accuracy.value, 2))
+        EvalResult("text-generation", score.data, score.data, metric, round(100 * score.accuracy.value, 2))
         for score in folder.results.get(model.stage, ())
         if score.accuracy
     ]

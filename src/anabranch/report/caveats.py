@@ -52,9 +52,8 @@ def unlike_protocols(groups: Groups) -> Iterator[str]:
         yield from _differing(key, [(name, protocol.get(key)) for name, protocol in protocols])
 
 
-def unlike_samples(groups: Groups, data: str) -> Iterator[str]:
-    scores = [(name, member.scores[data]) for name in groups for member in groups[name] if data in member.scores]
-    counts = [(name, score.responses // score.problems) for name, score in scores]
+def unlike_samples(data: str, figures: Mapping[str, Figures]) -> Iterator[str]:
+    counts = [(name, int(model.mean())) for name, own in figures.items() for model in own["samples"]]
     return _differing(f"the number of samples on {data}", counts)
 
 

@@ -83,7 +83,7 @@ def score_groups(groups: Groups, baseline: str, vote: bool = False) -> Compariso
             figures |= {name: votes(own, budget) for name, own in samples.items() if name != baseline}
             unequal += caveats.unequal_tokens(data, figures, baseline)
         else:
-            warnings += caveats.unlike_samples(groups, data)
+            warnings += caveats.unlike_samples(data, figures)
     warnings += unequal
     scores = [_score(groups, name, baseline, data, {data: own}) for data, own in benchmarks.items() for name in groups]
     if len(benchmarks) > 1:

@@ -30,7 +30,8 @@ class EvaluationView(EvaluationFolder):
 
         model, given = record.get("model"), record.get("sampling", {})
         self.is_earliest = not isinstance(model, Mapping)
-        self.weights = str(model if self.is_earliest else record["model"].get("weights", model))
+        self.model: dict[str, str] = {"weights": str(model)} if self.is_earliest else record["model"]
+        """The digest of the weights, and what else decides their output, such as the precision and the server."""
         self.seed: int = given.get("seed", 0)
         self.grader = _function_name(record.get("grader") or "math")
         self.reward = reward_name(record)
@@ -41,7 +42,7 @@ class EvaluationView(EvaluationFolder):
 
         prompt = Prompt().model_dump() | record.get("prompt", {})
         sampling = {key: given.get(key, own.default) for key, own in Sampling.model_fields.items() if key != "seed"}
-        judging = {"strategy": self.strategy, "grader": self.grader}
+        judging = {"strategy": self.strategy, "grader": self.grader, "grader version": int(record.get("rules", 1))}
         self.protocol: dict[str, Any] = {"prompt": prompt.pop("template"), **prompt, **sampling, **judging}
         """The prompt, the sampling without its seed, and the grader, with the defaults that the header leaves out."""
 

@@ -49,7 +49,7 @@ class ComparedEvaluation:
             sections |= {f"stage.{name}": _flat(stage, f"stage.{name}.") for name, stage in stages.items()}
         if recorded or not sections:
             # The earliest folders name weights by another kind of digest.
-            sections["earliest model" if own.is_earliest else "model"] = {"weights": own.weights}
+            sections["earliest model" if own.is_earliest else "model"] = own.model
             sections |= {"protocol": own.protocol} | ({"reward": {"reward": own.reward}} if own.reward else {})
         return sections
 
@@ -84,7 +84,7 @@ def by_model(members: Iterable[ComparedEvaluation]) -> list[list[ComparedEvaluat
     """Evaluations of the same weights are more samples of one model, and say nothing of the training seed."""
     models: dict[str, list[ComparedEvaluation]] = {}
     for member in members:
-        models.setdefault(member.evaluation.weights, []).append(member)
+        models.setdefault(member.evaluation.model["weights"], []).append(member)
     return list(models.values())
 
 

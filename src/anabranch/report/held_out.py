@@ -65,5 +65,5 @@ def _readings(log: StageLog) -> Iterator[tuple[int, str, Estimate]]:
                 yield step, f"accuracy: {score.data}", score.accuracy
             if score.reward is not None and rewards[step] and rewards[step] == rewards[max(scores)]:
                 mean = score.reward_interval or Estimate.exact(score.reward)
-                yield step, f"reward {rewards[step]}: {score.data}", mean
+                yield step, f"reward “{rewards[step]}”: {score.data}", mean
         yield step, _USAGE, Estimate.exact(every[-1].parallel_ratio or 0)

@@ -121,7 +121,7 @@ def _vote(voters: Sequence[ScoredSample]) -> Outcome:
 def _read(member: ComparedEvaluation) -> dict[tuple[str, ...], dict[tuple[str, int], ScoredSample]]:
     """By benchmark, digest of text and gold, and id; and then by what decided the draw."""
     evaluation = member.evaluation
-    settings = digest(evaluation.protocol, evaluation.seed)
+    settings = digest(evaluation.model, evaluation.protocol, evaluation.seed)
     answer_key = canonical if evaluation.grader == "math" else str.strip
     found: dict[tuple[str, ...], dict[tuple[str, int], ScoredSample]] = defaultdict(dict)
     for row in evaluation.scored_rows():

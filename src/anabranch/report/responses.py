@@ -16,9 +16,8 @@ from anabranch.core.markup import ALL_TAGS_PATTERN, TAG_PATTERN
 from anabranch.core.trace import Trace
 from anabranch.core.wording import counted
 from anabranch.errors import AnabranchError
-from anabranch.report.folders import RunView
+from anabranch.report.folders import EvaluationView, RunView
 from anabranch.report.page import templates
-from anabranch.storage.evaluation_folder import EvaluationFolder
 from anabranch.storage.traces import read_traces
 
 # plotly takes about 5 MB of the 10 that a page may have, and the curves less than one.
@@ -39,8 +38,8 @@ T = TypeVar("T")
 class ShownResponse:
     """`when` names the evaluation or the training step that it comes from."""
 
-    def __init__(self, when: str, trace: Trace) -> None:
-        self.when = when
+    def __init__(self, when: str, trace: Trace, reward_name: str | None = None) -> None:
+        self.when, self.reward_name = when, reward_name
         self.total_tokens, self.critical_tokens = trace.total_tokens, trace.critical_tokens
         self.trace = replace(trace, prompt_ids=[], ids=[], logprobs=[])  # These take far more memory than the text.
 
@@ -101,7 +100,7 @@ def shown_problems(folder: RunView) -> tuple[list[Markup], str]:
     return evaluated + [trained[place] for place in sorted(trained)], note
 
 
-def _evaluated_problems(evaluations: Mapping[str, EvaluationFolder]) -> tuple[list[_Problem], int, int]:
+def _evaluated_problems(evaluations: Mapping[str, EvaluationView]) -> tuple[list[_Problem], int, int]:
     """The chosen problems, and the numbers of all problems and of all responses."""
     # The evaluations of one run share their problems.
     keys = {key for first in islice(evaluations.values(), 1) for key, _ in _rows(first)}
@@ -111,7 +110,7 @@ def _evaluated_problems(evaluations: Mapping[str, EvaluationFolder]) -> tuple[li
         for key, row in _rows(evaluation):
             responses += 1
             if key in chosen and len(chosen[key][name]) < _SAMPLES:
-                chosen[key][name].append(ShownResponse(name, Trace.from_row(row)))
+                chosen[key][name].append(ShownResponse(name, Trace.from_row(row), evaluation.reward))
     problems = []
     for stages in chosen.values():  # Long responses get fewer samples, so that more problems fit.
         characters = sum(min(len(own[0].trace.text), _RESPONSE_CHARACTERS) for own in stages.values())
@@ -120,7 +119,7 @@ def _evaluated_problems(evaluations: Mapping[str, EvaluationFolder]) -> tuple[li
     return problems, len(keys), responses
 
 
-def _rows(evaluation: EvaluationFolder) -> Iterator[tuple[tuple[str, str], dict[str, Any]]]:
+def _rows(evaluation: EvaluationView) -> Iterator[tuple[tuple[str, str], dict[str, Any]]]:
     """Each trace with its benchmark and problem. An unfinished evaluation shows the traces that it has so far."""
     for number, row in enumerate(evaluation.scored_rows() if evaluation.results() else evaluation.traces, 1):
         if not isinstance(row, dict) or not {"benchmark", "id", "sample"} <= row.keys():

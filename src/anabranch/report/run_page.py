@@ -59,8 +59,7 @@ def write_report(run_folder: str | Path, out: str | Path | None = None) -> Path:
 
 def _settings(evaluation: EvaluationView) -> dict[str, str]:
     """What made an evaluation that has no recipe to say so."""
-    model = {"weights": evaluation.weights}
+    settings = evaluation.model | evaluation.protocol | {"seed": evaluation.seed}
     if evaluation.owner:
-        model = {"model": f"{evaluation.path.name}, of the run {evaluation.owner.path.name}"} | model
-    settings = model | evaluation.protocol | {"seed": evaluation.seed}
+        settings = {"model": f"{evaluation.path.name}, of the run {evaluation.owner.path.name}"} | settings
     return {key: tables.setting(value, 4000) for key, value in redacted(settings).items()}
