@@ -61,7 +61,7 @@ def test_a_candidate_votes_for_just_what_the_client_would_get(strategy):
 
 
 def test_candidates_are_read_with_the_problem_so_its_own_numbers_are_no_answer():
-    words = tiny.tokenizer(["Final Answer: With 3 boxes we get 24", " "])
+    words = tiny.tokenizer(["Final Answer: 3 boxes hold 24", " "])
     asked = {"strategy": "vote", "n": 16, "fork": "never", "min_tokens": 1, "max_tokens": 1, "seed": 0}
     with serving.start(tiny.model(words=words, num_hidden_layers=1)) as server:
         answers = [
