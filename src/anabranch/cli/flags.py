@@ -25,7 +25,7 @@ Out = Annotated[Path, typer.Option(metavar="FILE", help="The JSON Lines file to 
 ModelName = Annotated[str, typer.Option("--model", metavar="M", help="A Hub id, a model's folder or a run's folder.")]
 GraderName = Annotated[
     str | None,
-    typer.Option("--grader", metavar="NAME|FILE.py:FUNCTION", help="math (the default), exact, or your own."),
+    typer.Option("--grader", metavar="NAME|FILE.py:FUNCTION", help="math, exact, or your own; a run's or math."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Changes = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Such as stage.hard.lr=2e-6.")]
@@ -125,6 +125,7 @@ class Machine(NamedTuple):
         from anabranch.model.inference import announce
 
         model = anabranch.load_model(name, device=self.device, precision=self.precision)
+        model.tokenizer.hf.name_or_path = name  # This finds a model's run, and an adapter's would name its base.
         announce(model.network, model.device, chosen_for_user=self.precision == "auto", always=False)
         return model
 

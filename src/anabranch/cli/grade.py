@@ -8,6 +8,7 @@ import typer
 from anabranch.cli import flags
 from anabranch.data import Data
 from anabranch.data.graded import grade_file
+from anabranch.evaluation.from_run import RunSettings
 from anabranch.grading.grader import TIMEOUT
 
 
@@ -22,7 +23,8 @@ def grade(
     columns: Annotated[flags.Given, flags.flags_for(Data, "answer_column", "response_column", "options_column")],
     as_json: flags.Json = False,
 ) -> None:
-    counts = grade_file(file, out, grader=grader or "math", workers=workers, timeout=timeout, **columns)
+    grader = grader or RunSettings(file).grader()
+    counts = grade_file(file, out, grader=grader, workers=workers, timeout=timeout, **columns)
     rows = sum(counts.values())
     if as_json:
         print(json.dumps({"rows": rows, **counts}, indent=2))

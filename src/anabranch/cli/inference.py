@@ -42,7 +42,7 @@ def generate(
 
     view = live.watching() if problem is not None and samples == 1 and sys.stdout.isatty() and not as_json else None
     traces = anabranch.generate(
-        problem=problem, data=source, samples=samples, grader=grader or "math", out=out, view=view, **arguments
+        problem=problem, data=source, samples=samples, grader=grader, out=out, view=view, **arguments
     )
     for trace in traces if out is None or problem is not None else ():
         if as_json:

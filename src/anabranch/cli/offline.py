@@ -10,6 +10,7 @@ from anabranch import offline
 from anabranch.cli import flags
 from anabranch.data import Data
 from anabranch.errors import AnabranchError
+from anabranch.evaluation.from_run import RunSettings
 
 app = typer.Typer()
 
@@ -41,10 +42,8 @@ def select(
     if pilot:
         if model is None or attempts or len(data) > 1:
             raise AnabranchError("--pilot takes one source and --model, and no --attempts.")
-        log = out.with_name(f"{out.name}.pilot")
-        offline.sample(
-            data[0], out=log, samples=pilot, pilot=True, grader=grader or "math", **inference.arguments(model)
-        )
+        log, grader = out.with_name(f"{out.name}.pilot"), grader or RunSettings(model).grader()
+        offline.sample(data[0], out=log, samples=pilot, pilot=True, grader=grader, **inference.arguments(model))
         data = [Data.parse(log)]
     tally = offline.select(
         *data, out=out, min_mean_tokens=min_mean_tokens, attempts=attempts, tokenizer=model, grader=grader
@@ -89,7 +88,7 @@ def verify(
 ) -> None:
     """Reward each response +1 or -1, by rules, a judge model, or both."""
     data = [reading.data(source) for source in sources]
-    _show(offline.verify(*data, out=out, settings=settings, grader=grader or "math"), as_json)
+    _show(offline.verify(*data, out=out, settings=settings, grader=grader or RunSettings(sources[0]).grader()), as_json)
 
 
 @app.command("filter")

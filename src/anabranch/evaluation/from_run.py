@@ -1,36 +1,44 @@
-"""A run's model is scored as the run scored it, unless the caller says otherwise."""
+"""A run's model and traces are scored as the run scored them, unless the caller says otherwise."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from anabranch.data import Data
 from anabranch.errors import AnabranchError
-from anabranch.functions.calling import Function
-from anabranch.model.model import Model
-from anabranch.storage.run_folder import run_around
+from anabranch.storage.run_folder import BASE, run_around
+
+if TYPE_CHECKING:
+    from anabranch.model.model import Model
 
 
 class RunSettings:
-    """Those of the run that a model was loaded from. A model from anywhere else has none."""
+    """Those of the run that a model or a file belongs to. One from anywhere else has none."""
 
-    def __init__(self, model: Model | str | Path) -> None:
-        name = model.tokenizer.hf.name_or_path if isinstance(model, Model) else model
+    def __init__(self, source: "Model | str | Path") -> None:
+        self._name = name = source if isinstance(source, str | Path) else source.tokenizer.hf.name_or_path
         run = run_around(Path(name)) if name else None
-        self._name = name
         self._recipe = run.recipe() if run else {}
-        stages = self._recipe.get("stage", [])
-        own = [stage for stage in stages if stage["name"] in Path(name).resolve().parts[-2:]]
-        self._stages = own + stages[::-1]
+        stages, own = self._recipe.get("stage", []), 0
+        if run:
+            names = [stage["name"] for stage in stages]
+            # A stage's things are in KIND/STAGE or KIND/STAGE.STEP. The run's own model is its last trained stage's.
+            place = "".join(Path(name).expanduser().resolve().relative_to(run.path).parts[1:2]).partition(".")[0]
+            if place != BASE:
+                own = names.index(place) if place in names else max(sum(map(run.is_trained, names)) - 1, 0)
+        self._stages = stages[own:] + stages[:own][::-1]
+        grading = [stage for stage in self._stages if "grader" in stage or stage["kind"] != "sft"]
+        tables = [self._recipe.get("eval", {}), self._recipe, *grading[:1]]  # This is the order of `Recipe.scored_as`.
+        self._grader: str = next((table["grader"] for table in tables if "grader" in table), "math")
+        self.has_users_grader = self._grader not in ("math", "exact")
 
-    def grader(self) -> Function | None:
+    def grader(self) -> str:
         """A folder may come from anyone, so code that it names is never run unless the caller names it too."""
-        tables = [self._recipe.get("eval", {}), self._recipe, *self._stages]
-        grader = next((table["grader"] for table in tables if "grader" in table), None)
-        if grader not in (None, "math", "exact"):
+        if self.has_users_grader:
             raise AnabranchError(
-                f"{self._name} is from a run that was scored by the grader {grader}. Name that with --grader "
+                f"{self._name} is from a run that was scored by the grader {self._grader}. Name that with --grader "
                 "(grader= in Python) to run it, or name 'math' for the built-in one."
             )
-        return grader
+        return self._grader
 
     def reading(self, data: Data) -> Data:
         """Rows must be told apart as the run told them, or a holdout would have problems that it trained on."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 from contextlib import AbstractContextManager, closing
+from dataclasses import replace
 from pathlib import Path
 
 from anabranch.clients.opening import open_sampler
@@ -17,6 +18,7 @@ from anabranch.engine.request import Request, Sampler, requests_for
 from anabranch.engine.stream import Watch
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.behaviour import warn_of_cut_paths
+from anabranch.evaluation.from_run import RunSettings
 from anabranch.evaluation.sampling import grade_sampled, with_strategy
 from anabranch.evaluation.settings import EvalSettings
 from anabranch.functions.calling import Function
@@ -33,7 +35,7 @@ def generate(
     samples: int = 1,
     strategy: StrategyName | None = None,
     rounds: int = DEFAULT_ROUNDS,
-    grader: Function = "math",
+    grader: Function | None = None,
     prompt: Prompt | str | None = None,
     sampling: Sampling | None = None,
     engine: EngineSettings | None = None,
@@ -41,6 +43,8 @@ def generate(
     view: AbstractContextManager[Watch] | None = None,
 ) -> list[Trace]:
     """Answer one problem or a data set. The traces are graded where there is a gold or a user's grader.
+
+    A run's model has the run's grader by default. If that is a user's, the traces get verdicts only when it is named.
 
     There is one for each row and sample, in order, repeats too. With a `strategy`, a row's samples become one trace.
     The keys that `sampling` sets replace the model's own. With `engine.remote`, servers sample, and no weights are
@@ -55,7 +59,10 @@ def generate(
     if samples < 1:
         raise AnabranchError(f"samples must be at least 1, not {samples}.")
     choosing = EvalSettings.parse({"samples": samples, "strategy": strategy, "rounds": rounds})
-    trace_grader = TraceGrader(grader)
+    run = RunSettings(model)
+    is_ungraded = grader is None and run.has_users_grader
+    # The exact grader marks answers and counts votes just as a user's does.
+    trace_grader = TraceGrader("exact" if is_ungraded else grader or run.grader())
     source = None if data is None else Data.parse(data).for_function(not trace_grader.needs_gold)
     if out is not None:
         outputs.check_output(Path(out), outputs.TRACES, source and source.source)
@@ -66,6 +73,8 @@ def generate(
     sampler = with_strategy(sampler, info, asked, trace_grader, choosing)
     with trace_grader, closing(_shown(sampler, requests, view)) as sampled:
         finished = grade_sampled(sampled, trace_grader)
+    if is_ungraded:
+        finished = {request: replace(trace, verdict=None) for request, trace in finished.items()}
     warn_of_cut_paths(list(finished.values()))
     if out is not None:
         outputs.TRACES.write(Path(out), (finished[request].to_row(request.problem) for request in requests))

@@ -111,6 +111,8 @@ def sample_into(
         if mesh and world.on_first(lambda: any(isinstance(row["origin"]["model"], str) for row in log.recover())):
             _ = identity.earliest  # The first rank will need it, and cannot compute it alone.
         done = world.on_first(lambda: _resume(log, identity, wanted))
+        if step and not mesh and {prompt for prompt, _ in done} - {prompt for prompt, _ in wanted}:
+            raise AnabranchError(f"{out} holds a pilot of other problems, which would be selected. Name another file.")
         world.together(lambda: sample_missing(sampler, wanted, done, store, "sample", requesting))
         if mesh:
             world.on_first(put_in_order)
