@@ -207,3 +207,150 @@ def test_a_saved_model_carries_examples_through_an_export_and_a_further_run(reci
     exported = anabranch.export_model(first.folder, out=tmp_path / "export")
     further = anabranch.run(recipe | {"model": {"name": str(exported)}, "eval": {}}, out=tmp_path / "further")
     assert anabranch.load_model(further.model).examples == ["0+1", "1+1", "2+1"]
+
+
+def test_each_model_of_a_run_has_the_grader_that_scored_it(recipe, tmp_path):
+    rl = recipe["stage"][0] | {"steps": 1}
+    sft = {"name": "sft", "kind": "sft", "data": rl["data"], "steps": 1, "batch": 2, "lr": 1e-3}
+    stages = [sft, rl | {"name": "text", "grader": "exact"}, rl]
+    run = anabranch.run(recipe | {"stage": stages}, out=tmp_path / "text").folder
+    for place, stage in {"": "rl", "stages/sft": "sft", "checkpoints/text/1": "text", "stages/rl": "rl"}.items():
+        out = anabranch.evaluate(run / place, ROWS[:1], out=tmp_path / f"eval-{len(place)}").folder
+        ours, runs = (files.read_json(each / "evaluation.json").get("grader") for each in (out, run / "evals" / stage))
+        assert ours == runs == (None if stage == "rl" else "exact")
+
+
+@pytest.mark.parametrize("changes", [{}, {"model.lora": {"rank": 2}}])
+def test_no_command_gives_the_maths_graders_verdicts_on_a_run_with_another(recipe, cli, tmp_path, changes):
+    (tmp_path / "mine.py").write_text("def always(trace, problem):\n    return True\n")
+    grader, data, out = f"{tmp_path}/mine.py:always", recipe["eval"]["data"][0], tmp_path / "out.jsonl"
+    run = anabranch.run(recipe | {"grader": grader}, out=tmp_path / "run", changes=changes | {"stage.rl.steps": 1})
+    for named, verdict in (([], None), (["--grader", grader], "correct")):
+        assert cli("generate", "--model", run.folder, "--data", data, "--out", out, *named)[0] == 0
+        assert {trace.verdict for trace in anabranch.read_traces(out)} == {verdict}
+    for command in (
+        ["eval", "--model", run.folder, "--data", data],
+        ["offline", "select", data, "--pilot", 2, "--model", run.folder],
+        ["offline", "verify", run.folder / "rollouts/rl"],
+        ["grade", run.folder / "evals/rl/traces.jsonl"],
+    ):
+        code, _, error = cli(*command, "--out", tmp_path / "other")
+        assert code == 2 and "mine.py:always" in error
+
+
+def test_a_stage_that_was_deleted_and_trained_anew_is_evaluated_anew(recipe, tmp_path):
+    def weights(lr, name="rl"):
+        changes = {"stage.rl.reward": parts, "stage.rl.lr": lr, "stage.rl.steps": 1, "stage.rl.name": name}
+        anabranch.run_study({"seeds": [0], "recipe": recipe, "arm": [{"name": "a", "set": changes}]}, out=tmp_path)
+        assert [row["stage"] for row in results(run)] == ["base", name]
+        assert files.read_json(run / f"evals/{name}/evaluation.json")["model"] == anabranch.load_model(run).identity()
+        for place in ("stages", "checkpoints"):
+            shutil.rmtree(run / place)
+        return (run / "model/model.safetensors").read_bytes()
+
+    run = tmp_path / "seed-0/a"
+    assert weights(1e-3) != weights(1e-2) != weights(1e-1, "renamed")
+
+
+def test_files_that_are_edited_while_a_run_goes_on_reach_neither_its_stages_nor_its_digests(recipe, tmp_path):
+    mine, demos = tmp_path / "mine.py", tmp_path / "demos.jsonl"
+
+    def write(number):
+        mine.write_text(f"def fixed(trace, problem):\n    return {number}\n")
+        files.write_lines(demos, ROWS[number:])
+
+    rl = recipe["stage"][0] | {"steps": 1}
+    sft = {"kind": "sft", "data": str(demos), "steps": 1, "batch": 2, "lr": 1e-3}
+    later = rl | {"name": "later", "reward": [{"reward": f"{mine}:fixed"}]}
+    recipe = recipe | {"stage": [rl, sft, later], "eval": {}}
+    write(1)
+    anabranch.run(recipe, out=tmp_path / "run", callbacks=[lambda row: write(2)])
+    assert forked.metrics(tmp_path / "run")[-1]["reward"] == 1
+    with pytest.raises(AnabranchError, match=r"stage\.sft\.data"):
+        anabranch.run(recipe, out=tmp_path / "run")
+    write(1)
+    anabranch.run(recipe, out=tmp_path / "run")
+
+
+def test_a_study_does_not_compare_arms_between_which_a_file_was_edited(recipe, tmp_path):
+    mine = tmp_path / "mine.py"
+    edit = f"open({str(mine)!r}, 'w').write('def fixed(trace, problem): return 2')"
+    mine.write_text(f"def fixed(trace, problem):\n    {edit}\n    return 1\n")
+    changes = {"stage.rl.reward": f"{mine}:fixed", "stage.rl.steps": 1}
+    study = {"seeds": [0, 1], "recipe": recipe, "arm": [{"name": "a", "set": changes}]}
+    with pytest.raises(AnabranchError, match=r"seed-0/a holds a run with another stage\.rl\.reward"):
+        anabranch.run_study(study, out=tmp_path / "study")
+
+
+def test_a_functions_own_state_is_no_edit_to_a_study(recipe, tmp_path):
+    calls = {}
+
+    def counting(trace, problem):
+        calls.setdefault(problem.id, []).append(trace.sample)
+        return 1
+
+    arm = {"name": "a", "set": {"stage.rl.reward": counting, "stage.rl.steps": 1}}
+    assert anabranch.run_study({"seeds": [0, 1], "recipe": recipe, "arm": [arm]}, out=tmp_path).comparisons["all"]
+
+
+def test_an_arm_keeps_the_checkpoints_and_the_curve_that_it_would_have_alone(recipe, tmp_path):
+    rl = recipe["stage"][0] | {"save_every": 1}
+    study = {"seeds": [0], "recipe": recipe | {"stage": [rl, rl | {"name": "more", "steps": 1}]}}
+    arms = [{"name": "a"}, {"name": "same"}, {"name": "all", "set": {"stage.rl.keep_checkpoints": 9}}]
+    anabranch.run_study(study | {"arm": arms}, out=tmp_path)
+    kept = [checkpoints.steps_in(tmp_path / "seed-0" / arm["name"] / "checkpoints/rl") for arm in arms]
+    assert kept == [[2, 3], [2, 3], [1, 2, 3]]
+    anabranch.run_study(study | {"arm": [*arms, {"name": "new"}], "set": {"stage.rl.eval_every": 2}}, out=tmp_path)
+    assert [row["step"] for row in results(tmp_path / "seed-0/new") if "step" in row] == [2]
+
+
+def test_edits_to_the_recipe_of_a_run_of_version_1_show_against_its_metrics(recipe, tmp_path):
+    own = anabranch.run(recipe, out=tmp_path, changes={"stage.rl.schedule": "cosine"}).folder / "recipe.toml"
+    state = files.read_json(tmp_path / "run.json")
+    text = state.pop("recipe")
+    files.write_json(tmp_path / "run.json", state | {"version": 1})
+    own.write_text(text.replace("lr = 0.001", "lr = 0.5"))
+    with pytest.raises(AnabranchError, match=r"another stage\.rl\.lr"):
+        anabranch.run(own, out=tmp_path)
+    own.write_text(text.replace("steps = 3", "steps = 2"))
+    with pytest.raises(AnabranchError, match=r"another stage\.rl\.steps"):
+        anabranch.run(own, out=tmp_path)
+    own.write_text(text.replace("steps = 3", "steps = 4"))
+    assert len(forked.metrics(anabranch.run(own, out=tmp_path).folder)) == 4
+
+
+@pytest.mark.parametrize(
+    ("address", "variable"),
+    [("http://{}?key=sk-made-up", None), ("http://me:sk-made-up@{}", None), ("http://{}", "sk-made-up")],
+)
+@pytest.mark.parametrize("where", ["judge", "remote"])
+def test_a_key_in_the_wrong_place_is_not_stored(recipe, server, tmp_path, where, address, variable):
+    url = address.format(server.url.removeprefix("http://"))
+    key = {"retries": 0} | ({"key_variable": variable} if variable else {})
+    if where == "judge":
+        stage = {"kind": "offline", "data": [{"problem": "1+1", "answer": 2}], "samples": 2, "lr": 1e-3}
+        changes = {"stage": [stage | {"verify": {"judge": "a", "endpoint": url, "requests": key}}]}
+    else:
+        changes = {"engine": {"remote": {"urls": [url], **key}}, "model": recipe["model"] | {"join": "reencode"}}
+    with pytest.raises(AnabranchError) as error:
+        anabranch.run(recipe | changes | {"eval": {}}, out=tmp_path)
+    assert (tmp_path / "recipe.toml").exists() and "made-up" not in str(error.value)
+    assert not [file.name for file in tmp_path.rglob("*.*") if file.is_file() and b"made-up" in file.read_bytes()]
+
+
+def test_deleting_an_early_stages_weights_costs_a_run_nothing_else(recipe, tmp_path):
+    rl = recipe["stage"][0] | {"steps": 1, "eval_every": 1}
+    recipe = recipe | {"stage": [rl, rl | {"name": "more"}]}
+    anabranch.run(recipe, out=tmp_path)
+    before = results(tmp_path)[:3]
+    for place in ("stages/rl", "checkpoints/rl"):
+        shutil.rmtree(tmp_path / place)
+    anabranch.run(recipe | {"stage": [*recipe["stage"], rl | {"name": "last"}]}, out=tmp_path)
+    assert [row["stage"] for row in forked.metrics(tmp_path)] == ["rl", "more", "last"]
+    assert results(tmp_path)[:3] == before
+
+
+def test_a_pilot_selects_no_problem_that_has_left_its_source(recipe, cli, tmp_path):
+    command = ["offline", "select", recipe["eval"]["data"][0], "--model", recipe["model"]["name"], "--pilot", 1]
+    command += ["--max-tokens", 4, "--out", tmp_path / "hard.jsonl", "--limit"]
+    assert [cli(*command, limit)[0] for limit in (2, 3, 2)] == [0, 0, 2]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from anabranch.core import progress
@@ -10,13 +11,14 @@ from anabranch.data import Data, load_problems, stream_demonstrations
 from anabranch.data.reader import Reader
 from anabranch.evaluation.scorer import Scorer
 from anabranch.functions.calling import TIMEOUT, UserFunction, digest_function, names_file
+from anabranch.functions.user_files import import_file
 from anabranch.grading.rewards import Reward, functions_of
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.identity import stored_identity
 from anabranch.recipes.recipe import FUNCTION_KEYS, Recipe
 from anabranch.storage.identity import digest, digest_problems
 from anabranch.storage.run_folder import BASE
-from anabranch.training.settings import FUNCTION_PARAMETERS, GrpoStage, OfflineStage, SftStage, Stage
+from anabranch.training.settings import FUNCTION_PARAMETERS, AnyStage, GrpoStage, OfflineStage, SftStage, Stage
 
 Digests = dict[str, str]
 """A digest of the content behind each of some settings."""
@@ -38,6 +40,8 @@ class Inputs:
         # These are taken now, since a file may be edited, and a function's globals may change, while the run goes on.
         self._stage_functions = {stage.name: _stage_functions(recipe, stage) for stage in recipe.stage}
         self._eval_functions = {_name(stage): _eval_functions(recipe, stage) for stage in (None, *recipe.stage)}
+        self.stages = {stage.name: _with_functions_loaded(stage) for stage in recipe.stage}
+        """The stages, with the functions themselves in place of their files' names."""
 
         self._eval_key = digest(recipe.evaluation.model_dump(exclude=set(FUNCTION_KEYS)), len(recipe.held_out))
         self.benchmarks = self._once(partial(recipe.eval.load, False, recipe.held_out), "benchmarks")
@@ -95,6 +99,12 @@ class Inputs:
             digests["evaluation"] = digest(self.evaluation_digests(stage))
         return digests
 
+    def digest_responses_now(self, stages: Iterable[Stage]) -> None:
+        """Their rows are read when the run starts, so a later edit of a file must not reach its digest."""
+        for stage in stages:
+            if stage.name not in self.problems:
+                self._digest_responses(self._recipe.training_data(stage))
+
     def evaluation_digests(self, stage: Stage | None) -> Digests:
         """`prompts` is the part of `data` that decides what is sampled."""
         problems = self.evaluation_problems
@@ -144,6 +154,18 @@ def _stage_functions(recipe: Recipe, stage: Stage) -> Digests:
             UserFunction(setting, key, parameters)
             settings[key] = setting
     return _digest_functions(settings)
+
+
+def _with_functions_loaded(stage: AnyStage) -> AnyStage:
+    def loaded(setting: Any) -> Any:
+        if isinstance(setting, list):
+            return [phase.replace(reward=loaded(phase.reward)) for phase in setting]
+        if not names_file(setting):
+            return setting
+        file, _, name = setting.rpartition(":")
+        return getattr(import_file(Path(file).expanduser()), name)
+
+    return stage.model_copy(update={key: loaded(value) for key, value in stage if key in FUNCTION_KEYS})
 
 
 def _eval_functions(recipe: Recipe, stage: Stage | None) -> Digests:

@@ -5,6 +5,7 @@ recipe. The content behind them (data, users' functions, the base model) is comp
 earliest folders have none, and take those of the inputs that they are next run with.
 """
 
+import math
 import re
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from anabranch.recipes.toml import resolved
 from anabranch.storage import checkpoints
 from anabranch.storage.run_folder import BASE, VERSION, RunFolder, evaluation_name
 from anabranch.tokenizer.prompts import WITHOUT_INSTRUCTION
+from anabranch.training.learner import learning_rate
 from anabranch.training.settings import Stage
 
 _DIGEST = re.compile(r"[0-9a-f]{16}")
@@ -39,12 +41,13 @@ class Resume:
         self._evaluated = folder.results().keys()
         self._begun = {each["name"]: each for each in folder.begun_recipe().get("stage", [])}
         """The stored settings of the stages that have left a model or a checkpoint."""
+        edited = self._check_against_metrics() if self._is_version_1 else []
         self.lengthened = self._find_lengthened()
         """The last stage that has begun, if the recipe gives it another length that its checkpoint can reach."""
         self._has_work = bool(self._begun) or any(folder.path.glob("evals/*/*traces.jsonl*"))
         self._unfinished = next((stage.name for stage in recipe.stage if not self._is_finished(stage.name)), None)
         if self._stored and self._has_work:
-            self._refuse(self._changed_settings())
+            self._refuse(self._changed_settings() or edited)
 
     def check_inputs(self, inputs: Inputs) -> None:
         """Refuse inputs that differ from those of finished work. An unfinished stage may go on with changed ones."""
@@ -75,7 +78,8 @@ class Resume:
 
     def has_reached(self, last: str, inputs: Inputs) -> bool:
         """Whether nothing is left to do up to the evaluation of a stage, or of `base`."""
-        if not self._stored or self.lengthened or not (last == BASE or self._folder.model.exists()):
+        has_model = last == BASE or (self._folder.model.exists() and self._folder.is_trained(last))
+        if not self._stored or self.lengthened or not has_model:
             return False
         self.check_inputs(inputs)
         stages = [] if last == BASE else self._recipe.stage
@@ -94,6 +98,22 @@ class Resume:
         for name, after in {BASE: None, **{stage.name: stage for stage in self._recipe.stage}}.items():
             if name in self._evaluated and "model" not in self._state:  # This is one of the earliest folders.
                 folder.note("evaluations", name, inputs.evaluation_digests(after))
+
+    def _check_against_metrics(self) -> list[str]:
+        """Version 1 stored only `recipe.toml`, which a user may have edited.
+
+        Take each finished stage's `steps` from its metrics, and return the learning rates that those contradict.
+        """
+        last_rows, edited = {row["stage"]: row for row in self._folder.metrics}, []
+        for stage in self._recipe.stage:
+            if (old := self._begun.get(stage.name)) and (row := last_rows.get(stage.name)):
+                is_whole = self._folder.is_trained(stage.name) and not self._folder.noted("stopped", stage.name)
+                if is_whole and "steps" in old:
+                    old["steps"] = row["step"]
+                if row.get("lr") and (is_whole or (stage.schedule == "constant" and not stage.warmup)):
+                    is_same = math.isclose(row["lr"], learning_rate(stage, row["step"], row["step"]))
+                    edited += [] if is_same else [f"stage.{stage.name}.lr or schedule (as its metrics show)"]
+        return edited
 
     def _stage_digests(self, inputs: Inputs) -> dict[str, Digests]:
         """Version 1 did not digest the data that a callable reaches, which counts from now on."""

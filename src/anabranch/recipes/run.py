@@ -169,6 +169,7 @@ class _Runner:
         *earlier, current = [None, *recipe.stage][: len(trained) + 1]
         model = self._load(current)
         announce(model.network, model.device, chosen_for_user=recipe.model.precision == "auto")
+        self._on_first(lambda: self._inputs.digest_responses_now(waiting))
         prepared = prepare(recipe, self._inputs, waiting, model.tokenizer, model.context, folder.path)
         learnt = None if recipe.model.name or trained else model.identity()["tokenizer"]
         self._on_first(lambda: self._begin(trained, learnt, untrained))

@@ -71,7 +71,7 @@ def prepare(
     for stage in stages:
         if not tokenizer.grammar.has(tags := tags_for(recipe.sampling_of(stage))):
             tokenizer = tokenizer.with_tags(tags)
-        prepared[stage.name] = _prepare(stage, recipe, inputs, tokenizer, context, scratch_folder)
+        prepared[stage.name] = _prepare(inputs.stages[stage.name], recipe, inputs, tokenizer, context, scratch_folder)
         _warn_of_size(stage, prepared[stage.name].size, bool(inputs.benchmarks))
         prompt, sampling = recipe.evaluated_as(stage, tokenizer.grammar)
         if inputs.benchmarks and (case := repr((prompt, sampling))) not in checked:

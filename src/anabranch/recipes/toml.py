@@ -1,6 +1,8 @@
 """Recipes as TOML: the built-in ones, a user's file, `--set` changes, and the resolved copy that a run keeps."""
 
 import hashlib
+import os
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from importlib import resources
@@ -17,6 +19,8 @@ from anabranch.storage.files import read_toml
 
 # The key that a plain string stands for, in settings that are either a string or a table.
 _SHORT_FORMS = {"data": "source", "prompt": "template"}
+_PRIVATE_IN_ADDRESS = re.compile(r"[^/]*@|\?.*")
+_VARIABLE = re.compile(r"\$?[A-Z_][A-Z0-9_]*")
 
 
 class BuiltIn(NamedTuple):
@@ -67,7 +71,11 @@ def with_changes(values: dict[str, Any], changes: Mapping[str, Any], folders: Se
 
 
 def resolved(recipe: Recipe, *, defaults: bool = True) -> dict[str, Any]:
-    """Plain values, with the defaults written out. Python objects become a description that tells them apart."""
+    """Plain values, with the defaults written out. Python objects become a description that tells them apart.
+
+    It is stored and sent to trackers, so it lacks whatever may be a key: an address's password and query, and a value
+    that stands in place of a variable's name.
+    """
     return _plain(recipe, "", overrides=False, defaults=defaults)
 
 
@@ -86,6 +94,10 @@ def _plain(value: Any, key: str, overrides: bool, defaults: bool) -> Any:
         return f"<{len(value)} rows in memory, {digest}>"
     if isinstance(value, list | tuple):
         return [_plain(each, key, overrides, defaults) for each in value]
+    if isinstance(value, str) and key in ("endpoint", "urls"):
+        return _PRIVATE_IN_ADDRESS.sub("", value)
+    if isinstance(value, str) and key.endswith("key_variable"):
+        return value if value in os.environ or _VARIABLE.fullmatch(value) else "<not a variable>"
     return f"<function {getattr(value, '__qualname__', type(value).__name__)}>" if callable(value) else value
 
 

@@ -7,6 +7,8 @@ import shutil
 import tomllib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ VERSION = 2
 BASE = "base"
 """What results call the model before any stage."""
 _LOG_SUFFIXES = (".log", ".out", ".err")  # A shell or a job scheduler may have made these for this very run.
-_OWN_PLACES = ((), ("model",), ("stages",), ("checkpoints",), ("evals",))
+_OWN_PLACES = ((), ("model",), ("stages",), ("checkpoints",), ("evals",), ("rollouts",), ("offline",))
 
 
 def evaluation_name(stage: str, step: int | None) -> str:
@@ -29,7 +31,7 @@ def evaluation_name(stage: str, step: int | None) -> str:
 
 
 def run_around(path: Path) -> "RunFolder | None":
-    """The run whose folder this is, or to which this model, checkpoint or evaluation belongs."""
+    """The run whose folder this is, or to which this model, checkpoint or file of traces belongs."""
     path = path.expanduser().resolve()
     for folder in (path, *path.parents):
         is_run = all((folder / name).exists() for name in ("run.json", "recipe.toml"))
@@ -70,7 +72,9 @@ class RunFolder:
         return self._state.exists()
 
     def is_trained(self, stage: str) -> bool:
-        return self.stage_model(stage).exists()
+        """A user may delete the model of a stage that a later one has gone on from."""
+        later = dropwhile(lambda each: each["name"] != stage, self.recipe().get("stage", []))
+        return self.stage_model(stage).exists() or any(self.stage_model(each["name"]).exists() for each in later)
 
     def state(self) -> dict[str, Any]:
         """The content of `run.json`."""
@@ -138,9 +142,12 @@ class RunFolder:
     def begin(self, recipe: dict[str, Any]) -> None:
         if not self.exists():
             files.write_json(self._state, {"version": VERSION, "engine": {}})
-        if not self._results.exists():
-            self.clear_results()
+        # The results of a stage that the user has deleted would pass for those of the one that takes its place.
+        begun = [stage["name"] for stage in self.begun_recipe().get("stage", [])]
+        ended = [BASE, *filter(self.is_trained, begun)]
+        rows = [row for row in self.result_rows() if row["stage"] in (begun if "step" in row else ended)]
         files.write_toml(self._recipe, recipe)
+        files.write_json(self._results, rows)
         self.update_state(recipe=self._recipe.read_text("utf-8"))
 
     def update_state(self, **values: Any) -> None:
@@ -195,9 +202,10 @@ class RunFolder:
 
     def rewind(self, stage: str, step: int) -> list[dict[str, Any]]:
         """Forget what was logged after the checkpoint that training goes on from. Return the stage's other rows."""
+        is_trained = cache(self.is_trained)
 
         def survives(row: dict[str, Any]) -> bool:
-            return row["step"] <= step if row["stage"] == stage else self.is_trained(row["stage"])
+            return row["step"] <= step if row["stage"] == stage else is_trained(row["stage"])
 
         kept = list(filter(survives, self.metrics.recover()))
         files.write_lines(self.metrics.path, kept)
@@ -255,10 +263,9 @@ class RunFolder:
         files.write_json(self._state, state)
         files.write_lines(self.metrics.path, (row for row in other.metrics if row["stage"] in stages))
         files.write_json(self._results, [row for row in other.result_rows() if row["stage"] in evaluations])
-        places = [f"{kind}/{name}" for kind in ("stages", "rollouts") for name in stages]
+        places = [f"{kind}/{name}" for kind in ("stages", "checkpoints", "rollouts") for name in stages]
         places += [f"evals/{name}" for name in evaluations]
         places += [f"evals/{path.name}" for name in evaluations for path in other._step_evaluations(name)]
-        places += [f"checkpoints/{name}" for name in stages[-1:]]
         for place in places:
             if (other.path / place).exists():
                 shutil.copytree(other.path / place, self.path / place, copy_function=_link_weights)

@@ -70,6 +70,11 @@ def run_study(
         with ExitStack() as held:
             first(partial(begin, trial, held))
             run_in(trial.folder, trial.recipe, untrained=trial.arm.untrained, cache=cache)
+    afresh: dict[str, Any] = {}
+    if waiting and len(wanted) > 1 and not first(lambda: all(_is_finished(trial, afresh) for trial in wanted)):
+        raise AnabranchError(
+            "What the study evaluates with has changed while it ran. Run it again to update its scores."
+        )
     whole = len(chosen) == len(design.recipes) and set(seeds) == set(design.study.seeds)
     return Findings(folder, first(lambda: _compare(design, wanted, folder if whole else folder / "partial")))
 
@@ -97,7 +102,8 @@ def _finished(design: Design, folder: Path, seed: int, cache: dict[str, Any]) ->
         if (folder / f"seed-{seed}" / arm.name).exists():
             with suppress(AnabranchError):
                 trial = _trial(design, folder, arm, seed)
-                if _is_finished(trial, cache):
+                has_models = all(trial.folder.stage_model(stage.name).exists() for stage in trial.stages)
+                if has_models and _is_finished(trial, cache):
                     yield trial
 
 

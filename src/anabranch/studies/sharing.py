@@ -17,6 +17,7 @@ from anabranch.training.settings import SftStage, Stage
 
 _ABOUT_BLOCKS = {"join", "fork", "paths", "plan", "max_blocks"}
 """They make no difference to a model without tags, so arms with different joins share its training."""
+_KEEPING = ("eval_every", "save_every", "keep_checkpoints", "keep_rollouts")
 
 
 class Trial(NamedTuple):
@@ -45,7 +46,7 @@ class _Overlap(NamedTuple):
 
 def share(trial: Trial, finished: Iterable[Trial]) -> None:
     """Start a new run's folder with the longest beginning that one of the finished runs has in common with it."""
-    overlaps = [(overlap(trial, other), other) for other in finished]
+    overlaps = [(overlap(trial, _as_it_ran(other)), other) for other in finished]
     (trained, evaluated), other = max(overlaps, key=lambda pair: pair[0], default=((0, 0), trial))
     stages, names = trial.stages[: max(trained - 1, 0)], trial.steps[1:trained]
     if trial.folder.path.exists() or not (stages or evaluated):
@@ -58,6 +59,15 @@ def share(trial: Trial, finished: Iterable[Trial]) -> None:
         folder.begin(resolved(trial.recipe))
         for stage in stages:
             _own_defaults(folder, trial.recipe, stage)
+
+
+def _as_it_ran(trial: Trial) -> Trial:
+    """A study may have come to ask a finished run to keep more than it did."""
+    stages = []
+    for stage, stored in zip(trial.recipe.stage, trial.folder.recipe()["stage"], strict=False):
+        fields = type(stage).model_fields
+        stages.append(stage.replace(**{key: stored.get(key, fields[key].default) for key in fields.keys() & _KEEPING}))
+    return trial._replace(recipe=trial.recipe.replace(stage=stages)) if trial.stages else trial
 
 
 def overlap(one: Trial, other: Trial) -> _Overlap:
@@ -92,7 +102,9 @@ def _causes(trial: Trial) -> tuple[list[Any], list[Any]]:
             grader = None if isinstance(stage, SftStage) and not stage.stitch else recipe.grader_of(stage)
             # The models of a stage's earlier steps are gone, so its curve can be shared but not made afterwards.
             curve = list(scoring) if stage.eval_every else None
-            training.append((own, grader, curve, recipe.scored_as(stage) if stage.keep == "best" else None))
+            wants_checkpoints = stage.keep_checkpoints > Stage.model_fields["keep_checkpoints"].default
+            kept = wants_checkpoints and (stage.keep_checkpoints, stage.save_every), getattr(stage, "keep_rollouts", 0)
+            training.append((own, grader, curve, kept, recipe.scored_as(stage) if stage.keep == "best" else None))
     return training, scoring
 
 
