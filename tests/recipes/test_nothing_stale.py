@@ -233,6 +233,7 @@ def test_no_command_gives_the_maths_graders_verdicts_on_a_run_with_another(recip
         ["offline", "select", data, "--pilot", 2, "--model", run.folder],
         ["offline", "verify", run.folder / "rollouts/rl"],
         ["grade", run.folder / "evals/rl/traces.jsonl"],
+        ["data", "coldstart", data, "--model", run.folder, "--method", "stitch"],
     ):
         code, _, error = cli(*command, "--out", tmp_path / "other")
         assert code == 2 and "mine.py:always" in error
@@ -354,3 +355,18 @@ def test_a_pilot_selects_no_problem_that_has_left_its_source(recipe, cli, tmp_pa
     command = ["offline", "select", recipe["eval"]["data"][0], "--model", recipe["model"]["name"], "--pilot", 1]
     command += ["--max-tokens", 4, "--out", tmp_path / "hard.jsonl", "--limit"]
     assert [cli(*command, limit)[0] for limit in (2, 3, 2)] == [0, 0, 2]
+
+
+def test_a_replaced_judge_is_refused_and_one_that_version_1_did_not_digest_is_not(recipe, tmp_path):
+    tiny.model(num_hidden_layers=1).save(judge := tmp_path / "judge")
+    problems = [{"problem": "1+1"}, {"problem": "1+2"}]
+    stage = {"kind": "offline", "data": problems, "samples": 2, "lr": 1e-3, "verify": {"judge": str(judge)}}
+    recipe = recipe | {"stage": [stage], "grader": lambda trace, problem: trace.sample == 0, "eval": {}}
+    path = anabranch.run(recipe, out=tmp_path / "run").folder / "run.json"
+    state = files.read_json(path)
+    state["stages"]["offline"].pop("judge", None)
+    files.write_json(path, state | {"version": 1})
+    anabranch.run(recipe, out=tmp_path / "run")
+    tiny.model(num_hidden_layers=2).save(judge)
+    with pytest.raises(AnabranchError, match=r"stage\.offline\.judge"):
+        anabranch.run(recipe, out=tmp_path / "run")

@@ -17,6 +17,7 @@ from anabranch.core.wording import counted
 from anabranch.data import Data, Source, load_demonstrations, load_problems
 from anabranch.data.problems import row_of
 from anabranch.errors import AnabranchError
+from anabranch.evaluation.from_run import RunSettings
 from anabranch.functions.calling import Function
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.storage import outputs
@@ -75,7 +76,8 @@ def coldstart(
     given = {"template": read_template(prompt, Path())} if isinstance(prompt, str) else (prompt or Prompt()).given()
     prompt = Prompt.parse({"template": "baseline" if stitching else "planned" if sampling.plan else "parallel"} | given)
     outputs.check_output(out, outputs.DEMONSTRATIONS, data.source)
-    rules, check_answer = TraceGrader(grader or "math"), stitching or check_answer or grader is not None
+    check_answer = stitching or check_answer or grader is not None
+    rules = TraceGrader(grader or (RunSettings(model).grader() if check_answer and not endpoint else "math"))
     data = data.for_function(not rules.needs_gold)
     problems = load_problems(data, purpose="train", need_answer=check_answer and rules.is_maths)
     if check_answer:

@@ -95,6 +95,9 @@ class Inputs:
             digests.pop("grader", None)
         if isinstance(stage, GrpoStage) and stage.teacher:
             digests["teacher"] = digest(self._once(partial(stored_identity, stage.teacher), "model", stage.teacher))
+        judge = stage.verify.judge if isinstance(stage, OfflineStage) and not stage.verify.endpoint else None
+        if judge and Path(judge).is_dir():
+            digests["judge"] = digest(self._once(partial(stored_identity, judge), "model", judge))
         if stage.keep == "best":
             digests["evaluation"] = digest(self.evaluation_digests(stage))
         return digests

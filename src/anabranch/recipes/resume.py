@@ -116,11 +116,11 @@ class Resume:
         return edited
 
     def _stage_digests(self, inputs: Inputs) -> dict[str, Digests]:
-        """Version 1 did not digest the data that a callable reaches, which counts from now on."""
+        """Version 1 did not digest a judge, or the data that a callable reaches. They count from now on."""
         stored = {name: dict(digests) for name, digests in self._state.get("stages", {}).items()}
         for stage in self._recipe.stage if self._is_version_1 else ():
             for key, new in inputs.stage_digests(stage).items() if stage.name in stored else ():
-                if _DATA_DIGEST.sub("", new) == stored[stage.name].get(key):
+                if key == "judge" or _DATA_DIGEST.sub("", new) == stored[stage.name].get(key):
                     stored[stage.name][key] = new
         return stored
 
