@@ -30,7 +30,7 @@ class EvaluationView(EvaluationFolder):
 
         model, given = record.get("model"), record.get("sampling", {})
         self.is_earliest = not isinstance(model, Mapping)
-        self.model: dict[str, str] = {"weights": str(model)} if self.is_earliest else record["model"]
+        self.model: dict[str, Any] = {"weights": str(model)} if self.is_earliest else record["model"]
         """The digest of the weights, and what else decides their output, such as the precision and the server."""
         self.seed: int = given.get("seed", 0)
         self.grader = _function_name(record.get("grader") or "math")
