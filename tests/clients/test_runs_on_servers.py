@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from stand_ins import Sglang, Vllm
+from stand_ins import Sglang, Vllm, require
 
 import anabranch
 import forked
@@ -126,6 +126,16 @@ def test_two_ranks_push_once_and_both_sample(start, folder, tmp_path):
     forked.call(forked.run_all, settings, {tmp_path / "run": changes}, ranks=2)
     assert len(pushes) == 3  # One before each step, and the final weights.
     assert max(row["logprob_gap"] for row in forked.metrics(tmp_path / "run")) < 1e-4
+
+
+def test_no_rank_samples_a_server_that_missed_the_push(start, folder, tmp_path):
+    sound, failing = start(Vllm), start(Vllm)
+    failing.read_weights = lambda path: require(False, "The disk is not mounted")
+    settings = recipe(folder, failing, sound) | {"eval": {}}
+    (tmp_path / "mine.py").write_text("def by_sample(trace, problem):\n    return trace.sample")
+    settings["stage"][0] |= {"reward": f"{tmp_path}/mine.py:by_sample", "steps": 2, "lr": 1e-4}
+    forked.call(forked.run_all, settings, {tmp_path / "run": {}}, ranks=2)
+    assert sound.bodies and not failing.bodies
 
 
 def with_one_ranks_probe_unanswered(settings, out):

@@ -11,7 +11,7 @@ from pathlib import Path
 from anabranch.clients.backend import MAX_GAP, Backend, Completion, CompletionRequest
 from anabranch.clients.http import HttpClient, NoReplyError, RefusedError
 from anabranch.clients.remote_model import ServedModel
-from anabranch.clients.router import Replica, Router, Work
+from anabranch.clients.router import Router, Work
 from anabranch.clients.threads import as_finished
 from anabranch.clients.weight_check import PROBE_SAMPLES, Score, mean_gaps
 from anabranch.core import progress
@@ -62,7 +62,8 @@ class RemoteSampler:
         self.model = ServedModel(model)
         self._settings = settings
         self._router = Router(self.model, settings, training, check)
-        self._pushed: list[Replica] = []
+        self.pushed: list[int] = []
+        """The places of the servers that took the last push. Another rank's sampler must be told them."""
         backends = list(self._router.run_on_all(lambda _, backend: backend).values())
         self.model.served_as = backends[0].kind if training else backends[0].identity
         self._context = min(backend.context or self.model.context for backend in backends)
@@ -91,7 +92,8 @@ class RemoteSampler:
         """Make the servers load a plain Hugging Face folder. It may be deleted afterwards. Call `probe` next."""
         path = Path(folder).resolve()
         try:
-            self._pushed = list(self._router.run_on_all(lambda client, backend: backend.load_weights(client, path)))
+            loaded = self._router.run_on_all(lambda client, backend: backend.load_weights(client, path))
+            self.pushed = [*map(self._router.replicas.index, loaded)]
         except AnabranchError as error:
             if isinstance(error, RefusedError) and error.status in (401, 403):
                 raise AnabranchError(f"Cannot push the weights. {error}") from None
@@ -116,10 +118,10 @@ class RemoteSampler:
             return [sequence.trace(self.model.tokenizer) for sequence in sequences]
 
         # A server that missed the last push is not probed. It might pass, since a small update hides in rounding.
-        sampled = self._router.run_on_all(sample, self._pushed)
+        sampled = self._router.run_on_all(sample, [self._router.replicas[place] for place in self.pushed])
         gaps = dict(zip(sampled, mean_gaps(sampled.values(), score), strict=True))
-        for replica, gap in gaps.items():
-            replica.admitted = gap <= max_gap
+        for replica in self._router.replicas:
+            replica.admitted = replica in gaps and gaps[replica] <= max_gap
         if failed := next((replica for replica in gaps if not replica.admitted), None):
             raise AnabranchError(
                 f"The server at {failed.address} failed the probe: its log-probabilities and the trainer's differ by "

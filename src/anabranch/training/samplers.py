@@ -147,7 +147,7 @@ class Samplers:
         servers, exchange = self._servers, self._exchange
         assert servers is not None and exchange is not None
         model.save_for_servers(exchange)
-        ranks.on_first(lambda: _push(servers, exchange))
+        servers.pushed = ranks.on_first(lambda: _push(servers, exchange))
         request = probe_request(model)
         self._servers_gap = max(ranks.together(lambda: servers.probe(request, partial(_score, model), max_gap)))
         return servers
@@ -161,8 +161,9 @@ def _score(model: Model, examples: list[scoring.Example]) -> list[Tensor]:
     return by_rank[peers.rank]
 
 
-def _push(servers: RemoteSampler, folder: Path) -> None:
+def _push(servers: RemoteSampler, folder: Path) -> list[int]:
     try:
         servers.push(folder)
+        return servers.pushed
     finally:
         files.remove(folder)
