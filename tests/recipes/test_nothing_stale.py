@@ -237,6 +237,8 @@ def test_no_command_gives_the_maths_graders_verdicts_on_a_run_with_another(recip
     ):
         code, _, error = cli(*command, "--out", tmp_path / "other")
         assert code == 2 and "mine.py:always" in error
+    with pytest.raises(anabranch.AnabranchError, match=r"mine\.py:always"):
+        anabranch.evaluate(anabranch.load_model(run.folder), data)
 
 
 def test_a_stage_that_was_deleted_and_trained_anew_is_evaluated_anew(recipe, tmp_path):

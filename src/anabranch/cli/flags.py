@@ -125,7 +125,6 @@ class Machine(NamedTuple):
         from anabranch.model.inference import announce
 
         model = anabranch.load_model(name, device=self.device, precision=self.precision)
-        model.tokenizer.hf.name_or_path = name  # This finds a model's run, and an adapter's would name its base.
         announce(model.network, model.device, chosen_for_user=self.precision == "auto", always=False)
         return model
 

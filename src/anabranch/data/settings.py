@@ -19,9 +19,9 @@ class Data(Settings):
     """A file, a folder, a Hub data set (`ID[:config][@split]`), a built-in name, or rows in memory."""
     name: str | None = None
     """What results call it; by default, taken from the source."""
-    limit: int | None = Field(None, ge=1)
+    limit: int | None = Field(default=None, ge=1)
     """Keep only the first this many."""
-    holdout: float | None = Field(None, ge=0, lt=1)
+    holdout: float | None = Field(default=None, ge=0, lt=1)
     """The share of problems that evaluation gets and training does not."""
     problem_column: str | None = None
     """The column with the problem. Dots reach into nested values and JSON strings."""

@@ -41,6 +41,7 @@ def load_model(name: str | Path, *, device: str = "auto", precision: str = "auto
         _narrow_weights(model.network, only_frozen=False)
     if model.needs_tags(model.tokenizer.tags):
         log.warning(f"Some tags of {name} have the same embedding, so it cannot tell them apart. Training mends that.")
+    model.tokenizer.hf.name_or_path = str(name)  # This finds a model's run, and an adapter's would name its base.
     return model
 
 
