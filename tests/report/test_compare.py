@@ -376,3 +376,13 @@ def test_verdicts_of_an_older_grader_are_pointed_out(tmp_path):
     old, new = (made_up.evaluation(tmp_path / name, made_up.solving([0]), name) for name in ("old", "new"))
     files.write_json(new / "evaluation.json", files.read_json(new / "evaluation.json") | {"rules": 2})
     assert compare([old, new]).warnings == ["The evaluations differ in grader version: 1 for old; 2 for new."]
+
+
+def test_a_lone_evaluations_report_names_its_model_without_the_folders_above(tmp_path):
+    in_run = made_up.run(tmp_path / "mine", {}) / "stages" / "rl"
+    (tmp_path / "mine" / "recipe.toml").write_text("")
+    for number, (folder, name) in enumerate({tmp_path / "saved": "saved", in_run: "mine/stages/rl"}.items()):
+        tiny.model().save(folder)
+        out = tmp_path / str(number)
+        evaluate(folder, Data(source="arithmetic:easy", limit=1), sampling=Sampling(max_tokens=4), out=out)
+        assert f"<dt>model</dt><dd>{name}</dd>" in made_up.body(write_report(out))

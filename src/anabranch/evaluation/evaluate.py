@@ -72,8 +72,9 @@ def evaluate(
     folder = EvaluationFolder(Path(out))
     with files.locked(folder.path), dates.fixed(folder.date()):
         folder.claim(evaluator.identity)
+        folder.note(model_name=run.model_name)
         if opened.tokenizer.writes_date:
-            folder.keep_date(dates.now().isoformat())
+            folder.note(date=dates.now().isoformat())
             evaluator = make_evaluator()
         return evaluator.run(sampler, folder)
 

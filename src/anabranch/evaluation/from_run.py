@@ -17,6 +17,7 @@ class RunSettings:
     def __init__(self, source: "Model | str | Path") -> None:
         self._name = name = source if isinstance(source, str | Path) else source.tokenizer.hf.name_or_path
         run = run_around(Path(name)) if name else None
+        self.model_name = str(Path(name).expanduser().resolve().relative_to(run.path.parent) if run else name)
         self._recipe = run.recipe() if run else {}
         stages, own = self._recipe.get("stage", []), 0
         if run:

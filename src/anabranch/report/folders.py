@@ -32,6 +32,7 @@ class EvaluationView(EvaluationFolder):
         self.is_earliest = not isinstance(model, Mapping)
         self.model: dict[str, Any] = {"weights": str(model)} if self.is_earliest else record["model"]
         """The digest of the weights, and what else decides their output, such as the precision and the server."""
+        self.model_name = f"{path.name}, of the run {run.path.name}" if self.owner else record.get("model_name")
         self.seed: int = given.get("seed", 0)
         self.grader = _function_name(record.get("grader") or "math")
         self.reward = reward_name(record)

@@ -60,6 +60,6 @@ def write_report(run_folder: str | Path, out: str | Path | None = None) -> Path:
 def _settings(evaluation: EvaluationView) -> dict[str, str]:
     """What made an evaluation that has no recipe to say so."""
     settings = evaluation.model | evaluation.protocol | {"seed": evaluation.seed}
-    if evaluation.owner:
-        settings = {"model": f"{evaluation.path.name}, of the run {evaluation.owner.path.name}"} | settings
+    if evaluation.model_name:
+        settings = {"model": evaluation.model_name} | settings
     return {key: tables.setting(value, 4000) for key, value in redacted(settings).items()}

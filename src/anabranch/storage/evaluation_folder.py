@@ -47,8 +47,8 @@ class EvaluationFolder:
         """When the evaluation began, if its prompts hold the date."""
         return self.header().get("date") if self.exists() else None
 
-    def keep_date(self, date: str) -> None:
-        files.write_json(self._header, {"version": VERSION, **self.header(), "date": date})
+    def note(self, **facts: str) -> None:
+        files.write_json(self._header, {"version": VERSION, **self.header(), **facts})
 
     def claim(self, identity: Identity, *, replace: bool = False) -> None:
         """Mark the folder as this evaluation's. Traces that something else made are refused, or else replaced."""

@@ -20,7 +20,7 @@ def aggregate(inputs: StrategyInputs) -> Waves:
     sources = min(_SOURCES, inputs.samples)
     room = inputs.context - inputs.request.sampling.max_tokens
     if (needed := len(_prompt(inputs, [""] * sources)) + sources * _FEWEST_TOKENS) > room:
-        advice = "Lower max_tokens" if needed < inputs.context else "Shorten the problem"
+        advice = f"Lower max_tokens to {inputs.context - needed}" if needed < inputs.context else "Shorten the problem"
         raise AnabranchError(
             f"To show earlier answers, aggregate needs {needed} tokens for the prompt of problem "
             f"{inputs.request.problem.id}, and max_tokens leaves {room} of the context. {advice}."
