@@ -120,7 +120,7 @@ def test_every_public_name_resolves():
 
 def test_the_settings_page_is_current():
     docs = Path(__file__).parents[2] / "docs"
-    assert (docs / "settings.md").read_text().strip() == runpy.run_path(docs / "reference.py")["page"]()
+    assert (docs / "settings.md").read_text().strip() == runpy.run_path(str(docs / "reference.py"))["page"]()
 
 
 def test_the_command_gives_its_version(cli):
