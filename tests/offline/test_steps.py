@@ -5,16 +5,7 @@ import pytest
 import tiny
 from anabranch import AnabranchError, offline
 from anabranch.storage import files
-
-PROBLEMS = [{"problem": f"{i}+1", "answer": i + 1} for i in range(6)]
-
-
-def row(problem, answer, **more):
-    return {"problem": problem, "answer": "7", "response": f"Final Answer: {answer}", "total_tokens": 10, **more}
-
-
-def column(path, name):
-    return [each.get(name) for each in files.read_lines(path)]
+from offline_rows import PROBLEMS, column, row
 
 
 @pytest.fixture(scope="module")
