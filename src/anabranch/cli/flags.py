@@ -25,7 +25,7 @@ Out = Annotated[Path, typer.Option(metavar="FILE", help="The JSON Lines file to 
 ModelName = Annotated[str, typer.Option("--model", metavar="M", help="A Hub id, a model's folder or a run's folder.")]
 GraderName = Annotated[
     str | None,
-    typer.Option("--grader", metavar="NAME|FILE.py:FUNCTION", help="math, exact, or your own; a run's or math."),
+    typer.Option("--grader", metavar="NAME|FILE.py:FUNCTION", help="math (unless a run had another), exact, or yours."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Changes = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Such as stage.hard.lr=2e-6.")]
