@@ -37,7 +37,7 @@ def served(tmp_path_factory):
         benchmarks = Path(__file__).parents[2] / "benchmarks"
         patch.syspath_prepend(benchmarks)
         patch.setenv("no_proxy", "127.0.0.1")
-        with runpy.run_path(benchmarks / "llama_server.py")["serving"](folder) as url:
+        with runpy.run_path(str(benchmarks / "llama_server.py"))["serving"](folder) as url:
             yield model, Remote(urls=[url], concurrency=4, retries=1, backoff=0)
 
 

@@ -19,14 +19,14 @@ def test_the_own_loop_teaches_a_model_that_guesses_and_saves_it(tmp_path):
     model.sampling = model.sampling.replace(max_tokens=4)
     model.save(tmp_path / "guesser")
     rows = [{"problem": str(i), "answer": 1} for i in range(8)]
-    train = runpy.run_path(EXAMPLES / "own_loop.py")["train"]
+    train = runpy.run_path(str(EXAMPLES / "own_loop.py"))["train"]
     accuracies = train(tmp_path / "guesser", tmp_path / "out", rows, steps=6, batch=8, lr=3e-3)
     assert accuracies[0] < 0.7 and accuracies[-1] > 0.9
     assert fmean(trace.correct for trace in anabranch.generate(tmp_path / "out", data=rows, samples=8)) > 0.9
 
 
 def test_the_path_advantage_credits_each_path_for_its_own_result(tmp_path):
-    example = runpy.run_path(EXAMPLES / "path_advantage.py")
+    example = runpy.run_path(str(EXAMPLES / "path_advantage.py"))
     model = tiny.model(words=tiny.tokenizer("1234+= \n<>/"))
     model.save(tmp_path / "start")
     changes = {"stage.grpo.steps": 1, "stage.grpo.batch": 4, "stage.grpo.limit": 4, "eval.limit": 2}

@@ -11,7 +11,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def test_the_gym_task_is_scored_by_the_gym_and_trains(tmp_path):
-    example = runpy.run_path(EXAMPLES / "gym_task.py")
+    example = runpy.run_path(str(EXAMPLES / "gym_task.py"))
     (problem,) = load_problems(example["rows"]("chain_sum", 1, seed=0), need_answer=False)
     (trace,) = anabranch.generate(tiny.model(), "1")
     for extracted, solved in ((problem.extra["entry"]["answer"], True), ("none", False), (None, False)):
