@@ -1,3 +1,4 @@
+import weakref
 from dataclasses import replace
 from unittest import mock
 
@@ -10,6 +11,7 @@ from anabranch.core import markup
 from anabranch.core.grammar import Grammar
 from anabranch.core.graph import Segment, shared_length
 from anabranch.core.settings import Decoding
+from anabranch.engine import model_runner
 from anabranch.engine.engine import Engine
 from anabranch.engine.request import Request
 from anabranch.engine.sampler import filters_of, sample_tokens
@@ -93,6 +95,17 @@ def test_release_forgets_what_came_from_old_weights():
         model.network.transformer.model.layers[0].mlp.up_proj.weight.mul_(3)
     after = dict(engine.sample(asked))
     assert ids(after[request] for request in asked) == ids(tiny.sample(model, asked)) != ids(before[r] for r in asked)
+
+
+def test_release_frees_the_pool_even_if_a_pass_is_still_referred_to(model):
+    """The frames that `torch.compile` leaves for the garbage collector do that."""
+    engine = Engine(model, EngineSettings(pool_tokens=5000, kernel="plain"))
+    with mock.patch.object(model_runner, "gathering", wraps=kv_pool.gathering) as attention:
+        list(engine.sample(tiny.requests(model, 1, 1, max_tokens=2)))
+    pool = attention.call_args.args[2]
+    tensors = [weakref.ref(tensor) for layer in pool.values() for tensor in layer]
+    engine.release()
+    assert [tensor() for tensor in tensors] == [None] * 4
 
 
 def test_what_cannot_work_is_refused_before_any_work(model):

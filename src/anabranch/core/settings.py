@@ -237,5 +237,7 @@ class EngineSettings(Settings):
     """Most tokens in one forward pass."""
     kernel: Literal["auto", "plain", "packed", "compiled"] = "auto"
     """`plain` is PyTorch, `packed` adds oneDNN on a CPU, and `compiled` is our C or Triton. `auto` suits the device."""
+    speculate: bool = True
+    """On a CPU, draft tokens from earlier text and check them in the spare rows of a pass, wherever that pays."""
     remote: Remote | None = None
     """Sample on other servers. The keys above are then unused."""

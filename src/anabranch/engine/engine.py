@@ -71,6 +71,8 @@ class Engine:
 
     def release(self) -> None:
         """Abort every sequence, and free the KV pool and the runner's copy of the weights."""
+        if self._started:
+            self._started[1].release()
         self._started = None
 
     def sample(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Trace]]:

@@ -61,6 +61,10 @@ class ModelRunner:
             sampled += sampler(self.network.logits(hidden[chunk]))
         return sampled
 
+    def release(self) -> None:
+        """Free the pool now. Compiling leaves cycles that refer to it, and they last until a garbage collection."""
+        self._pool.clear()
+
     def _forward(self, batch: SchedulerOutput, slots: Keys) -> Tensor:
         """Write the batch's keys and values to the pool, and return the last hidden states of its logit rows."""
         wanted = torch.from_numpy(np.array(batch.logit_rows, dtype=np.int64)).to(self._device)
