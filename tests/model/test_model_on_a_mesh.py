@@ -26,8 +26,8 @@ def on_two_machines_of_two_ranks(folder, expected):
         assert identities(folder, mesh) == expected
     with joined("cpu", Sharding(tensor=2)) as mesh:
         peers, data = mesh.tensor, mesh.data
-        assert (peers.rank, peers.per_node, peers.gather(rank)) == (rank % 2, 2, [[0, 1], [2, 3]][rank // 2])
-        assert (data.rank, data.per_node, data.gather(rank)) == (rank // 2, 1, [[0, 2], [1, 3]][rank % 2])
+        assert (peers.rank, peers.gather(rank)) == (rank % 2, [[0, 1], [2, 3]][rank // 2])
+        assert (data.rank, data.gather(rank)) == (rank // 2, [[0, 2], [1, 3]][rank % 2])
         assert identities(folder, mesh) == expected
 
 

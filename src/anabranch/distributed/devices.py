@@ -1,12 +1,10 @@
 """Choosing a device and a precision, and measuring its memory."""
 
-from pathlib import Path
-
-import psutil
 import torch
 
 from anabranch.core.progress import log
 from anabranch.core.settings import suggest
+from anabranch.distributed.host_memory import free_host_bytes
 from anabranch.errors import AnabranchError
 
 _PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -61,15 +59,11 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def free_bytes(device: torch.device) -> int:
-    if device.type not in ("cpu", "mps"):  # Those two use the host's memory.
-        torch.accelerator.empty_cache()
-        return torch.accelerator.get_memory_info(device)[0]
-    free: int = psutil.virtual_memory().available
-    try:
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-    except (OSError, ValueError):
-        return free
-    return min(free, limit - psutil.Process().memory_info().rss)
+    """How much more memory this process may use on the device."""
+    if device.type in ("cpu", "mps"):
+        return free_host_bytes()
+    torch.accelerator.empty_cache()
+    return torch.accelerator.get_memory_info(device)[0]
 
 
 def is_out_of_memory(error: BaseException) -> bool:

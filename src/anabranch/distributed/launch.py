@@ -30,6 +30,11 @@ def launched_rank() -> int:
     return int(os.environ["RANK"]) if launched_size() > 1 else 0
 
 
+def ranks_per_node() -> int:
+    """How many of the ranks are on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", launched_size())) if launched_size() > 1 else 1
+
+
 @contextmanager
 def first_rank_reports() -> Iterator[None]:
     """Show an error once, and not once for each rank.

@@ -13,11 +13,9 @@ _FIRST = 0
 class Link:
     """Every rank of the run must make it."""
 
-    def __init__(self, samplers: Sequence[int], per_node: int) -> None:
+    def __init__(self, samplers: Sequence[int]) -> None:
         self.samplers = len(samplers)
         self.is_sampler = distributed.get_rank() in samplers
-        self.per_node = per_node
-        """How many ranks of either kind this machine has."""
         self._objects = rendezvous.own_group([[_FIRST, *samplers]])
         self._tensors = distributed.new_group([_FIRST, *samplers], rendezvous.TIMEOUT)  # It is on the ranks' devices.
 

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from anabranch.distributed import rendezvous
 from anabranch.distributed.devices import choose_device
-from anabranch.distributed.launch import launched_size
+from anabranch.distributed.launch import launched_size, ranks_per_node
 from anabranch.distributed.link import Link
 from anabranch.distributed.ranks import ALONE, Ranks
 from anabranch.distributed.settings import Layout, Sharding
@@ -62,7 +62,7 @@ def joined(device: str, sharding: Sharding | None = None) -> Iterator[Mesh]:
         return
     own = rendezvous.take_device(chosen)
     with rendezvous.meeting(own.type) as everyone:
-        sizes = everyone.gather(everyone.per_node)
+        sizes = everyone.gather(ranks_per_node())
         if sharding.across == "node" and len(set(sizes)) > 1:
             raise AnabranchError("sharding.across = 'node' needs the same number of ranks on every machine.")
         mesh = replace(_arrange(everyone, own, sharding.layout(everyone.size, sizes[0])), sharding=sharding)
@@ -83,7 +83,7 @@ def _arrange(everyone: Ranks, device: torch.device, layout: Layout) -> Mesh:
 
     data, tensor = along(places.flatten(0, 1).T), along(places.flatten(0, 1))
     device_mesh = DeviceMesh(device.type, places, mesh_dim_names=layout._fields)
-    link = Link(range(trainers, everyone.size), everyone.per_node) if trainers < everyone.size else None
+    link = Link(range(trainers, everyone.size)) if trainers < everyone.size else None
     return Mesh(device, world, data, device_mesh=device_mesh, tensor=tensor, link=link)
 
 
@@ -93,6 +93,4 @@ def _among(groups: Sequence[Sequence[int]], everyone: Ranks) -> Ranks:
         return everyone
     group = rendezvous.own_group(groups)
     members = next((each for each in groups if everyone.rank in each), [everyone.rank])
-    node = everyone.rank // everyone.per_node
-    on_this_node = [member for member in members if member // everyone.per_node == node]
-    return Ranks(members.index(everyone.rank), len(members), len(on_this_node), group)
+    return Ranks(members.index(everyone.rank), len(members), group)

@@ -22,7 +22,6 @@ class Ranks:
     rank: int = 0
     """This process's place within the group."""
     size: int = 1
-    per_node: int = 1
     group: Any = None
     is_member: bool = True
     """A process that stands outside the group gets no share of its work."""

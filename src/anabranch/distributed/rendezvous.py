@@ -64,8 +64,7 @@ def _connect(device_type: str) -> tuple[Ranks, "_Watchdog"]:
         else:
             distributed.init_process_group(backend)
     size = distributed.get_world_size()
-    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    world = Ranks(distributed.get_rank(), size, per_node, own_group([range(size)]))
+    world = Ranks(distributed.get_rank(), size, own_group([range(size)]))
     watchdog = _Watchdog(world, own_group([range(size)]))
     if not initialised_by_caller:
         atexit.register(lambda: None if watchdog.thread else distributed.destroy_process_group())

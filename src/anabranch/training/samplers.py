@@ -76,9 +76,8 @@ class Samplers:
         with memory.advising("sampling", SAMPLING_ADVICE):
             unsharded = model.for_sampling()
             if self._engine_settings is None:
-                world = model.mesh.world
-                own = engine_choices(unsharded, world.per_node, self._reserved_bytes(model, allocated_copies))
-                self._engine_settings = self._settle(model, world.gather(own))
+                own = engine_choices(unsharded, self._reserved_bytes(model, allocated_copies))
+                self._engine_settings = self._settle(model, model.mesh.world.gather(own))
             engine = Engine(unsharded, self._engine_settings)
             try:
                 yield model, engine

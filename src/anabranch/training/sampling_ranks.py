@@ -31,11 +31,9 @@ SAMPLING_ADVICE = "Lower engine.pool_tokens or engine.max_pass_tokens, or sample
 _REQUESTS_AT_ONCE = 4096  # For each rank. An evaluation that is cut short loses at most these.
 
 
-def engine_choices(model: Model, per_node: int, reserved_bytes: int = 0) -> EngineChoices:
-    """The kernel and the size of the KV pool that suit this rank. On a CPU, a machine's ranks share its memory."""
-    sharing = per_node if model.device.type == "cpu" else 1
-    tokens = pool_tokens(model, reserved_bytes * sharing) // sharing
-    return {"kernel": choose_kernel(model.network), "pool_tokens": max(tokens, 1)}
+def engine_choices(model: Model, reserved_bytes: int = 0) -> EngineChoices:
+    """The kernel and the size of the KV pool that suit this rank."""
+    return {"kernel": choose_kernel(model.network), "pool_tokens": pool_tokens(model, reserved_bytes)}
 
 
 class _End(NamedTuple):
@@ -65,7 +63,7 @@ class _Sampler:
         self._model.network = lora.with_plain_embeddings(self._network) if self._is_adapted else self._network
 
     def choose(self) -> EngineChoices:
-        return engine_choices(self._model, self._link.per_node)
+        return engine_choices(self._model)
 
     def sample(self, requests: list[Request], settings: EngineSettings, interruptible: bool) -> list[Trace]:
         self._engine = self._engine or Engine(self._model, settings)
