@@ -51,7 +51,6 @@ def test_a_saved_model_is_plain_transformers_and_branches_with_no_flags(tmp_path
     ids = torch.tensor([[1, 2, *model.tokenizer.grammar.tags]])
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     torch.testing.assert_close(plain(ids).logits, tiny.stock(model)(ids).logits)
-    assert plain.generation_config.eos_token_id == list(model.tokenizer.grammar.ends)
     assert len({file.stat().st_mode for file in (tmp_path / "model").iterdir()}) == 1
 
 

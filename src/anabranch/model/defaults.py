@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from anabranch.core.progress import log
 from anabranch.core.settings import Prompt, Sampling, read_template
 from anabranch.kernels.recurrence import refuse_merge
 
@@ -13,6 +14,9 @@ class Defaults:
         self.sampling = Sampling(fork="model" if has_tags else "never")
         self.examples: list[str] = []
         """A few problems of the kind that it was evaluated on, which the playground offers."""
+        self.scoring: str | None = None
+        """The `scoring` of its last stage. It is None for a model from elsewhere, whose own join is not known."""
+        self._has_warned = False
         if is_recurrent:
             self.sampling = self.sampling.replace(join="reencode")
 
@@ -26,4 +30,8 @@ class Defaults:
         sampling = self.sampling.replace(**changes.given()) if changes else self.sampling
         if self._is_recurrent:
             refuse_merge(sampling)
+        own = self.sampling.join
+        if self.scoring and sampling.join != own and sampling.fork != "never" and not self._has_warned:
+            self._has_warned = True  # A server comes here with each request.
+            log.warning(f"This model was trained with the join '{own}'. Under '{sampling.join}' it may do far worse.")
         return sampling

@@ -68,7 +68,7 @@ def identity_without_weights(name: str | Path) -> dict[str, str]:
     """The part of `stored_identity` that needs only the model's small files."""
     adapter = sources.read_adapter(name)
     scales = [adapter.settings.alpha / adapter.settings.rank] if adapter else []
-    tokenizer = Tokenizer(sources.read_tokenizer(name), sources.read_stop_ids(name))
+    tokenizer = sources.with_ends(sources.read_tokenizer(name), sources.read_stop_ids(name))
     return _without_weights(sources.read_config(name), scales, tokenizer)
 
 

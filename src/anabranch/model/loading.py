@@ -126,7 +126,7 @@ def _narrow_weights(network: Network, *, only_frozen: bool) -> None:
 
 def load_tokenizer(name: str | Path) -> Tokenizer:
     """Load a model's tokenizer without its weights."""
-    return Tokenizer(sources.read_tokenizer(name), sources.read_stop_ids(name))
+    return sources.with_ends(sources.read_tokenizer(name), sources.read_stop_ids(name))
 
 
 def as_model(model: Model | str | Path) -> Model:
@@ -136,8 +136,8 @@ def as_model(model: Model | str | Path) -> Model:
     return model.for_sampling() if model.adapter else model
 
 
-def read_defaults(name: str | Path) -> tuple[Prompt, Sampling, list[str]] | None:
-    """The prompt, sampling and examples that a model was saved with, if Anabranch saved it."""
+def read_defaults(name: str | Path) -> tuple[Prompt, Sampling, list[str], str] | None:
+    """The prompt, sampling, examples and scoring that a model was saved with, if Anabranch saved it."""
     path = sources.find_file(name, DEFAULTS_FILE)
     if path is None:
         return None
@@ -145,9 +145,10 @@ def read_defaults(name: str | Path) -> tuple[Prompt, Sampling, list[str]] | None
     check_version(stored.get("version"), saving.VERSION, path)
     sampling = stored.get("sampling", {}) | {"join": stored.get("join", "merge")}
     prompt = Prompt.parse(stored.get("prompt", {}), f"{path}: prompt")
-    return prompt, Sampling.parse(sampling, f"{path}: sampling"), stored.get("examples", [])
+    scoring = stored.get("scoring", "exact")
+    return prompt, Sampling.parse(sampling, f"{path}: sampling"), stored.get("examples", []), scoring
 
 
 def restore_defaults(model: Defaults, name: str | Path) -> None:
     if stored := read_defaults(name):
-        model.prompt, model.sampling, model.examples = stored
+        model.prompt, model.sampling, model.examples, model.scoring = stored

@@ -38,7 +38,7 @@ class Model(Defaults):
         if not for_sharding:
             self_check.install_attention(self.network, hf_tokenizer)
         self.context = architecture.context_length(transformer.config)
-        self._set_tokenizer(Tokenizer(hf_tokenizer, sources.as_ids(transformer.generation_config.eos_token_id)))
+        self._set_tokenizer(sources.with_ends(hf_tokenizer, transformer.generation_config.eos_token_id))
         checks.check_tokenizer(self.tokenizer, rows=len(self.network.output.weight))
         self._alike_tags = tag_rows.alike(self.network, self.tokenizer)
         super().__init__(has_tags=self.has_tags, is_recurrent=self.network.is_recurrent)
@@ -46,6 +46,10 @@ class Model(Defaults):
     @property
     def has_tags(self) -> bool:
         return bool(self.tokenizer.grammar.tags)
+
+    @property
+    def forks(self) -> bool:
+        return self.has_tags and self.sampling.fork != "never"
 
     @property
     def mesh(self) -> Mesh:

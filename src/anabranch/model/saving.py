@@ -8,17 +8,17 @@ import torch
 from safetensors import SafetensorError
 from transformers import GenerationConfig
 
+from anabranch.core.grammar import PARALLEL
 from anabranch.errors import AnabranchError
 from anabranch.model import lora, sources
 from anabranch.model.network import Network
 from anabranch.storage.files import atomic, write_json
 from anabranch.storage.outputs import DEFAULTS_FILE, writing_model
-from anabranch.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from anabranch.model.model import Model
 
-VERSION = 1
+VERSION = 2
 
 
 def save(model: "Model", folder: Path) -> None:
@@ -74,9 +74,10 @@ def _write(
         "join": model.sampling.join,
         "sampling": model.sampling.model_dump(exclude={"join", "seed"}),
         "examples": model.examples,
+        "scoring": model.scoring or "exact",
     }
     write_json(folder / DEFAULTS_FILE, stored | ({"base": adapter.base_digest} if adapter else {}))
-    generation = _name_end_tokens(network, model.tokenizer)
+    generation = _name_end_tokens(network, model)
     try:
         with sources.quiet():
             if adapter:
@@ -97,10 +98,15 @@ def _write(
         raise AnabranchError(f"Cannot write a model in {folder.parent} ({error}).") from None
 
 
-def _name_end_tokens(network: Network, tokenizer: Tokenizer) -> GenerationConfig:
-    """Put the end tokens wherever other programs look for them, so that they stop where our engine does."""
-    hf_tokenizer = tokenizer.hf
-    ends = list(tokenizer.grammar.ends)
+def _name_end_tokens(network: Network, model: "Model") -> GenerationConfig:
+    """Put the end tokens wherever other programs look for them, so that they stop where our engine does.
+
+    They also stop at a fork, since they would go on with flat text, unless that is what the model was trained on.
+    """
+    hf_tokenizer, grammar = model.tokenizer.hf, model.tokenizer.grammar
+    ends = list(grammar.ends)
+    if model.forks and model.scoring != "flat":
+        ends.append(grammar.id_of(PARALLEL))
     hf_tokenizer.eos_token = hf_tokenizer.convert_ids_to_tokens(ends[0])
     network.transformer.config.eos_token_id = ends[0]
     return GenerationConfig(

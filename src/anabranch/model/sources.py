@@ -18,6 +18,7 @@ from anabranch.model import architecture, checks, lora
 from anabranch.model.settings import Lora
 from anabranch.storage.files import read_json
 from anabranch.storage.outputs import CHECKPOINT_FILE, DEFAULTS_FILE
+from anabranch.tokenizer.tokenizer import Tokenizer
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # In the order in which transformers tries them.
 # A decoder's own names for its weights, from those that it has beside a vision tower.
@@ -109,6 +110,12 @@ def read_stop_ids(name: str | Path) -> list[int]:
     config = _read_any_config(name)
     of_whole, of_text = (as_ids(getattr(each, "eos_token_id", None)) for each in (config, config.get_text_config()))
     return of_whole or of_text
+
+
+def with_ends(hf_tokenizer: Any, eos_token_id: int | list[int] | None) -> Tokenizer:
+    """A tag among a model's end tokens is there to stop the engines that cannot fork, and ends no response here."""
+    tags = {token for text, token in hf_tokenizer.get_added_vocab().items() if text in ALL_TAGS}
+    return Tokenizer(hf_tokenizer, [token for token in as_ids(eos_token_id) if token not in tags])
 
 
 def as_ids(eos_token_id: int | list[int] | None) -> list[int]:

@@ -39,7 +39,7 @@ def export_model(
         stage=stage,
         parameters=sum(weight.numel() for weight in weights),
         precision=str(dtype).removeprefix("torch."),
-        branches=model.has_tags and model.sampling.fork != "never",
+        branches=model.forks,
         sampling=model.sampling,
         messages=messages(Problem("", "{problem}"), model.prompt, str),
         templated=bool(model.tokenizer.hf.chat_template),

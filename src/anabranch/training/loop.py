@@ -28,6 +28,7 @@ def train(
     `on_row` gets each step's logged row, and `evaluate` a step's number. Either returns true to end the stage.
     """
     learner = trainer.learner
+    learner.model.scoring = stage.scoring
     checkpoints = StageCheckpoints(stage, learner, folder)
     step = checkpoints.resume()
 
