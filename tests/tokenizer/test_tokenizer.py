@@ -51,11 +51,42 @@ def test_a_problem_never_yields_a_tag_or_a_control_token_and_an_instruction_does
 
 @pytest.mark.parametrize("chat", [CHAT, None])
 @pytest.mark.parametrize("template", ["parallel", "baseline", "think", "as-is", "raw"])
-def test_bos_comes_once(chat, template):
+@pytest.mark.parametrize("text", ["x", "<|bos|>x"])
+def test_bos_comes_once(chat, template, text):
     tokenizer = make(chat)
-    problem = Problem("p", "<|bos|>x" if template == "raw" else "x")
-    found = tokens(tokenizer, tokenizer.encode_prompt(problem, Prompt(template=template)))
+    found = tokens(tokenizer, tokenizer.encode_prompt(Problem("p", text), Prompt(template=template)))
     assert (found[0], found.count("<|bos|>")) == ("<|bos|>", 1)
+
+
+@pytest.mark.parametrize("chat", [CHAT, None])
+def test_raw_text_has_the_tokenizers_own_ids_with_the_space_that_sentencepiece_puts_after_bos(chat):
+    core = tokenizers.Tokenizer(models.BPE({token: i for i, token in enumerate("▁" + string.printable)}, []))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    words = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=chat)
+    words.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", words.bos_token_id)]
+    )
+    ids = Tokenizer(words).encode_prompt(Problem("p", "4+8"), Prompt(template="raw"))
+    assert (ids, words.convert_ids_to_tokens(ids[:2])) == (words.encode("4+8"), ["<s>", "▁"])
+
+
+@pytest.mark.parametrize(
+    ("opens", "start", "tag"),
+    [
+        (True, None, "<think>"),
+        (True, "Hm", "<think>"),
+        (True, "Hm</think>So", ""),
+        (False, None, ""),
+        (False, "<thought>Hm", "<thought>"),
+        (False, "So", ""),
+    ],
+)
+def test_a_response_starts_in_the_thinking_that_the_template_or_a_prefill_left_open(opens, start, tag):
+    tokenizer, prompt = make(), Prompt(template="think", chat_arguments={"thinking": opens})
+    turns = [{"role": "user", "content": "x <think>"}] + ([{"role": "assistant", "content": start}] if start else [])
+    assert tokenizer.open_thinking(turns, prompt, prefilled=bool(start)) == tag
+    served = tokenizer.encode_rendered(tokenizer.render_conversation(turns, prompt, prefilled=bool(start)))
+    assert tokenizer.encode_prompt(Problem("p", "x <think>", messages=tuple(turns)), prompt) == served
 
 
 def test_as_is_sends_the_rows_own_messages_with_their_tags():

@@ -13,11 +13,12 @@ from anabranch.core.grammar import ALL_TAGS, PARALLEL, SUMMARY_END, TAGS, Gramma
 from anabranch.core.problem import Message, Problem
 from anabranch.core.settings import Prompt
 from anabranch.errors import AnabranchError
-from anabranch.tokenizer import prompts
+from anabranch.tokenizer import prompts, thinking
 from anabranch.tokenizer.chat_template import ChatTemplate
 from anabranch.tokenizer.detokenizer import BYTE_TOKEN, REPLACEMENT_CHARACTER, Detokenizer, any_of, break_matches
 
 _CUT = "\ufdd0"  # This Unicode noncharacter marks a place that no token may span.
+_START = "\ufdd1"  # This one stands for the BOS token, after which the text is encoded as if nothing came before it.
 _LOOKS_LIKE_CONTROL = re.compile(r"[<\[]..")
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
@@ -34,7 +35,7 @@ class Tokenizer:
         self.tags: Sequence[str] = next(tags for tags in (ALL_TAGS, TAGS, ()) if set(tags) <= added_ids.keys())
         self.tag_pattern = any_of(self.tags)
 
-        tags = {*TAGS, *self.tags}
+        tags = {*TAGS, *self.tags, *filter(thinking.tag_pattern({}).fullmatch, added_ids)}
         self._special_ids = {token for token, entry in added.items() if entry.special and entry.content not in tags}
         self._special_pattern = any_of(added[token].content for token in self._special_ids)
         self._control_pattern = any_of(
@@ -75,7 +76,11 @@ class Tokenizer:
         return self.encode(self._escape(tag))
 
     def encode_prompt(self, problem: Problem, prompt: Prompt) -> list[int]:
-        return self.encode_turns(prompts.turns_of(problem, prompt), prompt, problem.tools)
+        """If the problem's last message is the assistant's, it is the start of the response."""
+        turns = prompts.turns_of(problem, prompt)
+        if turns[-1]["role"] == "assistant":
+            return self.encode_rendered(self.render_conversation(turns, prompt, prefilled=True))
+        return self.encode_turns(turns, prompt, problem.tools)
 
     def encode_turns(self, turns: Sequence[Message], prompt: Prompt, tools: Sequence[Any] = ()) -> list[int]:
         return self.encode_rendered(self._render(turns, prompt, tools))
@@ -88,14 +93,20 @@ class Tokenizer:
         text = self._render(turns[:-1] if prefilled else turns, prompt)
         if not prefilled:
             return text
-        start = _without_opening(turns[-1]["content"], _open_thinking(text, prompt.tag_names))
+        start = thinking.without_opening(turns[-1]["content"], _opened(text, prompt.tag_names))
         if self.tags and start.rfind(PARALLEL) > start.rfind(SUMMARY_END):
             raise AnabranchError(f"The assistant's last message ends inside a block. Cut it before {PARALLEL}.")
         return text + _CUT + (start if prompt.template == "raw" else self._escape_response(start))
 
+    def open_thinking(self, turns: Sequence[Message], prompt: Prompt, prefilled: bool = False) -> str:
+        """The tag of the thinking block in which the response to `render_conversation` starts, if any."""
+        opened = _opened(self._render(turns[:-1] if prefilled else turns, prompt), prompt.tag_names)
+        return thinking.left_open(opened + (turns[-1]["content"] if prefilled else ""), prompt.tag_names)
+
     def render_reply(self, content: str, tool_calls: Sequence[Any] | None, prefill: str) -> str:
         """The text of a reply that is to be imitated, for `encode`. It keeps its tags, and has no end token."""
-        reply: dict[str, Any] = {"role": "assistant", "content": _without_opening(self._without_ends(content), prefill)}
+        content = thinking.without_opening(self._without_ends(content), prefill)
+        reply: dict[str, Any] = {"role": "assistant", "content": content}
         if tool_calls:
             reply["tool_calls"] = tool_calls
         return self._without_ends(self.template.reply(prompts.escape_within(reply, self._escape_response)))
@@ -111,7 +122,8 @@ class Tokenizer:
 
     def encode_rendered(self, text: str) -> list[int]:
         first, _, rest = text.partition(_CUT)
-        return self._ids(first) + self.encode(rest)
+        start = self._ids(self._bos) if first.startswith(_START) else []
+        return start + self._ids(first.removeprefix(_START)) + self.encode(rest)
 
     @property
     def writes_date(self) -> bool:
@@ -122,7 +134,7 @@ class Tokenizer:
 
     def prefill(self, prompt_ids: Sequence[int], tag_names: Mapping[str, str]) -> str:
         """The thinking tag that a prompt ends by opening, if any."""
-        return _open_thinking(self.decode_verbatim(prompt_ids[-24:]), tag_names)
+        return _opened(self.decode_verbatim(prompt_ids[-24:]), tag_names)
 
     def decode(self, ids: Sequence[int]) -> str:
         """A response's text. Where ordinary tokens spell a tag, an invisible character keeps it from being one."""
@@ -168,25 +180,17 @@ class Tokenizer:
         chat = prompts.conversation(turns, prompt, self._escape, self._escape_response)
         if prompt.template == "raw":
             text = "".join(message["content"] for message in chat)
-        else:
-            shown = {"tools": prompts.escape_within(tools, self._escape)} if tools else {}
-            text = self.template.prompt(chat, **shown | prompt.chat_arguments)
-        if not self.hf.chat_template and not text.startswith(self._bos):
-            text = self._bos + text
-        return text
+            return text if text.startswith(self._bos) else _START + text
+        shown = {"tools": prompts.escape_within(tools, self._escape)} if tools else {}
+        text = self.template.prompt(chat, **shown | prompt.chat_arguments)
+        return text if self.hf.chat_template or text.startswith(self._bos) else self._bos + text
 
     def _ids(self, text: str) -> list[int]:
         return self.hf.encode(text, add_special_tokens=False, verbose=False)
 
 
-def _open_thinking(prompt: str, tag_names: Mapping[str, str]) -> str:
-    opened = re.search(rf"(<(?:think|thought|{tag_names.get('think', 'think')})>)\s*$", prompt)
-    return opened[1] if opened else ""
-
-
-def _without_opening(response: str, tag: str) -> str:
-    """Remove the tag from the start of a response, since its prompt has opened it already."""
-    return response.lstrip().removeprefix(tag).lstrip() if tag and response.lstrip().startswith(tag) else response
+def _opened(prompt: str, tag_names: Mapping[str, str]) -> str:
+    return thinking.left_open(thinking.ending(prompt, tag_names), tag_names)
 
 
 def _for_continuing(hf_tokenizer: Any, end: int, tags: Sequence[int]) -> tuple[Any, str]:
