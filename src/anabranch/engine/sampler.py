@@ -103,7 +103,7 @@ def _exponentials(keys: RandomKeys, count: int, device: torch.device) -> Tensor:
     seeds = np.zeros(len(keys), dtype=np.int64)
     for part in np.asarray(keys, dtype=np.uint64).view(np.int64).T:
         seeds = _mix(seeds + _GOLDEN ^ part)
-    where = torch.device("cpu") if device.type == "mps" else device  # Apple's GPU has no fp64.
+    where = device if device.type == "cuda" else torch.device("cpu")  # Other accelerators may lack fp64.
     bits = _mix(send(torch.from_numpy(seeds), where)[:, None] + torch.arange(1, count + 1, device=where) * _GOLDEN)
     return _shifted(bits, 12).double().add_(0.5).div_(2**52).log_().neg_().to(device, torch.float32)
 
