@@ -193,7 +193,7 @@ class EndpointSettings(Settings):
 
 INCIDENTAL_KEYS = frozenset(
     {"description", "track", "engine", "sharding", "device", "micro_batch_tokens", "checkpoint_activations"}
-    | {"save_every", "keep_checkpoints", "keep_rollouts", "reward_timeout", "max_logprob_gap", "endpoint"}
+    | {"save_every", "keep_checkpoints", "keep_rollouts", "reward_timeout", "max_logprob_gap", "endpoint", "base"}
     | EndpointSettings.model_fields.keys()
 )
 """A recipe's keys that change how a run fits the machine or what it keeps, and not what it learns."""
