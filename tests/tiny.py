@@ -16,6 +16,7 @@ from anabranch.core.scoring import Example
 from anabranch.core.settings import EngineSettings, Prompt, Sampling
 from anabranch.engine.engine import Engine
 from anabranch.engine.request import requests_for
+from anabranch.engine.stream import TokenStream
 from anabranch.kernels.plain import PlainAttention
 from anabranch.model.model import Model, set_up_model
 from anabranch.training import packing
@@ -103,6 +104,17 @@ def requests(made, count=3, samples=3, **sampling):
 def sample(made, asked, **engine):
     traces = dict(Engine(made, EngineSettings(**{"pool_tokens": 20_000} | engine)).sample(asked))
     return [traces[request] for request in asked]
+
+
+def stream(made, asked, **engine):
+    """Each request's trace, and the tokens of each step in which it advanced."""
+    engine = Engine(made, EngineSettings(**{"pool_tokens": 20_000} | engine))
+    streams = {sequence: TokenStream(sequence, made.tokenizer) for sequence in map(engine.add, asked)}
+    steps = {sequence: [] for sequence in streams}
+    while not all(sequence.finished for sequence in streams):
+        for sequence in engine.step():
+            steps[sequence].append(streams[sequence].read())
+    return [(engine.trace(sequence), own) for sequence, own in steps.items()]
 
 
 def sampled_logprobs(trace):

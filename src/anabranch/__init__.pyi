@@ -9,6 +9,7 @@ from .data.graded import grade_file as grade_file
 from .errors import AnabranchError as AnabranchError
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.generate import generate as generate
+from .evaluation.generate import stream as stream
 from .evaluation.scorer import Evaluation as Evaluation
 from .evaluation.scores import Score as Score
 from .functions.calling import batched as batched

@@ -112,12 +112,12 @@ def test_a_recipe_names_servers_briefly_or_in_full():
 
 
 def test_one_local_response_is_shown_live_on_a_terminal_only(cli, folder, monkeypatch):
-    steps, watch = [], live.LiveView.watch
-    monkeypatch.setattr(live.LiveView, "watch", lambda view, step: (steps.append(step), watch(view, step)))
+    steps = []
+    monkeypatch.setattr(live, "show", lambda _, tokens: steps.extend(tokens))
     command = ["generate", "--model", folder, "1+2", "--fork", "always", "--kernel", "plain", "--pool-tokens", 500]
     _, piped, _ = cli(*command)
     assert piped.startswith("<Parallel><Path>") and not steps
     monkeypatch.setattr(type(sys.stdout), "isatty", lambda _: True, raising=False)
     _, shown, _ = cli(*command)
     assert "path 2" in shown
-    assert sum(len(token.text) for step in steps for tokens in step.values() for token in tokens) == len(piped) - 1
+    assert sum(len(token.text) for tokens in steps for token in tokens) == len(piped) - 1

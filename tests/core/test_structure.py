@@ -5,11 +5,9 @@ from collections import defaultdict
 import pytest
 
 import tiny
-from anabranch import EngineSettings
 from anabranch.core.grammar import FormatError, Grammar
 from anabranch.core.parser import parse_ids
 from anabranch.core.structure import BlockSpan, Structure
-from anabranch.engine.engine import Engine
 from anabranch.engine.stream import ReadingOrder
 
 PARALLEL, PARALLEL_END, PATH, PATH_END, SUMMARY, SUMMARY_END, PLAN, NEXT, PLAN_END = TAGS = tuple(range(10, 19))
@@ -66,13 +64,10 @@ def test_a_tag_out_of_place_is_refused():
 )
 def test_a_traces_roles_are_those_of_its_streamed_pieces(sampling):
     model = tiny.model(plan="plan" in sampling)
-    steps = []
-    engine = Engine(model, EngineSettings(pool_tokens=5000))
-    engine.watch = steps.append
-    traces = dict(engine.sample(tiny.requests(model, count=2, **sampling)))
-    assert max(len(trace.spans) for trace in traces.values()) > 1
-    for request, trace in traces.items():
-        tokens = [token for step in steps for token in step.get(request, ())]
+    responses = tiny.stream(model, tiny.requests(model, count=2, **sampling))
+    assert max(len(trace.spans) for trace, _ in responses) > 1
+    for trace, steps in responses:
+        tokens = [token for step in steps for token in step]
         streamed = defaultdict(str)
         for piece in filter(None, (token.piece for token in tokens)):
             streamed[piece.part, piece.block, piece.path] += piece.text

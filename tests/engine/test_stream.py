@@ -1,13 +1,13 @@
 import io
+from functools import partial
 
 import pytest
 from rich.console import Console
 
 import tiny
-from anabranch import EngineSettings, Problem
+from anabranch import Problem, generate
 from anabranch.cli import live
 from anabranch.core.markup import Block
-from anabranch.engine.engine import Engine
 from anabranch.engine.request import requests_for
 from anabranch.engine.stream import ReadingOrder, TokenCounts
 
@@ -15,12 +15,6 @@ from anabranch.engine.stream import ReadingOrder, TokenCounts
 @pytest.fixture(scope="module")
 def model():
     return tiny.model()
-
-
-def watched(model, requests, watch, **engine):
-    engine = Engine(model, EngineSettings(**{"pool_tokens": 5000} | engine))
-    engine.watch = watch
-    return dict(engine.sample(requests))
 
 
 @pytest.mark.parametrize(
@@ -34,12 +28,12 @@ def watched(model, requests, watch, **engine):
 )
 def test_the_tokens_of_the_steps_make_up_the_trace(sampling):
     model = tiny.model(plan="plan" in sampling)
-    requests, steps = tiny.requests(model, count=2, **sampling), []
-    traces = watched(model, requests, steps.append, pool_tokens=300, max_responses=4)
-    assert [traces[request].ids for request in requests] == [trace.ids for trace in tiny.sample(model, requests)]
-    assert any(trace.blocks for trace in traces.values())
-    for request, trace in traces.items():
-        made = [token for step in steps for token in step.get(request, ())]
+    requests = tiny.requests(model, count=2, **sampling)
+    responses = tiny.stream(model, requests, pool_tokens=300, max_responses=4)
+    assert [trace.ids for trace, _ in responses] == [trace.ids for trace in tiny.sample(model, requests)]
+    assert any(trace.blocks for trace, _ in responses)
+    for trace, steps in responses:
+        made = [token for step in steps for token in step]
         read = ReadingOrder().add(made)
         assert [(token.id, token.logprob) for token in read] == list(zip(trace.ids, trace.logprobs, strict=True))
         assert "".join(token.text for token in read) == trace.text
@@ -57,26 +51,21 @@ def test_the_tokens_of_the_steps_make_up_the_trace(sampling):
 
 def test_text_that_could_have_begun_a_tag_is_in_the_last_piece():
     model = tiny.model(words=tiny.tokenizer("<1+23456\n"))
-    requests, steps = tiny.requests(model, 1, 30, fork="never", max_tokens=4), []
-    traces = watched(model, requests, steps.append)
-    assert any(trace.text.endswith("<") for trace in traces.values())
-    for request, trace in traces.items():
-        assert (
-            "".join(token.piece.text for step in steps for token in step.get(request, ()) if token.piece) == trace.text
-        )
+    responses = tiny.stream(model, tiny.requests(model, 1, 30, fork="never", max_tokens=4))
+    assert any(trace.text.endswith("<") for trace, _ in responses)
+    for trace, steps in responses:
+        assert "".join(token.piece.text for step in steps for token in step if token.piece) == trace.text
 
 
 def frames(model, problem, sampling=(), **screen):
-    view, console, drawn = live.LiveView(), Console(file=io.StringIO(), **screen), []
-
-    def watch(step):
-        view.watch(step)
+    view, console, drawn = live.LiveView(problem), Console(file=io.StringIO(), **screen), []
+    sampling = model.sampling.replace(fork="always", paths=3, max_tokens=44).replace(**dict(sampling))
+    [(trace, steps)] = tiny.stream(model, requests_for(model, [Problem("0", problem)], tiny.BARE, sampling, 1))
+    for tokens in steps:
+        view.tokens += tokens
         with console.capture() as frame:
             console.print(view)
         drawn.append(frame.get())
-
-    sampling = model.sampling.replace(fork="always", paths=3, max_tokens=44).replace(**dict(sampling))
-    (trace,) = watched(model, requests_for(model, [Problem("0", problem)], tiny.BARE, sampling, 1), watch).values()
     return drawn, trace
 
 
@@ -108,6 +97,6 @@ def test_the_terminal_view_keeps_to_the_screen(model):
 @pytest.mark.parametrize("terminal", [True, False])
 def test_the_view_is_drawn_only_on_a_terminal(model, terminal):
     console = Console(file=io.StringIO(), force_terminal=terminal, width=80, _environ={"TERM": "xterm"})
-    with live.watching(console) as watch:
-        watched(model, tiny.requests(model, count=1, samples=1, max_tokens=10), watch)
+    viewed = generate(model, "1+2", max_tokens=10, view=partial(live.show, console=console))
+    assert viewed == generate(model, "1+2", max_tokens=10)
     assert "critical path" in console.file.getvalue() if terminal else console.file.getvalue() == ""

@@ -40,7 +40,7 @@ def generate(
 
     from anabranch.cli import live
 
-    view = live.watching() if problem is not None and samples == 1 and sys.stdout.isatty() and not as_json else None
+    view = live.show if problem is not None and sys.stdout.isatty() and not as_json else None
     traces = anabranch.generate(
         problem=problem, data=source, samples=samples, grader=grader, out=out, view=view, **arguments
     )

@@ -1,7 +1,7 @@
 """Shows a response on a terminal while it is written, with its paths filling in side by side."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
@@ -9,40 +9,35 @@ from rich.segment import SegmentLines
 
 from anabranch.cli.display import response_panel
 from anabranch.core.markup import Block
-from anabranch.engine.request import Request
-from anabranch.engine.stream import Piece, Token, TokenCounts, Watch, joined
+from anabranch.core.problem import Problem
+from anabranch.engine.stream import Piece, Token, TokenCounts, joined
 
 _FRAMES_A_SECOND = 15
 
 
-@contextmanager
-def watching(console: Console | None = None) -> Iterator[Watch]:
-    """A `view` for one response of `generate`. It draws only on a terminal, and erases itself at the end."""
-    view = LiveView()
+def show(problem: Problem, steps: Iterable[list[Token]], console: Console | None = None) -> None:
+    """A `view` for `generate`. It draws only on a terminal, and erases itself at the end."""
+    view = LiveView(problem.text)
     with Live(view, console=console or Console(), refresh_per_second=_FRAMES_A_SECOND, transient=True):
-        yield view.watch
+        for tokens in steps:
+            view.tokens += tokens
 
 
+@dataclass
 class LiveView:
     """One response, or as much of its end as fits the screen."""
 
-    def __init__(self) -> None:
-        self._problem = ""
-        self._tokens: list[Token] = []
-
-    def watch(self, step: Mapping[Request, Sequence[Token]]) -> None:
-        for request, tokens in step.items():
-            self._problem = request.problem.text
-            self._tokens += tokens
+    problem: str
+    tokens: list[Token] = field(default_factory=list)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        tokens = self._tokens.copy()  # rich draws from a thread of its own, while more are added.
+        tokens = self.tokens.copy()  # rich draws from a thread of its own, while more are added.
         if not tokens:
             return
         counts, pieces = TokenCounts.of(tokens), joined(token.piece for token in tokens if token.piece)
         facts = f"{counts.total} tokens · {counts.critical} on the critical path"
         cuts = [(piece.block, piece.path) for piece in pieces if piece.limit]
-        panel = response_panel(self._problem, _parts(pieces), cuts, facts, options.max_width)
+        panel = response_panel(self.problem, _parts(pieces), cuts, facts, options.max_width)
         lines = console.render_lines(panel, options, pad=False)
         yield SegmentLines(lines[-max(console.height - 1, 1) :], new_lines=True)
 

@@ -21,7 +21,10 @@ class Problem:
     response: str | None = None
     """A demonstration to imitate."""
     messages: tuple[Message, ...] | None = None
-    """The prompt as the row gives it, up to the user's last turn, where that is more than `text`."""
+    """The prompt as the row gives it, up to the user's last turn, where that is more than `text`.
+
+    A chat that was given to `generate` may go on to a turn of the assistant's, which the response continues.
+    """
     benchmark: str | None = None
     """The row's `data_source`. An evaluation reports each benchmark separately."""
     extra: Mapping[str, Any] = field(default_factory=dict)

@@ -138,6 +138,12 @@ class Trace:
         """The limit that closed each cut path, by the numbers of its block and of the path."""
         return {(each.role.block, each.role.path): each.cut for _, each in self.graph.runs if each.cut}
 
+    def _repr_html_(self) -> str:
+        """A notebook shows a trace as a report does."""
+        from anabranch.report.responses import notebook_html
+
+        return notebook_html(self)
+
     @classmethod
     def of_text(cls, text: str, problem: Problem) -> Self:
         """A response that was written elsewhere, such as a teacher's or a row's. It has no ids."""

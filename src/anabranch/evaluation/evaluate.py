@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from anabranch.clients.opening import open_sampler
 from anabranch.core import dates
@@ -12,6 +13,7 @@ from anabranch.data import Source
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.from_run import RunSettings
 from anabranch.evaluation.runner import Evaluator
+from anabranch.evaluation.sampling import with_keywords
 from anabranch.evaluation.scorer import Evaluation, Scorer
 from anabranch.evaluation.settings import EvalSettings, has_users_function
 from anabranch.functions.calling import TIMEOUT, Function
@@ -40,14 +42,16 @@ def evaluate(
     engine: EngineSettings | None = None,
     out: str | Path | None = None,
     under: str | Path | None = None,
+    **sampling_keys: Any,
 ) -> Evaluation:
-    """Score a model on benchmarks. The keywords are those of a recipe's `[eval]`.
+    """Score a model on benchmarks. The keywords are those of a recipe's `[eval]`, and any key of `Sampling`.
 
     Traces and results are kept in the folder `out`, or in a folder below `under` that is named after the model and
     the settings. Calling again with the same folder resumes. A run's model has the run's grader by default.
     """
     if out is not None and (owner := run_around(Path(out))):
         raise AnabranchError(f"{out} belongs to the run in {owner.path}. Name another folder.")
+    sampling = with_keywords(sampling, sampling_keys, evaluate)
     run = RunSettings(model)
     given = {"protocol": protocol, "samples": samples, "k": k, "vote_tokens": vote_tokens, "limit": limit}
     given |= {"strategy": strategy, "rounds": rounds}
@@ -62,7 +66,7 @@ def evaluate(
     if not benchmarks:
         raise AnabranchError("Name a data set or a protocol to evaluate on.")
     opened, sampler = open_sampler(model, engine)
-    sampling = opened.sampling.replace(**settings.sampling_changes | (sampling or Sampling()).given())
+    sampling = opened.sampling.replace(**settings.sampling_changes | sampling.given())
     make_evaluator = partial(Evaluator, opened, benchmarks, scorer, opened.prompt_with(prompt), sampling)
     evaluator = make_evaluator()
     if out is None and under is not None:

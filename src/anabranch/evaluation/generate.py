@@ -1,35 +1,44 @@
-"""Answers a problem or a data set."""
+"""Answers problems or a data set, and streams the answer to one problem."""
 
-from collections.abc import Generator
-from contextlib import AbstractContextManager, closing
+from collections import abc
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from anabranch.clients.opening import open_sampler
 from anabranch.core import progress
 from anabranch.core.decision import DEFAULT_ROUNDS, StrategyName
-from anabranch.core.problem import Problem
+from anabranch.core.problem import Message, Problem
 from anabranch.core.settings import EngineSettings, Prompt, Sampling
 from anabranch.core.trace import Trace
 from anabranch.data import Data, Source
+from anabranch.data.chats import read_chat, roles_in
 from anabranch.data.loading import load_prompts
 from anabranch.engine.engine import Engine
 from anabranch.engine.request import Request, Sampler, requests_for
-from anabranch.engine.stream import Watch
+from anabranch.engine.sequence import Sequence
+from anabranch.engine.stream import Piece, Token, TokenStream, joined
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.behaviour import warn_of_cut_paths
 from anabranch.evaluation.from_run import RunSettings
-from anabranch.evaluation.sampling import grade_sampled, with_strategy
+from anabranch.evaluation.sampling import grade_sampled, with_keywords, with_strategy
 from anabranch.evaluation.settings import EvalSettings
 from anabranch.functions.calling import Function
 from anabranch.grading.verdicts import TraceGrader
+from anabranch.model.loading import as_model
 from anabranch.model.model import Model
 from anabranch.storage import outputs
+
+Question = str | abc.Sequence[Message]
+View = Callable[[Problem, Iterator[list[Token]]], None]
+"""It shows a response while it takes the tokens of each step, up to the last."""
 
 
 def generate(
     model: Model | str | Path,
-    problem: str | None = None,
+    problem: Question | abc.Sequence[Question] | None = None,
     *,
     data: Source | None = None,
     samples: int = 1,
@@ -40,22 +49,21 @@ def generate(
     sampling: Sampling | None = None,
     engine: EngineSettings | None = None,
     out: str | Path | None = None,
-    view: AbstractContextManager[Watch] | None = None,
+    view: View | None = None,
+    **sampling_keys: Any,
 ) -> list[Trace]:
-    """Answer one problem or a data set. The traces are graded where there is a gold or a user's grader.
+    """Answer a problem, a list of them or a data set. The traces are graded where there is a gold or a user's grader.
 
+    A problem is a string or a list of chat messages. If the last is the assistant's, the response continues it.
     A run's model has the run's grader by default. If that is a user's, the traces get verdicts only when it is named.
 
     There is one for each row and sample, in order, repeats too. With a `strategy`, a row's samples become one trace.
-    The keys that `sampling` sets replace the model's own. With `engine.remote`, servers sample, and no weights are
-    loaded. On the local engine, a `view` takes the progress bar's place and is shown each step's tokens.
+    The keys that `sampling` sets, or that are given as keywords, replace the model's own. With `engine.remote`, servers
+    sample, and no weights are loaded. For a single local response, a `view` takes the progress bar's place.
     """
     if (problem is None) == (data is None):
         raise AnabranchError("Give either a problem or a data set.")
-    if not isinstance(problem, str | None):
-        raise AnabranchError("A problem is one string. Give several, or rows, as `data`.")
-    if problem is not None and not problem.strip():
-        raise AnabranchError("The prompt is empty.")
+    sampling = with_keywords(sampling, sampling_keys, generate)
     if samples < 1:
         raise AnabranchError(f"samples must be at least 1, not {samples}.")
     choosing = EvalSettings.parse({"samples": samples, "strategy": strategy, "rounds": rounds})
@@ -66,7 +74,7 @@ def generate(
     source = None if data is None else Data.parse(data).for_function(not trace_grader.needs_gold)
     if out is not None:
         outputs.check_output(Path(out), outputs.TRACES, source and source.source)
-    problems = load_prompts(source) if source else [Problem("0", problem or "")]
+    problems = load_prompts(source) if source else _problems(problem)
     info, sampler = open_sampler(model, engine)
     asked = info.prompt_with(prompt)
     requests = requests_for(info, problems, asked, info.sampling_with(sampling), 1 if strategy else samples)
@@ -81,12 +89,67 @@ def generate(
     return [finished[request] for request in requests]
 
 
-def _shown(
-    sampler: Sampler, requests: list[Request], view: AbstractContextManager[Watch] | None
-) -> Generator[tuple[Request, Trace]]:
-    if view and isinstance(sampler, Engine):
-        with view as sampler.watch:
-            yield from sampler.sample(requests)
+def stream(
+    model: Model | str | Path,
+    problem: Question,
+    *,
+    prompt: Prompt | str | None = None,
+    sampling: Sampling | None = None,
+    engine: EngineSettings | None = None,
+    **sampling_keys: Any,
+) -> Generator[Piece]:
+    """Yield the pieces of the response that `generate` would give, as they are written. A block's paths alternate.
+
+    The model runs only while the caller waits for a piece, and leaving the loop frees the engine.
+    """
+    sampling, asked = with_keywords(sampling, sampling_keys, stream), _problem(problem, "0")
+    if engine and engine.remote:
+        raise AnabranchError("stream needs the local engine. To stream from other servers, use serve --remote.")
+    model = as_model(model)
+    (request,) = requests_for(model, [asked], model.prompt_with(prompt), model.sampling_with(sampling), 1)
+    return _pieces(Engine(model, engine), request)
+
+
+def _problems(given: Any) -> list[Problem]:
+    is_several = isinstance(given, list | tuple) and given and not roles_in(given)
+    return [_problem(each, str(number)) for number, each in enumerate(given if is_several else [given])]
+
+
+def _problem(question: Any, problem_id: str) -> Problem:
+    if isinstance(question, str):
+        if not question.strip():
+            raise AnabranchError("The prompt is empty.")
+        return Problem(problem_id, question)
+    if "user" not in roles_in(question):
+        raise AnabranchError(
+            "A problem is a string, or a list of messages that each have a role, and of which one is the user's. "
+            f"Rows go in `data`. This is neither: {question!r:.100}"
+        )
+    chat = read_chat(question, f"Problem {problem_id}")
+    asked = [message["content"] for message in chat if message["role"] == "user"]
+    return Problem(problem_id, asked[-1], messages=chat)
+
+
+def _pieces(engine: Engine, request: Request) -> Generator[Piece]:
+    for tokens in _steps(engine, engine.add(request)):
+        yield from joined(token.piece for token in tokens if token.piece)
+
+
+def _steps(engine: Engine, sequence: Sequence) -> Generator[list[Token]]:
+    tokens = TokenStream(sequence, engine.model.tokenizer)
+    try:
+        while not sequence.finished:
+            if engine.step():
+                yield tokens.read()
+    finally:
+        engine.release()
+
+
+def _shown(sampler: Sampler, requests: list[Request], view: View | None) -> Generator[tuple[Request, Trace]]:
+    if view and isinstance(sampler, Engine) and len(requests) == 1:
+        sequence = sampler.add(requests[0])
+        view(sequence.request.problem, _steps(sampler, sequence))
+        yield sequence.request, sampler.trace(sequence)
         return
     with progress.bar("generate", len(requests), counts_tokens=True) as advance:
         for finished in sampler.sample(requests):

@@ -1,20 +1,31 @@
-"""What `generate` and evaluations put around a sampler: grading while it samples, and a strategy."""
+"""What `generate` and evaluations share: keywords for sampling, grading while a sampler works, and a strategy."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from inspect import getfullargspec
 from itertools import tee
+from typing import Any
 
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
-from anabranch.core.settings import Prompt
+from anabranch.core.settings import Prompt, Sampling, suggest
 from anabranch.core.trace import Trace
 from anabranch.engine.request import ModelInfo, Request, Sampler
+from anabranch.errors import AnabranchError
 from anabranch.evaluation.settings import EvalSettings
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.strategies.driver import StrategyDriver
 from anabranch.strategies.interface import StrategyInputs
 from anabranch.strategies.sampler import StrategySampler
 from anabranch.tokenizer.prompts import restated, with_note
+
+
+def with_keywords(sampling: Sampling | None, keywords: Mapping[str, Any], function: Callable[..., Any]) -> Sampling:
+    """`sampling`, changed by the keywords that are not the function's own."""
+    if unknown := sorted(keywords.keys() - Sampling.model_fields.keys()):
+        known = [*getfullargspec(function).kwonlyargs, *Sampling.model_fields]
+        raise AnabranchError(f"{function.__name__} takes no keyword '{unknown[0]}'. {suggest(unknown[0], known)}")
+    return (sampling or Sampling()).replace(**keywords)
 
 
 def grade_sampled(sampled: Iterable[tuple[Request, Trace]], grader: TraceGrader) -> dict[Request, Trace]:

@@ -100,6 +100,10 @@ def shown_problems(folder: RunView) -> tuple[list[Markup], str]:
     return evaluated + [trained[place] for place in sorted(trained)], note
 
 
+def notebook_html(trace: Trace) -> str:
+    return templates().get_template("notebook.html").render(responses=[ShownResponse("", trace)], clipped=_clipped)
+
+
 def _evaluated_problems(evaluations: Mapping[str, EvaluationView]) -> tuple[list[_Problem], int, int]:
     """The chosen problems, and the numbers of all problems and of all responses."""
     # The evaluations of one run share their problems.
