@@ -4,7 +4,7 @@ import json
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -80,10 +80,18 @@ class HttpClient:
 
     def send(self, url: httpx2.URL, key: ApiKey, body: Any = None) -> Any:
         """POST `body` as JSON, or GET without one. Return the reply's JSON, or else its text."""
+        text = b"".join(self.stream(url, key, body)).decode(errors="replace")
+        try:
+            return json.loads(text)
+        except BAD_JSON:
+            return text
+
+    def stream(self, url: httpx2.URL, key: ApiKey, body: Any = None) -> Iterator[bytes]:
+        """Like `send`, but yield the reply's bytes as they arrive. Dropping the iterator closes the connection."""
         import openai
 
         try:
-            text = self._receive(url, key, body).decode(errors="replace")
+            yield from self._receive(url, key, body)
         except openai.APIStatusError as error:
             raise _from_status(error, url, key) from None
         except (openai.APIConnectionError, httpx2.RequestError) as error:
@@ -93,10 +101,6 @@ class HttpClient:
             never_reached = isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError)
             reason = UNREACHABLE if never_reached else "broken connection"
             raise NoReplyError(reason, key.printable(str(cause))) from None
-        try:
-            return json.loads(text)
-        except BAD_JSON:
-            return text
 
     def retry(self, attempt: Callable[[], Result], retries: int | None = None) -> Result:
         """Try until `attempt` succeeds or the retries are spent, and then raise its last `NoReplyError`."""
@@ -110,8 +114,8 @@ class HttpClient:
                     raise
         return attempt()
 
-    def _receive(self, url: httpx2.URL, key: ApiKey, body: Any) -> bytearray:
-        deadline, received = time.monotonic() + self._settings.timeout, bytearray()
+    def _receive(self, url: httpx2.URL, key: ApiKey, body: Any) -> Iterator[bytes]:
+        deadline = time.monotonic() + self._settings.timeout
         headers = self._headers | ({"Authorization": f"Bearer {key.value}"} if key.value else {})
         call: Any = self._openai.get if body is None else self._openai.post
         content = {} if body is None else {"content": json.dumps(body, default=str).encode()}
@@ -120,8 +124,7 @@ class HttpClient:
             for chunk in reply.response.iter_bytes():
                 if time.monotonic() > deadline and not chunk.strip():
                     raise NoReplyError("timed out")
-                received += chunk
-        return received
+                yield chunk
 
 
 def parse_address(address: str) -> httpx2.URL:
