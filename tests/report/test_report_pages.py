@@ -301,6 +301,18 @@ def test_after_back_the_list_follows_the_filters(browsed):
     assert (fields, on_show(browsed)) == (["cold", "base", "said correct"], ["@base/0/0", "@cold/0/0"])
 
 
+def test_a_notebook_shows_paths_side_by_side_and_text_as_text_and_keeps_its_own_style(browser):
+    text = render([Block((made_up.HOSTILE, "</style>"), "both")])
+    page = browser.new_page(viewport=DESKTOP)
+    page.set_content('<p class="tag">own</p>' + made_up.trace(1, text=text, problem_text=made_up.HOSTILE)._repr_html_())
+    assert page.locator(".text").all_inner_texts() == [SHOWN, SHOWN, "</style>", "both"]
+    first, second = (path.bounding_box() for path in page.locator(".path").all())
+    assert first["y"] == second["y"] and first["x"] < second["x"]
+    assert page.locator(".tag:visible").all_inner_texts() == ["own"]
+    assert page.evaluate("window.hacked") is None
+    page.close()
+
+
 def test_a_search_sees_a_plan(browser, tmp_path):
     text = render(["So ", Block(("3", "7"), "both", ("add 1+2", "add 3+4")), "Final Answer: 10"])
     traces = [made_up.trace(0, text=text), made_up.trace(1)]

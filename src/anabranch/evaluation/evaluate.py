@@ -66,7 +66,7 @@ def evaluate(
     if not benchmarks:
         raise AnabranchError("Name a data set or a protocol to evaluate on.")
     opened, sampler = open_sampler(model, engine)
-    sampling = opened.sampling.replace(**settings.sampling_changes | sampling.given())
+    sampling = opened.sampling_with(Sampling.parse(settings.sampling_changes | sampling.given()))
     make_evaluator = partial(Evaluator, opened, benchmarks, scorer, opened.prompt_with(prompt), sampling)
     evaluator = make_evaluator()
     if out is None and under is not None:
