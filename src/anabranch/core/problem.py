@@ -31,6 +31,8 @@ class Problem:
     """The row's other columns, and the column that served as the gold, all as they were stored."""
     dialogue: tuple[Message, ...] | None = None
     """A whole chat to imitate, where that is more than one plain reply to the prompt. SFT trains each reply."""
+    is_templated: bool = False
+    """Whether its source is in the model's chat format already, so that it is sent as raw text under any prompt."""
 
     @property
     def tools(self) -> list[Mapping[str, Any]]:

@@ -15,9 +15,11 @@ from anabranch.functions.user_files import import_file
 from anabranch.grading.rewards import Reward, functions_of
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.identity import stored_identity
+from anabranch.model.loading import load_tokenizer
 from anabranch.recipes.recipe import FUNCTION_KEYS, Recipe
 from anabranch.storage.identity import digest, digest_problems
 from anabranch.storage.run_folder import BASE
+from anabranch.tokenizer.templated import marked_stream
 from anabranch.training.settings import FUNCTION_PARAMETERS, AnyStage, GrpoStage, OfflineStage, SftStage, Stage
 
 Digests = dict[str, str]
@@ -44,7 +46,10 @@ class Inputs:
         """The stages, with the functions themselves in place of their files' names."""
 
         self._eval_key = digest(recipe.evaluation.model_dump(exclude=set(FUNCTION_KEYS)), len(recipe.held_out))
-        self.benchmarks = self._once(partial(recipe.eval.load, False, recipe.held_out), "benchmarks")
+        name = recipe.model.name
+        self._tokenizer = self._once(partial(load_tokenizer, name), "tokenizer", name) if name else None
+        benchmarks = self._once(partial(recipe.eval.load, False, recipe.held_out), "benchmarks")
+        self.benchmarks = {name: list(self._marked(problems.copy, name)) for name, problems in benchmarks.items()}
         self.evaluation_problems = [problem for problems in self.benchmarks.values() for problem in problems]
         self.problems: dict[str, list[Problem]] = {}
         """The problems of the stages that sample. The others train on their data's own responses."""
@@ -60,11 +65,25 @@ class Inputs:
     def rows(self, stage: Stage) -> Iterable[Problem]:
         if stage.name in self.problems:
             return self.problems[stage.name]
-        return stream_demonstrations(self._recipe.training_data(stage), avoid=self.evaluation_problems)
+        data = self._recipe.training_data(stage)
+        return self._marked(partial(stream_demonstrations, data, avoid=self.evaluation_problems), data.label, stage)
+
+    def evaluates_raw_text(self) -> bool:
+        """Whether some evaluation has a prompt that earlier releases templated twice, or sent without its BOS."""
+        if (tokenizer := self._tokenizer) is None or not tokenizer.hf.chat_template:
+            return False
+        prompts = [self._recipe.evaluated_as(stage, tokenizer.grammar)[0] for stage in (None, *self._recipe.stage)]
+        return any(
+            tokenizer.lacks_bos(problem.text) if template == "raw" else problem.is_templated
+            for template in {prompt.template for prompt in prompts}
+            for problem in self.evaluation_problems
+        )
 
     def examples(self) -> list[str]:
         """A few short evaluation problems, each of which can be asked by itself."""
-        alone = (each.text for each in self.evaluation_problems if len(each.messages or ()) < 2)
+        alone = (
+            each.text for each in self.evaluation_problems if len(each.messages or ()) < 2 and not each.is_templated
+        )
         return [text for text in dict.fromkeys(alone) if len(text) <= _LONGEST_EXAMPLE][:_EXAMPLES]
 
     def texts(self) -> Iterator[str]:
@@ -122,7 +141,13 @@ class Inputs:
         problems = self._once(load, "problems", data.model_dump(), need_answer)
         if needs_verdict:
             grader.check_golds(problems)
-        return problems
+        return list(self._marked(problems.copy, data.label, stage))
+
+    def _marked(
+        self, read: Callable[[], Iterable[Problem]], name: str, stage: Stage | None = None
+    ) -> Iterable[Problem]:
+        """A model from scratch has no chat format."""
+        return marked_stream(read, self._tokenizer, self._recipe.prompt_of(stage), name) if self._tokenizer else read()
 
     def _digest_responses(self, data: Data) -> str:
         def read() -> str:

@@ -23,6 +23,7 @@ from anabranch.tokenizer.prompts import WITHOUT_INSTRUCTION
 from anabranch.training.learner import learning_rate
 from anabranch.training.settings import Stage
 
+_PROMPTS_VERSION = 2
 _DIGEST = re.compile(r"[0-9a-f]{16}")
 _DATA_DIGEST = re.compile(r"\+[0-9a-f]{16}")
 _USERS_FUNCTION = re.compile(r"\.py:|<function ")
@@ -89,9 +90,10 @@ class Resume:
         """Store the digests of all that has begun. Call it once `check_inputs` has passed and the run has begun."""
         folder = self._folder
         if self._has_outdated_prompts(inputs):
-            log.warning("Dialogues are now sent whole, so evaluations are made again. Those of steps are dropped.")
+            log.warning("Some prompts were sent wrongly, so evaluations are made again. Those of steps are dropped.")
             folder.clear_results()
         folder.update_state(version=VERSION, model=inputs.model_digests(), stages=self._stage_digests(inputs))
+        folder.update_state(prompts=_PROMPTS_VERSION)
         for stage in self._recipe.stage:
             if stage.name in self._begun:
                 record_stage(folder, inputs, stage)
@@ -136,6 +138,8 @@ class Resume:
 
     def _has_outdated_prompts(self, inputs: Inputs) -> bool:
         """Version 1 put an instruction around a dialogue's last turn, and sent nothing else."""
+        if self._evaluated and "prompts" not in self._state and inputs.evaluates_raw_text():
+            return True
         has_dialogues = any(len(each.messages or ()) > 1 for each in inputs.evaluation_problems)
         return self._is_version_1 and has_dialogues and self._recipe.model.prompt.template not in WITHOUT_INSTRUCTION
 

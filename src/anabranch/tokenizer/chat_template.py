@@ -45,6 +45,19 @@ class ChatTemplate:
         return self._around_reply[1] if self._hf.chat_template else ""
 
     @cached_property
+    def reply_openings(self) -> list[str]:
+        """What may follow the user's last words in a prompt, with thinking on or off."""
+        asked, modes = [{"role": "user", "content": _MARK}], ({}, {"enable_thinking": True}, {"enable_thinking": False})
+        openings = (self.prompt(asked, **mode).rpartition(_MARK)[2] for mode in modes)
+        return [opening for opening in openings if opening.strip()]
+
+    @cached_property
+    def bos(self) -> str:
+        """The BOS token, if the template's prompts start with it."""
+        bos = self._hf.bos_token or ""
+        return bos if self.prompt([_QUESTION]).startswith(bos) else ""
+
+    @cached_property
     def _around_reply(self) -> tuple[str, str]:
         before, _, after = self._apply([_QUESTION, {"role": "assistant", "content": _MARK}]).rpartition(_MARK)
         return before, after

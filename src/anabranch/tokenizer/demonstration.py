@@ -1,6 +1,6 @@
 """Demonstrations as traces, as if the model had sampled each of their replies with certainty."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from anabranch.core import markup
@@ -11,21 +11,29 @@ from anabranch.core.settings import Prompt, Sampling
 from anabranch.core.structure import Structure, TokenRecord, TokenRole
 from anabranch.core.trace import Trace
 from anabranch.data.chats import with_reasoning
-from anabranch.tokenizer import prompts
+from anabranch.tokenizer import prompts, thinking
 from anabranch.tokenizer.tokenizer import Tokenizer
 
 _BETWEEN_REPLIES = TokenRecord(TokenRole("result", 0, 0), "outside")
 
 
 def trace_of(
-    problem: Problem, tokenizer: Tokenizer, prompt: Prompt, sampling: Sampling, *, finished: bool = True
+    problem: Problem,
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    sampling: Sampling,
+    *,
+    finished: bool = True,
+    is_wrong: bool = False,
 ) -> Trace:
     """The problem's response alone. Raises `FormatError` if it is unusable.
 
-    A response that has not `finished` ran out of tokens, and so never wrote the end token.
+    A response that has not `finished` ran out of tokens, and so never wrote the end token. One that `is_wrong` is
+    not imitated, so it keeps any fault in its thinking.
     """
-    reply = {"role": "assistant", "content": problem.response or ""}
-    return _reply(problem, tokenizer.encode_prompt(problem, prompt), reply, tokenizer, prompt, sampling, finished)
+    prompt_ids = tokenizer.encode_prompt(problem, prompt)
+    reply = _as_written({"content": problem.response or ""}, prompt_ids, tokenizer, prompt.tag_names)
+    return _reply(problem, prompt_ids, reply, tokenizer, prompt, sampling, finished, is_wrong)
 
 
 def traces_of(problem: Problem, tokenizer: Tokenizer, prompt: Prompt, sampling: Sampling) -> list[Trace]:
@@ -42,13 +50,24 @@ def traces_of(problem: Problem, tokenizer: Tokenizer, prompt: Prompt, sampling: 
         is_reply = turn["role"] == "assistant" and any(earlier["role"] == "user" for earlier in turns[:index])
         if is_reply and not turn.get("masked"):
             prompt_ids = tokenizer.encode_turns(turns[:index], prompt, problem.tools)
-            trace = _reply(problem, prompt_ids, turn, tokenizer, prompt, sampling)
+            turns[index] = _as_written(turn, prompt_ids, tokenizer, prompt.tag_names)
+            trace = _reply(problem, prompt_ids, turns[index], tokenizer, prompt, sampling)
             if traces and _continues(trace, traces[-1]):
                 trace = _appended(traces.pop(), trace, tokenizer)
             traces.append(trace)
     if not traces:
         raise FormatError("no reply to train on")
     return traces
+
+
+def _as_written(reply: Message, prompt_ids: list[int], tokenizer: Tokenizer, tag_names: Mapping[str, str]) -> Message:
+    """The reply as later prompts hold it: with both tags of its thinking, or with none if the template has ended it."""
+    block, answer = thinking.split(markup.rename_tags(reply["content"], tag_names), tag_names)
+    if not tokenizer.closes_thinking(prompt_ids):
+        return {**reply, "content": block + answer}
+    if (block or reply.get("reasoning_content")) and not (answer or reply.get("tool_calls")):
+        raise FormatError("with nothing but thinking, which the chat template has switched off")
+    return {key: value for key, value in reply.items() if key != "reasoning_content"} | {"content": answer}
 
 
 def _reply(
@@ -59,10 +78,23 @@ def _reply(
     prompt: Prompt,
     sampling: Sampling,
     finished: bool = True,
+    is_wrong: bool = False,
 ) -> Trace:
-    grammar, prefill = tokenizer.grammar, tokenizer.prefill(prompt_ids, prompt.tag_names)
-    content = markup.rename_tags(with_reasoning(message["content"], message.get("reasoning_content")), prompt.tag_names)
-    text = tokenizer.render_reply(content, message.get("tool_calls"), prefill)
+    grammar, names = tokenizer.grammar, prompt.tag_names
+    prefill = tokenizer.prefill(prompt_ids, names)
+    content = markup.rename_tags(with_reasoning(message["content"], message.get("reasoning_content")), names)
+    block, answer = thinking.split(content, names)
+    # A wrong response to a row's own prompt was sampled after it, so if it closes no thinking, it never left it.
+    was_thinking = not finished or (is_wrong and (problem.is_templated or prompt.template == "raw"))
+    if prefill and not block and (was_thinking or thinking.left_open(answer, names)):
+        answer = thinking.without_opening(answer, prefill)
+    elif prefill:
+        block = thinking.continued(block, prefill, names)
+    if not is_wrong:
+        thinking.check(
+            ("<think></think>" if tokenizer.closes_thinking(prompt_ids) else prefill) + block + answer, names
+        )
+    text = tokenizer.render_reply(block, answer, message.get("tool_calls"))
     parts = markup.parse_demonstration(text, plans=grammar.can_plan) if grammar.tags else [text]
     markup.check_plans(parts, sampling.plan)
     written = tokenizer.encode(markup.render(parts, told=False)) + ([grammar.ends[0]] if finished else [])
@@ -83,7 +115,7 @@ def _reply(
         grammar=grammar,
         graph=Structure.of(records),
         prefill=prefill,
-        tag_names=prompt.tag_names,
+        tag_names=names,
     )
 
 

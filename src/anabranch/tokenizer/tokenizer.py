@@ -20,6 +20,7 @@ from anabranch.tokenizer.detokenizer import BYTE_TOKEN, REPLACEMENT_CHARACTER, D
 _CUT = "\ufdd0"  # This Unicode noncharacter marks a place that no token may span.
 _START = "\ufdd1"  # This one stands for the BOS token, after which the text is encoded as if nothing came before it.
 _LOOKS_LIKE_CONTROL = re.compile(r"[<\[]..")
+_RAW = Prompt(template="raw")
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
 
@@ -77,7 +78,9 @@ class Tokenizer:
 
     def encode_prompt(self, problem: Problem, prompt: Prompt) -> list[int]:
         """If the problem's last message is the assistant's, it is the start of the response."""
-        turns = prompts.turns_of(problem, prompt)
+        turns = prompts.turns_of(problem, _RAW if problem.is_templated else prompt)
+        if problem.is_templated and prompt.template != "raw":
+            return self._ids(self._completed(turns[-1]["content"]))
         if turns[-1]["role"] == "assistant":
             return self.encode_rendered(self.render_conversation(turns, prompt, prefilled=True))
         return self.encode_turns(turns, prompt, problem.tools)
@@ -103,13 +106,16 @@ class Tokenizer:
         opened = _opened(self._render(turns[:-1] if prefilled else turns, prompt), prompt.tag_names)
         return thinking.left_open(opened + (turns[-1]["content"] if prefilled else ""), prompt.tag_names)
 
-    def render_reply(self, content: str, tool_calls: Sequence[Any] | None, prefill: str) -> str:
-        """The text of a reply that is to be imitated, for `encode`. It keeps its tags, and has no end token."""
-        content = thinking.without_opening(self._without_ends(content), prefill)
-        reply: dict[str, Any] = {"role": "assistant", "content": content}
+    def render_reply(self, block: str, answer: str, tool_calls: Sequence[Any] | None) -> str:
+        """The text of a reply that is to be imitated, for `encode`. It keeps its tags, and has no end token.
+
+        Its thinking `block` does not go through the template, which might drop it.
+        """
+        reply: dict[str, Any] = {"role": "assistant", "content": self._without_ends(answer)}
         if tool_calls:
             reply["tool_calls"] = tool_calls
-        return self._without_ends(self.template.reply(prompts.escape_within(reply, self._escape_response)))
+        written = self.template.reply(prompts.escape_within(reply, self._escape_response))
+        return self._escape_response(block) + self._without_ends(written)
 
     def unescape(self, rendered: str) -> str:
         return rendered.replace(_CUT, "")
@@ -129,12 +135,29 @@ class Tokenizer:
     def writes_date(self) -> bool:
         return self.template.writes_date
 
-    def is_templated(self, text: str) -> bool:
+    def lacks_bos(self, text: str) -> bool:
+        return not text.startswith(self._bos)
+
+    def has_special_token(self, text: str) -> bool:
         return bool(self._special_pattern.search(text))
+
+    def is_templated(self, problem: Problem) -> bool:
+        """Whether the problem is a whole prompt in the chat format, and does not merely mention a part of it."""
+        if problem.dialogue or any(turn["role"] == "assistant" for turn in problem.messages or ()):
+            return False
+        text, openings = problem.text.strip(), tuple(each.rstrip() for each in self.template.reply_openings)
+        if start := self._special_pattern.match(text):
+            return bool(self._control_pattern.search(text, start.end())) or any(each in text for each in openings)
+        return text.endswith(openings)
 
     def prefill(self, prompt_ids: Sequence[int], tag_names: Mapping[str, str]) -> str:
         """The thinking tag that a prompt ends by opening, if any."""
         return _opened(self.decode_verbatim(prompt_ids[-24:]), tag_names)
+
+    def closes_thinking(self, prompt_ids: Sequence[int]) -> bool:
+        """Whether the chat template has ended the thinking before the response, as it does when that is off."""
+        tag = thinking.ending(self.decode_verbatim(prompt_ids[-24:]), {})
+        return tag.startswith("</") and tag in str(self.hf.chat_template)
 
     def decode(self, ids: Sequence[int]) -> str:
         """A response's text. Where ordinary tokens spell a tag, an invisible character keeps it from being one."""
@@ -162,6 +185,14 @@ class Tokenizer:
                 return bytes(_BYTE_OF[letter] for letter in name)
         return text.encode()
 
+    def _completed(self, templated: str) -> str:
+        """Put back what a file may have lost of the template's text: its BOS, and the whitespace at its end."""
+        for opening in self.template.reply_openings:
+            if templated.endswith(opening.rstrip()):
+                templated = templated.removesuffix(opening.rstrip()) + opening
+        bos = self.template.bos if self.hf.chat_template else self._bos
+        return bos + templated.lstrip().removeprefix(bos) if bos else templated
+
     def _without_ends(self, response: str) -> str:
         ends = self.hf.convert_ids_to_tokens(list(self.grammar.ends))
         while end := next(filter(response.rstrip().endswith, ends), None):
@@ -180,10 +211,10 @@ class Tokenizer:
         chat = prompts.conversation(turns, prompt, self._escape, self._escape_response)
         if prompt.template == "raw":
             text = "".join(message["content"] for message in chat)
-            return text if text.startswith(self._bos) else _START + text
+            return _START + text if self.lacks_bos(text) else text
         shown = {"tools": prompts.escape_within(tools, self._escape)} if tools else {}
         text = self.template.prompt(chat, **shown | prompt.chat_arguments)
-        return text if self.hf.chat_template or text.startswith(self._bos) else self._bos + text
+        return self._bos + text if self.lacks_bos(text) and not self.hf.chat_template else text
 
     def _ids(self, text: str) -> list[int]:
         return self.hf.encode(text, add_special_tokens=False, verbose=False)
