@@ -5,6 +5,7 @@ import json
 import pytest
 
 from anabranch.storage import files
+from offline_rows import verdict
 
 
 def refusal(status, message, **more):
@@ -19,7 +20,7 @@ def reasoning_model(body):
         return refusal(400, "It must keep its default.", param="temperature", code="unsupported_value")
     if body["max_completion_tokens"] <= 100:
         return {"message": {"content": ""}, "finish_reason": "length"}
-    return "0"
+    return verdict(False)
 
 
 @pytest.fixture
@@ -51,11 +52,28 @@ def test_a_judge_that_thinks_is_given_more_tokens_by_the_flag_that_is_named(serv
     assert verify("--judge-tokens", 2000) == ([-1, -1], [])
 
 
+def test_a_judge_that_is_seen_to_think_is_asked_not_to(server, verify):
+    def hybrid(body):
+        if body.get("chat_template_kwargs") == {"enable_thinking": False}:
+            return verdict(False)
+        return {"message": {"content": "<think>Let me"}, "finish_reason": "length"}
+
+    server.respond = hybrid
+    assert (verify(), len(server.bodies)) == (([-1, -1], []), 3)
+
+
+def test_a_server_that_refuses_the_switch_is_asked_without_it(server, verify):
+    thinking = {"message": {"content": None, "reasoning": "Hmm"}, "finish_reason": "length"}
+    server.script(thinking, refusal(400, "Unknown parameter"), verdict(False))
+    assert verify()[0] == [None, -1]
+    assert ["chat_template_kwargs" in body for body in server.bodies] == [False, True, False]
+
+
 def test_a_judges_refusal_is_shown_and_asked_again(server, verify, caplog):
-    server.respond = lambda body: refusal(403, "Flagged") if "Answer: 8" in str(body) else "0"
+    server.respond = lambda body: refusal(403, "Flagged") if "Answer: 8" in str(body) else verdict(False)
     assert verify() == ([None, -1], ["unknown: the judge gave no reply (HTTP 403)"])
     assert "HTTP 403: Flagged" in caplog.text
-    server.respond = lambda body: "0"
+    server.respond = lambda body: verdict(False)
     assert (verify(), len(server.bodies)) == (([-1, -1], []), 3)
 
 

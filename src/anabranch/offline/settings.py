@@ -7,6 +7,8 @@ from pydantic import Field, field_validator, model_validator
 
 from anabranch.core.settings import OPENAI_KEY, EndpointSettings, Settings
 
+VERDICT_TOKENS = 64
+
 
 class Verification(Settings):
     """Who decides whether a response is correct."""
@@ -18,7 +20,9 @@ class Verification(Settings):
     endpoint: str | None = None
     """An OpenAI-compatible server that runs the judge."""
     judge_tokens: int = Field(default=16, ge=1)
-    """Most tokens in the judge's reply. A judge that insists on thinking needs thousands."""
+    """Tokens that the judge has beyond 64 for its verdict. A judge that insists on thinking needs thousands."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """That of a local judge. `auto` is bf16 where CUDA has it, and else fp32."""
     requests: EndpointSettings = Field(default_factory=EndpointSettings)
 
     @field_validator("requests", mode="before")
@@ -38,6 +42,8 @@ class Verification(Settings):
     def _check_judge(self) -> Self:
         if self.judge is None and (self.by in ("judge", "both") or self.endpoint):
             raise ValueError("name the judge's model")
+        if self.endpoint and self.precision != "auto":
+            raise ValueError("at an endpoint, the judge's precision is the server's to choose")
         return self
 
     @property
