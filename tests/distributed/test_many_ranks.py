@@ -23,7 +23,7 @@ VARIANTS = {
     "still": forked.STILL,
     "idle": forked.STILL | forked.everywhere(batch=1) | {"stage.rl.mini_batches": 1, "stage.rl.limit": 4},
     "lora": forked.STILL | {"model.lora.rank": 3},
-    "moving": {"stage.rl.dynamic_sampling": 1, "stage.rl.entropy_bonus": 0.01},
+    "moving": {"stage.rl.dynamic_sampling": 1, "stage.rl.entropy_bonus": 0.01, "stage.off.loss": "tapered"},
 }
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import anabranch
+import forked
 import tiny
 from anabranch import Problem, Prompt
 from anabranch.core import scoring
@@ -59,6 +60,65 @@ def test_the_loss_and_its_gradient_match_a_case_worked_out_by_hand(join, micro_b
     torch.testing.assert_close(sum(found), -(slopes[0] - slopes[1] + slopes[2]) / 3, atol=1e-6, rtol=0)
 
 
+GRADED = [("3", "12", 1), ("3", "2", 0), ("3", "345", 0), ("4", "1", 1), ("4", "77", 1), ("4", "8", 0), ("5", "6", 0)]
+
+
+def tapered_stage(**settings):
+    return OfflineStage(name="s", kind="offline", data="-", loss="tapered", batch=len(GRADED), **settings)
+
+
+def graded(model, rows):
+    return spool(model, [{"prompt": prompt, "response": response, "reward": right} for prompt, response, right in rows])
+
+
+def dense_logprob(transformer, trace):
+    logits = transformer(torch.tensor([trace.prompt_ids + trace.ids])).logits[0, len(trace.prompt_ids) - 1 : -1]
+    return logits.log_softmax(-1)[range(len(trace.ids)), trace.ids].sum()
+
+
+@pytest.mark.parametrize("micro_batch_tokens", [1, 1000])
+def test_the_tapered_loss_and_its_gradient_match_a_dense_reference(micro_batch_tokens):
+    model = tiny.model(spare_rows=6)
+    model.sampling = model.sampling.replace(temperature=0.6)
+    sampler = tiny.stock(model)
+    traces = [trace_of(Problem("", p, response=r), model.tokenizer, tiny.BARE, model.sampling) for p, r, _ in GRADED]
+    advantages = [4 / 3, -2 / 3, -2 / 3, 2 / 3, 2 / 3, -4 / 3, 0]
+    trainer = Offline(model, tapered_stage(lr=0, micro_batch_tokens=micro_batch_tokens), graded(model, GRADED))
+    for noise in (0, 0.02):
+        for parameter in model.network.parameters():
+            parameter.data += noise * torch.randn(parameter.shape, generator=tiny.seeded(0))
+        policy, expected, ratios = tiny.stock(model), 0, {True: [], False: []}
+        for trace, advantage in zip(traces, advantages, strict=True):
+            logprob = dense_logprob(policy, trace)
+            ratio = (logprob - dense_logprob(sampler, trace)).exp().item()
+            expected -= advantage * (1 if advantage > 0 else min(ratio, 1)) * logprob / len(traces)
+            ratios[advantage > 0] += [ratio] if advantage else []
+        expected.backward()
+        with tiny.recorded_gradients() as found:
+            assert trainer.step(1).metrics["loss"] == pytest.approx(expected.item(), abs=1e-5)
+        assert tiny.relative_error(found[0], torch.cat([each.grad.flatten() for each in policy.parameters()])) < 1e-4
+    assert min(ratios[False]) < 0.95 and max(ratios[False]) > 1.05 and min(ratios[True]) < 0.95
+
+
+def test_the_tapered_loss_refuses_data_with_no_mixed_problem():
+    model = tiny.model()
+    with pytest.raises(anabranch.AnabranchError, match="'geometric' and 'rejection' can use"):
+        Offline(model, tapered_stage(lr=0), graded(model, [("3", "1", 1), ("3", "2", 1), ("4", "1", 0)]))
+
+
+@pytest.mark.usefixtures("no_reports")
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_a_resumed_tapered_stage_still_compares_with_the_weights_that_it_began_with(tmp_path, lora):
+    tiny.model(tags=False).save(tmp_path / "start")
+    rows = [{"prompt": prompt, "response": response, "reward": right} for prompt, response, right in GRADED]
+    stage = {"kind": "offline", "data": rows, "loss": "tapered", "steps": 4, "batch": 7, "lr": 1e-2}
+    recipe = {"model": {"name": str(tmp_path / "start"), "lora": lora}, "stage": [stage]}
+    anabranch.run(recipe, out=tmp_path / "whole")
+    for steps in (2, 4):
+        anabranch.run(recipe, out=tmp_path / "resumed", changes={"stage.offline.steps": steps})
+    forked.assert_same_run(tmp_path / "resumed", tmp_path / "whole")
+
+
 def test_a_trace_keeps_its_sampled_ids_and_forced_tokens():
     model = tiny.model()
     traces = tiny.sample(model, tiny.requests(model, 2, 2, fork="always", max_tokens=40))
@@ -107,7 +167,7 @@ def recipe(tmp_path_factory):
     return {"model": {"name": str(taught)}, "stage": [stage], "eval": evaluation}
 
 
-@pytest.mark.parametrize("loss", ["geometric", "rejection"])
+@pytest.mark.parametrize("loss", ["geometric", "tapered", "rejection"])
 def test_given_problems_the_stage_runs_the_four_steps_and_learns(recipe, tmp_path, loss):
     done = anabranch.run(recipe, out=tmp_path / "run", changes={"stage.offline.loss": loss})
     assert done.results["offline"][0].accuracy.low > done.results["base"][0].accuracy.high

@@ -22,7 +22,7 @@ def of_stage(model: Estimator, rates: Rates | None, stage: Stage, size: Size) ->
     checkpoints = stage.keep_checkpoints + 2  # While one is written, the latest ones and the best are still there.
     if size.steps:
         checkpoints = min(checkpoints, math.ceil(size.steps / stage.save_every))
-    copies = 4 if isinstance(stage, GrpoStage) and stage.has_reference else 3  # AdamW's moments are two of them.
+    copies = 3 + stage.has_reference  # AdamW's moments are two of them.
     disk = FP32 * model.trained * (copies * checkpoints + 1)
     if not isinstance(stage, GrpoStage):
         disk += _OFFLINE_FILES * _STORED_TOKEN_BYTES * size.all_sampled

@@ -108,11 +108,11 @@ class Estimator:
     def stage(self, stage: Stage, size: Size) -> MemoryEstimate:
         offload, tensor = self._recipe.sharding.offload, self._layout.tensor
         gradients = FP32 * self.trained / self._shards
-        optimiser = 2 * gradients  # AdamW has two moments.
+        optimiser = (2 + stage.has_reference) * gradients  # AdamW has two moments.
         teacher = judge = None
         if isinstance(stage, GrpoStage):
             backs_up = stage.needs_backup and (self.on_cpu or offload)  # The host keeps the weights and the moments.
-            optimiser += gradients * (stage.has_reference + 3 * backs_up)
+            optimiser += 3 * backs_up * gradients
             teacher = stage.teacher
         if isinstance(stage, OfflineStage) and size.longest_sampled:
             judge = None if stage.verify.method == "rules" or stage.verify.endpoint else stage.verify.judge

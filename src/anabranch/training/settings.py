@@ -97,6 +97,11 @@ class Stage(LearnerSettings):
     def source(self) -> Data:
         return with_defaults(self.data, self.limit, self.holdout)
 
+    @property
+    def has_reference(self) -> bool:
+        """Whether it keeps a copy of the weights that it started from."""
+        return False
+
     def total_steps(self, rows: int) -> int:
         return self.steps or math.ceil((self.epochs or 1) * rows / self.batch)
 
@@ -211,8 +216,8 @@ class GrpoStage(Stage):
 class OfflineStage(Stage):
     """Train on rewarded responses. Given problems, it first selects, samples, verifies and filters them itself."""
 
-    loss: Literal["geometric", "rejection"] = "geometric"
-    """The paper's loss, or `rejection`: the baseline of SFT on the positives alone."""
+    loss: Literal["geometric", "tapered", "rejection"] = "geometric"
+    """`geometric` is the paper's, `tapered` centres each problem's rewards, and `rejection` is SFT on the positives."""
     max_length: int | None = Field(default=None, ge=2)
     """Drop responses with more tokens than this, prompt included; by default the model's context."""
     pilot: int = Field(default=0, ge=0)
@@ -233,6 +238,10 @@ class OfflineStage(Stage):
         if self.min_mean_tokens and not self.pilot:
             raise ValueError("min_mean_tokens needs a pilot sample to measure")
         return self
+
+    @property
+    def has_reference(self) -> bool:
+        return self.loss == "tapered"
 
 
 AnyStage = SftStage | GrpoStage | OfflineStage
