@@ -86,6 +86,13 @@ def test_prompting_writes_sft_data_and_reports_both_rates(cli, server, command, 
     assert (len(server.bodies), len(list(read_lines(out)))) == (5, 1)
 
 
+def test_when_few_replies_are_usable_the_message_names_the_guided_method(cli, server, command, caplog):
+    server.script(GOOD, *["Final Answer: 4"] * 4)
+    for limit in (2, 5):
+        cli(*command, "--limit", limit)
+        assert ("--method guided" in caplog.text) == (limit == 5)
+
+
 def test_only_what_is_missing_is_asked(cli, server, command, out):
     server.script(GOOD, (500, {}, ""), *[GOOD] * 99)
     assert json.loads(cli(*command, "--limit", 2, "--json")[1])["failed"] == {"HTTP 500": 1}
@@ -174,7 +181,7 @@ def test_stitching_again_with_more_paths_reuses_the_replies(cli, server, command
 def test_stitching_that_cannot_work_is_refused(cli, server, command, flags):
     code, _, message = cli(*command, "--method", "stitch", *flags)
     assert (code, server.bodies) == (2, [])
-    assert "Stitching" in message
+    assert "stitch" in message.lower()
 
 
 def test_a_local_teacher(tmp_path, out):

@@ -1,5 +1,7 @@
 """An SFT stage that makes its demonstrations from the model's own solutions."""
 
+import re
+
 import pytest
 
 import anabranch
@@ -30,9 +32,14 @@ def test_it_trains_on_blocks_of_its_own_solutions(tmp_path):
     assert len(made) >= 4
     for row in made:
         own = {f"<Path>{each['text']}</Path>" for each in samples if each["problem"] == row["problem"]}
-        assert sum(path in row["response"] for path in own) == 2 and row["response"].endswith("Final Answer: 2")
+        paths = re.findall("<Path>.*?</Path>", row["response"], re.DOTALL)
+        assert len(paths) == 2 and own.issuperset(paths) and row["response"].endswith("Final Answer: 2")
     last = list(files.read_lines(run.folder / "metrics.jsonl"))[-1]
     assert (last["stage"], last["step"]) == ("own", 2) and last["trained_tokens"] > 2 * len("Final Answer: 2")
+
+    files.write_lines(work / "demonstrations.jsonl", made[:1])  # As if an earlier release had stitched them.
+    anabranch.run(recipe(steps=3), out=tmp_path)
+    assert list(files.read_lines(work / "demonstrations.jsonl")) == made[:1]
 
 
 def test_a_model_that_is_never_right_is_told_why(tmp_path):

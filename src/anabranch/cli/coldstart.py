@@ -33,7 +33,7 @@ def coldstart(
         str | None, typer.Option(metavar="URL", help="An OpenAI-compatible server, such as http://localhost:8000/v1.")
     ] = None,
     method: Annotated[
-        pipeline.Method, typer.Option(help="Ask for blocks, or build them from ordinary solutions.")
+        pipeline.Method, typer.Option(help="Ask for whole blocks, ask for each piece, or stitch ordinary solutions.")
     ] = "prompt",
     check_answer: CheckAnswer = False,
     grader: flags.GraderName = None,

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from anabranch.clients.chat import after_thinking
@@ -45,10 +45,15 @@ def screen(
     need_block: bool,
     check_answer: bool,
     plan: bool | None = None,
+    unwritten: Mapping[str, int] | None = None,
 ) -> tuple[list[Problem], CheckReport]:
-    """The usable replies as demonstrations in the normal form, in order. Without `plan`, each may plan or not."""
+    """The usable replies as demonstrations in the normal form, in order. Without `plan`, each may plan or not.
+
+    `unwritten` counts further responses, by the fault that kept them from being finished.
+    """
     kept: list[Problem] = []
-    rejected = Counter[str]()
+    rejected = Counter(unwritten)
+    responses = len(candidates) + rejected.total()
     passed = without_block = 0
     for problem, reply in candidates:
         text = after_thinking(as_read(reply))
@@ -71,8 +76,8 @@ def screen(
         verdicts = [trace.verdict or "" for trace in traces]
         rejected.update(VERDICT_FAULTS[verdict] for verdict in verdicts if verdict != "correct")
         kept = [each for each, verdict in zip(kept, verdicts, strict=True) if verdict == "correct"]
-    rates = (count / max(len(candidates), 1) for count in (passed, len(kept)))
-    return kept, CheckReport(len(candidates), passed, without_block, len(kept), dict(rejected.most_common()), *rates)
+    rates = (count / max(responses, 1) for count in (passed, len(kept)))
+    return kept, CheckReport(responses, passed, without_block, len(kept), dict(rejected.most_common()), *rates)
 
 
 def _normal_form(text: str, need_block: bool, plan: bool) -> str:

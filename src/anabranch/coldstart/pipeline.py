@@ -1,13 +1,17 @@
 """`coldstart` and `check`: from a data set to a file of demonstrations."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from anabranch.clients.chat import endpoint_chat, local_chat
+from anabranch.clients.chat import local_chat
+from anabranch.clients.thinking import at_endpoint, without_thinking
 from anabranch.coldstart.checks import CheckReport, screen
-from anabranch.coldstart.replies import collect
+from anabranch.coldstart.guided import guide
+from anabranch.coldstart.replies import collect, is_version_1
 from anabranch.coldstart.stitch import StitchReport, check_stitching, stitch
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
@@ -27,7 +31,18 @@ if TYPE_CHECKING:
 
 VERSION = 1
 
-Method = Literal["prompt", "stitch"]
+Method = Literal["prompt", "guided", "stitch"]
+
+_FEW_USABLE = 0.5
+# A student learns the form from demonstrations, but a teacher has only these words to go by.
+_TEACHER_PROMPT = (
+    "Problem: {problem}\n\nSolve the problem along two or more paths that go different ways. The paths are written at "
+    "the same time and cannot see one another, so do not number them, and do not let one rely on or mention another. "
+    "Your reply must have exactly this form, with every tag as it stands here.\n\n"
+    "<Parallel>\n<Path>\nThe steps of one way, and its result.\n</Path>\n"
+    "<Path>\nThe steps of a different way, and its result.\n</Path>\n</Parallel>\n"
+    "<Summary>\nWhat the paths found, and which result is right.\n</Summary>\nFinal Answer: the result"
+)
 
 
 @dataclass(frozen=True)
@@ -57,8 +72,8 @@ def coldstart(
 ) -> ColdStart:
     """Ask a teacher, and write the demonstrations to `out`. Calling again resumes from the log beside it.
 
-    With `endpoint`, `model` is the server's name for the teacher. `samples` is by default 1 under `prompt`, and
-    twice `sampling.paths` under `stitch`. Naming a `grader` implies `check_answer`.
+    With `endpoint`, `model` is the server's name for the teacher. `samples` is by default twice
+    `sampling.paths` under `stitch`, and else 1. Naming a `grader` implies `check_answer`.
     """
     data, out, sampling = Data.parse(data), Path(out), sampling or Sampling()
     if method not in get_args(Method):
@@ -70,11 +85,14 @@ def coldstart(
         raise AnabranchError(f"samples must be at least 1, not {samples}.")
     if stitching:
         check_stitching(sampling, samples)
-        if sampling.given().get("fork", "never") != "never":
-            raise AnabranchError(f"Stitching samples ordinary solutions, so fork cannot be '{sampling.fork}'.")
-        sampling = sampling.replace(fork="never")
-    given = {"template": read_template(prompt, Path())} if isinstance(prompt, str) else (prompt or Prompt()).given()
-    prompt = Prompt.parse({"template": "baseline" if stitching else "planned" if sampling.plan else "parallel"} | given)
+    if method == "guided" and sampling.paths < 2:
+        raise AnabranchError("The guided method needs at least 2 paths.")
+    if method != "prompt" and sampling.given().get("fork", "never") != "never":
+        raise AnabranchError(f"The {method} method asks for ordinary replies, so fork cannot be '{sampling.fork}'.")
+    asking = sampling if method == "prompt" else sampling.replace(fork="never", plan=False)
+    log_path = out.with_name(f"{out.name}.replies")
+    has_old_defaults = is_version_1(log_path)
+    prompt = _prompt_for(method, prompt, sampling.plan, has_old_defaults)
     outputs.check_output(out, outputs.DEMONSTRATIONS, data.source)
     check_answer = stitching or check_answer or grader is not None
     rules = TraceGrader(grader or (RunSettings(model).grader() if check_answer and not endpoint else "math"))
@@ -86,21 +104,38 @@ def coldstart(
         from anabranch.model.loading import load_model
 
         teacher = load_model(model, device=device, precision=precision) if isinstance(model, str | Path) else model
-        chat = local_chat(teacher, teacher.prompt_with(prompt), teacher.sampling_with(sampling), engine)
+        prompt = teacher.prompt_with(prompt) if has_old_defaults else without_thinking(teacher.prompt_with(prompt))
+        chat = local_chat(teacher, prompt, teacher.sampling_with(asking), engine)
     elif isinstance(model, str):
-        chat = endpoint_chat(endpoint, model, prompt, sampling, requests)
+        chat = at_endpoint(endpoint, model, prompt, asking, requests)
     else:
         raise AnabranchError("With an endpoint, the model is the server's name for it, as a string.")
-    replies, failed = collect(chat, problems, samples, out.with_name(f"{out.name}.replies"))
+    failed = Counter[str]()
+    ask = partial(collect, chat, log_path, failed)
+    problems = [replace(problem, dialogue=None) for problem in problems]  # A row's own replies are not to be imitated.
     report: CheckReport | StitchReport
     with rules:
-        if stitching:
-            kept, report = stitch(replies, rules, paths=sampling.paths, seed=sampling.seed)
+        checked = partial(screen, grader=rules, need_block=True, check_answer=check_answer, plan=sampling.plan)
+        if method == "guided":
+            candidates, faults = guide(ask, problems, samples, sampling)
+            kept, report = checked(candidates, unwritten=faults)
+        elif stitching:
+            kept, report = stitch(zip(problems, ask(problems, samples), strict=True), rules, paths=sampling.paths)
         else:
-            candidates = [(replace(problem, dialogue=None), reply) for problem, own in replies for reply in own]
-            kept, report = screen(candidates, rules, need_block=True, check_answer=check_answer, plan=sampling.plan)
+            replies = zip(problems, ask(problems, samples), strict=True)
+            kept, report = checked([(problem, reply) for problem, own in replies for reply in own])
     write_demonstrations(out, kept, rules)
-    return ColdStart(kept, report, failed)
+    if method == "prompt" and report.usable_rate < _FEW_USABLE:
+        log.warning("Few replies were usable. With --method guided and another --out, the teacher need not write tags.")
+    return ColdStart(kept, report, dict(failed.most_common()))
+
+
+def _prompt_for(method: Method, prompt: Prompt | str | None, plan: bool, has_old_defaults: bool) -> Prompt:
+    given = {"template": read_template(prompt, Path())} if isinstance(prompt, str) else (prompt or Prompt()).given()
+    if method == "guided" and "template" in given:
+        raise AnabranchError("The guided method writes its own questions, so it takes no prompt.")
+    for_blocks = "planned" if plan else "parallel" if has_old_defaults else _TEACHER_PROMPT
+    return Prompt.parse({"template": {"guided": "{problem}", "stitch": "baseline"}.get(method, for_blocks)} | given)
 
 
 def check(

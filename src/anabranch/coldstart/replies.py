@@ -17,17 +17,24 @@ from anabranch.storage.identity import Identity
 from anabranch.storage.log import Log
 from anabranch.storage.outputs import FileKind
 
-VERSION = 1
+VERSION = 2
 _LOG = FileKind("teacher", "a teacher's replies")
 
 _Key = tuple[str, int]
 """A digest of what was asked, and a sample's number."""
 
 
+def is_version_1(path: Path) -> bool:
+    """Such a log goes on with the defaults that it began with: the student's own prompt, and thinking left on."""
+    log = Log(path, _LOG)
+    log.check()
+    return next(iter(log), {}).get("version") == 1
+
+
 def collect(
-    chat: Chat, problems: Sequence[Problem], samples: int, path: Path
-) -> tuple[list[tuple[Problem, list[Trace]]], dict[str, int]]:
-    """Each problem's replies in the order of their samples, and how many requests failed for each reason."""
+    chat: Chat, path: Path, failed: Counter[str], problems: Sequence[Problem], samples: int = 1
+) -> list[list[Trace]]:
+    """Each problem's replies in the order of their samples. The requests that fail are added to `failed`, by reason."""
     from anabranch.evaluation.job import sample_missing
 
     wanted = {(_digest(request.problem), request.sample): request for request in chat.requests_for(problems, samples)}
@@ -42,15 +49,15 @@ def collect(
     with files.locked(path.parent, path.name):
         rows = _recover(log, chat.identity)
         failures = list(sample_missing(chat.sampler, wanted, rows, store, "teacher").values())
-    if len(failures) == len(wanted):
+    if failures and len(failures) == len(wanted):
         raise AnabranchError(f"The teacher gave no reply to any request ({failures[0]}).")
-    replies: dict[str, list[Trace]] = {problem.id: [] for problem in problems}
+    replies: dict[int, list[Trace]] = {id(problem): [] for problem in problems}  # A problem's questions share its id.
     for key, request in wanted.items():
         if key in rows:
-            replies[request.problem.id].append(as_trace(request, rows[key]["text"], rows[key]["finish"]))
-    failed = Counter(failure.reason for failure in failures)
+            replies[id(request.problem)].append(as_trace(request, rows[key]["text"], rows[key]["finish"]))
+    failed.update(failure.reason for failure in failures)
     failed += Counter({TOO_LONG: samples * len(problems) - len(wanted)})
-    return [(problem, replies[problem.id]) for problem in problems], dict(failed.most_common())
+    return list(replies.values())
 
 
 def _recover(log: Log, identity: Identity) -> dict[_Key, dict[str, Any]]:

@@ -1,19 +1,19 @@
-"""Demonstrations built from ordinary solutions, for teachers that cannot follow the parallel prompt."""
+"""Demonstrations built from ordinary solutions, as they were drawn, so that the join learns from real disagreements."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from random import Random
 
 from anabranch.coldstart.checks import screen
 from anabranch.coldstart.solutions import Solution, read_solution
-from anabranch.coldstart.summaries import summarise
 from anabranch.core import markup
 from anabranch.core.grammar import FormatError
 from anabranch.core.problem import Problem
 from anabranch.core.settings import Sampling
 from anabranch.core.trace import Trace
+from anabranch.core.wording import counted
 from anabranch.errors import AnabranchError
+from anabranch.grading import canonical
 from anabranch.grading.verdicts import TraceGrader
 
 
@@ -36,7 +36,7 @@ class StitchReport:
 
 def check_stitching(sampling: Sampling, samples: int) -> None:
     if sampling.plan:
-        raise AnabranchError("Stitched paths all solve the whole problem, so they have no plan. Use the prompt method.")
+        raise AnabranchError("Stitched paths all solve the whole problem, so they have no plan. Use the guided method.")
     if sampling.paths < 2:
         raise AnabranchError("Stitching needs at least 2 paths.")
     if samples < sampling.paths:
@@ -46,70 +46,55 @@ def check_stitching(sampling: Sampling, samples: int) -> None:
 
 
 def stitch(
-    replies: Iterable[tuple[Problem, Sequence[Trace]]], grader: TraceGrader, *, paths: int, seed: int
+    replies: Iterable[tuple[Problem, Sequence[Trace]]], grader: TraceGrader, *, paths: int
 ) -> tuple[list[Problem], StitchReport]:
     """At most one demonstration for each problem, so that easy problems weigh no more than hard ones."""
     kept: list[Problem] = []
     rejected, skipped, verdicts, disagreeing = Counter[str](), Counter[str](), Counter[bool](), 0
-    texts = Counter[str]()
     for problem, own in replies:
-        # A problem has its own random numbers, whatever else is in the run. So does each repeat of its text.
-        random = Random(f"{seed} {problem.text!a}{texts[problem.text] or ''}")
-        texts[problem.text] += 1
-        solutions = _distinct_solutions(own, problem, grader, rejected)
+        solutions = _solutions(own, problem, grader, rejected)
         verdicts.update(solution.correct for solution in solutions)
-        if not any(solution.correct for solution in solutions):
-            skipped["no right solution"] += 1
-        elif len(solutions) < paths:
-            skipped["too few different solutions"] += 1
+        blocks = [solutions[stop - paths : stop] for stop in range(paths, len(solutions) + 1, paths)]
+        chosen = next((block for block in blocks if any(path.correct for path in block)), None)
+        if chosen is None:
+            skipped["too few solutions" if any(each.correct for each in solutions) else "no right solution"] += 1
         else:
-            chosen = _choose(solutions, paths, random)
-            written = Trace.of_text(_write(chosen, random), problem)
+            written = Trace.of_text(_write(chosen), problem)
             asked = replace(problem, dialogue=None)  # Replies that the row came with are not to be imitated.
             # The gold is the user's text, and may break the format or not be read back as written.
             built, report = screen([(asked, written)], grader, need_block=True, check_answer=True)
             kept += built
             skipped.update(report.rejected)
             disagreeing += bool(built) and not all(path.correct for path in chosen)
+    problems = len(kept) + skipped.total()
     return kept, StitchReport(
         responses=verdicts.total() + rejected.total(),
         right=verdicts[True],
         wrong=verdicts[False],
         rejected=dict(rejected.most_common()),
-        problems=texts.total(),
+        problems=problems,
         usable=len(kept),
-        usable_rate=len(kept) / texts.total(),
+        usable_rate=len(kept) / problems,
         disagreeing=disagreeing,
         skipped=dict(skipped.most_common()),
     )
 
 
-def _distinct_solutions(
-    replies: Sequence[Trace], problem: Problem, grader: TraceGrader, rejected: Counter[str]
-) -> list[Solution]:
-    found: dict[str, Solution] = {}
+def _solutions(replies: Sequence[Trace], problem: Problem, grader: TraceGrader, faults: Counter[str]) -> list[Solution]:
+    found = []
     for reply in replies:
         try:
-            solution = read_solution(reply, problem, grader)
+            found.append(read_solution(reply, problem, grader))
         except FormatError as fault:
-            rejected[str(fault)] += 1
-            continue
-        if found.setdefault(" ".join(solution.working.split()), solution) is not solution:
-            rejected["repeats another"] += 1
-    return list(found.values())
+            faults[str(fault)] += 1
+    return found
 
 
-def _choose(solutions: Sequence[Solution], paths: int, random: Random) -> list[Solution]:
-    """Every possible number of right paths is as likely, or a weak teacher's blocks would hardly ever agree."""
-    right = [solution for solution in solutions if solution.correct]
-    wrong = [solution for solution in solutions if not solution.correct]
-    count = random.randint(max(1, paths - len(wrong)), min(paths, len(right)))
-    chosen = random.sample(right, count) + random.sample(wrong, paths - count)
-    random.shuffle(chosen)
-    return chosen
-
-
-def _write(paths: Sequence[Solution], random: Random) -> str:
-    block = markup.Block(tuple(path.working for path in paths), summarise(paths, random))
-    result = next(path.result for path in paths if path.correct)
-    return markup.render([block, f"\nFinal Answer: {result}"])
+def _write(paths: Sequence[Solution]) -> str:
+    """The summary is a tally. It ignores the order of the paths, which the model cannot see under `merge`."""
+    right = min(path.result for path in paths if path.correct)
+    spelling = {canonical(path.result): path.result for path in sorted(paths) if not path.correct}
+    votes = Counter(sorted(right if path.correct else spelling[canonical(path.result)] for path in paths))
+    tally = ", ".join(f"{result} ({counted(count, 'path')})" for result, count in votes.most_common())
+    block = markup.Block(tuple(path.text for path in paths), f"Results: {tally}. I take {right}.")
+    return markup.render([block, f"\nFinal Answer: {right}"])

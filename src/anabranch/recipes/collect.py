@@ -19,7 +19,7 @@ from anabranch.model.model import Model
 from anabranch.offline.sampling import sample_into
 from anabranch.offline.selection import select_with
 from anabranch.offline.verification import verify_with
-from anabranch.storage import files
+from anabranch.storage import checkpoints, files
 from anabranch.storage.identity import digest
 from anabranch.storage.run_folder import RunFolder
 from anabranch.storage.traces import read_traces
@@ -61,6 +61,10 @@ def stitched(
     """Sample ordinary solutions, or take up those of an earlier call. Return the demonstrations that they make."""
     work = _work_folder([stage.name, stage.stitch, bool(samplers.remote)], problems, model, folder)
     samples, demonstrations = work / "samples.jsonl", work / "demonstrations.jsonl"
+    # A stage that has begun goes on with its demonstrations, which another release may have stitched otherwise.
+    saved = folder.checkpoints(stage.name)
+    if grader.is_maths and model.mesh.world.on_first(lambda: demonstrations.exists() and checkpoints.steps_in(saved)):
+        return stream_demonstrations(demonstrations)
     with samplers.on(model) as (sampled, sampler):
         settings = model.prompt, one_path(model.sampling), stage.stitch
         sample_into(samples, sampled, sampler, problems, *settings, stage=stage.name, mesh=model.mesh)
@@ -68,7 +72,7 @@ def stitched(
     def write() -> None:
         traces = read_traces(samples)  # They are in the order of their problems.
         paired = ((problem, list(islice(traces, stage.stitch))) for problem in problems)
-        kept, report = stitch(paired, grader, paths=model.sampling.paths, seed=model.sampling.seed)
+        kept, report = stitch(paired, grader, paths=model.sampling.paths)
         if not kept:
             reasons = "; ".join(f"{count} with {reason}" for reason, count in report.skipped.items())
             raise AnabranchError(f"Stage {stage.name} could stitch no problem: {reasons}. Its samples are in {work}.")
