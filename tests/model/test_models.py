@@ -51,7 +51,7 @@ def test_a_saved_model_is_plain_transformers_and_branches_with_no_flags(tmp_path
     ids = torch.tensor([[1, 2, *model.tokenizer.grammar.tags]])
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     torch.testing.assert_close(plain(ids).logits, tiny.stock(model)(ids).logits)
-    assert len({file.stat().st_mode for file in (tmp_path / "model").iterdir()}) == 1
+    assert len({file.stat().st_mode for file in (tmp_path / "model").rglob("*.*")}) == 1
 
 
 def test_a_model_without_tags_is_sequential_whatever_its_generation_config_says(tmp_path):

@@ -52,7 +52,7 @@ def test_the_export_is_the_runs_model_with_a_card(cli, run, tmp_path, monkeypatc
     out = tmp_path / "exports" / "run"
     torch.testing.assert_close(weights(out), weights(run.model), rtol=0, atol=0)
     assert files.read_json(out / "anabranch.json") == files.read_json(run.model / "anabranch.json")
-    assert not any(str(run.folder.parent).encode() in file.read_bytes() for file in out.iterdir())
+    assert not any(str(run.folder.parent).encode() in file.read_bytes() for file in out.rglob("*.*"))
 
     loaded, accuracy = ModelCard.load(out / "README.md"), run.results["rl"][0].accuracy
     assert (loaded.data.library_name, loaded.data.base_model) == ("transformers", None)
@@ -84,7 +84,7 @@ def test_an_adapter_is_merged(run, tmp_path):
     adapted = anabranch.run({"model": {"name": str(run.model), "lora": {}}, "stage": [stage]}, out=tmp_path / "run")
     out = export_model(adapted.folder, out=tmp_path / "out")
     assert not list(out.glob("adapter*"))
-    assert not any(str(run.folder.parent).encode() in file.read_bytes() for file in out.iterdir())
+    assert not any(str(run.folder.parent).encode() in file.read_bytes() for file in out.rglob("*.*"))
     assert weights(out).keys() == weights(run.model).keys()
     assert anabranch.load_model(out).fingerprint() == anabranch.load_model(adapted.model).fingerprint()
     assert anabranch.load_model(out).fingerprint() != anabranch.load_model(run.model).fingerprint()

@@ -13,12 +13,16 @@ from anabranch.errors import AnabranchError
 from anabranch.model import lora, sources
 from anabranch.model.network import Network
 from anabranch.storage.files import atomic, write_json
-from anabranch.storage.outputs import DEFAULTS_FILE, writing_model
+from anabranch.storage.outputs import DEFAULTS_FILE, GENERATE_FOLDER, writing_model
 
 if TYPE_CHECKING:
     from anabranch.model.model import Model
 
 VERSION = 2
+_GENERATE = '''"""With trust_remote_code=True, this replaces transformers' generate with one that forks and joins."""
+
+from anabranch.custom_generate import generate
+'''
 
 
 def save(model: "Model", folder: Path) -> None:
@@ -77,6 +81,9 @@ def _write(
         "scoring": model.scoring or "exact",
     }
     write_json(folder / DEFAULTS_FILE, stored | ({"base": adapter.base_digest} if adapter else {}))
+    if model.forks and weights:
+        (folder / GENERATE_FOLDER).mkdir()
+        (folder / GENERATE_FOLDER / "generate.py").write_text(_GENERATE, encoding="utf-8")
     generation = _name_end_tokens(network, model)
     try:
         with sources.quiet():

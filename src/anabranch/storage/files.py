@@ -32,7 +32,7 @@ def temporary(path: Path) -> Iterator[Path]:
     try:
         yield temporary_name(path)
     finally:
-        _delete(temporary_name(path))
+        delete(temporary_name(path))
 
 
 def temporary_name(path: Path) -> Path:
@@ -42,17 +42,17 @@ def temporary_name(path: Path) -> Path:
 def remove(folder: Path) -> None:
     """Remove a folder, if there is one, so that a part of it is never left under its name."""
     if folder.exists():
-        _delete(folder.replace(temporary_name(folder.with_name(f"{folder.name}.old"))))
+        delete(folder.replace(temporary_name(folder.with_name(f"{folder.name}.old"))))
 
 
 def remove_temporaries(folder: Path) -> None:
     """Remove what killed processes left half written below a folder. The caller holds its lock."""
     for path in list(folder.rglob(".*.tmp")):
         if _TEMPORARY_NAME.fullmatch(path.name):
-            _delete(path)
+            delete(path)
 
 
-def _delete(path: Path) -> None:
+def delete(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     path.unlink(missing_ok=True)

@@ -17,11 +17,12 @@ from anabranch.storage import files
 
 DEFAULTS_FILE = "anabranch.json"
 CHECKPOINT_FILE = "checkpoint.json"
+GENERATE_FOLDER = "custom_generate"
 KIND = "anabranch_kind"
 """The column that names a row's kind of file. Users' rows often have a `kind` of their own."""
 CONFIG_FILES = ("config.json", "adapter_config.json")
 MODEL_FILES = re.compile(
-    r"anabranch\.json|(generation_|adapter_|tokenizer_)?config\.json"
+    r"anabranch\.json|custom_generate|(generation_|adapter_|tokenizer_)?config\.json"
     r"|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     r"|(tokenizer|special_tokens_map|added_tokens|vocab)\.json|tokenizer\.model|merges\.txt|chat_template\.jinja"
 )
@@ -144,8 +145,8 @@ def _replace_model(new: Path, folder: Path) -> None:
     """The config goes first and comes back last, so that a mixture of two models can never be loaded."""
     written = sorted(new.iterdir(), key=lambda file: file.name in CONFIG_FILES)
     stale = {old.name for old in folder.iterdir() if MODEL_FILES.fullmatch(old.name)} - {file.name for file in written}
-    for name in (*CONFIG_FILES, *stale):
-        (folder / name).unlink(missing_ok=True)
+    for name in (*CONFIG_FILES, GENERATE_FOLDER, *stale):
+        files.delete(folder / name)
     for file in written:
         file.replace(folder / file.name)
 

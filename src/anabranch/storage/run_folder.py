@@ -232,9 +232,10 @@ class RunFolder:
         files.sync(self.stage_model(last))
         with outputs.writing_model(self.model, shared=True) as temporary:
             temporary.mkdir()
-            for file in self.stage_model(last).iterdir():
-                if outputs.MODEL_FILES.fullmatch(file.name):
-                    _link_weights(str(file), str(temporary / file.name))
+            for entry in self.stage_model(last).iterdir():
+                if outputs.MODEL_FILES.fullmatch(entry.name):
+                    copy = shutil.copytree if entry.is_dir() else _link_weights
+                    copy(str(entry), str(temporary / entry.name))
 
     def is_published(self, stage: str) -> bool:
         """Whether `model/` has the stage's weights. Its small files are the user's to edit."""
