@@ -9,6 +9,7 @@ import functools
 import json
 import math
 import threading
+from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
@@ -61,6 +62,10 @@ class StandIn(ThreadingHTTPServer):
         self.cached_from = None
         """The weights whose KV is in the prefix cache, and which therefore go on being heard."""
         self.before = lambda number: None
+        self.before_event = lambda number: None
+        """This runs ahead of each event of a stream, and may block, or return an event of its own or `HANG_UP`."""
+        self.hang_ups = 0
+        """How many streams their clients have left."""
         self.obeys = True
         self.aborts = set()
         self.bodies, self.routes = [], []
@@ -190,7 +195,7 @@ class Vllm(StandIn):
         only(
             body,
             "model prompt max_tokens stop_token_ids logit_bias seed presence_penalty frequency_penalty watermarking "
-            "logprobs return_token_ids return_tokens_as_token_ids",
+            "logprobs return_token_ids return_tokens_as_token_ids stream",
         )
         settings, count = MAKERS_CHOICE | body, body.get("max_tokens", 16)
         require(count >= 1, f"max_tokens must be at least 1, got {count}.")
@@ -208,13 +213,21 @@ class Vllm(StandIn):
         }
         if abort:  # With a log-probability that would be noticed in a trace.
             choice |= {"token_ids": ids[:1], "logprobs": {"token_logprobs": [-99.0]}, "finish_reason": "abort"}
-        return {"choices": [choice]}
+        if not body.get("stream") or abort:
+            return iter([{"choices": [choice]}]) if body.get("stream") else {"choices": [choice]}
+        events = [
+            {"token_ids": [token], "logprobs": {"token_logprobs": [logprob]}, "finish_reason": None}
+            for token, logprob in zip(ids, logprobs, strict=True)
+        ]
+        events[-1]["finish_reason"] = finish
+        return ({"choices": [event]} for event in events)
 
 
 class Sglang(StandIn):
     owner = "sglang"
 
-    def __init__(self, folder, *, deterministic=True, **options):
+    def __init__(self, folder, *, deterministic=True, incremental=False, **options):
+        self.incremental = incremental
         self.deterministic = deterministic
         """None stands for a front end that does not say."""
         super().__init__(folder, **options)
@@ -239,7 +252,7 @@ class Sglang(StandIn):
         return self.generation(body, lambda abort: self.generate(body, abort))
 
     def generate(self, body, abort):
-        only(body, "input_ids sampling_params return_logprob watermark")
+        only(body, "input_ids sampling_params return_logprob watermark stream")
         require(body.get("watermark") == {"enabled": False}, "this server would watermark the text")
         given = body["sampling_params"]
         only(
@@ -255,10 +268,17 @@ class Sglang(StandIn):
         ids, logprobs, finish = self.write(body["input_ids"], count, stops, biases, seed, settings, "tempered")
         if abort:
             ids, logprobs, finish = ids[:1], [-99.0], "abort"
-        about = {"finish_reason": {"type": finish}}
-        if body.get("return_logprob"):
-            about["output_token_logprobs"] = [[each, token, None] for each, token in zip(logprobs, ids, strict=True)]
-        return {"text": "", "output_ids": ids, "meta_info": about}
+        rows = [[logprob, token, None] for logprob, token in zip(logprobs, ids, strict=True)]
+
+        def reply(start, stop):
+            about = {"finish_reason": {"type": finish} if stop == len(ids) else None, "completion_tokens": stop}
+            if body.get("return_logprob"):
+                about["output_token_logprobs"] = rows[start:stop]
+            return {"text": "", "output_ids": ids[start:stop], "meta_info": about}
+
+        if not body.get("stream"):
+            return reply(0, len(ids))
+        return (reply(start * self.incremental, min(start + 2, len(ids))) for start in range(0, len(ids), 2))
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -276,7 +296,23 @@ class Handler(BaseHTTPRequestHandler):
             with contextlib.suppress(ConnectionError):
                 self.send_response(status)
                 self.end_headers()
-                self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
+                if isinstance(reply, Iterator):
+                    self.stream(reply)
+                else:
+                    self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
+
+    def stream(self, events):
+        try:
+            for number, event in enumerate(events):
+                if (event := self.server.before_event(number) or event) is HANG_UP or self.server.dead.is_set():
+                    return
+                data = f"data: {json.dumps(event)}\n\n".encode()
+                self.wfile.write(data[:9])  # A network may split an event anywhere.
+                self.wfile.write(data[9:])
+        except ConnectionError:
+            self.server.hang_ups += 1
+            raise
+        self.wfile.write(b"data: [DONE]\n\n")
 
     do_GET = do_POST
 

@@ -5,11 +5,13 @@ import runpy
 import shutil
 from pathlib import Path
 
+import openai
 import pytest
 import torch
 from remote_checks import gap, sample
 
 import tiny
+from anabranch import Server, ServerSettings
 from anabranch.clients.llama_cpp import _aligned
 from anabranch.clients.opening import open_sampler
 from anabranch.clients.remote_sampler import RemoteSampler
@@ -58,6 +60,17 @@ def test_narrowed_sampling_gives_raw_logprobs(served):
     assert {trace.remote.logprobs for trace in traces} == {"raw"}
     assert gap(model, traces, scoring.as_offline) < 1e-3
     assert [trace.ids for trace in traces[:1]] == [trace.ids for trace in tiny.sample(model, greedy)]
+
+
+def test_our_server_streams_from_it(served):
+    model, remote = served
+    greedy = {"temperature": 0, "fork": "always", "min_tokens": 90, "max_tokens": 90}
+    [request] = tiny.requests(model, 1, 1, **greedy)
+    with Server(model, ServerSettings(port=0), engine=EngineSettings(remote=remote)) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+        messages = [{"role": "user", "content": request.problem.text}]
+        chunks = client.chat.completions.create(model="any", messages=messages, stream=True, extra_body=greedy)
+        assert "".join(chunk.choices[0].delta.content for chunk in chunks) == tiny.sample(model, [request])[0].text
 
 
 def test_training_and_another_model_are_refused(served):

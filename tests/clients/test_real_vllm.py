@@ -11,13 +11,14 @@ from functools import partial
 from types import SimpleNamespace
 
 import httpx
+import openai
 import pytest
 from remote_checks import branching_model, connect, gap, sample, score
 
 import anabranch
 import forked
 import tiny
-from anabranch import AnabranchError, EngineSettings
+from anabranch import AnabranchError, EngineSettings, Server, ServerSettings
 
 COMMAND = os.environ.get("ANABRANCH_TEST_VLLM")
 START_SECONDS = 900
@@ -79,6 +80,17 @@ def test_its_samples_score_as_they_were_drawn(vllm, model):
     assert {(trace.remote.server, trace.remote.logprobs) for trace in traces} == {("vllm", "tempered")}
     assert all(trace.blocks for trace in traces[:2])
     assert gap(model, traces) < 1e-4
+
+
+def test_our_server_streams_what_it_samples(vllm, model):
+    fields = {"fork": "always", "seed": 1, "min_tokens": 40}
+    engine = EngineSettings(remote=vllm.url)
+    [trace] = anabranch.generate(model, "1+2", sampling=anabranch.Sampling(**fields), engine=engine)
+    with Server(model, ServerSettings(port=0), engine=engine) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+        messages = [{"role": "user", "content": "1+2"}]
+        chunks = client.chat.completions.create(model="any", messages=messages, stream=True, extra_body=fields)
+        assert "".join(chunk.choices[0].delta.content for chunk in chunks) == trace.text
 
 
 def test_it_takes_new_weights(vllm, tmp_path):

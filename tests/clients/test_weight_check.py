@@ -1,5 +1,4 @@
 import copy
-from types import SimpleNamespace
 
 import pytest
 from remote_checks import branching_model, sample
@@ -70,6 +69,6 @@ def test_an_adapter_is_told_from_its_base(start, folder, tmp_path):
 
 
 def test_weights_that_do_not_fit_in_memory_are_not_loaded(start, other, monkeypatch, caplog):
-    monkeypatch.setattr(weight_check.psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
+    monkeypatch.setattr(weight_check, "free_host_bytes", lambda: 1000)
     open_sampler(other, on(start(Vllm)))
     assert "do not fit" in caplog.text

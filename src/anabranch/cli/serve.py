@@ -8,7 +8,6 @@ import typer
 
 import anabranch
 from anabranch.cli import flags
-from anabranch.core.settings import EngineSettings, Sampling
 from anabranch.server import access
 from anabranch.server.settings import ServerSettings
 
@@ -19,16 +18,11 @@ def serve(
     model: flags.ModelName,
     settings: ServerSettings,
     samples: Annotated[int, typer.Option(min=1, metavar="N", help="Responses to a request that gives no n.")] = 1,
-    sampling: Sampling,
-    asking: flags.Asking,
-    machine: flags.Machine,
-    engine: EngineSettings,
+    inference: flags.Inference,
 ) -> None:
     key = settings.api_key or os.environ.get("ANABRANCH_API_KEY")
     settings = settings.replace(name=settings.name or model, api_key=key)
-    prompt = asking.changes()
     access.listen(settings).close()  # Fail before torch loads.
-    loaded = machine.load(model)
-    server = anabranch.Server(loaded, settings, samples=samples, prompt=prompt, sampling=sampling, engine=engine)
+    server = anabranch.Server(settings=settings, samples=samples, **inference.arguments(model))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     server.run()

@@ -1,15 +1,16 @@
 """The interface to an inference server, which vLLM, SGLang and llama.cpp each implement."""
 
+import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 from httpx2 import URL
 
-from anabranch.clients.http import MALFORMED, HttpClient, NoReplyError
+from anabranch.clients.http import MALFORMED, HttpClient, NoReplyError, RefusedError, reason_in
 from anabranch.clients.keys import ApiKey
 from anabranch.core.settings import Decoding
 from anabranch.core.trace import LogprobKind
@@ -18,8 +19,8 @@ from anabranch.tokenizer.tokenizer import Tokenizer
 MAX_GAP = 0.1
 """Two programs' log-probabilities for the same weights differ by less than this on average, even in half precision."""
 
-Completion = list[tuple[int, float]]
-"""Tokens that a server wrote one after another, each with its log-probability."""
+Completion = Iterable[tuple[int, float]]
+"""Tokens that a server writes one after another, each with its log-probability."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class CompletionRequest:
     banned: frozenset[int]
     decoding: Decoding
     seed: int
+    streams: bool = False
+    """Whether each token is wanted as soon as it is made."""
 
 
 @dataclass(frozen=True)
@@ -47,9 +50,26 @@ class Address:
 
     def call(self, client: HttpClient, route: str, body: Any = None, *, admin: bool = False) -> Any:
         """POST `body` to the route, or GET it without one, and return the reply's JSON."""
+        return client.send(self._url_of(route), self.admin_key if admin else self.key, body)
+
+    def replies(self, client: HttpClient, route: str, body: Mapping[str, Any]) -> Iterator[Any]:
+        """Yield the one reply to `body`, or each server-sent event if it asks for a stream."""
+        if not body["stream"]:
+            yield self.call(client, route, body)
+            return
+        unread = b""
+        for chunk in client.stream(self._url_of(route), self.key, body):
+            *lines, unread = (unread + chunk).split(b"\n")
+            for event in (json.loads(line[5:]) for line in lines if line.startswith(b"data: {")):
+                if error := event.get("error"):
+                    said = self.key.printable(reason_in(error))
+                    raise RefusedError(said, 400, said) if error["code"] == 400 else NoReplyError("error event", said)
+                yield event
+        raise NoReplyError("broken connection")  # Callers stop at the event that finishes the generation.
+
+    def _url_of(self, route: str) -> URL:
         path, _, query = route.partition("?")
-        url = self.url.copy_with(path=self.url.path.rstrip("/") + path).copy_merge_params(query)
-        return client.send(url, self.admin_key if admin else self.key, body)
+        return self.url.copy_with(path=self.url.path.rstrip("/") + path).copy_merge_params(query)
 
 
 class Backend(ABC):
@@ -72,7 +92,7 @@ class Backend(ABC):
 
     @abstractmethod
     def complete(self, client: HttpClient, request: CompletionRequest) -> Completion:
-        """The result may stop early, or ignore the bans and stops. An aborted generation raises an error."""
+        """The tokens may stop early, or ignore the bans and stops. An aborted generation raises an error."""
 
     @abstractmethod
     def logprob_kind(self, decoding: Decoding) -> LogprobKind: ...

@@ -21,6 +21,7 @@ from anabranch.errors import AnabranchError
 from anabranch.tokenizer.tokenizer import Tokenizer
 
 _SHORT_LIST = 64
+_STREAMED_TOKENS = 16  # Its own stream omits the tokens that end inside a character, so we ask for a few at a time.
 _NOT_UTF8 = "Failed to parse input"
 
 
@@ -38,7 +39,8 @@ class LlamaCpp(Backend):
         self._size = self.vocab_size or tokenizer.size
 
     def complete(self, client: HttpClient, request: CompletionRequest) -> Completion:
-        reply = self._post(client, request)
+        count = min(request.max_tokens, _STREAMED_TOKENS) if request.streams else request.max_tokens
+        reply = self._post(client, request, n_predict=count)
         if not reply:  # Then the next token is sampled here.
             logits = self._logits(client, request)
             [token], [logprob] = sample_tokens(logits[None], filters_of([request.decoding]), [[request.seed]])
@@ -76,7 +78,6 @@ class LlamaCpp(Backend):
         body = {
             "model": self.name,
             "prompt": request.prompt_ids,
-            "n_predict": request.max_tokens,
             "stop": stops,
             # A tag that is a special token has no text to stop at, unless it is named here.
             "preserved_tokens": stops,

@@ -18,7 +18,7 @@ class ServedModel(Defaults):
         self.tokenizer = model.tokenizer if isinstance(model, Model) else load_tokenizer(model)
         super().__init__(has_tags=bool(self.tokenizer.grammar.tags), is_recurrent=architecture.is_recurrent(config))
         if isinstance(model, Model):
-            self.prompt, self.sampling = model.prompt, model.sampling
+            self.prompt, self.sampling, self.examples = model.prompt, model.sampling, model.examples
         else:
             restore_defaults(self, model)
         self.context = architecture.context_length(config)

@@ -2,17 +2,19 @@
 
 import hashlib
 import math
-from collections import deque
+import threading
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from itertools import islice
 from pathlib import Path
+from queue import Empty, SimpleQueue
 
 from anabranch.clients.backend import MAX_GAP, Backend, Completion, CompletionRequest
 from anabranch.clients.http import HttpClient, NoReplyError, RefusedError
 from anabranch.clients.remote_model import ServedModel
 from anabranch.clients.router import Router, Work
-from anabranch.clients.threads import as_finished
 from anabranch.clients.weight_check import PROBE_SAMPLES, Score, mean_gaps
 from anabranch.core import progress
 from anabranch.core.budget import Budget
@@ -31,8 +33,10 @@ _MAX_COMPLETION_TOKENS = 2048
 # vLLM takes 1,024 biases. If a server samples another id beyond the tokenizer, that id is discarded here.
 _MAX_PADDING_BANS = 1000
 _MAX_RESAMPLES = 8
+_WAIT_SECONDS = 0.01
 
-_Task = tuple[Sequence, Branch]
+Outcome = Provenance | Exception
+"""Where a response's new tokens came from, or why it failed."""
 
 
 def check_remote(grammar: Grammar, sampling: Sampling) -> None:
@@ -66,7 +70,8 @@ class RemoteSampler:
         """The places of the servers that took the last push. Another rank's sampler must be told them."""
         backends = list(self._router.run_on_all(lambda _, backend: backend).values())
         self.model.served_as = backends[0].kind if training else backends[0].identity
-        self._context = min(backend.context or self.model.context for backend in backends)
+        self.context = min(backend.context or self.model.context for backend in backends)
+        self._places = settings.concurrency * len(self._router.replicas)
         size = self.model.tokenizer.size
         padded_size = backends[0].vocab_size or self.model.rows
         self._padding_ids = frozenset(range(size, min(padded_size, size + _MAX_PADDING_BANS)))
@@ -75,18 +80,21 @@ class RemoteSampler:
         requests = list(requests)
         for request in requests:
             check_remote(self.model.tokenizer.grammar, request.sampling)
-            check_context(self._context, request.problem, request.prompt_ids, request.sampling, "the server's context")
-        new = ((sequence, branch) for sequence in map(self._sequence, requests) for branch in sequence.response.open)
-        # A sequence that has begun goes before new ones, so that few are lost when a run ends early.
-        begun: deque[_Task] = deque()
-        places = self._settings.concurrency * len(self._router.replicas)
-        with HttpClient(self._settings) as client:
-            fetched = as_finished(partial(self._fetch, client), new, places, urgent=begun)
-            for (sequence, branch), (completion, provenance) in fetched:
-                progress.count_tokens(len(completion), places)
-                begun += [(sequence, each) for each in self._append(sequence, branch, completion)]
-                if sequence.finished:
-                    yield sequence.request, sequence.trace(self.model.tokenizer, provenance)
+            check_context(self.context, request.problem, request.prompt_ids, request.sampling, "the server's context")
+        engine, pending = RemoteEngine(self), iter(requests)
+        try:
+            while True:
+                for request in islice(pending, self._places - len(engine.unfinished)):
+                    engine.add(request)
+                if not engine.unfinished:
+                    return
+                for sequence, outcome in engine.step().items():
+                    if isinstance(outcome, Exception):
+                        raise outcome
+                    if sequence.finished:
+                        yield sequence.request, sequence.trace(self.model.tokenizer, outcome)
+        finally:
+            engine.release()
 
     def push(self, folder: str | Path) -> None:
         """Make the servers load a plain Hugging Face folder. It may be deleted afterwards. Call `probe` next."""
@@ -132,17 +140,6 @@ class RemoteSampler:
     def _sequence(self, request: Request) -> Sequence:
         return Sequence(request, Segment(request.prompt_ids[:-1]), self.model.tokenizer.grammar)
 
-    def _fetch(self, client: HttpClient, task: _Task) -> tuple[Completion, Provenance]:
-        """This runs on a thread. The branch and its trunk do not change until its completion is appended."""
-        sequence, branch = task
-        request = self._next_request(sequence, branch)
-
-        def complete(client: HttpClient, backend: Backend) -> tuple[Completion, Provenance]:
-            provenance = Provenance(backend.kind, backend.logprob_kind(request.decoding))
-            return self._complete(client, backend, request), provenance
-
-        return self._router.run(client, complete, sequence)
-
     def _next_request(self, sequence: Sequence, branch: Branch) -> CompletionRequest:
         response, grammar, sampling = sequence.response, sequence.response.grammar, sequence.request.sampling
         allowed, room = branch.upcoming.allowed, branch.limit - len(branch.ids)
@@ -164,20 +161,19 @@ class RemoteSampler:
         """Keep as much of a server's completion as obeys the request. If nothing does, ask again with a new seed."""
         for attempt in range(_MAX_RESAMPLES):
             completion = backend.complete(client, replace(request, seed=request.seed ^ attempt))
-            kept = []
-            for token, logprob in completion[: request.max_tokens]:
+            kept = 0
+            for token, logprob in islice(completion, request.max_tokens):
                 if token in request.banned or token >= self.model.tokenizer.size:
                     break
-                kept.append((token, logprob))
+                yield token, logprob
+                kept += 1
                 if token in request.stops:
                     break
             if kept:
-                return kept
+                return
         raise NoReplyError("no token that the grammar allows")
 
-    def _append(self, sequence: Sequence, branch: Branch, completion: Completion) -> list[Branch]:
-        """Add a completion to its branch. Return the branches that need one now: this one, or those that it opened."""
-        others = set(sequence.response.open) - {branch}
+    def _append(self, sequence: Sequence, branch: Branch, completion: Completion) -> None:
         for token, logprob in completion:
             sequence.response.push(branch, token, logprob)
             if sequence.confidence:  # A server reports no alternatives, so the token's own probability stands in.
@@ -185,4 +181,70 @@ class RemoteSampler:
             sequence.end_if_due(self.model.tokenizer)
             if sequence.finished:
                 break
-        return [each for each in sequence.response.open if each not in others]
+
+
+class RemoteEngine:
+    """A sampler's responses in progress, which are served oldest first. One thread drives it, like an `Engine`."""
+
+    def __init__(self, sampler: RemoteSampler, *, streams: bool = False) -> None:
+        self.model = sampler.model
+        self.unfinished: OrderedDict[Sequence, None] = OrderedDict()
+        self.fetching: dict[Branch, Sequence] = {}
+        """Each of these branches has a thread, whose last arrival has no outcome."""
+        self._arrivals: SimpleQueue[tuple[Branch, list[tuple[int, float]], Outcome | None]] = SimpleQueue()
+        self._sampler = sampler
+        self._client = HttpClient(sampler._settings)
+        self._streams = streams
+
+    def add(self, request: Request) -> Sequence:
+        sequence = self._sampler._sequence(request)
+        self.unfinished[sequence] = None
+        return sequence
+
+    def abort(self, sequence: Sequence) -> None:
+        """Its threads see that it has ended, and hang up on their servers."""
+        sequence.response.end(sequence.response.finish)
+        self.unfinished.pop(sequence, None)
+
+    def release(self) -> None:
+        self._client.__exit__()
+
+    def step(self) -> dict[Sequence, Outcome]:
+        """Take in what has arrived. This waits only briefly, so that the caller can add and abort sequences."""
+        tasks = ((sequence, branch) for sequence in self.unfinished for branch in sequence.response.open)
+        idle = ((sequence, branch) for sequence, branch in tasks if branch not in self.fetching)
+        for sequence, branch in islice(idle, self._sampler._places - len(self.fetching)):
+            self.fetching[branch] = sequence
+            threading.Thread(target=self._fetch, args=(sequence, branch), daemon=True).start()
+        outcomes = {}
+        with suppress(Empty):
+            for _ in range(self._arrivals.qsize() or 1):
+                branch, tokens, outcome = self._arrivals.get(timeout=_WAIT_SECONDS)
+                if outcome is None:
+                    del self.fetching[branch]
+                elif not (sequence := self.fetching[branch]).finished:
+                    outcomes[sequence] = outcome
+                    progress.count_tokens(len(tokens), self._sampler._places)
+                    self._sampler._append(sequence, branch, tokens)
+                    if sequence.finished or isinstance(outcome, Exception):
+                        self.abort(sequence)
+        return outcomes
+
+    def _fetch(self, sequence: Sequence, branch: Branch) -> None:
+        """Get the branch's next completion. A retry goes on from the tokens that have arrived."""
+
+        def complete(client: HttpClient, backend: Backend) -> None:
+            nonlocal request
+            provenance = Provenance(backend.kind, backend.logprob_kind(request.decoding))
+            completion = iter(self._sampler._complete(client, backend, request))
+            while not sequence.finished and (tokens := list(islice(completion, 1 if self._streams else None))):
+                self._arrivals.put((branch, tokens, provenance))
+                ids, left = request.prompt_ids + [token for token, _ in tokens], request.max_tokens - len(tokens)
+                request = replace(request, prompt_ids=ids, max_tokens=left, seed=request.seed + len(tokens))
+
+        try:
+            request = replace(self._sampler._next_request(sequence, branch), streams=self._streams)
+            self._sampler._router.run(self._client, complete, sequence)
+        except Exception as error:
+            self._arrivals.put((branch, [], error))
+        self._arrivals.put((branch, [], None))

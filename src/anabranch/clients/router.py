@@ -155,7 +155,7 @@ class Router:
 
     def _none_left(self) -> AnabranchError:
         states = "; ".join(f"{each.address} ({each.error or 'it has not passed the probe'})" for each in self.replicas)
-        return AnabranchError(f"No server is usable: {states}. Run the same command again once one is back.")
+        return AnabranchError(f"No server is usable: {states}. Try again once one is back.")
 
     def _connect(self, client: HttpClient, address: Address) -> Backend:
         """Ask a server what it is, and refuse one that is not serving this model, as far as that can be told."""

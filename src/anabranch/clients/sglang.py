@@ -27,10 +27,18 @@ class Sglang(Backend):
             **sampling_fields(request.decoding),
         }
         body = {"input_ids": request.prompt_ids, "sampling_params": parameters, "return_logprob": True}
-        reply = self.address.call(client, "/generate", body | {"watermark": {"enabled": False}})["meta_info"]
-        if reply["finish_reason"]["type"] not in ("stop", "length"):
-            raise NoReplyError("aborted generation")
-        return parse_completion((token, logprob) for logprob, token, *_ in reply["output_token_logprobs"])
+        body |= {"stream": request.streams, "watermark": {"enabled": False}}
+        seen = 0
+        for reply in self.address.replies(client, "/generate", body):
+            about = reply["meta_info"]
+            finish, rows, total = about["finish_reason"], about["output_token_logprobs"], about["completion_tokens"]
+            if finish and finish["type"] not in ("stop", "length"):
+                raise NoReplyError("aborted generation")
+            # By default an event repeats the rows of those before it.
+            yield from parse_completion((token, logprob) for logprob, token, *_ in rows[len(rows) + seen - total :])
+            seen = total
+            if finish:
+                return
 
     def logprob_kind(self, decoding: Decoding) -> LogprobKind:
         return "tempered"

@@ -2,7 +2,6 @@
 
 import queue
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
@@ -10,12 +9,10 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 
-def as_finished(
-    work: Callable[[Task], Result], tasks: Iterable[Task], places: int, urgent: deque[Task] | None = None
-) -> Iterator[tuple[Task, Result]]:
+def as_finished(work: Callable[[Task], Result], tasks: Iterable[Task], places: int) -> Iterator[tuple[Task, Result]]:
     """Do `work` for each task on a daemon thread, and yield its result or raise its error.
 
-    A place is free again only once its result was taken. The caller may add tasks to `urgent`, and those go first.
+    A place is free again only once its result was taken.
     The standard library's executor joins its threads at exit, so Ctrl-C would wait for the slowest reply.
     """
     finished: queue.SimpleQueue[tuple[Task, Result] | Exception] = queue.SimpleQueue()
@@ -28,7 +25,7 @@ def as_finished(
 
     waiting, running = iter(tasks), 0
     while True:
-        while running < places and (task := urgent.popleft() if urgent else next(waiting, None)):
+        while running < places and (task := next(waiting, None)):
             threading.Thread(target=run, args=(task,), daemon=True).start()
             running += 1
         if not running:

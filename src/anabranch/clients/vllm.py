@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from anabranch.clients.backend import (
     Backend,
@@ -26,7 +25,7 @@ class Vllm(Backend):
     _processed_logprobs = False
 
     def complete(self, client: HttpClient, request: CompletionRequest) -> Completion:
-        return parse_completion(self._post(client, request, dict.fromkeys(request.banned, -_LARGEST_BIAS)))
+        return self._post(client, request, dict.fromkeys(request.banned, -_LARGEST_BIAS))
 
     def logprob_kind(self, decoding: Decoding) -> LogprobKind:
         if not self._processed_logprobs:
@@ -77,7 +76,7 @@ class Vllm(Backend):
         except RefusedError as refusal:
             raise RefusedError(f"{refusal} To take new weights, vLLM needs VLLM_SERVER_DEV_MODE=1.") from None
 
-    def _post(self, client: HttpClient, request: CompletionRequest, biases: dict[int, int]) -> list[Any]:
+    def _post(self, client: HttpClient, request: CompletionRequest, biases: dict[int, int]) -> Completion:
         body = {
             "model": self.name,
             "prompt": request.prompt_ids,
@@ -88,12 +87,16 @@ class Vllm(Backend):
             "top_k": request.decoding.top_k,
             **sampling_fields(request.decoding),
             "watermarking": False,
+            "stream": request.streams,
             "logprobs": 0,
             "return_token_ids": True,
             # The server's tokenizer may be older than the tags, and unable to spell them.
             "return_tokens_as_token_ids": True,
         }
-        choice = self.address.call(client, "/v1/completions", body)["choices"][0]
-        if choice["finish_reason"] not in ("stop", "length"):
-            raise NoReplyError("aborted generation")
-        return list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))
+        for reply in self.address.replies(client, "/v1/completions", body):
+            [choice] = reply["choices"]
+            if choice["finish_reason"] not in ("stop", "length", None):
+                raise NoReplyError("aborted generation")
+            yield from parse_completion(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))
+            if choice["finish_reason"]:
+                return

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from pathlib import Path
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -18,6 +17,7 @@ from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import Decoding, Prompt
 from anabranch.core.trace import Trace
+from anabranch.distributed.host_memory import free_host_bytes
 from anabranch.engine.request import Request
 from anabranch.errors import AnabranchError
 from anabranch.kernels.plain import PlainAttention
@@ -68,7 +68,7 @@ def _load(name: str | Path) -> Model:
     if not size:
         raise AnabranchError("They are not on this machine.")
     # Half-precision files double in fp32, and loading needs room of its own.
-    if 3 * size > psutil.virtual_memory().available:
+    if 3 * size > free_host_bytes():
         raise AnabranchError("They do not fit in this machine's memory.")
     return load_model(name, device="cpu")  # A server on this machine has usually filled the GPU.
 

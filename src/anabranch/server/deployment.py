@@ -4,6 +4,8 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from anabranch.clients.remote_model import ServedModel
+from anabranch.clients.remote_sampler import check_remote
 from anabranch.core.decision import DEFAULT_ROUNDS
 from anabranch.core.problem import Problem
 from anabranch.core.settings import Prompt, Sampling
@@ -23,7 +25,7 @@ _MAX_CHARACTERS_A_TOKEN = 32  # Far above any text's mean. A prompt past it is r
 
 @dataclass(frozen=True)
 class Deployment:
-    model: Model
+    model: Model | ServedModel
     name: str
     prompt: Prompt
     sampling: Sampling
@@ -106,6 +108,10 @@ class Deployment:
         if sampling.fork == "always" and (reason := self._too_long_to_fork(request)):
             raise self._too_long(reason, body)
         check_sampling(self.model.tokenizer.grammar, request.sampling)
+        if isinstance(self.model, ServedModel):
+            check_remote(self.model.tokenizer.grammar, request.sampling)
+            if request.alternatives:
+                raise ApiError("A remote sampler reports no alternative tokens. Ask for 0.", param="logprobs")
         return request
 
     def _fit(self, sampling: Sampling, length: int, body: Body) -> Sampling:

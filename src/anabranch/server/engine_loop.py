@@ -1,18 +1,19 @@
 """The one thread that drives the engine. Other threads submit requests to it, and it delivers what they write."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
 
+from anabranch.clients.remote_sampler import Outcome, RemoteEngine
 from anabranch.core.progress import log
 from anabranch.engine.engine import Engine
 from anabranch.engine.request import Request
 from anabranch.engine.sequence import Sequence
 from anabranch.server.choice import ChoiceStream, Delta
-from anabranch.server.errors import ApiError, internal_error, shutting_down
+from anabranch.server.errors import ApiError, internal_error, remote_error, shutting_down
 from anabranch.server.metrics import ServerMetrics
 
 
@@ -34,7 +35,7 @@ class Submission:
 class EngineLoop:
     """The HTTP thread calls `places`, `submit` and `cancel`. The private methods run on the one that calls `run`."""
 
-    def __init__(self, engine: Engine, max_queue: int) -> None:
+    def __init__(self, engine: Engine | RemoteEngine, max_queue: int) -> None:
         self.engine = engine
         self.stopped = False
         self.metrics = ServerMetrics()
@@ -77,16 +78,19 @@ class EngineLoop:
         """Serve until `stop` or an interrupt, and then send an error to the submissions that are still open."""
         try:
             while not self.stopped:
-                self.metrics.record(self.engine.scheduler)
+                self.metrics.record(self.engine)
                 if not self._unfinished:
                     self._inbox.get()()  # There is nothing to compute, so wait.
                 for _ in range(self._inbox.qsize()):
                     self._inbox.get()()
+                if isinstance(self.engine, RemoteEngine):
+                    self._deliver(self.engine.step())
+                    continue
                 try:
-                    self._step()
+                    self._step(self.engine)
                 except Exception as error:
                     log.warning(f"A forward pass failed, so each of its responses is tried alone: {error!r}")
-                    self._recover()
+                    self._recover(self.engine)
         finally:
             self.stopped = True
             for submission in self._open.copy():
@@ -100,24 +104,30 @@ class EngineLoop:
                 submission.choices[sequence] = ChoiceStream(index, sequence, tokenizer, submission.stop)
                 self._unfinished[sequence] = submission
         except Exception as error:
-            self._fail(submission, error)
+            self._fail(submission, internal_error(error))
 
-    def _step(self) -> list[Sequence]:
+    def _step(self, engine: Engine) -> list[Sequence]:
         """Step the engine and deliver its tokens. Return the sequences that advanced."""
-        computed = self.engine.computed_tokens
+        computed = engine.computed_tokens
         try:
-            advanced = self.engine.step() if self._unfinished else []
+            advanced = engine.step() if self._unfinished else []
         except Exception:
             self.metrics.step_failures.inc()
-            self.engine.release()
+            engine.release()
             raise
-        self.metrics.computed_tokens.inc(self.engine.computed_tokens - computed)
-        for sequence, submission in [(each, self._unfinished[each]) for each in advanced]:
-            try:
-                self._publish(submission, sequence)
-            except Exception as error:
-                self._fail(submission, error)
+        self.metrics.computed_tokens.inc(engine.computed_tokens - computed)
+        self._deliver(dict.fromkeys(advanced))
         return advanced
+
+    def _deliver(self, outcomes: Mapping[Sequence, Outcome | None]) -> None:
+        for sequence, submission in [(each, self._unfinished[each]) for each in outcomes]:
+            try:
+                if isinstance(outcome := outcomes[sequence], Exception):
+                    self._fail(submission, remote_error(outcome))
+                else:
+                    self._publish(submission, sequence)
+            except Exception as error:
+                self._fail(submission, internal_error(error))
 
     def _publish(self, submission: Submission, sequence: Sequence) -> None:
         if submission.accepted is not None:
@@ -130,24 +140,24 @@ class EngineLoop:
         if choice.finish or submission.streams:
             submission.deliver(choice.take())
 
-    def _recover(self) -> None:
+    def _recover(self, engine: Engine) -> None:
         """After a failed pass, run each sequence alone until it samples a token. Those that fail again are lost."""
         for sequence, submission in list(self._unfinished.items()):
             if submission not in self._open:  # Another of its choices has just failed.
                 continue
-            self.engine.resume(sequence)
+            engine.resume(sequence)
             try:
-                while not self._step():  # A long sequence takes several passes to recompute.
+                while not self._step(engine):  # A long sequence takes several passes to recompute.
                     pass
             except Exception as error:
-                self._fail(submission, error)
-            self.engine.abort(sequence)
+                self._fail(submission, internal_error(error))
+            engine.abort(sequence)
         for sequence in self._unfinished:
-            self.engine.resume(sequence)
+            engine.resume(sequence)
 
-    def _fail(self, submission: Submission, error: Exception) -> None:
+    def _fail(self, submission: Submission, error: ApiError) -> None:
+        submission.deliver(error)
         self._abort(submission)
-        submission.deliver(internal_error(error))
 
     def _abort(self, submission: Submission) -> None:
         self._open.discard(submission)

@@ -3,6 +3,7 @@
 import traceback
 from typing import Any
 
+from anabranch.clients.http import RefusedError
 from anabranch.core.progress import log
 from anabranch.errors import AnabranchError
 
@@ -30,6 +31,16 @@ def internal_error(error: Exception) -> ApiError:
     """Only the log gets the cause."""
     log.error(f"A request failed.\n{''.join(traceback.format_exception(error)).rstrip()}")
     return ApiError("The server failed on this request. Its log says why.", status=500)
+
+
+def remote_error(error: Exception) -> ApiError:
+    """A client hears only of faults in its own request, since other messages name the remote servers."""
+    if not isinstance(error, AnabranchError):
+        return internal_error(error)
+    if isinstance(error, RefusedError) and error.status == 400:
+        return ApiError(f"The remote sampler refused this request: {error.detail}")
+    log.error(f"A request failed. {error}")
+    return ApiError("The remote sampler is down or overloaded. Try again soon.", status=503, code="remote_unavailable")
 
 
 def as_api_error(error: Exception) -> ApiError:

@@ -4,7 +4,8 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from anabranch.engine.scheduler import Scheduler
+from anabranch.clients.remote_sampler import RemoteEngine
+from anabranch.engine.engine import Engine
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
@@ -31,7 +32,12 @@ class ServerMetrics:
         self.first_token = seconds("first_token", "From accepting a request to its first token.")
         self.duration = seconds("request", "From accepting a request to its last token.")
 
-    def record(self, scheduler: Scheduler) -> None:
+    def record(self, engine: Engine | RemoteEngine) -> None:
+        if isinstance(engine, RemoteEngine):
+            self.running.set(running := len(engine.unfinished.keys() & engine.fetching.values()))
+            self.waiting.set(len(engine.unfinished) - running)
+            return
+        scheduler = engine.scheduler
         self.running.set(len(scheduler.running))
         self.waiting.set(len(scheduler.waiting))
         self.kv_capacity.set(scheduler.cache.capacity)

@@ -7,8 +7,11 @@ from typing import Self
 
 import uvicorn
 
+from anabranch.clients.remote_model import ServedModel
+from anabranch.clients.remote_sampler import RemoteEngine, RemoteSampler, check_remote
+from anabranch.clients.weight_check import weight_check
 from anabranch.core.progress import log
-from anabranch.core.settings import EngineSettings, Prompt, Sampling
+from anabranch.core.settings import EngineSettings, Prompt, Remote, Sampling
 from anabranch.engine.engine import Engine, pool_tokens
 from anabranch.engine.request import check_sampling
 from anabranch.errors import AnabranchError
@@ -24,13 +27,15 @@ from anabranch.tokenizer.prompts import TEMPLATES, WITHOUT_INSTRUCTION
 
 _QUOTED_CHARACTERS = 50
 _SHUTDOWN_SECONDS = 3
+_REMOTE_RETRIES = 2  # A client is waiting, and can retry by itself.
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, so that none is closed under a request.
 
 
 class Server:
     """Serves a model to OpenAI clients at `url`: with `run` until Ctrl-C, or in the background inside `with`.
 
-    `samples`, `prompt` and `sampling` are those of `generate`, and hold for what a request leaves out.
+    `samples`, `prompt` and `sampling` are those of `generate`, and hold for what a request leaves out. With
+    `engine.remote`, other servers sample, and no weights are needed here.
     """
 
     def __init__(
@@ -47,19 +52,24 @@ class Server:
         engine = engine or EngineSettings()
         if not 1 <= samples <= MAX_CHOICES:
             raise AnabranchError(f"samples must be from 1 to {MAX_CHOICES}, not {samples}.")
-        if engine.remote:
-            raise AnabranchError("A server samples with the local engine, so it takes no remote one.")
         access.listen(settings).close()  # Fail before the model loads.
         loaded_as = model.network.transformer.name_or_path if isinstance(model, Model) else str(model)
         name = settings.name or loaded_as or "anabranch"
-        model = as_model(model)
+        served = ServedModel(model) if engine.remote else as_model(model)
         seed = {"seed": sampling.seed} if sampling and "seed" in sampling.given() else {}
-        sampling = Sampling.parse(model.sampling_with(sampling).model_dump(exclude={"seed"}) | seed)
-        check_sampling(model.tokenizer.grammar, sampling)
-        pool = engine.pool_tokens or pool_tokens(model)  # Fixed, so that the limit holds after the engine restarts.
-        context = min(model.context, pool, settings.max_context or pool)
-        deployment = Deployment(model, name, model.prompt_with(prompt), sampling, samples, context)
-        self._engine_loop = EngineLoop(Engine(model, engine.replace(pool_tokens=pool)), settings.max_queue)
+        sampling = Sampling.parse(served.sampling_with(sampling).model_dump(exclude={"seed"}) | seed)
+        check_sampling(served.tokenizer.grammar, sampling)
+        if isinstance(served, Model):
+            room = engine.pool_tokens or pool_tokens(served)  # Fixed, so that it holds after the engine restarts.
+            self._engine_loop = EngineLoop(Engine(served, engine.replace(pool_tokens=room)), settings.max_queue)
+        elif engine.remote:
+            check_remote(served.tokenizer.grammar, sampling)
+            remote = Remote.parse({"retries": _REMOTE_RETRIES} | engine.remote.given())
+            sampler = RemoteSampler(model, remote, check=weight_check(model))
+            served, room = sampler.model, sampler.context
+            self._engine_loop = EngineLoop(RemoteEngine(sampler, streams=True), settings.max_queue)
+        context = min(served.context, room, settings.max_context or room)
+        deployment = Deployment(served, name, served.prompt_with(prompt), sampling, samples, context)
         config = uvicorn.Config(
             make_app(deployment, self._engine_loop, settings),
             log_config=None,
