@@ -118,21 +118,25 @@ def test_padded_passes_on_fixed_inputs_draw_the_same_and_a_stale_replay_is_caugh
 
 
 _COMPILE = """
-import triton
+import sys, torch, triton
 from triton.backends.compiler import GPUTarget
-from anabranch.kernels.cuda.triton_decode import _LAUNCH, _attend
+from anabranch.kernels.cuda.triton_decode import _LAUNCH, _attend, _tiles
 
 types = ["*bf16"] * 3 + ["*i64"] * 3 + ["*fp32"] * 2 + ["fp32", "i32"] + ["constexpr"] * 8
-for window, softcap in ((0, 0), (128, 50.0)):
-    constants = dict(zip(_attend.arg_names[-8:], (8, 4, 128, 16, 128, 64, window, softcap)))
-    source = triton.compiler.ASTSource(_attend, dict(zip(_attend.arg_names, types)), constants)
-    print(triton.compile(source, GPUTarget("cuda", 90, 32), _LAUNCH).metadata.shared)
+aligned = {(index,): [["tt.divisibility", 16]] for index in range(8)}
+for case in sys.argv[1:]:
+    card, width, window, softcap = map(int, case.split())
+    constants = dict(zip(_attend.arg_names[-8:], (8, 4, width, *_tiles(4, width, torch.bfloat16), window, softcap)))
+    source = triton.compiler.ASTSource(_attend, dict(zip(_attend.arg_names, types)), constants, aligned)
+    print(triton.compile(source, GPUTarget("cuda", card, 32), _LAUNCH).metadata.shared)
 """
 
 
-def test_the_triton_kernel_compiles_for_an_h100_within_any_cards_shared_memory(tmp_path):
+def test_the_triton_kernel_compiles_for_each_card_within_the_least_shared_memory(tmp_path):
+    """Cards of compute capability 8.6 and 8.9 give a program 99 KB, and an H100 more."""
     pytest.importorskip("triton")
+    cases = ["86 512 0 0", "89 256 0 0", "90 128 128 50"]
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    done = subprocess.run([sys.executable, "-c", _COMPILE], env=environment, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", _COMPILE, *cases], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert [0 < int(shared) <= 48 * 1024 for shared in done.stdout.split()] == [True, True]
+    assert [0 < int(shared) <= 99 * 1024 for shared in done.stdout.split()] == [True] * len(cases)

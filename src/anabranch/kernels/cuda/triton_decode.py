@@ -15,7 +15,8 @@ from anabranch.kernels.interface import Keys, Variant
 from anabranch.kernels.kv_pool import KVPool, as_tensor
 from anabranch.kernels.plain import beside_sinks
 
-_BLOCK = 64
+_MAX_BLOCK = 64
+_BLOCK_BYTES = 2**15  # A block's keys, its values and the queries must fit a consumer card's 99 KB of shared memory.
 _PROGRAMS = 256  # About this many programs keep a large GPU busy.
 _MAX_SPLITS = 32
 _LAUNCH = {"num_warps": 2, "num_stages": 2}  # On an H100, these read the pool at 2.5 to 3 TB/s.
@@ -81,6 +82,12 @@ def _combine(  # type: ignore[no-untyped-def]
     tl.store(output + head * WIDTH + lane, combined, mask=lane < WIDTH)
 
 
+def _tiles(group_size: int, width: int, dtype: torch.dtype) -> tuple[int, int, int]:
+    """How many heads, lanes and keys a program takes at once. `tl.dot` needs powers of two, of at least 16."""
+    heads, lanes = (max(16, triton.next_power_of_2(size)) for size in (group_size, width))
+    return heads, lanes, max(16, min(_MAX_BLOCK, _BLOCK_BYTES // (lanes * dtype.itemsize)))
+
+
 class TritonPagedAttention:
     """The attention of a pass whose `AttentionMetadata` is in these tensors, which may be refilled between passes."""
 
@@ -100,12 +107,12 @@ class TritonPagedAttention:
         parts = output if splits == 1 else query.new_empty((rows, heads, splits, width), dtype=torch.float32)
         logsumexp = query.new_empty((rows, heads, splits), dtype=torch.float32)
         shape = groups, heads // groups, width
-        padded = [max(16, triton.next_power_of_2(size)) for size in shape[1:]]  # `tl.dot` takes no less than 16.
+        padded_heads, lanes, block = _tiles(heads // groups, width, key.dtype)
         tensors = query.contiguous(), keys, values, bounds, runs, slots, parts, logsumexp
-        constants = *shape, *padded, _BLOCK, variant.window or 0, variant.softcap or 0
+        constants = *shape, padded_heads, lanes, block, variant.window or 0, variant.softcap or 0
         _attend[groups, rows, splits](*tensors, variant.scale, splits, *constants, **_LAUNCH)
         if splits > 1:
-            _combine[(rows * heads,)](parts, logsumexp, output, splits, width, padded[1], _MAX_SPLITS)
+            _combine[(rows * heads,)](parts, logsumexp, output, splits, width, lanes, _MAX_SPLITS)
         if variant.sinks is not None:
             output *= beside_sinks(logsumexp.logsumexp(2), variant.sinks)
         return output
