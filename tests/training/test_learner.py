@@ -48,7 +48,7 @@ def test_the_norm_of_a_very_large_gradient_is_right():
     assert learner._norm([gradient]) == pytest.approx(0.1 * 2**13, rel=1e-5)
 
 
-def test_only_the_forward_pass_offloads_what_it_saves(monkeypatch):
+def test_only_the_forward_pass_offloads_what_it_saves_and_never_the_heads_weight(monkeypatch):
     model, saved = tiny.model(), []
     examples = [scoring.as_sampled(trace) for trace in tiny.sample(model, tiny.requests(model, 1, 1))]
     counting = torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each)
@@ -57,3 +57,4 @@ def test_only_the_forward_pass_offloads_what_it_saves(monkeypatch):
         in_forward = len(saved)
         logprobs.square().sum().backward()
     assert len(saved) == in_forward > 0
+    assert model.network.output.weight.data_ptr() not in {each.data_ptr() for each in saved}

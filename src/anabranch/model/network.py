@@ -132,10 +132,12 @@ class Network(nn.Module):
         """The size of one token's keys and values."""
         return sum(2 * each.groups * each.width for each in self.shapes.heads.values()) * self.precision.itemsize
 
-    def forward(self, batch: Batch, targets: Targets, bans: Bans) -> Tensor:
-        """The targets' log-probabilities, [P]."""
+    def forward(self, batch: Batch, targets: Targets, bans: Bans, *, offload_activations: bool = False) -> Tensor:
+        """The targets' log-probabilities, [P]. The head's inputs are never offloaded, since its weight is one."""
         with self.local_weights():
-            hidden = self.hidden(batch, targets.predictors)
+            # Pinned memory is not used, since it would grow with every new size, and never shrink.
+            with torch.autograd.graph.save_on_cpu() if offload_activations else nullcontext():
+                hidden = self.hidden(batch, targets.predictors)
             # Under LoRA, peft's wrapper gives the weight with the trained rows in it, but hides the bias.
             weight, bias = self.output.weight, getattr(self.output, "original_module", self.output).bias
         if not (ranks := self.tensor_parallel):

@@ -1,7 +1,6 @@
 """Forward passes over packed examples. All ranks make the same number of passes, however much work each has."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -35,11 +34,7 @@ def passes(
             batch, targets = packing.pack([examples[i] for i in indices] or [_idle_example()], model.device)
             if shared_prefix:
                 batch, targets = shared_prefix.remove_from(batch, targets)
-            # The backward pass stays outside: what its kernels save would return from the host with other strides.
-            # Pinned memory is not used, since it would grow with every new size, and never shrink.
-            with torch.autograd.graph.save_on_cpu() if offload_activations else nullcontext():
-                logprobs = model.network(batch, targets, model.bans)
-            yield indices, logprobs
+            yield indices, model.network(batch, targets, model.bans, offload_activations=offload_activations)
     except interrupts.Stopped:
         model.settle()
         raise
