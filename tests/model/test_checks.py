@@ -124,3 +124,15 @@ def test_a_run_trains_from_tags_that_differ(tmp_path, lora):
     recipe = {"model": {"name": str(tmp_path / "model"), "lora": lora}, "stage": [stage | {"lr": 1e-6}]}
     head = load_model(anabranch.run(recipe, out=tmp_path / "run").model).network.output.weight
     assert torch.pdist(head[rows]).min() > 0.05
+
+
+@pytest.mark.parametrize("quantisation", [{"quant_method": "awq", "bits": 4}, {"load_in_4bit": True}])
+def test_a_quantised_format_that_cannot_run_is_refused_from_the_config(tmp_path, quantisation):
+    tiny.model().save(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": quantisation}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    stage = {"kind": "sft", "data": [{"problem": "1", "response": "2"}], "steps": 1, "lr": 1e-3}
+    with pytest.raises(AnabranchError, match="weights are quantised"):
+        anabranch.load_model(tmp_path)
+    with pytest.raises(AnabranchError, match="weights are quantised"):
+        anabranch.dry_run({"model": {"name": str(tmp_path)}, "stage": [stage]})

@@ -12,6 +12,18 @@ from anabranch.errors import AnabranchError
 from anabranch.tokenizer.tokenizer import Tokenizer
 
 _NUMBERED_LAYER = re.compile(r"\.\d+\.")
+DEQUANTISED_FORMATS = ("mxfp4", "fp8")
+"""Models such as gpt-oss and DeepSeek-V3 are first published in these."""
+
+
+def check_format(name: str | Path, config: Any) -> None:
+    """Refuse quantised weights from the config. transformers would ask for a package, whose layers we cannot run."""
+    quantisation = getattr(config, "quantization_config", None)
+    if quantisation and (method := quantisation.get("quant_method")) not in DEQUANTISED_FORMATS:
+        raise AnabranchError(
+            f"Cannot load the model '{name}': its weights are quantised{f' with {method}' if method else ''}, and "
+            "Anabranch cannot run that format. Name the model that it was made from."
+        )
 
 
 def check_weights(name: str | Path, transformer: Any, report: Mapping[str, Any]) -> None:

@@ -14,13 +14,14 @@ from anabranch.errors import AnabranchError, check_version
 from anabranch.kernels.cpu import allocators, ops, training_layers
 from anabranch.kernels.layers import LLAMA_FAMILIES
 from anabranch.kernels.products import is_mixed
-from anabranch.model import saving, sources
+from anabranch.model import checks, saving, sources
 from anabranch.model.defaults import Defaults
 from anabranch.model.identity import weight_files_digest
 from anabranch.model.lora import Adapter
 from anabranch.model.model import Model, set_up_model
 from anabranch.model.network import Network
 from anabranch.model.settings import Lora
+from anabranch.model.turns import loading_in_turn
 from anabranch.storage.files import read_json
 from anabranch.storage.outputs import DEFAULTS_FILE
 from anabranch.tokenizer.tokenizer import Tokenizer
@@ -60,16 +61,19 @@ def load_for_training(
     dtype = precision if lora else torch.float32
     # Sharding converts a layer at a time. An adapter cannot wait for that, since merging it in bf16 would round it.
     merges_adapter = stored and not lora
-    model = _load(base, mesh, precision, None if mesh.sharded and not merges_adapter else dtype)
-    for table in (model.network.transformer.get_input_embeddings(), model.network.output):
-        table.to(dtype)  # The tags' rows are derived from these, and must not depend on how they were stored.
-    model.add_tags(stored.tags if stored else ())
-    model.add_tags(tags)
-    if lora:
-        _adapt(model, lora, base, name, seed)
-    restore_defaults(model, name)
+    with loading_in_turn(name, mesh.world):
+        model = _load(base, mesh, precision, None if mesh.sharded and not merges_adapter else dtype)
+        for table in (model.network.transformer.get_input_embeddings(), model.network.output):
+            table.to(dtype)  # The tags' rows are derived from these, and must not depend on how they were stored.
+        model.add_tags(stored.tags if stored else ())
+        model.add_tags(tags)
+        if lora:
+            _adapt(model, lora, base, name, seed)
+        restore_defaults(model, name)
+        if mesh.sharded:
+            model.shard(mesh)
     if mesh.sharded:
-        model.shard(mesh)
+        model.check_shards()
     else:
         _narrow_weights(model.network, only_frozen=True)
     return model
@@ -83,6 +87,7 @@ def _load(name: str | Path, mesh: Mesh, precision: torch.dtype, weights_dtype: t
         _adapt(model, stored.settings, stored.base, name).merge()
         model.adapter = None
     else:
+        checks.check_format(name, sources.read_config(name))
         transformer = sources.read_transformer(name, weights_dtype)
         # Only the end tokens are kept, so that the sampling settings which a model was published with have no effect.
         stop_ids = sources.read_stop_ids(name)

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 class Model(Defaults):
     """A transformers decoder and its tokenizer, made ready for graphs. `load_model` makes one.
 
-    A model that is made `for_sharding` computes nothing until `shard` is called. After that, every rank must make the
-    same calls of the methods that read its weights.
+    A model that is made `for_sharding` computes nothing until `shard` and `check_shards` are called. After that, every
+    rank must make the same calls of the methods that read its weights.
     """
 
     def __init__(
@@ -87,9 +87,12 @@ class Model(Defaults):
         from anabranch.model.shards import Shards  # Only training needs `torch.distributed`'s tensors.
 
         self.shards = Shards(self.network, mesh)
-        if not self.network.shapes.heads:
-            self.shards.as_forward(lambda: self_check.install_attention(self.network, self.tokenizer.hf))
         self._set_tokenizer(self.tokenizer)  # The bans move to the mesh's device.
+
+    def check_shards(self) -> None:
+        """Run the check that a model made `for_sharding` has put off. Unlike `shard`, it needs all ranks at once."""
+        assert self.shards is not None
+        self.shards.as_forward(lambda: self_check.install_attention(self.network, self.tokenizer.hf))
 
     def settle(self) -> None:
         """Call this after forward passes that had no backward, before the weights are next read or changed."""

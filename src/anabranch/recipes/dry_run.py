@@ -10,7 +10,7 @@ from anabranch.core.grammar import tags_for
 from anabranch.core.progress import log
 from anabranch.engine.request import fitting
 from anabranch.errors import AnabranchError
-from anabranch.model import architecture, sources
+from anabranch.model import architecture, checks, sources
 from anabranch.model.loading import load_tokenizer
 from anabranch.model.scratch import learn_tokenizer, scratch_config
 from anabranch.recipes import cost
@@ -86,7 +86,8 @@ def _evaluations(recipe: Recipe, prepared: Mapping[str, Prepared]) -> int:
 
 def _without_weights(recipe: Recipe, inputs: Inputs) -> tuple[Tokenizer, Any]:
     if name := recipe.model.name:
-        return load_tokenizer(name), sources.read_config(name)
+        checks.check_format(name, config := sources.read_config(name))
+        return load_tokenizer(name), config
     assert recipe.model.scratch is not None
     shape = recipe.model.scratch
     hf_tokenizer = learn_tokenizer(inputs.texts(), shape.vocabulary)

@@ -7,7 +7,7 @@ from anabranch.core.settings import Sampling
 from anabranch.core.trace import Trace
 from anabranch.distributed.devices import precision_name
 from anabranch.errors import AnabranchError
-from anabranch.model import architecture, sources
+from anabranch.model import architecture, checks, sources
 from anabranch.model.loading import load_model, load_tokenizer
 from anabranch.model.model import Model
 from anabranch.tokenizer.tokenizer import Tokenizer
@@ -46,6 +46,7 @@ def check_teacher(name: str, student: Tokenizer, sampling: Sampling, longest: in
             "Give it a cold start, or set the stage's sampling.fork = 'never'."
         )
     config = sources.read_config(name)
+    checks.check_format(name, config)
     if architecture.is_recurrent(config) and sampling.join == "merge" and sampling.fork != "never":
         raise AnabranchError(f"The teacher {name} has recurrent layers, so it needs model.join = 'reencode'.")
     context = architecture.context_length(config)
