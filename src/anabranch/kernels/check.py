@@ -9,6 +9,7 @@ from torch import Tensor
 
 from anabranch.core.graph import Segment, SegmentSlice
 from anabranch.core.progress import log
+from anabranch.distributed.launch import launched_rank
 from anabranch.errors import AnabranchError
 from anabranch.kernels.interface import Heads, Keys, MakeAttention, Variant, end_to_end
 from anabranch.kernels.kv_pool import KVPool, PoolAttention, gathering
@@ -16,6 +17,9 @@ from anabranch.kernels.plain import PlainAttention
 
 Pairs = Sequence[tuple[Tensor, Tensor]]
 """Each pair is a kernel's result and its plain twin's."""
+
+fallback_log = log.getChild("kernels")
+"""A rank that is otherwise silent must still report these, since one slow rank holds up all the others."""
 
 
 def random_states(heads: Heads, rows: int) -> list[Tensor]:
@@ -43,7 +47,8 @@ def passes(kernel: str, trial: Callable[[], Pairs], precision: torch.dtype) -> b
         raise
     except Exception as error:  # Compilers and drivers raise all kinds.
         reason = f"{type(error).__name__}: {first_line(error)[:200]}"
-    log.warning(f"Going on more slowly without {kernel} ({reason}).")
+    where = f" on rank {launched_rank()}" if launched_rank() else ""
+    fallback_log.warning(f"Going on more slowly{where} without {kernel} ({reason}).")
     return False
 
 

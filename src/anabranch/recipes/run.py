@@ -14,11 +14,13 @@ from anabranch.core.progress import log
 from anabranch.core.trace import Trace
 from anabranch.distributed import interrupts
 from anabranch.distributed.devices import choose_precision
+from anabranch.distributed.launch import launched_rank
 from anabranch.distributed.mesh import Mesh, joined
 from anabranch.evaluation.behaviour import path_disagreement
 from anabranch.evaluation.scores import Score
 from anabranch.functions.calling import Function
 from anabranch.functions.identity import one_run
+from anabranch.kernels.check import fallback_log
 from anabranch.kernels.recurrence import refuse_merge
 from anabranch.model import lora, sources
 from anabranch.model.inference import announce
@@ -35,11 +37,11 @@ from anabranch.recipes.resume import Resume
 from anabranch.recipes.stages import Prepared, prepare
 from anabranch.recipes.toml import load_recipe, resolved
 from anabranch.storage import files
-from anabranch.storage.run_folder import RunFolder
+from anabranch.storage.run_folder import BASE, RunFolder
 from anabranch.training import memory, sampling_ranks
 from anabranch.training.loop import train
 from anabranch.training.samplers import Samplers
-from anabranch.training.settings import GrpoStage, Stage
+from anabranch.training.settings import Stage
 
 
 @dataclass(frozen=True)
@@ -87,8 +89,10 @@ def run_in(
 ) -> Run:
     """With `untrained`, it stops after the first evaluation. `cache` is that of `Inputs`."""
     with interrupts.handled(), joined(recipe.model.device, recipe.sharding) as mesh:
+        if launched_rank():
+            log.setLevel(logging.ERROR)  # They would only repeat the first.
+            fallback_log.setLevel(logging.WARNING)
         if mesh.link and mesh.link.is_sampler:
-            log.setLevel(logging.ERROR)
             return sampling_ranks.serve(mesh)
         return sampling_ranks.served(mesh, lambda: _run_on(mesh, folder, recipe, callbacks, untrained, cache))
 
@@ -102,8 +106,6 @@ def _run_on(
     cache: dict[str, Any] | None,
 ) -> Run:
     world = mesh.world
-    if not world.first:
-        log.setLevel(logging.ERROR)  # They would only repeat the first.
     world.on_first(lambda: bool(Resume(folder, recipe)))  # A changed setting need not wait for the data to load.
     listening, inputs = Callbacks(callbacks), Inputs(recipe, cache)
     with world.locked(folder.path), tracking.Trackers() as trackers:
@@ -153,14 +155,11 @@ class _Runner:
 
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
-        self._recipe = recipe = monitor.recipe
+        self._recipe = monitor.recipe
         self._inputs = monitor.inputs
-        self._folder = folder = monitor.folder
-        self._mesh = mesh = monitor.mesh
-        self._on_first = mesh.world.on_first
-        remember = partial(folder.remember_engine, ranks=mesh.world.size + recipe.sharding.samplers)
-        copies = 2 + any(isinstance(stage, GrpoStage) and stage.kl for stage in recipe.stage)
-        self._samplers = partial(Samplers, recipe.engine, folder.exchange, remember, copies, mesh.link)
+        self._folder = monitor.folder
+        self._mesh = monitor.mesh
+        self._on_first = monitor.mesh.world.on_first
 
     def run(self, untrained: bool) -> None:
         recipe, folder = self._recipe, self._folder
@@ -197,7 +196,7 @@ class _Runner:
                 self._evaluate(model, stage)
             current = stage
         if not untrained:
-            self._samplers().leave_on_servers(model)
+            self._samplers(current).leave_on_servers(model)
 
     def report(self) -> None:
         if self._mesh.world.first and self._folder.recipe():
@@ -256,20 +255,26 @@ class _Runner:
                 model.shard(mesh)
             return model
 
+    def _samplers(self, stage: Stage | None) -> Samplers:
+        ranks = self._mesh.world.size + self._recipe.sharding.samplers
+        remember = partial(self._folder.remember_engine, stage.name if stage else BASE, ranks)
+        return Samplers(self._recipe.engine, self._folder.exchange, remember, self._mesh.link)
+
     def _train(self, model: Model, stage: Stage, prepared: Prepared) -> None:
         folder = self._folder
         model.prompt, model.sampling = self._recipe.prompt_of(stage), self._recipe.sampling_of(stage)
         model.examples = self._inputs.examples() or model.examples
         self._on_first(lambda: resume.record_stage(folder, self._inputs, stage))
         advice = f"To hold the model and its optimiser, {memory.TO_HOLD_THE_MODEL}."
-        samplers = self._samplers()
+        samplers = self._samplers(stage)
         with self._inputs.graders[stage.name] as grader, memory.advising(f"starting stage {stage.name}", advice):
             trainer = prepared.trainer(model, samplers, grader, folder)
+            samplers.optimizer = trainer.learner.optimizer
             train(trainer, stage, folder, self._monitor.on_row, partial(self._monitor.evaluate, model, samplers, stage))
         model.save(folder.stage_model(stage.name))
         self._on_first(lambda: folder.publish(stage.name))
         self.report()
 
     def _evaluate(self, model: Model, stage: Stage | None) -> None:
-        self._monitor.evaluate(model, self._samplers(), stage)
+        self._monitor.evaluate(model, self._samplers(stage), stage)
         self.report()

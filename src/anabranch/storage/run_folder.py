@@ -141,7 +141,7 @@ class RunFolder:
 
     def begin(self, recipe: dict[str, Any]) -> None:
         if not self.exists():
-            files.write_json(self._state, {"version": VERSION, "engine": {}})
+            files.write_json(self._state, {"version": VERSION})
         # The results of a stage that the user has deleted would pass for those of the one that takes its place.
         begun = [stage["name"] for stage in self.begun_recipe().get("stage", [])]
         ended = [BASE, *filter(self.is_trained, begun)]
@@ -171,12 +171,11 @@ class RunFolder:
             self.update_state(**{key: value})
         return self.state()[key]
 
-    def remember_engine(self, choose: Callable[[], dict[str, Any]], ranks: int) -> dict[str, Any]:
-        """The choices that the run first made on this many ranks, so that a resume computes the same numbers."""
-        state = self.state()
-        if not state["engine"] or state.get("ranks", 1) != ranks:
-            self.update_state(engine=choose(), ranks=ranks)
-        return self.state()["engine"]
+    def remember_engine(self, stage: str, ranks: int, choose: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """The choices that a stage first made on this many ranks, so that a resume computes the same numbers."""
+        if (self.noted("engines", stage) or {}).get("ranks") != ranks:
+            self.note("engines", stage, {"ranks": ranks, "choices": choose()})
+        return self.noted("engines", stage)["choices"]
 
     def log_step(self, row: dict[str, Any], rollouts: Sequence[Trace]) -> None:
         if rollouts:
@@ -258,7 +257,8 @@ class RunFolder:
         """Start as a copy of another run's first stages, and of its first evaluations."""
         state = other.state()
         state.pop("wandb", None)  # It names the run itself.
-        for key, names in {"stages": stages, "stopped": stages, "kept": stages, "evaluations": evaluations}.items():
+        by_stage = dict.fromkeys(("stages", "stopped", "kept", "engines"), stages)
+        for key, names in (by_stage | {"evaluations": evaluations}).items():
             state[key] = {name: value for name, value in state.get(key, {}).items() if name.partition(".")[0] in names}
         state["changes"] = [change for change in state.get("changes", []) if change["stage"] in stages]
         files.write_json(self._state, state)

@@ -64,11 +64,6 @@ class Learner:
         self.scaler = torch.amp.GradScaler(home.type, enabled=network.precision == torch.float16)
         self.scaler.scale(torch.ones((), device=home))  # A scaler that has scaled nothing cannot unscale.
 
-    @property
-    def allocated_copies(self) -> int:
-        """How many more copies of the trainable weights it holds so far: AdamW's two moments, and the reference."""
-        return (2 if self.optimizer.state else 0) + (1 if self._reference else 0)
-
     def score(self, examples: Sequence[Example]) -> list[Tensor]:
         """Each example's log-probabilities, without a gradient."""
         return passes.score(self.model, examples, self._settings.micro_batch_tokens)

@@ -32,9 +32,9 @@ _PROBE_PASS_TOKENS = 2048
 class Samplers:
     """Opens the samplers of one stage or evaluation.
 
-    `exchange` is a folder that the servers can read. `remember` returns the kernel and the size of the KV pool that a
-    run has stored, or else chooses and stores them. The pool leaves room for `spare_copies` of the trained weights,
-    which AdamW and a reference policy need. With a `link`, the ranks at its other end do the sampling.
+    `exchange` is a folder that the servers can read. `remember` returns the kernel and the size of the KV pool that the
+    stage has stored, or else chooses and stores them. That happens when it first samples, so any teacher or reference
+    policy is in memory by then. With a `link`, the ranks at its other end do the sampling.
     """
 
     def __init__(
@@ -42,29 +42,27 @@ class Samplers:
         settings: EngineSettings,
         exchange: Path | None = None,
         remember: Callable[[Callable[[], EngineChoices]], EngineChoices] = lambda choose: choose(),
-        spare_copies: int = 2,
         link: Link | None = None,
     ) -> None:
         self.remote = settings.remote
         self.are_apart = bool(settings.remote or link)
         """Whether they can sample while this rank trains."""
+        self.optimizer: torch.optim.Optimizer | None = None
+        """The stage's, once it has one. Until AdamW's two moments exist, the pool leaves room for them."""
         self._link = link
         self._ranks: SamplingRanks | None = None
         self._servers_gap = 0.0
         self._settings = settings
         self._exchange = exchange
         self._remember = remember
-        self._spare_copies = spare_copies
         self._engine_settings: EngineSettings | None = None
         self._servers: RemoteSampler | None = None
 
     @contextmanager
-    def on(
-        self, model: Model, max_gap: float | None = None, allocated_copies: int = 0
-    ) -> Iterator[tuple[ModelInfo, Sampler]]:
+    def on(self, model: Model, max_gap: float | None = None) -> Iterator[tuple[ModelInfo, Sampler]]:
         """A sampler of the weights as they are now. All ranks enter together, and then need not wait for each other.
 
-        `max_gap` lets servers differ more from the trainer. `allocated_copies` of the spare copies exist already.
+        `max_gap` lets servers differ more from the trainer.
         """
         if self.remote:
             servers = self._update_servers(model, self.remote, max(max_gap or 0, REMOTE_GAP))
@@ -76,7 +74,7 @@ class Samplers:
         with memory.advising("sampling", SAMPLING_ADVICE):
             unsharded = model.for_sampling()
             if self._engine_settings is None:
-                own = engine_choices(unsharded, self._reserved_bytes(model, allocated_copies))
+                own = engine_choices(unsharded, self._reserved_bytes(model))
                 self._engine_settings = self._settle(model, model.mesh.world.gather(own))
             engine = Engine(unsharded, self._engine_settings)
             try:
@@ -106,19 +104,19 @@ class Samplers:
             except AnabranchError as error:
                 log.warning(f"The run is complete, but the servers may not hold its final weights. {error}")
 
-    def _reserved_bytes(self, model: Model, allocated_copies: int) -> int:
+    def _reserved_bytes(self, model: Model) -> int:
         """What this rank's training has yet to allocate on its device."""
-        if model.mesh.sharding.offload and model.device.type != "cpu":
+        is_elsewhere = model.mesh.sharding.offload and model.device.type != "cpu"
+        if is_elsewhere or (self.optimizer and self.optimizer.state):
             return 0
-        trained = sum(local(each).nbytes for each in model.network.parameters() if each.requires_grad)
-        return trained * max(self._spare_copies - allocated_copies, 0)
+        return 2 * sum(local(each).nbytes for each in model.network.parameters() if each.requires_grad)
 
     def _settle(self, model: Model, by_rank: list[EngineChoices]) -> EngineSettings:
-        """Free memory varies, so the choices of the rank that has the least are stored for the whole run."""
+        """Free memory varies, so the choices of the rank that has the least are stored for the whole stage."""
 
         def choose() -> EngineChoices:
             choices = min(by_rank, key=lambda each: each["pool_tokens"])
-            # Such a pool is not stored, since the run would then never get a larger one.
+            # Such a pool is not stored, since the stage would then never get a larger one.
             if choices["pool_tokens"] < model.sampling.max_tokens and not self._settings.pool_tokens:
                 raise AnabranchError(
                     "Out of memory while making room for one response. Lower max_tokens, or set sharding.samplers. "

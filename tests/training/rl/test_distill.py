@@ -1,3 +1,5 @@
+import gc
+import weakref
 from statistics import fmean
 
 import pytest
@@ -12,6 +14,9 @@ from anabranch import AnabranchError
 from anabranch.core import scoring
 from anabranch.core.grammar import TAGS
 from anabranch.storage import files
+from anabranch.storage.run_folder import RunFolder
+from anabranch.training import sampling_ranks
+from anabranch.training.rl import advantages
 from clients.stand_ins import Vllm
 
 PROBLEMS = [{"problem": str(i)} for i in range(8)]
@@ -130,3 +135,27 @@ def test_with_lora_on_a_server_it_follows_the_teacher(models, tmp_path, monkeypa
     assert all(trace.remote for trace in traces)
     assert first["teacher_kl"] == pytest.approx((student - teacher).mean().item(), rel=1e-3)
     assert second["grad_norm"] > 0 and second["logprob_gap"] < 1e-4
+
+
+def test_each_stages_pool_leaves_room_for_what_that_stage_holds_and_a_resume_keeps_it(models, tmp_path, monkeypatch):
+    """The memory is a million bytes, less the teachers that are alive. Each token takes one."""
+    teachers, load = weakref.WeakSet(), advantages.load_teacher
+
+    def load_teacher(*arguments):
+        teachers.add((teacher := load(*arguments)).network)
+        return teacher
+
+    monkeypatch.setattr(advantages, "load_teacher", load_teacher)
+    monkeypatch.setattr(sampling_ranks, "pool_tokens", lambda _, reserved: 10**6 - 10**5 * len(teachers) - reserved)
+    settings = recipe(models / "student", models / "tagged", steps=1, batch=1)
+    rows = [{"problem": "1", "answer": 2, "response": "2"}]
+    lessons = {"name": "sft", "kind": "sft", "data": rows, "steps": 1, "lr": 1e-3, "eval_every": 1}
+    settings |= {"stage": [*settings["stage"], lessons], "eval": {"data": [rows]}}
+    gc.disable()
+    try:
+        folder = RunFolder(anabranch.run(settings, out=tmp_path / "run").folder)
+    finally:
+        gc.enable()
+    moments = 2 * sum(each.nbytes for each in tiny.model(num_hidden_layers=1).network.parameters())
+    pools = [folder.remember_engine(stage, 1, dict)["pool_tokens"] for stage in ("base", "rl", "sft")]
+    assert pools == [10**6 - moments, 10**6 - 10**5 - moments, 10**6]

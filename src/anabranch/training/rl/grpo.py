@@ -162,7 +162,7 @@ class Grpo:
 
     @contextmanager
     def _sampler(self, result: StepResult) -> Iterator[Sampler]:
-        opened = self._samplers.on(self.learner.model, self._stage.max_logprob_gap, self.learner.allocated_copies)
+        opened = self._samplers.on(self.learner.model, self._stage.max_logprob_gap)
         with result.timing("sample"), opened as (_, sampler):
             yield sampler
 
