@@ -25,7 +25,7 @@ FULL = bool(os.environ.get("ANABRANCH_TEST_FULL"))
 """Also run the checks that start many processes."""
 full = pytest.mark.skipif(not FULL, reason="ANABRANCH_TEST_FULL is not set")
 PATIENCE = 900
-LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+LOOPBACK = {"MASTER_ADDR": "127.0.0.1"}
 BLOCK = "<Parallel><Path>1</Path><Path>2</Path></Parallel>\n<Summary>3</Summary>"
 
 _CONTEXT = multiprocessing.get_context("forkserver")

@@ -16,7 +16,6 @@ from contextlib import contextmanager
 from anabranch.errors import AnabranchError
 
 _LOOPBACK = "127.0.0.1"
-_LOOPBACK_INTERFACES = {"linux": "lo", "darwin": "lo0"}
 _SECONDS_TO_EXIT = 3
 _SECONDS_TO_WAIT = 10
 
@@ -33,6 +32,12 @@ def launched_rank() -> int:
 def ranks_per_node() -> int:
     """How many of the ranks are on this machine."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", launched_size())) if launched_size() > 1 else 1
+
+
+def cores_per_rank(ranks: int) -> int:
+    """A job scheduler may allow only some of the machine's cores."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(cores // ranks, 1)
 
 
 @contextmanager
@@ -79,9 +84,7 @@ def launch(arguments: Sequence[str], count: int) -> int:
 
 
 def _shared_environment(count: int) -> dict[str, str]:
-    defaults = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // count, 1))}
-    if sys.platform in _LOOPBACK_INTERFACES:  # Otherwise gloo listens on the machine's public address.
-        defaults["GLOO_SOCKET_IFNAME"] = _LOOPBACK_INTERFACES[sys.platform]
+    defaults = {"OMP_NUM_THREADS": str(cores_per_rank(count))}
     with socket.socket() as probe:
         probe.bind((_LOOPBACK, 0))
         address = {"MASTER_ADDR": _LOOPBACK, "MASTER_PORT": str(probe.getsockname()[1])}

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from anabranch.distributed import rendezvous
 from anabranch.distributed.devices import choose_device
-from anabranch.distributed.launch import launched_size, ranks_per_node
+from anabranch.distributed.launch import cores_per_rank, launched_size, ranks_per_node
 from anabranch.distributed.link import Link
 from anabranch.distributed.ranks import ALONE, Ranks
 from anabranch.distributed.settings import Layout, Sharding
@@ -60,6 +60,8 @@ def joined(device: str, sharding: Sharding | None = None) -> Iterator[Mesh]:
         sharding.layout(1, 1)
         yield Mesh(chosen, sharding=sharding)
         return
+    if sharding.offload and torch.distributed.is_torchelastic_launched() and torch.get_num_threads() == 1:
+        torch.set_num_threads(cores_per_rank(ranks_per_node()))  # AdamW runs on the host, and torchrun gives it one.
     own = rendezvous.take_device(chosen)
     with rendezvous.meeting(own.type) as everyone:
         sizes = everyone.gather(ranks_per_node())

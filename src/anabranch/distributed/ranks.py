@@ -1,5 +1,8 @@
 """A group of ranks, and the collective calls by which they agree. Each call also works for one process alone."""
 
+import socket
+import time
+import uuid
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,11 +16,12 @@ from anabranch.errors import AnabranchError
 from anabranch.storage import files
 
 T = TypeVar("T")
+_SECONDS_TO_SEE_A_FILE = 70  # NFS may remember for a minute that a folder did not exist.
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """Every rank of the group must make the same calls of `gather`, `together` and `on_first`, in the same order."""
+    """Every rank of the group must make the same calls of the methods that communicate, in the same order."""
 
     rank: int = 0
     """This process's place within the group."""
@@ -36,6 +40,13 @@ class Ranks:
         if self.size > 1:
             distributed.all_gather_object(values, value, self.group)
         return values
+
+    def scatter(self, values: Sequence[T]) -> T:
+        """Return this rank's one of the first rank's values, which are in the order of the ranks."""
+        received: list[Any] = list(values[:1]) or [None]
+        if self.size > 1:
+            distributed.scatter_object_list(received, list(values), group=self.group, group_src=0)
+        return received[0]
 
     def together(self, work: Callable[[], T]) -> list[T]:
         """Return each rank's result. If the work fails or is interrupted on any rank, all raise that error."""
@@ -93,10 +104,32 @@ class Ranks:
 
     @contextmanager
     def locked(self, folder: Path | None, file: str = "") -> Iterator[None]:
-        """The first rank holds the lock for all."""
+        """The first rank holds the lock for all, who must see the same folder."""
         with ExitStack() as stack:
             self.on_first(lambda: stack.enter_context(files.locked(folder, file)))
+            if folder and self.size > 1:
+                self._check_shared(folder)
             yield
+
+    def _check_shared(self, folder: Path) -> None:
+        mark = folder / self.on_first(lambda: files.temporary_name(folder / uuid.uuid4().hex).name)
+
+        def wait_for_mark() -> None:
+            deadline = time.monotonic() + _SECONDS_TO_SEE_A_FILE
+            while not mark.exists():
+                if time.monotonic() > deadline:
+                    raise AnabranchError(
+                        f"Rank {self.rank}, on {socket.gethostname()}, does not see what the first rank writes in "
+                        f"{folder.absolute()}. Choose an --out that all the machines share."
+                    )
+                time.sleep(0.1)
+
+        self.on_first(mark.touch)
+        try:
+            self.together(wait_for_mark)
+        finally:
+            if self.first:
+                mark.unlink()
 
 
 ALONE = Ranks()

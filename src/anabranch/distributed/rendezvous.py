@@ -13,7 +13,9 @@ from typing import Any
 
 import torch
 from torch import distributed
+from torch.distributed.rendezvous import rendezvous
 
+from anabranch.distributed.interface import choose_interface
 from anabranch.distributed.launch import launched_size
 from anabranch.distributed.ranks import Ranks
 from anabranch.errors import AnabranchError
@@ -59,10 +61,11 @@ def _connect(device_type: str) -> tuple[Ranks, "_Watchdog"]:
     if not initialised_by_caller:
         native = distributed.Backend.default_device_backend_map[device_type]
         backend = "gloo" if device_type == "cpu" else f"cpu:gloo,{device_type}:{native}"
-        if launched_size() == 1:
-            distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
-        else:
-            distributed.init_process_group(backend)
+        store, rank, size = next(rendezvous("env://")) if launched_size() > 1 else (distributed.HashStore(), 0, 1)
+        choose_interface(store, rank, size)
+        distributed.init_process_group(
+            backend, store=distributed.PrefixStore("ranks", store), rank=rank, world_size=size
+        )
     size = distributed.get_world_size()
     world = Ranks(distributed.get_rank(), size, own_group([range(size)]))
     watchdog = _Watchdog(world, own_group([range(size)]))

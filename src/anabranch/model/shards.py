@@ -55,6 +55,8 @@ class Shards:
     def reshard(self) -> None:
         """After a forward pass with no backward, the root still holds gathered weights, which an update would miss."""
         self._network.reshard()
+        if self.mesh.sharding.offload:  # The device may still be copying shards that the host is about to overwrite.
+            torch.get_device_module(self.mesh.device).synchronize()
 
     def whole(self, parameter: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Gather one weight from its shards, on every rank's device."""

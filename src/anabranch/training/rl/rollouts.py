@@ -80,7 +80,11 @@ class Rollouts:
         """The whole batch in order. Each group moves from the rank that weighed it to those that train on it."""
         mesh, trained = self._mesh, self._trained_positions
         has_signal = ChainMap(*mesh.world.gather({position: group.has_signal for position, group in own.items()}))
-        held = ChainMap(*(mesh.world if mesh.link else mesh.tensor).gather(own))
+        if mesh.link:  # The first rank holds the whole batch.
+            wanted = mesh.world.gather(trained)
+            held = mesh.world.scatter([{position: own[position] for position in each} for each in wanted if own])
+        else:
+            held = dict(ChainMap(*mesh.tensor.gather(own)))
         return [
             held[position] if position in trained else RolloutGroup([], has_signal[position])
             for position in range(self._stage.batch)
