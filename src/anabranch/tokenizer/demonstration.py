@@ -91,9 +91,8 @@ def _reply(
     elif prefill:
         block = thinking.continued(block, prefill, names)
     if not is_wrong:
-        thinking.check(
-            ("<think></think>" if tokenizer.closes_thinking(prompt_ids) else prefill) + block + answer, names
-        )
+        in_prompt = "<think></think>" if tokenizer.closes_thinking(prompt_ids) else prefill
+        thinking.check(in_prompt + block + answer, names)
     text = tokenizer.render_reply(block, answer, message.get("tool_calls"))
     parts = markup.parse_demonstration(text, plans=grammar.can_plan) if grammar.tags else [text]
     markup.check_plans(parts, sampling.plan)

@@ -2,25 +2,14 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING
 
-from anabranch.core.grammar import Grammar
+if TYPE_CHECKING:
+    from anabranch.tokenizer.tokenizer import Tokenizer
 
 REPLACEMENT_CHARACTER = "\ufffd"  # An incomplete character decodes as this.
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece writes a character that it lacks as such tokens.
 _WORD_JOINER = "\u2060"  # It is invisible, and keeps ordinary tokens that spell a tag from reading as one.
-
-
-class _Vocabulary(Protocol):
-    """What decoding needs of a `Tokenizer`."""
-
-    hf: Any
-    grammar: Grammar
-    tags: Sequence[str]
-    tag_pattern: re.Pattern[str]
-    hidden: set[int]
-
-    def decode_verbatim(self, ids: Sequence[int]) -> str: ...
 
 
 class Detokenizer:
@@ -29,7 +18,7 @@ class Detokenizer:
     If the text continues another, `after` is the token that comes before its first.
     """
 
-    def __init__(self, tokenizer: _Vocabulary, after: int | None = None) -> None:
+    def __init__(self, tokenizer: "Tokenizer", after: int | None = None) -> None:
         self._tokenizer = tokenizer
         # Tokens are decoded after the ones before them, since a text's first token loses its leading space.
         self._context = [] if after is None else [after]
