@@ -37,7 +37,8 @@ class BatchSampler:
         unpenalised = {}
         for row, sequence, branch in self._special:
             if sequence.request.alternatives:
-                sequence.alternatives[branch] = top_logprobs(logits[row], sequence.request.alternatives)
+                likeliest = top_logprobs(logits[row], sequence.request.alternatives)
+                sequence.alternatives[branch, len(branch.ids)] = likeliest
             if sequence.penalties:
                 unpenalised[row] = logits[row].log_softmax(0)
                 sequence.penalties.apply(logits[row], branch)

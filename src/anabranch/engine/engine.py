@@ -3,13 +3,17 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
+import torch
+
 from anabranch.core import progress
+from anabranch.core.response import Branch
 from anabranch.core.settings import EngineSettings
 from anabranch.core.trace import Trace
 from anabranch.distributed.devices import free_bytes
+from anabranch.engine.drafter import Drafter, drafts_pay
 from anabranch.engine.model_runner import ModelRunner
 from anabranch.engine.request import Request
-from anabranch.engine.scheduler import Scheduler
+from anabranch.engine.scheduler import Scheduler, SchedulerOutput
 from anabranch.engine.sequence import Sequence
 from anabranch.engine.stream import TokenStream, Watch
 from anabranch.model.inference import choose_kernel, copied_bytes, usable
@@ -35,31 +39,25 @@ class Engine:
         self.computed_tokens = 0
         self.watch: Watch | None = None
         """If this is set, `sample` shows it the new tokens of each step."""
-        self._started: tuple[Scheduler, ModelRunner] | None = None
+        self._started: tuple[Scheduler, ModelRunner, Drafter | None] | None = None
 
     def add(self, request: Request) -> Sequence:
         return self.scheduler.add(request)
 
     def step(self) -> list[Sequence]:
-        """Run one forward pass, and return the sequences that sampled a token in it, oldest first.
+        """Run one forward pass, and return the sequences that sampled tokens in it, oldest first.
 
         If this raises, the KV pool may be half written, and `release` must be called before the next step.
         """
-        scheduler, runner = self._start()
+        scheduler, runner, drafter = self._start()
         batch = scheduler.schedule()
         assert batch.rows, "the oldest sequence always advances"
-        sampled = runner.run(batch, scheduler.cache.slots)
+        if drafter and batch.branches and batch.rows < drafter.free_rows:
+            self._speculate(batch, runner, drafter)
+        else:
+            self._append(batch.branches, runner.run(batch, scheduler.cache.slots))
         self.computed_tokens += batch.rows
-        advanced: dict[Sequence, None] = {}
-        for (sequence, branch), (token, logprob) in zip(batch.branches, sampled, strict=True):
-            scheduler.append_token(sequence, branch, token, logprob)
-            if sequence.may_end_early:
-                sequence.end_if_due(self.model.tokenizer)
-                if sequence.finished:
-                    scheduler.remove(sequence)
-            advanced[sequence] = None
-        progress.count_tokens(len(sampled), at_once=len(scheduler.running))
-        return list(advanced)
+        return list({sequence: None for sequence, _ in batch.branches})
 
     def abort(self, sequence: Sequence) -> None:
         """Stop a sequence and free its slots. It keeps its tokens. Aborting a finished one does nothing."""
@@ -105,14 +103,48 @@ class Engine:
     def scheduler(self) -> Scheduler:
         return self._start()[0]
 
-    def _start(self) -> tuple[Scheduler, ModelRunner]:
+    def _append(self, branches: list[tuple[Sequence, Branch]], sampled: list[tuple[int, float]]) -> None:
+        scheduler = self.scheduler
+        for (sequence, branch), (token, logprob) in zip(branches, sampled, strict=True):
+            scheduler.append_token(sequence, branch, token, logprob)
+            if sequence.may_end_early:
+                sequence.end_if_due(self.model.tokenizer)
+                if sequence.finished:
+                    scheduler.remove(sequence)
+        progress.count_tokens(len(sampled), at_once=len(scheduler.running))
+
+    def _speculate(self, batch: SchedulerOutput, runner: ModelRunner, drafter: Drafter) -> None:
+        """Run the pass with drafts. Each branch goes on drawing, a place at a time, while it draws one of them."""
+        cache = self.scheduler.cache
+        drafts = drafter.draft(batch, room=min(cache.free, self.settings.max_pass_tokens - batch.rows))
+        self.scheduler.add_drafts(batch, drafts.values())
+        reached = {(sequence, branch): branch.segment for sequence, branch in batch.branches}
+        logits = dict(zip([*reached.values(), *drafts.values()], runner.logits(batch, cache.slots), strict=True))
+        while reached:
+            sampled = runner.draw(list(reached), torch.stack([logits[segment] for segment in reached.values()]))
+            self._append(list(reached), sampled)
+            for ((sequence, branch), segment), (token, _) in zip(list(reached.items()), sampled, strict=True):
+                if (segment, token) in drafts and not sequence.finished:
+                    reached[sequence, branch] = draft = drafts.pop((segment, token))
+                    cache.absorb(branch.segment, draft)
+                else:
+                    drafter.remember(branch, logits[segment], token)
+                    del reached[sequence, branch]
+        for rejected in drafts.values():
+            cache.drop(rejected)
+
+    def _start(self) -> tuple[Scheduler, ModelRunner, Drafter | None]:
         if self._started is None:
             settings, grammar = self.settings, self.model.tokenizer.grammar
             capacity = settings.pool_tokens or pool_tokens(self.model)
             network = self.model.network
             max_states = capacity * network.token_bytes // network.shapes.state_bytes if network.is_recurrent else None
             scheduler = Scheduler(grammar, capacity, settings.max_responses, settings.max_pass_tokens, max_states)
-            self._started = scheduler, ModelRunner(self.model, self.kernel, capacity)
+            # In PyTorch's own products, a few rows can take several times as long as one.
+            drafter = (
+                Drafter(network) if settings.speculate and self.kernel != "plain" and drafts_pay(network) else None
+            )
+            self._started = scheduler, ModelRunner(self.model, self.kernel, capacity), drafter
         return self._started
 
 

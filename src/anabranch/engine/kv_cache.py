@@ -76,6 +76,10 @@ class SlotAllocator:
         for segment, slot in zip(segments, self._take(len(segments)), strict=True):
             self.slots[segment].append(slot)
 
+    def absorb(self, segment: Segment, draft: Segment) -> None:
+        """Give a segment the slot of an accepted draft, which holds its next token already."""
+        self.slots[segment] += self.slots.pop(draft)
+
     def drop(self, segment: Segment) -> None:
         slots = self.slots.pop(segment, array("q"))
         if segment.ancestors:  # It is not a prompt, so it shares no slots.

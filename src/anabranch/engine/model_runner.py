@@ -61,6 +61,15 @@ class ModelRunner:
             sampled += sampler(self.network.logits(hidden[chunk]))
         return sampled
 
+    @torch.inference_mode()
+    def logits(self, batch: SchedulerOutput, slots: Keys) -> Tensor:
+        """Run a small pass on a CPU, and leave it to the caller which of its logit rows to `draw` from."""
+        return self.network.logits(self._forward(batch, slots))
+
+    @torch.inference_mode()
+    def draw(self, branches: list[tuple[Sequence, Branch]], logits: Tensor) -> list[tuple[int, float]]:
+        return BatchSampler(branches, self._bans, self._device)(logits)
+
     def release(self) -> None:
         """Free the pool now. Compiling leaves cycles that refer to it, and they last until a garbage collection."""
         self._pool.clear()

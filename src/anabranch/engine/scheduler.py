@@ -5,10 +5,12 @@ so the oldest always advances and a full pool cannot deadlock.
 """
 
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from anabranch.core.grammar import Grammar
-from anabranch.core.graph import SegmentSlice
+from anabranch.core.graph import Segment, SegmentSlice
 from anabranch.core.response import Branch
 from anabranch.engine.kv_cache import SlotAllocator
 from anabranch.engine.request import Request, check_context
@@ -26,7 +28,7 @@ class SchedulerOutput:
     branches: list[tuple[Sequence, Branch]] = field(default_factory=list)
     """The branches that sample a token. Passes share this list while they only take each branch one token further."""
     logit_rows: list[int] = field(default_factory=list)
-    """The row from whose logits each of those branches samples."""
+    """The row from whose logits each of those branches samples, and then the row of each draft."""
 
 
 class Scheduler:
@@ -48,7 +50,11 @@ class Scheduler:
 
     def add(self, request: Request) -> Sequence:
         check_context(self.cache.capacity, request.problem, request.prompt_ids, request.sampling, "engine.pool_tokens")
-        sequence = Sequence(request, self.cache.prompt(request.prompt_ids[:-1]), self._grammar)
+        prefix = self.cache.prompt(request.prompt_ids[:-1])
+        sequence = Sequence(request, prefix, self._grammar)
+        siblings = (each for each in chain(reversed(self.waiting), self.running) if each.response.segments[0] is prefix)
+        sequence.group = next(siblings, sequence).group
+        sequence.group.append(sequence.response)
         self.queue(sequence)
         return sequence
 
@@ -69,6 +75,15 @@ class Scheduler:
         if batch.rows == len(batch.branches):
             self._steady = batch
         return batch
+
+    def add_drafts(self, batch: SchedulerOutput, drafts: Collection[Segment]) -> None:
+        """Give each draft a free slot, and a row after the others. It must then be absorbed or dropped."""
+        self._steady = None
+        for draft in drafts:
+            self.cache.grow(draft, 1)
+            batch.slices.append(SegmentSlice(draft, 0, 1))
+            batch.logit_rows.append(batch.rows)
+            batch.rows += 1
 
     def append_token(self, sequence: Sequence, branch: Branch, token: int, logprob: float) -> None:
         """Give a branch its sampled token, and free the slots that no later token will see."""

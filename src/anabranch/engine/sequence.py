@@ -1,6 +1,7 @@
 """A request while its response is being written."""
 
 import hashlib
+from collections import deque
 
 from anabranch.core.grammar import Grammar
 from anabranch.core.graph import Segment
@@ -14,6 +15,7 @@ from anabranch.tokenizer.tokenizer import Tokenizer
 
 Alternatives = list[tuple[int, float]]
 """The likeliest tokens at one position with their log-probabilities, best first."""
+_GROUP_SIZE = 16
 
 
 class Sequence:
@@ -29,8 +31,10 @@ class Sequence:
         # Stored runs go on as before only while these bytes stay the same.
         named = (request.sampling.seed, request.stage, request.step, request.prompt_ids, request.sample)
         self.seed = int.from_bytes(hashlib.blake2b(repr(named).encode(), digest_size=8).digest())
-        self.alternatives: dict[Branch, Alternatives] = {}
-        """The alternatives to the token that each branch sampled last, if the request asks for them."""
+        self.alternatives: dict[tuple[Branch, int], Alternatives] = {}
+        """If the request asks for them, those at each index of a branch that has been sampled but not yet streamed."""
+        self.group: deque[ResponseBuilder] = deque(maxlen=_GROUP_SIZE)
+        """The latest responses to this prompt, finished or not. Sequences that overlap in time share it."""
         self.confidence = None if request.min_confidence is None else Confidence(request.sampling.max_tokens)
         self.may_end_early = bool(self.confidence or request.sampling.stop)
 

@@ -87,7 +87,7 @@ class TokenStream:
             if self.sequence.finished and branch.path == TRUNK and index == len(branch.ids) - 1:
                 text += self._detokenizers[branch].flush()
             piece = _piece(text, self._tokenizer.grammar.tag_of.get(token), record)
-            alternatives = self.sequence.alternatives.get(branch, []) if record.source == "model" else []
+            alternatives = self.sequence.alternatives.pop((branch, index), [])
             yield Token(token, branch.logprobs[index], alternatives, text, record, piece)
 
 
