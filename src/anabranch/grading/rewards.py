@@ -22,30 +22,36 @@ def accuracy(trace: Trace, problem: Problem) -> float:
 
 
 def parallel_accuracy(trace: Trace, problem: Problem) -> float:
-    return 1.0 if trace.correct and trace.spans else -1.0
+    return 1.0 if trace.correct and trace.blocks else -1.0
 
 
 def tiered(trace: Trace, problem: Problem) -> float:
-    return 1.2 if trace.correct and trace.spans else accuracy(trace, problem)
+    return 1.2 if trace.correct and trace.blocks else accuracy(trace, problem)
 
 
 def parallel_only(trace: Trace, problem: Problem) -> float:
-    return 1.0 if trace.spans else -1.0
+    return 1.0 if trace.blocks else -1.0
 
 
 def shaped(trace: Trace, problem: Problem) -> float:
     """For models that are rarely right: it still tells their wrong responses apart."""
-    return accuracy(trace, problem) + 0.2 * bool(trace.spans) + 0.2 * (trace.extracted is not None)
+    return accuracy(trace, problem) + 0.2 * bool(trace.blocks) + 0.2 * (trace.extracted is not None)
 
 
 def latency(trace: Trace, problem: Problem) -> float:
     """ThreadWeaver's: 0 if wrong, and if right 1 and up to 0.1 more for the share of tokens off the critical path."""
-    return trace.correct * (1 + 0.5 * min(1 - trace.critical_tokens / trace.total_tokens, 0.2))
+    return trace.correct * (1 + 0.5 * min(1 - _critical_tokens(trace) / trace.total_tokens, 0.2))
 
 
 def cutoff(trace: Trace, problem: Problem, *, tokens: int, cost: float) -> float:
     """DC-CoT's: `accuracy`, less a cost for each critical token past a cutoff."""
-    return accuracy(trace, problem) - cost * max(trace.critical_tokens - tokens, 0)
+    return accuracy(trace, problem) - cost * max(_critical_tokens(trace) - tokens, 0)
+
+
+def _critical_tokens(trace: Trace) -> int:
+    if not trace.critical_tokens:
+        raise AnabranchError(f"The reward needs a count of tokens, and the response to problem {trace.id} has none.")
+    return trace.critical_tokens
 
 
 RULES: dict[str, RewardFunction] = {
