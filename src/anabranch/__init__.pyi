@@ -1,4 +1,5 @@
 from .core.problem import Problem as Problem
+from .core.settings import EndpointSettings as EndpointSettings
 from .core.settings import EngineSettings as EngineSettings
 from .core.settings import Prompt as Prompt
 from .core.settings import Remote as Remote

@@ -151,6 +151,13 @@ class Inference(NamedTuple):
         settings = {"prompt": self.asking.changes(), "sampling": self.sampling, "engine": engine}
         return settings | {"model": model if self.remote else self.machine.load(model)}
 
+    def endpoint_arguments(self, model: str, endpoint: str) -> dict[str, Any]:
+        """Likewise for a model behind OpenAI's chat API."""
+        if self.remote or self.machine != Machine() or self.engine.given() or "served_model" in self.servers:
+            raise AnabranchError("The server runs the model under --endpoint, so no flag may say where or how it runs.")
+        settings = {"prompt": self.asking.changes(), "sampling": self.sampling}
+        return settings | {"model": model, "endpoint": endpoint, "requests": EndpointSettings.parse(self.servers)}
+
 
 def launch_ranks(context: typer.Context, nproc: int) -> NoReturn:
     """Run this same command line once for each rank. Of two `--nproc` flags, the later one counts."""

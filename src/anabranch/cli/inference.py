@@ -62,6 +62,9 @@ def evaluate(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep traces and results here; by default under runs/.")
     ] = None,
+    endpoint: Annotated[
+        str | None, typer.Option(metavar="URL", help="Score --model on this server with OpenAI's chat API.")
+    ] = None,
     scoring: Scoring,
     choosing: Choosing,
     grader: flags.GraderName = None,
@@ -72,7 +75,8 @@ def evaluate(
 ) -> None:
     sources = [reading.data(source) for source in (*(data or ()), *(more or ()))]
     settings = EvalSettings.parse(scoring | choosing | {"limit": reading.given.get("limit")})
-    arguments = inference.arguments(model) | settings.given()
+    arguments = inference.arguments(model) if endpoint is None else inference.endpoint_arguments(model, endpoint)
+    arguments |= settings.given()
     loaded = arguments.pop("model")
     evaluation = anabranch.evaluate(loaded, *sources, grader=grader, reward=reward, out=out, under="runs", **arguments)
     if as_json:

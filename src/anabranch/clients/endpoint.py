@@ -1,11 +1,16 @@
 """A sampler on any server that speaks OpenAI's chat completions. Its traces have no ids."""
 
+import math
 import os
+import sys
 import threading
 import zlib
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
+
+from httpx2 import URL
 
 from anabranch.clients import http
 from anabranch.clients.chat import as_trace
@@ -25,31 +30,53 @@ _SENT_IF_GIVEN = {"max_tokens", "max_critical_tokens", "min_tokens", "stop", "to
 _ROUTE = "/chat/completions"
 _FINISHED = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete")
 _OUT_OF_TOKENS = ("length", "max_tokens", "model_length")
+_COUNTS = ("completion_tokens", "critical_tokens", "cut_paths")
+_ABOUT_THE_MODEL = ("id", "root", "meta", "fingerprint", "sampling")  # The rest of a listing may change by the minute.
 _ABOUT_ONE_REQUEST = (400, 403, 413, 422)  # A 403 may mean that moderation flagged this one input.
 
 
 class EndpointSampler:
-    """It sends the temperature, and those other sampling fields that `sampling` sets, unless the model rejects them."""
+    """It sends the temperature, and those other sampling fields that `sampling` sets, unless the model rejects them.
 
-    def __init__(self, url: str, model: str, prompt: Prompt, sampling: Sampling, settings: EndpointSettings) -> None:
+    If the server is `ours`, it gets the fields about blocks too.
+    """
+
+    context = sys.maxsize
+    """Only the server can tell whether a prompt fits."""
+
+    def __init__(
+        self, url: str, model: str, prompt: Prompt, sampling: Sampling, settings: EndpointSettings, ours: bool = False
+    ) -> None:
         if prompt.template == "raw":
             raise AnabranchError("An endpoint applies its own chat template, so the prompt cannot be 'raw'.")
-        if sampling.given().get("fork", "never") != "never":
+        if sampling.given().get("fork", "never") != "never" and not ours:
             raise AnabranchError(f"An endpoint writes one token after another, so fork cannot be '{sampling.fork}'.")
-        address = http.parse_address(url)
-        self._url = address.copy_with(path=(address.path.rstrip("/") or "/v1").removesuffix(_ROUTE) + _ROUTE)
-        self._model, self._prompt, self._sampling, self._settings = model, prompt, sampling, settings
-        self._key = ApiKey.read(settings, otherwise=default_variable(self._url, os.environ.get("OPENAI_BASE_URL", "")))
-        sent = sampling.model_fields_set & _SENT_IF_GIVEN
+        self._url, self._key = _locate(url, _ROUTE, settings)
+        self._model, self.prompt, self.sampling, self._settings = model, prompt, sampling, settings
+        sent = sampling.model_fields_set if ours else sampling.model_fields_set & _SENT_IF_GIVEN
         self._fields = {key: value for key, value in sampling if key in sent or key == "temperature"}
         self._rejected: set[str] = set()
         self._rejecting = threading.Lock()
         # The address is left out, since a server that is started again often gets another.
         self.identity = Identity({"model": model, "prompt": prompt.identity(), "sampling": self._fields})
 
+    @classmethod
+    def as_listed(cls, url: str, model: str, prompt: Prompt, sampling: Sampling, settings: EndpointSettings) -> Self:
+        """Ask as a local evaluation would. What the server lists about the model becomes a part of the identity."""
+        listed = _listing(url, model, settings)
+        if ours := listed.get("owned_by") == "anabranch":
+            # Its own stop strings apply anyway, and those in a request would match inside paths too.
+            defaults = {key: value for key, value in listed["sampling"].items() if key != "stop"}
+            sampling = Sampling.parse(defaults | {"seed": 0} | sampling.given())
+        template = "{problem}" if ours else "baseline"  # Our server adds its model's instruction.
+        sampler = cls(url, model, Prompt(template=template).replace(**prompt.given()), sampling, settings, ours)
+        known_as = {"name": model, "listing": digest([listed.get(key) for key in _ABOUT_THE_MODEL])}
+        sampler.identity = Identity(sampler.identity.values | {"model": known_as})
+        return sampler
+
     def requests_for(self, problems: Iterable[Problem], samples: int) -> list[Request]:
-        requests = [Request(problem, [], self._sampling) for problem in problems]
-        return numbered(requests, samples, lambda request: digest(prompts.turns_of(request.problem, self._prompt)))
+        requests = [Request(problem, [], self.sampling) for problem in problems]
+        return numbered(requests, samples, lambda request: digest(prompts.turns_of(request.problem, self.prompt)))
 
     def sample(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Trace | NoReplyError]]:
         """Yield each outcome when it is known, in any order. A fault that every request would meet is raised."""
@@ -62,8 +89,7 @@ class EndpointSampler:
             return client.retry(lambda: self._read(self._send(client, request), request))
         except NoReplyError as error:
             if error.reason == http.UNREACHABLE:
-                where = self._url.netloc.decode()
-                raise AnabranchError(f"Cannot reach the endpoint at {where}: {error.detail}") from None
+                raise _unreachable(self._url, error) from None
             return NoReplyError(error.reason, error.detail)  # A new one holds no traceback.
         except RefusedError as refusal:
             if refusal.status not in _ABOUT_ONE_REQUEST:
@@ -86,17 +112,19 @@ class EndpointSampler:
         return self._send(client, request)
 
     def _body(self, request: Request) -> dict[str, Any]:
-        body: dict[str, Any] = {"model": self._model, "messages": prompts.messages(request.problem, self._prompt, str)}
+        body: dict[str, Any] = {"model": self._model, "messages": prompts.messages(request.problem, self.prompt, str)}
         for field, value in self._fields.items():
             if field not in self._rejected:
                 body[field] = value
             elif field == "max_tokens":  # A limit is never dropped, since tokens cost money.
                 body["max_completion_tokens"] = value
-        if "seed" in body:
+        if "seed" in body and (request.sample or request.step):
             # Under one seed, all the samples of a problem would be the same.
-            body["seed"] = zlib.crc32(f"{body['seed']} {request.sample}".encode()) >> 1
-        if self._prompt.chat_arguments:
-            body["chat_template_kwargs"] = self._prompt.chat_arguments
+            body["seed"] = zlib.crc32(f"{body['seed']} {request.step} {request.sample}".encode()) >> 1
+        if request.min_confidence is not None:
+            body["logprobs"] = True
+        if self.prompt.chat_arguments:
+            body["chat_template_kwargs"] = self.prompt.chat_arguments
         return body
 
     def _read(self, reply: Any, request: Request) -> Trace | NoReplyError:
@@ -111,7 +139,11 @@ class EndpointSampler:
             text = message.get("content") or ""
             if isinstance(text, list):
                 text = "".join(part["text"] for part in text if part["type"] == "text")
-            empty = not text.strip()
+            counted = reply.get("usage") or {}
+            usage = {key: int(counted[key]) for key in _COUNTS if counted.get(key)}
+            has_tokens = "completion_tokens" in usage
+            empty = not (text.strip() or has_tokens)
+            logprobs = [float(token["logprob"]) for token in (choice.get("logprobs") or {}).get("content") or ()]
         except http.BAD_JSON:
             raise NoReplyError(http.MALFORMED, self._key.printable(http.reason_in(reply))) from None
         if message.get("refusal") or finish == "content_filter":
@@ -119,10 +151,59 @@ class EndpointSampler:
         if thinking := message.get("reasoning_content") or message.get("reasoning"):
             text = f"<think>{thinking}</think>{text}"
         # A model that spent its whole budget on thinking did reply, and would cost as much again.
-        if finish in _OUT_OF_TOKENS:
-            return as_trace(request, text, "length")
-        if finish not in _FINISHED:
+        is_cut = finish in _OUT_OF_TOKENS
+        if not is_cut and finish not in _FINISHED:
             raise NoReplyError("unfinished reply", self._key.printable(f"finish_reason is '{finish}'"))
-        if empty:
+        if not is_cut and empty:
             raise NoReplyError("empty reply")
-        return as_trace(request, text, "stop")
+        return replace(
+            as_trace(request, text, "length" if is_cut else "stop"),
+            sampling=Sampling.parse(self._fields),
+            tag_names=self.prompt.tag_names,
+            usage=usage if has_tokens else None,
+            confidence=None
+            if request.min_confidence is None
+            else _confidence(logprobs, request.sampling, empty=not text),
+        )
+
+
+def _locate(address: str, route: str, settings: EndpointSettings) -> tuple[URL, ApiKey]:
+    base = http.parse_address(address)
+    url = base.copy_with(path=(base.path.rstrip("/") or "/v1").removesuffix(_ROUTE) + route)
+    return url, ApiKey.read(settings, otherwise=default_variable(url, os.environ.get("OPENAI_BASE_URL", "")))
+
+
+def _listing(address: str, model: str, settings: EndpointSettings) -> dict[str, Any]:
+    """What the server says of the model, or of its only one, since such a server may answer to any name."""
+    url, key = _locate(address, "/models", settings)
+
+    def ask() -> dict[str, Any]:
+        try:
+            entries = client.send(url, key)["data"]
+            return next((dict(each) for each in entries if each["id"] == model or len(entries) == 1), {})
+        except (RefusedError, NoReplyError, *http.BAD_JSON) as error:
+            if isinstance(error, NoReplyError) and error.reason not in ("HTTP 500", "HTTP 501"):
+                raise
+            return {}  # Not every server has a list.
+
+    with HttpClient(settings) as client:
+        try:
+            return client.retry(ask)
+        except NoReplyError as error:
+            raise _unreachable(url, error) from None
+
+
+def _unreachable(url: URL, error: NoReplyError) -> AnabranchError:
+    return AnabranchError(f"Cannot reach the endpoint at {url.netloc.decode()} ({error}).")
+
+
+def _confidence(logprobs: list[float], sampling: Sampling, *, empty: bool) -> float:
+    """As on a remote sampler, a token's own probability stands for its confidence."""
+    from anabranch.engine.confidence import Confidence
+
+    if not (logprobs or empty):
+        raise AnabranchError("The strategy confidence needs logprobs, and the endpoint gives none. Use vote.")
+    confidence = Confidence(sampling.max_tokens)
+    for logprob in logprobs:
+        confidence.add(None, math.exp(logprob))
+    return confidence.value

@@ -16,8 +16,9 @@ class Candidate:
     """Counts from 1. The candidates of a wave are written at the same time, after those of the wave before."""
     text: str
     extracted: str | None
-    total_tokens: int
-    critical_tokens: int
+    total_tokens: int | None
+    """Both counts are None if an endpoint gave none."""
+    critical_tokens: int | None
     confidence: float | None = None
     stopped: bool = False
     """Whether it was dropped before its end, and so has no say."""
@@ -36,15 +37,17 @@ class Decision:
 
     @property
     def total_tokens(self) -> int:
-        return sum(each.total_tokens for each in self.candidates)
+        """This is 0 unless every candidate was counted."""
+        counts = [each.total_tokens or 0 for each in self.candidates]
+        return sum(counts) if all(counts) else 0
 
     @property
     def critical_tokens(self) -> int:
         """The longest critical path of each wave, added up."""
         longest: dict[int, int] = {}
         for each in self.candidates:
-            longest[each.wave] = max(longest.get(each.wave, 0), each.critical_tokens)
-        return sum(longest.values())
+            longest[each.wave] = max(longest.get(each.wave, 0), each.critical_tokens or 0)
+        return sum(longest.values()) if self.total_tokens else 0
 
     def to_row(self) -> dict[str, Any]:
         return asdict(self)

@@ -15,7 +15,7 @@ from anabranch.errors import AnabranchError, check_version
 
 VERSION = 2
 
-_STORED_IF_SET = ("reward_parts", "advantage", "confidence", "decision")
+_STORED_IF_SET = ("reward_parts", "advantage", "confidence", "decision", "usage")
 
 LogprobKind = Literal["tempered", "raw", "narrowed"]
 
@@ -73,6 +73,8 @@ class Trace:
     """How sure the model was where it was least sure. Only the strategy `confidence` measures it."""
     decision: Decision | None = None
     """This is set if a strategy chose the response. The two counts of tokens then cover all of its candidates."""
+    usage: dict[str, int] | None = None
+    """An endpoint gives no ids, but may count `completion_tokens`, and ours `critical_tokens` and `cut_paths` too."""
 
     @property
     def join(self) -> Join:
@@ -119,19 +121,24 @@ class Trace:
 
     @property
     def total_tokens(self) -> int:
-        return self.decision.total_tokens if self.decision else len(self.ids)
+        """This is 0 only where the number is unknown, as for a text from elsewhere. It is then stored as null."""
+        if self.decision:
+            return self.decision.total_tokens
+        return self.usage["completion_tokens"] if self.usage else len(self.ids)
 
     @property
     def critical_tokens(self) -> int:
         """How many tokens must be written one after another. Of each block's paths, only the longest counts."""
         if self.decision:
             return self.decision.critical_tokens
+        if self.usage:
+            return self.usage.get("critical_tokens", self.total_tokens)
         return len(self.ids) - self.graph.off_critical_path(len(self.ids))
 
     @property
     def cut_paths(self) -> int:
         """How many paths the runtime closed for lack of room."""
-        return len(self.cuts)
+        return self.usage.get("cut_paths", 0) if self.usage else len(self.cuts)
 
     @property
     def cuts(self) -> dict[tuple[int, int], Limit]:
@@ -173,15 +180,16 @@ class Trace:
             stored["extra"] = dict(problem.extra)
         if problem and len(problem.messages or ()) > 1:
             stored["messages"] = problem.messages
+        sampling = self.sampling.model_dump(exclude_unset=not self.ids)  # An endpoint has defaults of its own.
         return {"version": VERSION, **stored} | {
-            "sampling": self.sampling.model_dump(),
+            "sampling": sampling,
             "grammar": asdict(self.grammar),
             "graph": self.graph.to_rows(),
             "remote": self.remote and asdict(self.remote),
-            "join": self.join,
+            "join": sampling.get("join"),
             "cut_paths": self.cut_paths,
-            "total_tokens": self.total_tokens,
-            "critical_tokens": self.critical_tokens,
+            "total_tokens": self.total_tokens or None,
+            "critical_tokens": self.critical_tokens or None,
         }
 
     @classmethod

@@ -21,15 +21,17 @@ def mean(values: Iterable[float]) -> float | None:
 
 
 def shape(traces: Sequence[Trace]) -> dict[str, float | None]:
-    """How often, how wide and where the responses branch, and how long they are."""
+    """How often, how wide and where the responses branch, and how long they are, as far as their traces say."""
+    blocks = [trace.blocks for trace in traces]
+    counted = traces if all(trace.total_tokens for trace in traces) else []
     return {
-        "parallel_ratio": mean(bool(trace.spans) for trace in traces),
-        "width": mean(len(span.paths) for trace in traces for span in trace.spans),
+        "parallel_ratio": mean(map(bool, blocks)),
+        "width": mean(len(block.paths) for own in blocks for block in own),
         "block_position": mean(span.start / len(trace.ids) for trace in traces for span in trace.spans),
-        "total_tokens": mean(trace.total_tokens for trace in traces),
-        "critical_tokens": mean(trace.critical_tokens for trace in traces),
+        "total_tokens": mean(trace.total_tokens for trace in counted),
+        "critical_tokens": mean(trace.critical_tokens for trace in counted),
         "truncated": mean(trace.finish == "length" for trace in traces),
-        "cut_paths": mean(trace.cut_paths for trace in traces),
+        "cut_paths": mean(trace.cut_paths for trace in counted),
     }
 
 

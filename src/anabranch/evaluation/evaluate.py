@@ -4,12 +4,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from anabranch.clients.endpoint import EndpointSampler
+from anabranch.clients.http import NoReplyError
 from anabranch.clients.opening import open_sampler
 from anabranch.core import dates
 from anabranch.core.decision import DEFAULT_ROUNDS, StrategyName
 from anabranch.core.problem import Problem
-from anabranch.core.settings import EngineSettings, Prompt, Sampling
+from anabranch.core.settings import EndpointSettings, EngineSettings, Prompt, Sampling, read_template
+from anabranch.core.trace import Trace
 from anabranch.data import Source
+from anabranch.engine.request import SamplerOf
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.from_run import RunSettings
 from anabranch.evaluation.runner import Evaluator
@@ -40,6 +44,8 @@ def evaluate(
     prompt: Prompt | str | None = None,
     sampling: Sampling | None = None,
     engine: EngineSettings | None = None,
+    endpoint: str | None = None,
+    requests: EndpointSettings | None = None,
     out: str | Path | None = None,
     under: str | Path | None = None,
     **sampling_keys: Any,
@@ -48,7 +54,10 @@ def evaluate(
 
     Traces and results are kept in the folder `out`, or in a folder below `under` that is named after the model and
     the settings. Calling again with the same folder resumes. A run's model has the run's grader by default.
+    With `endpoint`, the address of a server with OpenAI's chat API, `model` is that server's name for it.
     """
+    if endpoint is not None and (engine or not isinstance(model, str)):
+        raise AnabranchError("With an endpoint, the model is the server's name for it, and there is no engine.")
     if out is not None and (owner := run_around(Path(out))):
         raise AnabranchError(f"{out} belongs to the run in {owner.path}. Name another folder.")
     sampling = with_keywords(sampling, sampling_keys, evaluate)
@@ -65,27 +74,38 @@ def evaluate(
         scorer.grader.check_golds(problem for problems in benchmarks.values() for problem in problems)
     if not benchmarks:
         raise AnabranchError("Name a data set or a protocol to evaluate on.")
-    opened, sampler = open_sampler(model, engine)
-    sampling = opened.sampling_with(Sampling.parse(settings.sampling_changes | sampling.given()))
-    make_evaluator = partial(Evaluator, opened, benchmarks, scorer, opened.prompt_with(prompt), sampling)
+    sampling = Sampling.parse(settings.sampling_changes | sampling.given())
+    sampler: SamplerOf[Trace | NoReplyError]
+    if endpoint is None:
+        opened, sampler = open_sampler(model, engine)
+        asked, sampling = opened.prompt_with(prompt), opened.sampling_with(sampling)
+        make_evaluator = partial(Evaluator, opened, benchmarks, scorer, asked, sampling)
+    else:
+        asked = Prompt.parse(read_template(prompt, Path()) if isinstance(prompt, str) else prompt or {})
+        sampler = EndpointSampler.as_listed(
+            endpoint, str(model), asked, sampling, EndpointSettings.parse(requests or {})
+        )
+        make_evaluator = partial(Evaluator, sampler, benchmarks, scorer, sampler.prompt, sampler.sampling)
     evaluator = make_evaluator()
     if out is None and under is not None:
-        out = _folder_under(Path(under), evaluator.identity, [each for own in benchmarks.values() for each in own])
+        problems = [each for own in benchmarks.values() for each in own]
+        out = _folder_under(Path(under), evaluator.identity, problems, endpoint)
     if out is None:
         return evaluator.run(sampler, None)
     folder = EvaluationFolder(Path(out))
     with files.locked(folder.path), dates.fixed(folder.date()):
         folder.claim(evaluator.identity)
-        folder.note(model_name=run.model_name)
-        if opened.tokenizer.writes_date:
+        folder.note(model_name=run.model_name if endpoint is None else str(model))
+        if endpoint is None and opened.tokenizer.writes_date:
             folder.note(date=dates.now().isoformat())
             evaluator = make_evaluator()
         return evaluator.run(sampler, folder)
 
 
-def _folder_under(parent: Path, identity: Identity, problems: list[Problem]) -> Path:
+def _folder_under(parent: Path, identity: Identity, problems: list[Problem], endpoint: str | None) -> Path:
     """A folder that is named after the identity and the problems, unless one of the earliest kind is there."""
-    own = parent / f"eval-{digest(identity.values, digest_problems(problems))[:10]}"
+    address = [endpoint] if endpoint else []  # Two servers may have different models under one name.
+    own = parent / f"eval-{digest(identity.values, digest_problems(problems), *address)[:10]}"
     asked = {(problem.benchmark, problem.text, problem.answer) for problem in problems}
     for folder in map(EvaluationFolder, [] if own.exists() else sorted(parent.glob("eval-????????"))):
         if folder.exists() and not identity.differences(folder.header()):

@@ -6,11 +6,14 @@ comes last and is always done afresh, so a changed gold, id or reward costs no s
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
+from anabranch.clients.endpoint import EndpointSampler
+from anabranch.clients.http import NoReplyError
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import Prompt, Sampling
@@ -18,7 +21,7 @@ from anabranch.core.trace import Trace
 from anabranch.core.wording import counted, first_few
 from anabranch.distributed import interrupts
 from anabranch.distributed.mesh import Mesh
-from anabranch.engine.request import ModelInfo, Request, Sampler, fitting, requests_for
+from anabranch.engine.request import ModelInfo, Request, SamplerOf, fitting, requests_for
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.behaviour import warn_of_cut_paths
 from anabranch.evaluation.job import sample_missing
@@ -27,6 +30,7 @@ from anabranch.evaluation.scorer import Evaluation, Scorer
 from anabranch.evaluation.scores import Score
 from anabranch.storage.evaluation_folder import EvaluationFolder
 from anabranch.storage.identity import Identity, digest
+from anabranch.tokenizer.prompts import turns_of
 
 
 class Evaluator:
@@ -34,7 +38,7 @@ class Evaluator:
 
     def __init__(
         self,
-        model: ModelInfo,
+        model: ModelInfo | EndpointSampler,
         benchmarks: Mapping[str, Sequence[Problem]],
         scorer: Scorer,
         prompt: Prompt,
@@ -45,8 +49,11 @@ class Evaluator:
         self._too_long: dict[str, list[str]] = {}
         """The ids of each benchmark's problems that are not scored."""
         for name, problems in benchmarks.items():
-            kept = fitting(model.tokenizer, model.context, problems, prompt, sampling)
             samples = 1 if scorer.settings.strategy else scorer.settings.samples_for(name)
+            if isinstance(model, EndpointSampler):
+                self._requests[name] = model.requests_for(problems, samples)
+                continue
+            kept = fitting(model.tokenizer, model.context, problems, prompt, sampling)
             self._requests[name] = requests_for(model, kept, prompt, sampling, samples)
             kept_ids = {problem.id for problem in kept}
             self._too_long[name] = [problem.id for problem in problems if problem.id not in kept_ids]
@@ -56,15 +63,24 @@ class Evaluator:
 
     @cached_property
     def identity(self) -> Identity:
-        sampling, settings = self._sampling.identity(), self._scorer.settings
+        model, settings = self._model, self._scorer.settings
+        if isinstance(model, EndpointSampler):
+            plain = model.identity
+        else:
+            plain = Identity.of(model, prompt=self._prompt.identity(), sampling=self._sampling.identity())
+        sampling = dict(plain.values["sampling"])
         if settings.strategy:
             sampling |= settings.model_dump(include={"strategy", "rounds"})
             sampling["candidates"] = max(map(settings.samples_for, self._requests))
             sampling["answers_are"] = "maths" if self._scorer.grader.is_maths else "text"
-        return Identity.of(self._model, prompt=self._prompt.identity(), sampling=sampling)
+        return replace(plain, values=plain.values | {"sampling": sampling})
 
     def run(
-        self, sampler: Sampler, folder: EvaluationFolder | None, title: str = "eval", mesh: Mesh | None = None
+        self,
+        sampler: SamplerOf[Trace | NoReplyError],
+        folder: EvaluationFolder | None,
+        title: str = "eval",
+        mesh: Mesh | None = None,
     ) -> Evaluation:
         """All ranks get the scores, and the first gets the traces too. The caller has claimed and locked `folder`."""
         mesh = mesh or Mesh(torch.device("cpu"))
@@ -75,17 +91,18 @@ class Evaluator:
                     f"{name} is scored without {counted(len(ids), 'problem')} whose prompt leaves no room for "
                     f"max_tokens in the model's context of {self._model.context}: id {first_few(ids)}"
                 )
-        wanted = {digest(each.prompt_ids, each.sample): each for own in self._requests.values() for each in own}
+        wanted = {self._key(each): each for own in self._requests.values() for each in own}
         stored = mesh.world.on_first(lambda: set(_by_key(folder.recover() if folder else ())))
         unstored: list[dict[str, Any]] = []
         traces: list[Trace] = []
         clock = time.perf_counter()
 
-        def store(_: str, trace: Trace) -> None:
+        def store(key: str, trace: Trace) -> None:
             # Each row has the wall time since the row before, so those of a benchmark add up to its wall time.
             nonlocal clock
             previous, clock = clock, time.perf_counter()
             row = trace.to_row() | {"seconds": (clock - previous) / mesh.requesting.size}
+            row |= {} if trace.prompt_ids else {"request": key}
             if folder:
                 folder.traces.append(row, mesh.requesting.rank)
             else:
@@ -100,7 +117,7 @@ class Evaluator:
         def conclude() -> list[Score]:
             rows = _by_key(folder.recover() if folder else unstored)
             responses = {
-                name: [(rows[digest(each.prompt_ids, each.sample)], each.problem) for each in requests]
+                name: [(rows[self._key(each)], each.problem) for each in requests]
                 for name, requests in self._requests.items()
             }
             unscored = [row for key, row in rows.items() if key not in wanted]
@@ -113,8 +130,12 @@ class Evaluator:
         mesh.world.together(sample)
         return Evaluation(mesh.world.on_first(conclude), traces, folder.path if folder else None)
 
+    def _key(self, request: Request) -> str:
+        """An endpoint's prompt has no ids, so its messages stand for it, and its row keeps the key."""
+        return digest(request.prompt_ids or turns_of(request.problem, self._prompt), request.sample)
+
 
 def _by_key(rows: Iterable[dict[str, Any]]) -> dict[str, dict[str, Any]]:
     """A strategy's answer is its problem's only one, whichever sample won."""
     asked = ((row.get("decision", row), row) for row in rows)
-    return {digest(each["prompt_ids"], each.get("sample", 0)): row for each, row in asked}
+    return {row.get("request") or digest(each["prompt_ids"], each.get("sample", 0)): row for each, row in asked}

@@ -1,23 +1,22 @@
 """What `generate` and evaluations share: keywords for sampling, grading while a sampler works, and a strategy."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from inspect import getfullargspec
 from itertools import tee
 from typing import Any
 
+from anabranch.clients.endpoint import EndpointSampler
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import Prompt, Sampling, suggest
 from anabranch.core.trace import Trace
-from anabranch.engine.request import ModelInfo, Request, Sampler
+from anabranch.engine.request import ModelInfo, Request, SamplerOf
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.settings import EvalSettings
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.strategies.driver import StrategyDriver
-from anabranch.strategies.interface import StrategyInputs
-from anabranch.strategies.sampler import StrategySampler
-from anabranch.tokenizer.prompts import restated, with_note
+from anabranch.strategies.interface import StrategyInputs, noted
+from anabranch.strategies.sampler import Outcome, StrategySampler
 
 
 def with_keywords(sampling: Sampling | None, keywords: Mapping[str, Any], function: Callable[..., Any]) -> Sampling:
@@ -36,13 +35,20 @@ def grade_sampled(sampled: Iterable[tuple[Request, Trace]], grader: TraceGrader)
 
 
 def with_strategy(
-    sampler: Sampler, model: ModelInfo, prompt: Prompt, grader: TraceGrader, settings: EvalSettings
-) -> Sampler:
+    sampler: SamplerOf[Outcome],
+    model: ModelInfo | EndpointSampler,
+    prompt: Prompt,
+    grader: TraceGrader,
+    settings: EvalSettings,
+) -> SamplerOf[Outcome]:
     """A sampler that answers each request by the settings' strategy, if they have one."""
     if (strategy := settings.strategy) is None:
         return sampler
     if settings.samples_for("") == 1 and strategy != "aggregate":
         log.warning(f"With one sample, the strategy {strategy} has nothing to choose from. Raise samples.")
+
+    def encode(problem: Problem) -> list[int]:
+        return [] if isinstance(model, EndpointSampler) else model.tokenizer.encode_prompt(problem, prompt)
 
     def driver_for(request: Request) -> StrategyDriver:
         inputs = StrategyInputs(
@@ -51,13 +57,8 @@ def with_strategy(
             rounds=settings.rounds,
             grader=grader,
             context=model.context,
-            prompt_with_note=lambda note: model.tokenizer.encode_prompt(_noted(request.problem, note), prompt),
+            prompt_with_note=lambda note: encode(noted(request.problem, note)),
         )
         return StrategyDriver(strategy, inputs)
 
     return StrategySampler(sampler, driver_for)
-
-
-def _noted(problem: Problem, note: str) -> Problem:
-    messages = problem.messages and tuple(with_note(problem.messages, note))
-    return replace(problem, text=restated(problem.text, note), messages=messages)

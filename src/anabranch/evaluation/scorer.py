@@ -62,14 +62,14 @@ class Scorer:
 
         `too_long` counts each benchmark's problems that could not be sampled.
         """
-        scores, traces, seconds = [], [], []
+        scores, traces, notes = [], [], []
         for name, own in responses.items():
-            own_traces, own_seconds = self._judge(name, own), [row["seconds"] for row, _ in own]
-            scores.append(replace(self._figures(name, own_traces, sum(own_seconds)), too_long=too_long.get(name, 0)))
+            own_traces, seconds = self._judge(name, own), sum(row["seconds"] for row, _ in own)
+            scores.append(replace(self._figures(name, own_traces, seconds), too_long=too_long.get(name, 0)))
             traces += own_traces
-            seconds += own_seconds
+            notes += [{key: row[key] for key in ("seconds", "request") if key in row} for row, _ in own]
         if folder:
-            scored = (trace.to_row() | {"seconds": each} for trace, each in zip(traces, seconds, strict=True))
+            scored = (trace.to_row() | each for trace, each in zip(traces, notes, strict=True))
             folder.finish([each.to_row() for each in scores], scored, unscored, self._scored_by)
         return Evaluation(scores, traces, folder.path if folder else None)
 

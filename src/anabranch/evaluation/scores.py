@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any, Self
 
 from anabranch.core.trace import Trace
-from anabranch.errors import check_version
+from anabranch.errors import AnabranchError, check_version
 from anabranch.evaluation import behaviour, statistics
 from anabranch.evaluation.statistics import Estimate
 from anabranch.grading import canonical
@@ -96,6 +96,9 @@ def score(
     samples = len(traces) // len(problems)
     graded = [trace for trace in traces if trace.verdict is not None]
     figures: dict[str, Any] = behaviour.shape(traces)
+    is_counted = figures["total_tokens"] is not None
+    if vote_tokens and not is_counted:
+        raise AnabranchError("vote_tokens needs counts of tokens, and the endpoint gave none.")
     groups = [group for group in problems.values() if group[0].verdict is not None]
     if groups:
         k = k or samples
@@ -121,7 +124,7 @@ def score(
         no_answer=behaviour.mean(trace.verdict == "no_answer" for trace in graded),
         timeout=behaviour.mean(trace.verdict == "timeout" for trace in graded),
         seconds=seconds,
-        by_length=_by_length(graded),
+        by_length=_by_length(graded) if is_counted else [],
         **figures,
     )
 

@@ -48,8 +48,11 @@ def unlike_runs(groups: Groups) -> Iterator[str]:
 
 def unlike_protocols(groups: Groups) -> Iterator[str]:
     protocols = [(name, redacted(member.evaluation.protocol)) for name in groups for member in groups[name]]
-    for key in protocols[0][1]:
-        yield from _differing(key, [(name, protocol.get(key)) for name, protocol in protocols])
+    for key in dict.fromkeys(key for _, protocol in protocols for key in protocol):
+        yield from _differing(key, [(name, protocol[key]) for name, protocol in protocols if key in protocol])
+    for name, members in groups.items():
+        if unknown := [key for key in ("max_tokens", "top_k", "top_p") if key in members[0].evaluation.unknown]:
+            yield f"The endpoint of {name} chose its own {', '.join(unknown)}."
 
 
 def unlike_samples(data: str, figures: Mapping[str, Figures]) -> Iterator[str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.errors import AnabranchError
 from anabranch.evaluation import behaviour, statistics
 from anabranch.evaluation.statistics import Estimate, Matrix
 from anabranch.report import caveats, tables
@@ -42,8 +43,9 @@ class GroupScore:
     width: float | None = None
     """The mean number of paths in a block."""
     parallel_ratio: float
-    total_tokens: float
-    critical_tokens: float
+    total_tokens: float | None
+    """Both counts are None if an endpoint gave none."""
+    critical_tokens: float | None
 
     def to_row(self) -> dict[str, Any]:
         row = dict(vars(self))
@@ -78,6 +80,8 @@ def score_groups(groups: Groups, baseline: str, vote: bool = False) -> Compariso
     unequal: list[str] = []
     for data, samples in shared_samples(groups, warnings).items():
         benchmarks[data] = figures = {name: means(own) for name, own in samples.items()}
+        if vote and any(np.isnan(own["total_tokens"]).any() for own in figures.values()):
+            raise AnabranchError("A vote on equal tokens needs their counts, and an endpoint gave none.")
         if vote:
             budget = figures[baseline]["total_tokens"].mean()
             figures |= {name: votes(own, budget) for name, own in samples.items() if name != baseline}
@@ -167,6 +171,10 @@ def _score(
             return None
         return estimator(ours, theirs, same_seeds=same_seeds(members, groups[baseline]))
 
+    def tokens(figure: str) -> float | None:
+        mean = fmean(figures[figure].mean() for figures in own)
+        return None if np.isnan(mean) else mean
+
     shares = known("accuracy", name, name)
     rewards = known("reward", name, name) if has_one_reward else []
     stored_rewards = [score.reward for score in stored if has_one_reward and score.reward is not None]
@@ -186,6 +194,6 @@ def _score(
         reward_difference=paired("reward", statistics.mean_difference, 2) if has_baselines_reward else None,
         width=behaviour.mean(score.width for score in stored if score.width is not None),
         parallel_ratio=fmean(figures["parallel_ratio"].mean() for figures in own),
-        total_tokens=fmean(figures["total_tokens"].mean() for figures in own),
-        critical_tokens=fmean(figures["critical_tokens"].mean() for figures in own),
+        total_tokens=tokens("total_tokens"),
+        critical_tokens=tokens("critical_tokens"),
     )

@@ -103,10 +103,11 @@ def _charts(comparison: Comparison) -> list[Chart]:
         across(f"Difference in reward {against}", paired, _AROUND_ZERO, "reward_difference", reward_difference)
     )
     # Both charts span the same tokens, so that what the paths save shows as a move to the left.
-    tokens = {"title": "mean tokens", "range": [0, 1.1 * max(score.total_tokens for score in overall)]}
+    tokens = {"title": "mean tokens", "range": [0, 1.1 * max(score.total_tokens or 0 for score in overall)]}
     for cost, (title, caption) in _COSTS.items():
         costs = {score.group: getattr(score, cost) for score in overall}
-        own = [point._replace(place=costs[point.series]) for point in accuracy.points if point.symbol == "circle"]
+        drawn = (point for point in accuracy.points if point.symbol == "circle" and costs[point.series])
+        own = [point._replace(place=costs[point.series]) for point in drawn]
         charts.append(Chart(title, caption, own, SHARE, tokens))
     return [chart for chart in charts if chart.points]
 

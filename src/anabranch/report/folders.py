@@ -31,7 +31,10 @@ class EvaluationView(EvaluationFolder):
         model, given = record.get("model"), record.get("sampling", {})
         self.is_earliest = not isinstance(model, Mapping)
         self.model: dict[str, Any] = {"weights": str(model)} if self.is_earliest else record["model"]
-        """The digest of the weights, and what else decides their output, such as the precision and the server."""
+        """The digest of the weights, and what else decides their output, such as the precision and the server.
+
+        An endpoint's model has only a name, and a digest of what the server lists about it.
+        """
         self.model_name = f"{path.name}, of the run {run.path.name}" if self.owner else record.get("model_name")
         self.seed: int = given.get("seed", 0)
         self.grader = _function_name(record.get("grader") or "math")
@@ -41,8 +44,11 @@ class EvaluationView(EvaluationFolder):
             rounds = f" in {counted(given.get('rounds', DEFAULT_ROUNDS), 'round')}" if name == "aggregate" else ""
             self.strategy = f"{name} over up to {counted(given['candidates'], 'candidate')}{rounds}"
 
+        self.unknown = [] if "weights" in self.model else [key for key in Sampling.model_fields if key not in given]
+        """The keys of the sampling that an endpoint was left to choose."""
+
         prompt = Prompt().model_dump() | record.get("prompt", {})
-        sampling = {key: given.get(key, own.default) for key, own in Sampling.model_fields.items() if key != "seed"}
+        sampling = {key: given.get(key, value) for key, value in Sampling() if key not in ("seed", *self.unknown)}
         judging = {"strategy": self.strategy, "grader": self.grader, "grader version": int(record.get("rules", 1))}
         self.protocol: dict[str, Any] = {"prompt": prompt.pop("template"), **prompt, **sampling, **judging}
         """The prompt, the sampling without its seed, and the grader, with the defaults that the header leaves out."""

@@ -84,7 +84,8 @@ def by_model(members: Iterable[ComparedEvaluation]) -> list[list[ComparedEvaluat
     """Evaluations of the same weights are more samples of one model, and say nothing of the training seed."""
     models: dict[str, list[ComparedEvaluation]] = {}
     for member in members:
-        models.setdefault(member.evaluation.model["weights"], []).append(member)
+        model = member.evaluation.model
+        models.setdefault(model.get("weights") or str(model), []).append(member)
     return list(models.values())
 
 

@@ -20,7 +20,7 @@ from anabranch.storage.identity import digest
 
 
 class Outcome(NamedTuple):
-    """What answering one problem once is worth, and what it costs. A verdict or a reward that is missing is NaN."""
+    """What answering one problem once is worth, and what it costs. Whatever is missing or unknown is NaN."""
 
     accuracy: float
     reward: float
@@ -128,7 +128,8 @@ def _read(member: ComparedEvaluation) -> dict[tuple[str, ...], dict[tuple[str, i
         trace = Trace.from_row(row)
         accuracy = math.nan if trace.verdict is None else trace.correct
         reward = math.nan if trace.reward is None else trace.reward
-        outcome = Outcome(accuracy, reward, bool(trace.spans), trace.total_tokens, trace.critical_tokens)
+        total, critical = trace.total_tokens or math.nan, trace.critical_tokens or math.nan
+        outcome = Outcome(accuracy, reward, bool(trace.blocks), total, critical)
         problem = row["benchmark"], digest(trace.problem, trace.answer), trace.id
         found[problem][settings, trace.sample] = ScoredSample(trace.extracted, answer_key, outcome)
     return found

@@ -41,13 +41,15 @@ class ShownResponse:
     def __init__(self, when: str, trace: Trace, reward_name: str | None = None) -> None:
         self.when, self.reward_name = when, reward_name
         self.total_tokens, self.critical_tokens = trace.total_tokens, trace.critical_tokens
+        self.widths = [len(block.paths) for block in trace.blocks]
+        self._has_plans = any(block.plan for block in trace.blocks)
         self.trace = replace(trace, prompt_ids=[], ids=[], logprobs=[])  # These take far more memory than the text.
 
     def pieces(self) -> list[tuple[str, str]]:
         """The trace's own text, as each tag with the words after it. The long ones share equally what room is left."""
         trace = self.trace
-        pattern = ALL_TAGS_PATTERN if trace.grammar.can_plan else TAG_PATTERN
-        split = pattern.split(trace.prefill + trace.text) if trace.spans else [trace.prefill + trace.text]
+        pattern = ALL_TAGS_PATTERN if self._has_plans else TAG_PATTERN
+        split = pattern.split(trace.prefill + trace.text) if self.widths else [trace.prefill + trace.text]
         tags, texts = ["", *split[1::2]], split[::2]
         limits = range(1, _RESPONSE_CHARACTERS + 1)
         limit = bisect_right(limits, _RESPONSE_CHARACTERS, key=lambda most: sum(min(len(text), most) for text in texts))
@@ -55,10 +57,11 @@ class ShownResponse:
 
     def paths(self) -> Iterator[tuple[str, str | None, str]]:
         """For each path in reading order: its title, the limit that cut it, and its advantage if tokens differ."""
-        for block, span in enumerate(self.trace.spans, 1):
-            for number, path in enumerate(span.paths, 1):
-                advantage = self.advantage(path) if isinstance(self.trace.advantage, list) else ""
-                yield f"path {number} of {len(span.paths)}", self.trace.cuts.get((block, number)), advantage
+        trace = self.trace
+        for block, width in enumerate(self.widths):
+            for path in range(width):
+                advantage = self.advantage(trace.spans[block].paths[path]) if isinstance(trace.advantage, list) else ""
+                yield f"path {path + 1} of {width}", trace.cuts.get((block + 1, path + 1)), advantage
 
     def advantage(self, tokens: range | None = None) -> str:
         """The advantage of these tokens or of all, as one number or as the least and the greatest."""

@@ -59,7 +59,9 @@ def write_report(run_folder: str | Path, out: str | Path | None = None) -> Path:
 
 def _settings(evaluation: EvaluationView) -> dict[str, str]:
     """What made an evaluation that has no recipe to say so."""
-    settings = evaluation.model | evaluation.protocol | {"seed": evaluation.seed}
+    settings = (
+        evaluation.model | evaluation.protocol | ({} if "seed" in evaluation.unknown else {"seed": evaluation.seed})
+    )
     if evaluation.model_name:
         settings = {"model": evaluation.model_name} | settings
     return {key: tables.setting(value, 4000) for key, value in redacted(settings).items()}

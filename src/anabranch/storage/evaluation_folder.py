@@ -61,7 +61,8 @@ class EvaluationFolder:
             if identity.differences(stored):
                 self.remove()
         elif self.exists():
-            identity.check(self.header(), f"{self.path} holds an evaluation", "Use a new folder.")
+            if any(self.recover()):  # A first attempt with a mistyped name leaves nothing to protect.
+                identity.check(self.header(), f"{self.path} holds an evaluation", "Use a new folder.")
         elif self.traces.path.exists() or self._results.exists() or self._unscored.path.exists():
             raise AnabranchError(f"{self.path} holds results that are not an evaluation's. Use a new folder.")
         stored = self.header() if self.exists() else {}

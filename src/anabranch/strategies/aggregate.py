@@ -4,8 +4,9 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 
+from anabranch.engine.request import Request
 from anabranch.errors import AnabranchError
-from anabranch.strategies.interface import StrategyInputs, Waves
+from anabranch.strategies.interface import StrategyInputs, Waves, noted
 
 _SOURCES = 4
 _CHARACTERS_A_TOKEN = 4
@@ -19,7 +20,7 @@ _NOTE = (
 def aggregate(inputs: StrategyInputs) -> Waves:
     sources = min(_SOURCES, inputs.samples)
     room = inputs.context - inputs.request.sampling.max_tokens
-    if (needed := len(_prompt(inputs, [""] * sources)) + sources * _FEWEST_TOKENS) > room:
+    if (needed := len(inputs.prompt_with_note(_note([""] * sources))) + sources * _FEWEST_TOKENS) > room:
         advice = f"Lower max_tokens to {inputs.context - needed}" if needed < inputs.context else "Shorten the problem"
         raise AnabranchError(
             f"To show earlier answers, aggregate needs {needed} tokens for the prompt of problem "
@@ -30,19 +31,20 @@ def aggregate(inputs: StrategyInputs) -> Waves:
     for number in range(1, inputs.rounds + 1):
         requests = inputs.requests(range(number * inputs.samples, (number + 1) * inputs.samples))
         texts = [each.text for each in candidates]
-        prompts = [_fitted(inputs, rng.sample(texts, sources), room) for _ in requests]
-        candidates = yield [replace(each, prompt_ids=ids) for each, ids in zip(requests, prompts, strict=True)]
+        candidates = yield [_with_attempts(inputs, each, rng.sample(texts, sources), room) for each in requests]
     return candidates
 
 
-def _fitted(inputs: StrategyInputs, attempts: Sequence[str], room: int) -> list[int]:
+def _with_attempts(inputs: StrategyInputs, request: Request, attempts: Sequence[str], room: int) -> Request:
     """Attempts that are too long for the context lose their beginnings, since the answer comes last."""
     kept = min(max(map(len, attempts)), _CHARACTERS_A_TOKEN * room)
-    while len(prompt := _prompt(inputs, [text[max(len(text) - kept, 0) :] for text in attempts])) > room:
+    while True:
+        note = _note([text[max(len(text) - kept, 0) :] for text in attempts])
+        if len(prompt := inputs.prompt_with_note(note)) <= room:
+            return replace(request, problem=noted(request.problem, note), prompt_ids=prompt)
         kept = kept * 3 // 4
-    return prompt
 
 
-def _prompt(inputs: StrategyInputs, attempts: Sequence[str]) -> list[int]:
+def _note(attempts: Sequence[str]) -> str:
     listed = "\n\n".join(f"Attempt {number}:\n{text.strip()}" for number, text in enumerate(attempts, 1))
-    return inputs.prompt_with_note(_NOTE.format(attempts=listed))
+    return _NOTE.format(attempts=listed)

@@ -29,6 +29,7 @@ class StrategyDriver:
         """The voters for each answer in the final vote, with the winner's first."""
 
     def advance(self, traces: Sequence[Trace]) -> Trace | None:
+        traces = [replace(trace, problem=self._inputs.request.problem.text) for trace in traces]  # It has no note.
         number = self._candidates[-1].wave + 1 if self._candidates else 1
         new = [self._candidate(request, trace, number) for request, trace in zip(self.wave, traces, strict=True)]
         self._traces += traces
@@ -54,8 +55,8 @@ class StrategyDriver:
             wave=wave,
             text=trace.text,
             extracted=None if stopped else self._inputs.grader.extract(trace),
-            total_tokens=trace.total_tokens,
-            critical_tokens=trace.critical_tokens,
+            total_tokens=trace.total_tokens or None,
+            critical_tokens=trace.critical_tokens or None,
             confidence=trace.confidence,
             stopped=stopped,
         )

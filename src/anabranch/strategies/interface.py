@@ -9,8 +9,10 @@ from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, replace
 
 from anabranch.core.decision import Candidate
+from anabranch.core.problem import Problem
 from anabranch.engine.request import Request
 from anabranch.grading.verdicts import TraceGrader
+from anabranch.tokenizer.prompts import restated, with_note
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +26,7 @@ class StrategyInputs:
     """It only reads answers, and says which are the same. A strategy never sees a verdict."""
     context: int
     prompt_with_note: Callable[[str], list[int]]
-    """The problem's prompt, in which the problem is followed by a note and then stated again."""
+    """The problem's prompt, in which a note stands between two statements of the problem. An endpoint's has no ids."""
 
     def requests(self, numbers: Iterable[int], min_confidence: float | None = None) -> list[Request]:
         step = self.request.step + self.request.sample  # A prompt that comes again gets other random numbers.
@@ -38,6 +40,11 @@ class StrategyInputs:
             if answer and not each.stopped:
                 voters[self.grader.answer_key(answer)].append(each)
         return sorted(voters.values(), key=weight, reverse=True)
+
+
+def noted(problem: Problem, note: str) -> Problem:
+    messages = problem.messages and tuple(with_note(problem.messages, note))
+    return replace(problem, text=restated(problem.text, note), messages=messages)
 
 
 def weight(voters: Iterable[Candidate]) -> float:
