@@ -12,7 +12,7 @@ PROBLEM = Problem("p7", "x", extra={"weight": 3})
 
 
 def trace(correct=True, block=True):
-    return SimpleNamespace(correct=correct, spans=[0] * block, extracted="1", sample=0, text="abcd")
+    return SimpleNamespace(correct=correct, blocks=[0] * block, extracted="1", sample=0, text="abcd")
 
 
 def reward_of(setting, response, step=1):

@@ -140,9 +140,8 @@ class EndpointSampler:
             if isinstance(text, list):
                 text = "".join(part["text"] for part in text if part["type"] == "text")
             counted = reply.get("usage") or {}
-            usage = {key: int(counted[key]) for key in _COUNTS if counted.get(key)}
-            has_tokens = "completion_tokens" in usage
-            empty = not (text.strip() or has_tokens)
+            usage = {key: int(counted[key]) for key in _COUNTS if counted.get(key) and counted.get("completion_tokens")}
+            empty = not (text.strip() or usage)  # If it was counted, then the model itself wrote nothing.
             logprobs = [float(token["logprob"]) for token in (choice.get("logprobs") or {}).get("content") or ()]
         except http.BAD_JSON:
             raise NoReplyError(http.MALFORMED, self._key.printable(http.reason_in(reply))) from None
@@ -156,15 +155,10 @@ class EndpointSampler:
             raise NoReplyError("unfinished reply", self._key.printable(f"finish_reason is '{finish}'"))
         if not is_cut and empty:
             raise NoReplyError("empty reply")
-        return replace(
-            as_trace(request, text, "length" if is_cut else "stop"),
-            sampling=Sampling.parse(self._fields),
-            tag_names=self.prompt.tag_names,
-            usage=usage if has_tokens else None,
-            confidence=None
-            if request.min_confidence is None
-            else _confidence(logprobs, request.sampling, empty=not text),
-        )
+        trace = as_trace(request, text, "length" if is_cut else "stop")
+        if request.min_confidence is not None:
+            trace = replace(trace, confidence=_confidence(trace, logprobs))
+        return replace(trace, sampling=Sampling(**self._fields), tag_names=self.prompt.tag_names, usage=usage or None)
 
 
 def _locate(address: str, route: str, settings: EndpointSettings) -> tuple[URL, ApiKey]:
@@ -197,13 +191,13 @@ def _unreachable(url: URL, error: NoReplyError) -> AnabranchError:
     return AnabranchError(f"Cannot reach the endpoint at {url.netloc.decode()} ({error}).")
 
 
-def _confidence(logprobs: list[float], sampling: Sampling, *, empty: bool) -> float:
+def _confidence(trace: Trace, logprobs: list[float]) -> float:
     """As on a remote sampler, a token's own probability stands for its confidence."""
     from anabranch.engine.confidence import Confidence
 
-    if not (logprobs or empty):
+    if trace.text and not logprobs:
         raise AnabranchError("The strategy confidence needs logprobs, and the endpoint gives none. Use vote.")
-    confidence = Confidence(sampling.max_tokens)
+    confidence = Confidence(trace.sampling.max_tokens)
     for logprob in logprobs:
         confidence.add(None, math.exp(logprob))
     return confidence.value

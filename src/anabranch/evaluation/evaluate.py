@@ -70,8 +70,9 @@ def evaluate(
     settings = settings.replace(data=[run.reading(each).for_function(is_users) for each in settings.data])
     scorer = Scorer(settings)
     benchmarks = settings.load(need_answer=scorer.grader.is_maths and reward is None)
+    problems = [problem for own in benchmarks.values() for problem in own]
     if reward is None:
-        scorer.grader.check_golds(problem for problems in benchmarks.values() for problem in problems)
+        scorer.grader.check_golds(problems)
     if not benchmarks:
         raise AnabranchError("Name a data set or a protocol to evaluate on.")
     sampling = Sampling.parse(settings.sampling_changes | sampling.given())
@@ -82,13 +83,10 @@ def evaluate(
         make_evaluator = partial(Evaluator, opened, benchmarks, scorer, asked, sampling)
     else:
         asked = Prompt.parse(read_template(prompt, Path()) if isinstance(prompt, str) else prompt or {})
-        sampler = EndpointSampler.as_listed(
-            endpoint, str(model), asked, sampling, EndpointSettings.parse(requests or {})
-        )
+        sampler = EndpointSampler.as_listed(endpoint, str(model), asked, sampling, requests or EndpointSettings())
         make_evaluator = partial(Evaluator, sampler, benchmarks, scorer, sampler.prompt, sampler.sampling)
     evaluator = make_evaluator()
     if out is None and under is not None:
-        problems = [each for own in benchmarks.values() for each in own]
         out = _folder_under(Path(under), evaluator.identity, problems, endpoint)
     if out is None:
         return evaluator.run(sampler, None)

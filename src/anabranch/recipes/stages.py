@@ -22,7 +22,7 @@ from anabranch.storage.run_folder import RunFolder
 from anabranch.tokenizer.tokenizer import Tokenizer
 from anabranch.training.corpus import Corpus
 from anabranch.training.dataset import TokenizedDataset
-from anabranch.training.offline import Offline
+from anabranch.training.offline import Offline, mean_rewards
 from anabranch.training.rl.distill import check_teacher
 from anabranch.training.rl.grpo import Grpo
 from anabranch.training.rl.rollouts import usable_prompts
@@ -139,6 +139,8 @@ def _prepare(
     train = Sft if stage.loss == "rejection" else Offline
     if stage.name not in inputs.problems:
         responses = read(recipe.training_data(stage), avoid=inputs.evaluation_problems)
+        if stage.loss == "tapered":
+            mean_rewards(stage, responses)  # It refuses data that has nothing to teach.
         return Prepared(size_of(responses), lambda model, *_: train(model, stage, responses))
     return Prepared(
         size_before_sampling(sampling, stage.pilot + stage.samples, stage.samples),
