@@ -26,6 +26,7 @@ from anabranch.storage import files
 from anabranch.storage.evaluation_folder import EvaluationFolder
 from anabranch.storage.identity import Identity, digest, digest_problems
 from anabranch.storage.run_folder import run_around
+from anabranch.tokenizer.templated import marked
 
 
 def evaluate(
@@ -80,6 +81,7 @@ def evaluate(
     if endpoint is None:
         opened, sampler = open_sampler(model, engine)
         asked, sampling = opened.prompt_with(prompt), opened.sampling_with(sampling)
+        benchmarks = {name: marked(own, opened.tokenizer, asked, name) for name, own in benchmarks.items()}
         make_evaluator = partial(Evaluator, opened, benchmarks, scorer, asked, sampling)
     else:
         asked = Prompt.parse(read_template(prompt, Path()) if isinstance(prompt, str) else prompt or {})

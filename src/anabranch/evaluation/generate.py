@@ -30,6 +30,7 @@ from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.loading import as_model
 from anabranch.model.model import Model
 from anabranch.storage import outputs
+from anabranch.tokenizer.templated import marked
 
 Question = str | abc.Sequence[Message]
 View = Callable[[Problem, Iterator[list[Token]]], None]
@@ -77,6 +78,10 @@ def generate(
     problems = load_prompts(source) if source else _problems(problem)
     info, sampler = open_sampler(model, engine)
     asked = info.prompt_with(prompt)
+    if source:
+        problems = marked(problems, info.tokenizer, asked, source.label)
+    elif asked.template != "raw" and any(map(info.tokenizer.is_templated, problems)):
+        progress.log.warning("A typed prompt stays text, even in the chat format. The raw prompt sends it as it is.")
     requests = requests_for(info, problems, asked, info.sampling_with(sampling), 1 if strategy else samples)
     sampler = with_strategy(sampler, info, asked, trace_grader, choosing)
     with trace_grader, closing(_shown(sampler, requests, view)) as sampled:
