@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,7 +14,7 @@ import torch
 import anabranch
 import forked
 import tiny
-from anabranch import AnabranchError
+from anabranch import AnabranchError, Sampling
 from anabranch.core.progress import log
 from anabranch.distributed import interface, launch, ranks
 from anabranch.distributed.mesh import joined
@@ -23,7 +24,8 @@ from anabranch.model import shards, sources, turns
 from anabranch.model.loading import load_for_training
 from anabranch.training import passes
 from anabranch.training.learner import Learner
-from anabranch.training.settings import LearnerSettings
+from anabranch.training.rl.rollouts import RolloutGroup, Rollouts
+from anabranch.training.settings import GrpoStage, LearnerSettings
 
 
 def test_gloo_takes_the_route_between_machines_though_the_first_ones_name_is_its_loopback(monkeypatch):
@@ -116,6 +118,20 @@ def offloads_with_all_its_cores_and_waits_for_the_device_before_a_swap(recipe, f
     assert events == ["swap", "pass", "wait", "swap"]
 
 
+def sends_a_trainer_only_its_own_groups(recipe, folder):
+    """As with sampling ranks, the first rank has the whole batch."""
+    stage = GrpoStage(name="rl", kind="grpo", data="-", steps=1, lr=0, batch=4)
+    with joined("cpu") as mesh:
+        model = SimpleNamespace(mesh=replace(mesh, link=mock.Mock()), sampling=Sampling())
+        own = {position: RolloutGroup([f"trace {position}"], True) for position in range(4) if mesh.world.first}
+        with mock.patch.object(
+            torch.distributed, "all_gather_object", wraps=torch.distributed.all_gather_object
+        ) as gather:
+            groups = Rollouts(model, stage, [], None).redistribute(own)
+    assert [group.traces for group in groups] == [[f"trace {i}"] * (i % 2 == mesh.world.rank) for i in range(4)]
+    assert not any("trace" in repr(call.args[1]) for call in gather.call_args_list)
+
+
 def in_order(checks, *arguments):
     for each in checks:
         each(*arguments)
@@ -129,6 +145,7 @@ def test_two_ranks(tmp_path):
     checks = [
         refuses_a_folder_that_is_not_shared,
         reports_a_fallback_on_any_rank,
+        sends_a_trainer_only_its_own_groups,
         loads_a_large_model_one_rank_at_a_time,
         offloads_with_all_its_cores_and_waits_for_the_device_before_a_swap,
     ]
