@@ -16,7 +16,7 @@ import forked
 import tiny
 from anabranch import AnabranchError, Sampling
 from anabranch.core.progress import log
-from anabranch.distributed import interface, launch, ranks
+from anabranch.distributed import launch, ranks, rendezvous
 from anabranch.distributed.mesh import joined
 from anabranch.distributed.settings import Sharding
 from anabranch.kernels import check
@@ -35,9 +35,9 @@ def test_gloo_takes_the_route_between_machines_though_the_first_ones_name_is_its
     for rank, (addresses, routes) in ((1, last), (0, first)):
         interfaces = {name: [SimpleNamespace(address=address)] for name, address in addresses.items()}
         monkeypatch.setattr(psutil, "net_if_addrs", interfaces.copy)
-        monkeypatch.setattr(interface, "_own_address_towards", routes.get)
+        monkeypatch.setattr(rendezvous, "_own_address_towards", routes.get)
         with mock.patch.dict(os.environ, {"MASTER_ADDR": "first"}, clear=True):
-            interface.choose_interface(store, rank, 2)
+            rendezvous._choose_interface(store, rank, 2)
             chosen.append(os.environ["GLOO_SOCKET_IFNAME"])
     assert chosen == ["ib0", "eth1"]
 
@@ -46,7 +46,7 @@ def test_gloo_takes_the_route_between_machines_though_the_first_ones_name_is_its
 def test_on_one_machine_gloo_listens_on_the_loopback_unless_the_user_has_chosen(given):
     loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
     with mock.patch.dict(os.environ, given, clear=True):
-        interface.choose_interface(torch.distributed.HashStore(), 0, 1)
+        rendezvous._choose_interface(torch.distributed.HashStore(), 0, 1)
         assert os.environ["GLOO_SOCKET_IFNAME"] == given.get("GLOO_SOCKET_IFNAME", loopback)
 
 

@@ -1,7 +1,9 @@
 """How the ranks of a run meet, and how each notices that another has died."""
 
 import atexit
+import ipaddress
 import os
+import socket
 import sys
 import threading
 import time
@@ -11,11 +13,11 @@ from datetime import timedelta
 from functools import cache
 from typing import Any
 
+import psutil
 import torch
 from torch import distributed
 from torch.distributed.rendezvous import rendezvous
 
-from anabranch.distributed.interface import choose_interface
 from anabranch.distributed.launch import launched_size
 from anabranch.distributed.ranks import Ranks
 from anabranch.errors import AnabranchError
@@ -62,7 +64,7 @@ def _connect(device_type: str) -> tuple[Ranks, "_Watchdog"]:
         native = distributed.Backend.default_device_backend_map[device_type]
         backend = "gloo" if device_type == "cpu" else f"cpu:gloo,{device_type}:{native}"
         store, rank, size = next(rendezvous("env://")) if launched_size() > 1 else (distributed.HashStore(), 0, 1)
-        choose_interface(store, rank, size)
+        _choose_interface(store, rank, size)
         distributed.init_process_group(
             backend, store=distributed.PrefixStore("ranks", store), rank=rank, world_size=size
         )
@@ -72,6 +74,30 @@ def _connect(device_type: str) -> tuple[Ranks, "_Watchdog"]:
     if not initialised_by_caller:
         atexit.register(lambda: None if watchdog.thread else distributed.destroy_process_group())
     return world, watchdog
+
+
+def _choose_interface(store: distributed.Store, rank: int, size: int) -> None:
+    """Give gloo the network interface that leads to the first rank, or on the first machine to the last rank.
+
+    Its own choice is that of the host's name, which is often the loopback.
+    """
+    own = _own_address_towards(os.environ["MASTER_ADDR"] if size > 1 else "127.0.0.1")
+    if rank == size - 1:
+        store.set("last address", own)
+    if ipaddress.ip_address(own).is_loopback:
+        own = _own_address_towards(store.get("last address").decode())
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == own for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+def _own_address_towards(host: str) -> str:
+    """Connecting a datagram socket only looks up the route, and sends nothing. Any port will do."""
+    # IPv4 comes first, since a name may also have an IPv6 address to which there is no route.
+    family, kind, _, _, address = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM))
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)
+        return probe.getsockname()[0]
 
 
 class _Watchdog:

@@ -25,11 +25,9 @@ def loading_in_turn(name: str | Path, ranks: Ranks) -> Iterator[None]:
         return 1 if _MOST_GROWTH * stored < free_host_bytes() else ranks_per_node()
 
     turns = max(ranks.together(turns_needed)) if ranks.size > 1 else 1
-    for _ in range(ranks.rank % turns):
-        ranks.together(lambda: None)
-    with ranks.failing_together():
-        yield
-        if turns > 1:
-            allocators.release()
-    for _ in range(ranks.rank % turns + 1, turns):
-        ranks.together(lambda: None)
+    for turn in range(turns):
+        with ranks.failing_together():
+            if turn == ranks.rank % turns:
+                yield
+                if turns > 1:
+                    allocators.release()

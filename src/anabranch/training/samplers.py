@@ -25,7 +25,6 @@ from anabranch.storage import files
 from anabranch.training import memory, passes
 from anabranch.training.sampling_ranks import SAMPLING_ADVICE, EngineChoices, SamplingRanks, engine_choices
 
-REMOTE_GAP = MAX_GAP
 _PROBE_PASS_TOKENS = 2048
 
 
@@ -65,7 +64,7 @@ class Samplers:
         `max_gap` lets servers differ more from the trainer.
         """
         if self.remote:
-            servers = self._update_servers(model, self.remote, max(max_gap or 0, REMOTE_GAP))
+            servers = self._update_servers(model, self.remote, max(max_gap or 0, MAX_GAP))
             yield servers.model, servers
             return
         if self._link:
@@ -100,7 +99,7 @@ class Samplers:
         """Give any servers a run's final weights. The run is complete without that, so a failure is only a warning."""
         if self.remote:
             try:
-                self._update_servers(model, self.remote, REMOTE_GAP)
+                self._update_servers(model, self.remote, MAX_GAP)
             except AnabranchError as error:
                 log.warning(f"The run is complete, but the servers may not hold its final weights. {error}")
 

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from anabranch.clients.backend import MAX_GAP
 from anabranch.core.progress import log
 from anabranch.distributed import interrupts
 from anabranch.engine.request import Request, Sampler
@@ -24,7 +25,7 @@ from anabranch.training.rl.no_signal import explain_no_signal
 from anabranch.training.rl.objectives import objective_of
 from anabranch.training.rl.path_credit import credit_paths
 from anabranch.training.rl.rollouts import RolloutGroup, Rollouts
-from anabranch.training.samplers import REMOTE_GAP, Samplers
+from anabranch.training.samplers import Samplers
 from anabranch.training.settings import GrpoStage
 from anabranch.training.step import BeforeUpdate, StepResult
 
@@ -39,8 +40,7 @@ class Grpo:
         self._stage = stage
         self._mesh = model.mesh
         self._samplers = samplers
-        self._remote = samplers.remote is not None
-        self._corrected = bool(self._remote or stage.lag) or model.network.precision != torch.float32
+        self._corrected = bool(samplers.remote or stage.lag) or model.network.precision != torch.float32
         """Whether the sampler's distribution may differ from the trainer's by enough that the loss corrects for it."""
         self._lookahead = Lookahead(self.learner)
         self._rollouts = Rollouts(model, stage, prompts, grader)
@@ -178,7 +178,7 @@ class Grpo:
 
     def _check_gap(self, gap: float | None, step: int) -> None:
         local_limit = 1e-3 if self.learner.model.network.precision == torch.float32 else 0.1
-        limit = self._stage.max_logprob_gap or (REMOTE_GAP if self._remote else local_limit)
+        limit = self._stage.max_logprob_gap or (MAX_GAP if self._samplers.remote else local_limit)
         with self._mesh.world.failing_together():
             if gap is not None and not gap <= limit:
                 raise AnabranchError(
