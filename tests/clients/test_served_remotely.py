@@ -147,6 +147,13 @@ def test_strategies_decide(start, bare, strategy):
         assert httpx.get(f"{server.url}/v1/models").json()["data"][0]["has_tags"]
 
 
+def test_a_huge_top_k_is_not_passed_on(start, model):
+    remote = start(Vllm)
+    with serving(model, remote) as server:
+        ask(server, top_k=2**40, max_tokens=1)
+    assert remote.bodies[-1]["top_k"] == model.tokenizer.size
+
+
 def test_merge_and_other_weights_are_refused_at_the_start(start, bare, cli, tmp_path):
     remote = start(Vllm)
     code, _, errors = cli("serve", "--model", bare, "--port", 0, "--remote", remote.url, "--join", "merge")

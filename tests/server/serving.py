@@ -104,3 +104,25 @@ def stalled(server, after=0):
         yield
     finally:
         engine.step = step
+
+
+@contextmanager
+def writing(server, text):
+    """Inside the block, each response is this text, a token a step. It yields the prompts that were answered."""
+    loop, tokenizer = server._engine_loop, server._engine_loop.engine.model.tokenizer
+    scripts, prompts, step = {}, [], loop.engine.step
+
+    def scripted():
+        for sequence in loop._unfinished:
+            if sequence not in scripts:
+                scripts[sequence] = iter(tokenizer.encode(text))
+                prompts.append(tokenizer.decode_verbatim(sequence.request.prompt_ids))
+            token = next(scripts[sequence], tokenizer.grammar.ends[0])
+            sequence.response.push(sequence.response.open[0], token, -1.0)
+        return list(loop._unfinished)
+
+    loop.engine.step = scripted
+    try:
+        yield prompts
+    finally:
+        loop.engine.step = step

@@ -4,6 +4,7 @@ import string
 
 import pytest
 import serving
+import torch
 from serving import ask, chat, prefilled
 
 import tiny
@@ -115,3 +116,14 @@ def test_the_server_says_at_its_start_what_it_adds_to_messages(model, caplog, pr
     server._engine_loop.stop()
     server.run()
     assert said in caplog.text
+
+
+def test_the_fingerprint_follows_the_weights_the_precision_and_the_prompt():
+    def fingerprint(prompt="{problem}", **changes):
+        made = tiny.model(num_hidden_layers=1, **changes)
+        made.prompt = Prompt(template=prompt)
+        with serving.start(made) as server:
+            return ask(server, path="/v1/models")[1]["data"][0]["fingerprint"]
+
+    others = [fingerprint(seed=1), fingerprint("1 {problem}"), fingerprint(precision=torch.bfloat16)]
+    assert fingerprint() == fingerprint() not in others

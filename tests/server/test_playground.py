@@ -152,6 +152,20 @@ def test_a_models_examples_are_text_that_a_click_asks(page, monkeypatch):
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
+def test_thinking_is_shown_apart_from_the_answer(page):
+    model = tiny.model(words=tiny.tokenizer("123+ \n</think>"), num_hidden_layers=1)
+    with (
+        serving.start(model) as server,
+        serving.writing(server, "<think>1<Parallel>1</Path>2</Path>3</Summary>2</think> 3"),
+    ):
+        page.goto(server.url)
+        run(page, fork="model")
+        finished(page)
+    assert page.locator(".part h2").all_text_contents() == ["thinking", "path 1", "path 2", "summary", "thinking"]
+    assert page.locator(".thinking .text").all_text_contents() == ["1", "2"]
+    assert page.locator(".main .text").all_text_contents() == ["3"]
+
+
 def test_a_plans_items_head_their_paths(page):
     model = tiny.model(plan=True, num_hidden_layers=1)
     asked = (model.sampling.replace(fork="always", max_blocks=1, seed=seed) for seed in range(20))

@@ -153,7 +153,7 @@ class RemoteSampler:
             max_tokens=min(room, _MAX_COMPLETION_TOKENS),
             stops=stops,
             banned=self._padding_ids | (grammar.needs.keys() - stops),
-            decoding=sampling,
+            decoding=sampling.replace(top_k=min(sampling.top_k, self.model.tokenizer.size)),  # Servers use 32 bits.
             seed=int.from_bytes(digest) >> 1,
         )
 

@@ -4,16 +4,18 @@ Tokens come in the order in which they are made, so those of a block's paths alt
 order of the finished text. A token's `piece` has no tags, and is for a view that draws the structure itself.
 """
 
+import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from anabranch.core.grammar import PATH, PLAN, SUMMARY
 from anabranch.core.response import Branch
 from anabranch.core.structure import TRUNK, Limit, Part, TokenRecord
 from anabranch.engine.request import Request
 from anabranch.engine.sequence import Alternatives, Sequence
-from anabranch.tokenizer.detokenizer import Detokenizer
+from anabranch.tokenizer.detokenizer import Detokenizer, settled_length
+from anabranch.tokenizer.thinking import tag_pattern
 from anabranch.tokenizer.tokenizer import Tokenizer
 
 
@@ -21,7 +23,7 @@ class Piece(NamedTuple):
     """More text, without tags, for one part of a response. A part's first piece may be empty."""
 
     block: int
-    part: Part
+    part: Part | Literal["thinking"]
     path: int
     """Each item of a plan is a part of its own, with the number of its path."""
     text: str
@@ -53,10 +55,46 @@ Watch = Callable[[Mapping[Request, list[Token]]], None]
 """A function that is called after each step with the new tokens of every response that advanced, oldest first."""
 
 
+class ThinkingReader:
+    """Splits arriving text into the thinking that it starts with and the answer, and drops the tags between them.
+
+    `opening` is the tag that the prompt has left open, if any.
+    """
+
+    def __init__(self, opening: str, tag_names: Mapping[str, str]) -> None:
+        self.state = "thinking" if opening else "start"
+        self._closing = opening.replace("<", "</")
+        self._tags = tag_pattern(tag_names)
+        self._held = ""
+
+    def add(self, text: str, last: bool) -> tuple[str, str]:
+        """Return the new thinking and the new answer. What may become a tag is held back, unless this is the last."""
+        text, thinking, self._held = self._held + text, "", ""
+        if self.state == "start":
+            if (tag := self._tags.match(text.lstrip())) and not tag["closes"]:
+                self.state, self._closing, text = "thinking", f"</{tag['name']}>", text.partition(tag[0])[2]
+            elif not last and re.fullmatch(r"\s*(<\w*)?", text):
+                self._held, text = text, ""
+            else:
+                self.state = "answer"
+        if self.state == "thinking":
+            thinking, closed, text = text.partition(self._closing)
+            settled = len(thinking) if closed or last else settled_length(thinking, [self._closing])
+            thinking, self._held = thinking[:settled], thinking[settled:]
+            self.state = "gap" if closed else "thinking"
+        if self.state == "gap" and (text := text.lstrip()):
+            self.state = "answer"
+        return thinking, text
+
+
 class TokenStream:
     """Make it before the sequence's first step, and call `read` after every step in which the sequence advanced."""
 
-    def __init__(self, sequence: Sequence, tokenizer: Tokenizer) -> None:
+    def __init__(self, sequence: Sequence, tokenizer: Tokenizer, opening: str = "") -> None:
+        request = sequence.request
+        self._thinking = ThinkingReader(
+            opening or tokenizer.prefill(request.prompt_ids, request.tag_names), request.tag_names
+        )
         self.sequence = sequence
         self._tokenizer = tokenizer
         self._paths: list[Branch] = []
@@ -84,11 +122,23 @@ class TokenStream:
             if record.role.branch != branch.path:  # A join has copied it from a path.
                 continue
             text = self._detokenizers[branch].add(token)
-            if self.sequence.finished and branch.path == TRUNK and index == len(branch.ids) - 1:
+            if last := self.sequence.finished and branch.path == TRUNK and index == len(branch.ids) - 1:
                 text += self._detokenizers[branch].flush()
             piece = _piece(text, self._tokenizer.grammar.tag_of.get(token), record)
+            if record.role.part == "main":
+                piece = self._sort(piece or Piece(record.role.block, "main", 0, "", False, False, None), last)
             alternatives = self.sequence.alternatives.pop((branch, index), [])
             yield Token(token, branch.logprobs[index], alternatives, text, record, piece)
+
+    def _sort(self, piece: Piece, last: bool) -> Piece | None:
+        """Tell thinking from the rest of the main chain."""
+        was_thinking = self._thinking.state == "thinking"
+        thinking, answer = self._thinking.add(piece.text, last or piece.closed)
+        closed = piece.closed or (was_thinking and self._thinking.state == "gap")
+        piece = piece._replace(text=thinking + answer, closed=closed)
+        if not (piece.text or closed):
+            return None
+        return piece._replace(part="thinking") if thinking or (was_thinking and not answer) else piece
 
 
 def _piece(text: str, tag: str | None, record: TokenRecord) -> Piece | None:
@@ -102,7 +152,7 @@ def _piece(text: str, tag: str | None, record: TokenRecord) -> Piece | None:
 
 def joined(pieces: Iterable[Piece]) -> list[Piece]:
     """One piece for each part, with all its text so far."""
-    parts: defaultdict[tuple[int, Part, int], list[Piece]] = defaultdict(list)
+    parts: defaultdict[tuple[int, str, int], list[Piece]] = defaultdict(list)
     for piece in pieces:
         parts[piece.block, piece.part, piece.path].append(piece)
     return [own[-1]._replace(text="".join(piece.text for piece in own)) for own in parts.values()]

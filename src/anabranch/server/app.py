@@ -71,6 +71,7 @@ def _add_routes(app: FastAPI, deployment: Deployment, engine_loop: EngineLoop, s
         "created": int(time.time()),
         "owned_by": "anabranch",
         "max_model_len": deployment.context,
+        "fingerprint": deployment.fingerprint(),
         "has_tags": bool(deployment.model.tokenizer.grammar.tags),
         "sampling": deployment.sampling.model_dump(exclude_unset=True),  # Only the seed can be unset.
         "examples": deployment.model.examples,

@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
 from anabranch.core.decision import StrategyName
@@ -132,6 +132,13 @@ class Body(Sampling):
 class ChatMessage(_Strict):
     role: Literal["system", "developer", "user", "assistant"]
     content: str
+    reasoning: str | None = Field(default=None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+
+    def turn(self, tag: str) -> dict[str, str]:
+        """Thinking that a client sends back goes where the model wrote it. With no answer after it, it is open."""
+        answer = self.content and f"</{tag}>\n\n{self.content}"
+        content = f"<{tag}>{self.reasoning}{answer}" if self.reasoning else self.content
+        return {"role": self.role.replace("developer", "system"), "content": content}
 
     @model_validator(mode="before")
     @classmethod
@@ -177,8 +184,8 @@ class ChatBody(Body):
     def last_question(self) -> str:
         return next(each.content for each in reversed(self.messages) if each.role == "user")
 
-    def turns(self) -> list[dict[str, str]]:
-        return [{"role": each.role.replace("developer", "system"), "content": each.content} for each in self.messages]
+    def turns(self, think_tag: str) -> list[dict[str, str]]:
+        return [each.turn(think_tag) for each in self.messages]
 
     @field_validator("messages")
     @classmethod

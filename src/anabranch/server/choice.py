@@ -32,11 +32,11 @@ class Delta(NamedTuple):
 class ChoiceStream:
     """Call `read` after every step in which the sequence advanced, and `take` whenever a delta is wanted."""
 
-    def __init__(self, index: int, sequence: Sequence, tokenizer: Tokenizer, stop: list[str]) -> None:
+    def __init__(self, index: int, sequence: Sequence, tokenizer: Tokenizer, stop: list[str], opening: str) -> None:
         self.finish: Literal["stop", "length"] | None = None
         self._index = index
         self._tokenizer = tokenizer
-        self._stream = TokenStream(sequence, tokenizer)
+        self._stream = TokenStream(sequence, tokenizer, opening)
         self._stop = stop
         self._order = ReadingOrder()
         self._text = ""

@@ -103,7 +103,8 @@ class Completion:
                 loop.call_soon_threadsafe(updates.put_nowait, update)
 
         earlier = len(self._finished)
-        submission = Submission(requests, self._body.stop, streams, deliver, None if earlier else self._accepted)
+        accepted = None if earlier else self._accepted
+        submission = Submission(requests, self._body.stop, self._formatter.opening, streams, deliver, accepted)
         self._engine_loop.submit(submission)
         self._cancellations.callback(self._engine_loop.cancel, submission)
         while len(self._finished) < earlier + len(requests):

@@ -14,6 +14,7 @@ from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.model import Model
 from anabranch.server.bodies import MAX_CHOICES, Body, ChatBody, TextBody
 from anabranch.server.errors import ApiError
+from anabranch.storage.identity import digest
 from anabranch.strategies.driver import StrategyDriver
 from anabranch.strategies.interface import StrategyInputs
 from anabranch.tokenizer.prompts import restated, with_note
@@ -57,7 +58,7 @@ class Deployment:
         asked = body.last_question if isinstance(body, ChatBody) else body.prompt[0]
         text = asked if isinstance(asked, str) else self.model.tokenizer.decode(asked)
         inputs = StrategyInputs(
-            request=replace(requests[0], problem=replace(_NO_PROBLEM, text=text), tag_names=self.prompt.tag_names),
+            request=replace(requests[0], problem=replace(_NO_PROBLEM, text=text)),
             samples=len(requests),
             rounds=body.rounds or DEFAULT_ROUNDS,
             grader=TraceGrader(),
@@ -65,6 +66,15 @@ class Deployment:
             prompt_with_note=lambda note: next(self._prompts(body, note)),
         )
         return StrategyDriver(body.strategy, inputs)
+
+    def fingerprint(self) -> str:
+        """It tells a client whether answers still come from the same weights and prompt."""
+        precision = isinstance(self.model, Model) and str(self.model.network.precision)
+        return digest(self.model.fingerprint(), self.prompt.identity(), precision)
+
+    def open_thinking(self, body: ChatBody) -> str:
+        turns = body.turns(self.prompt.think_tag)
+        return self.model.tokenizer.open_thinking(turns, self._prompt(body), body.is_prefilled)
 
     def room(self, request: Request) -> int:
         """The most that `max_tokens` can be after this prompt."""
@@ -81,13 +91,15 @@ class Deployment:
             return f"The prompt leaves {room} tokens, too few to fork with paths = {widest.paths}. Shorten it."
         return None
 
+    def _prompt(self, body: ChatBody) -> Prompt:
+        given = self.model.tokenizer.as_template_variables(body.chat_template_kwargs)
+        return self.prompt.replace(chat_arguments=self.prompt.chat_arguments | given)
+
     def _prompts(self, body: ChatBody | TextBody, note: str = "") -> Iterator[list[int]]:
         tokenizer = self.model.tokenizer
         if isinstance(body, ChatBody):
-            arguments = self.prompt.chat_arguments | tokenizer.as_template_variables(body.chat_template_kwargs)
-            asked = self.prompt.replace(chat_arguments=arguments)
-            turns = with_note(body.turns(), note)
-            yield self._encode(tokenizer.render_conversation(turns, asked, prefilled=body.is_prefilled), body)
+            turns = with_note(body.turns(self.prompt.think_tag), note)
+            yield self._encode(tokenizer.render_conversation(turns, self._prompt(body), body.is_prefilled), body)
             return
         for prompt in body.prompt:
             if isinstance(prompt, str):
@@ -104,7 +116,8 @@ class Deployment:
         return self.model.tokenizer.encode_rendered(text)
 
     def _request(self, ids: list[int], sampling: Sampling, body: ChatBody | TextBody) -> Request:
-        request = Request(_NO_PROBLEM, ids, self._fit(sampling, len(ids), body), alternatives=body.alternatives or 0)
+        fitted, alternatives = self._fit(sampling, len(ids), body), body.alternatives or 0
+        request = Request(_NO_PROBLEM, ids, fitted, tag_names=self.prompt.tag_names, alternatives=alternatives)
         if sampling.fork == "always" and (reason := self._too_long_to_fork(request)):
             raise self._too_long(reason, body)
         check_sampling(self.model.tokenizer.grammar, request.sampling)

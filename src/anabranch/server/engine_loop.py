@@ -23,6 +23,8 @@ class Submission:
 
     requests: list[Request]
     stop: list[str]
+    opening: str
+    """The thinking tag that the prompts leave open, if any."""
     streams: bool
     """Whether each step gives a delta. Otherwise a response has only one, which is all of it."""
     deliver: Callable[[Delta | ApiError], None]
@@ -101,7 +103,8 @@ class EngineLoop:
         try:
             for index, request in enumerate(submission.requests):
                 sequence = self.engine.add(request)
-                submission.choices[sequence] = ChoiceStream(index, sequence, tokenizer, submission.stop)
+                choice = ChoiceStream(index, sequence, tokenizer, submission.stop, submission.opening)
+                submission.choices[sequence] = choice
                 self._unfinished[sequence] = submission
         except Exception as error:
             self._fail(submission, internal_error(error))

@@ -11,7 +11,7 @@ from typing import Any
 from anabranch.core.decision import Candidate, Decision
 from anabranch.engine.request import Request
 from anabranch.engine.sequence import Alternatives
-from anabranch.engine.stream import Token
+from anabranch.engine.stream import ThinkingReader, Token
 from anabranch.server.bodies import ChatBody, TextBody
 from anabranch.server.choice import Delta
 from anabranch.server.deployment import Deployment
@@ -26,6 +26,8 @@ class ResponseFormatter:
     def __init__(self, deployment: Deployment, body: ChatBody | TextBody, request: Request) -> None:
         self._body = body
         self._chat = isinstance(body, ChatBody)
+        self.opening = deployment.open_thinking(body) if isinstance(body, ChatBody) else ""
+        self._reader_of = cache(lambda choice: ThinkingReader(self.opening, request.tag_names))
         self._hidden = deployment.model.tokenizer.hidden
         self._bytes_of = cache(deployment.model.tokenizer.bytes_of)
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
@@ -66,12 +68,15 @@ class ResponseFormatter:
 
     def _choice(self, delta: Delta) -> Json:
         choice: Json = {"index": delta.choice, "logprobs": None, "finish_reason": delta.finish}
-        if not self._chat:
-            choice["text"] = delta.text
-        elif self._body.stream:
-            choice["delta"] = {"content": delta.text}
+        if self._chat:
+            thinking, content = self._reader_of(delta.choice).add(delta.text, last=bool(delta.finish))
+            # vLLM's clients read the first name, and those of SGLang and llama.cpp the second.
+            said = {"content": content} | dict.fromkeys(
+                ["reasoning", "reasoning_content"] if thinking else [], thinking
+            )
+            choice |= {"delta": said} if self._body.stream else {"message": {"role": "assistant"} | said}
         else:
-            choice["message"] = {"role": "assistant", "content": delta.text}
+            choice["text"] = delta.text
         if self._body.alternatives is not None:
             shown = [(offset, token) for offset, token in delta.tokens if token.id not in self._hidden]
             choice["logprobs"] = self._chat_logprobs(shown) if self._chat else self._text_logprobs(shown)

@@ -34,7 +34,7 @@ export class Drawing {
   add(piece) {
     const place = `${piece.block} ${piece.part} ${piece.path}`;
     if (!this.parts.has(place)) {
-      if (piece.part === "main" && !piece.text.trim()) return;
+      if (["main", "thinking"].includes(piece.part) && !piece.text.trim()) return;
       const planned = piece.part === "path" && this.parts.get(`${piece.block} plan ${piece.path}`);
       const card = planned ? planned.node.closest(".card") : this.open(piece);
       this.parts.set(place, { node: card.querySelector(piece.part === "plan" ? ".item" : ":scope > :last-child"), text: "" });
