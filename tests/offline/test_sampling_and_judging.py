@@ -10,6 +10,7 @@ import torch
 
 import tiny
 from anabranch import AnabranchError, Sampling, offline, read_traces
+from anabranch.core import dates
 from anabranch.engine.engine import Engine
 from anabranch.offline import Verification
 from anabranch.offline.judge import Case
@@ -68,6 +69,17 @@ def test_a_problem_whose_prompt_now_reads_otherwise_is_refused(model, tmp_path):
     files.write_lines(out, [each | {"prompt_ids": [1, *each["prompt_ids"]]} for each in files.read_lines(out)])
     with pytest.raises(AnabranchError, match="with another prompt"):
         offline.sample(PROBLEMS[:1], model, out, samples=1)
+
+
+def test_a_chat_format_is_applied_once_and_its_date_does_not_stop_a_file_from_resuming(tmp_path):
+    made, out = tiny.model(), tmp_path / "samples.jsonl"
+    made.tokenizer.hf.chat_template = '{{ strftime_now("%d") }} {{ messages[0].content }}<|end|>='
+    for day, samples in (("01", 1), ("02", 2)):
+        with dates.fixed(f"2026-03-{day}T12:00:00+00:00"):
+            offline.sample([{"problem": "1+1", "answer": 2}], made, out, samples=samples)
+    offline.sample([{"problem": "03 2+2<|end|>=", "answer": 4}], made, out, samples=1)
+    sent = [made.tokenizer.decode_verbatim(ids) for ids in column(out, "prompt_ids")]
+    assert sent == ["01 1+1<|end|>=", "01 1+1<|end|>=", "03 2+2<|end|>="]
 
 
 def test_rows_with_one_prompt_get_their_own_samples_in_every_shard_and_on_resuming(model, tmp_path):

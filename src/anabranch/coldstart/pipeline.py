@@ -102,9 +102,11 @@ def coldstart(
         rules.check_golds(problems)
     if endpoint is None:
         from anabranch.model.loading import load_model
+        from anabranch.tokenizer.templated import marked
 
         teacher = load_model(model, device=device, precision=precision) if isinstance(model, str | Path) else model
         prompt = teacher.prompt_with(prompt) if has_old_defaults else without_thinking(teacher.prompt_with(prompt))
+        problems = problems if method == "guided" else marked(problems, teacher.tokenizer, prompt, data.label)
         chat = local_chat(teacher, prompt, teacher.sampling_with(asking), engine)
     elif isinstance(model, str):
         chat = at_endpoint(endpoint, model, prompt, asking, requests)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from anabranch.core import progress
+from anabranch.core import dates, progress
 from anabranch.core.problem import Problem
 from anabranch.core.settings import EngineSettings, Prompt, Sampling
 from anabranch.core.trace import Trace
@@ -47,6 +47,7 @@ def sample(
     graded here, but `grader` decides which golds the problems need.
     """
     from anabranch.clients.opening import open_sampler
+    from anabranch.tokenizer.templated import marked
 
     data, out = Data.parse(data), Path(out)
     share, shares = shard
@@ -61,7 +62,10 @@ def sample(
     rules.check_golds(problems)
     opened, sampler = open_sampler(model, engine)
     prompt, sampling = opened.prompt_with(prompt), opened.sampling_with(sampling)
-    return sample_into(out, opened, sampler, problems, prompt, sampling, samples, step=int(pilot), shard=shard)
+    problems = marked(problems, opened.tokenizer, prompt, data.label)
+    first = next(iter(Log(out)), None)
+    with dates.fixed(first.get("date") if isinstance(first, dict) else None):
+        return sample_into(out, opened, sampler, problems, prompt, sampling, samples, step=int(pilot), shard=shard)
 
 
 def sample_into(
@@ -96,11 +100,12 @@ def sample_into(
     prompt_digest = fingerprint(repr(prompt.identity())).hex()
     identity = Identity.of(model, prompt=prompt_digest, stream=f"{stage} {step}", sampling=sampling.identity())
     origin = {key: value for key, value in identity.values.items() if key != "sampling"}  # The trace has that.
+    more = {"origin": origin} | ({"date": dates.now().isoformat()} if model.tokenizer.writes_date else {})
     log = Log(out, outputs.SAMPLES)
     world, requesting = (mesh.world, mesh.requesting) if mesh else (Ranks(), Ranks())
 
     def store(key: _Key, trace: Trace) -> None:
-        log.append(_with_problem(trace.to_row(), wanted[key].problem) | {"origin": origin}, requesting.rank)
+        log.append(_with_problem(trace.to_row(), wanted[key].problem) | more, requesting.rank)
 
     def put_in_order() -> None:
         places = {key: place for place, key in enumerate(wanted)}
@@ -110,7 +115,7 @@ def sample_into(
     with world.locked(out.parent, out.name):
         if mesh and world.on_first(lambda: any(isinstance(row["origin"]["model"], str) for row in log.recover())):
             _ = identity.earliest  # The first rank will need it, and cannot compute it alone.
-        done = world.on_first(lambda: _resume(log, identity, wanted))
+        done = world.on_first(lambda: _resume(log, identity, wanted, in_run=bool(mesh)))
         if step and not mesh and {prompt for prompt, _ in done} - {prompt for prompt, _ in wanted}:
             raise AnabranchError(f"{out} holds a pilot of other problems, which would be selected. Name another file.")
         world.together(lambda: sample_missing(sampler, wanted, done, store, "sample", requesting))
@@ -126,8 +131,11 @@ def _key(row: Mapping[str, Any]) -> _Key:
     return digest(row["prompt_ids"]), row["sample"]
 
 
-def _resume(log: Log, identity: Identity, wanted: Mapping[_Key, "Request"]) -> set[_Key]:
-    """The samples that the log has. They are given the golds and columns that their problems have now."""
+def _resume(log: Log, identity: Identity, wanted: Mapping[_Key, "Request"], *, in_run: bool) -> set[_Key]:
+    """The samples that the log has. They are given the golds and columns that their problems have now.
+
+    In a run, samples whose prompt an earlier release built otherwise are taken again.
+    """
     by_prompt = {prompt: request for (prompt, _), request in wanted.items()}
     chats = {digest(request.problem.text, request.problem.messages) for request in by_prompt.values()}
 
@@ -143,7 +151,7 @@ def _resume(log: Log, identity: Identity, wanted: Mapping[_Key, "Request"]) -> s
         stored = row["origin"] | {"sampling": Sampling.parse(row["sampling"]).identity()}
         identity.check(stored, f"{log.path} holds samples", "Name another file.")
         done.add(key := _key(row))
-        if key[0] not in by_prompt and digest(row["problem"], row.get("messages")) in chats:
+        if not in_run and key[0] not in by_prompt and digest(row["problem"], row.get("messages")) in chats:
             raise AnabranchError(
                 f"{log.path} holds samples of problem {row['id']} with another prompt. Name another file."
             )

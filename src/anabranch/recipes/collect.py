@@ -1,6 +1,7 @@
 """How a stage that is given problems gets responses to train on: by offline RL's four steps, or by stitching."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -64,7 +65,7 @@ def stitched(
     # A stage that has begun goes on with its demonstrations, which another release may have stitched otherwise.
     saved = folder.checkpoints(stage.name)
     if grader.is_maths and model.mesh.world.on_first(lambda: demonstrations.exists() and checkpoints.steps_in(saved)):
-        return stream_demonstrations(demonstrations)
+        return _read(demonstrations, problems)
     with samplers.on(model) as (sampled, sampler):
         settings = model.prompt, one_path(model.sampling), stage.stitch
         sample_into(samples, sampled, sampler, problems, *settings, stage=stage.name, mesh=model.mesh)
@@ -79,7 +80,12 @@ def stitched(
         write_demonstrations(demonstrations, kept, grader)
 
     model.mesh.world.on_first(write)
-    return stream_demonstrations(demonstrations)
+    return _read(demonstrations, problems)
+
+
+def _read(demonstrations: Path, problems: list[Problem]) -> Iterable[Problem]:
+    """A file does not record that its problems were sent as raw text."""
+    return (replace(each, is_templated=problems[0].is_templated) for each in stream_demonstrations(demonstrations))
 
 
 def one_path(sampling: Sampling) -> Sampling:
