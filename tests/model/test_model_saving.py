@@ -10,6 +10,7 @@ from anabranch.distributed.mesh import Mesh
 from anabranch.model.loading import load_for_training
 from anabranch.model.settings import Lora
 from anabranch.storage import files
+from anabranch.storage.checkpoints import checksums_of
 from anabranch.training import checkpoints
 from anabranch.training.learner import Learner
 from anabranch.training.settings import LearnerSettings
@@ -76,3 +77,29 @@ def test_loading_a_checkpoint_as_a_model_runs_nothing_that_its_files_name(tmp_pa
     with pytest.raises(AnabranchError, match=r"asks to run \w+.mkdir"):
         load_model(tmp_path / "1")
     assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("place", ["metadata", "values"])
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_resuming_runs_nothing_that_a_checkpoints_files_name(place, tmp_path, monkeypatch):
+    learner, path = Learner(tiny.model(), LearnerSettings(lr=1), 1), tmp_path / "1"
+    state, code = learner.state(), MakesAFolder(tmp_path / "made")
+    monkeypatch.setattr(learner, "state", lambda: state | {"scaler": {"scale": code if place == "values" else 1.0}})
+    checkpoints.save(tmp_path, 1, learner, None)
+    if place == "metadata":
+        (path / ".metadata").write_bytes(pickle.dumps(code))
+        manifest = files.read_json(path / "checkpoint.json")
+        files.write_json(path / "checkpoint.json", manifest | {"files": checksums_of(path, manifest["files"])})
+    with pytest.raises(AnabranchError, match="Cannot read the checkpoint"):
+        checkpoints.restore(tmp_path, learner)
+    assert not (tmp_path / "made").exists()
+
+
+def test_a_checkpoint_with_a_flipped_bit_does_not_load_as_a_model(tmp_path):
+    checkpoints.save(tmp_path, 1, Learner(tiny.model(), LearnerSettings(lr=1), 1), None)
+    [file] = (tmp_path / "1").glob("*.distcp")
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+    with pytest.raises(AnabranchError, match="is damaged"):
+        load_model(tmp_path / "1")

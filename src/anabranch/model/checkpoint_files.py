@@ -1,5 +1,6 @@
-"""Reading the files of `torch.distributed.checkpoint`, which only training and its checkpoints need to import."""
+"""Reads the files of `torch.distributed.checkpoint`. Whoever wrote them, nothing in them is run."""
 
+import io
 import pickle
 import warnings
 from collections.abc import Iterator
@@ -12,11 +13,13 @@ from typing import Any
 import torch
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint import metadata
+from torch.distributed.checkpoint._traverse import set_element
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.serialization import _get_layout
 
 from anabranch.errors import AnabranchError
 from anabranch.kernels.check import first_line
+from anabranch.storage.checkpoints import verify
 
 _PREFIX = "model.transformer."
 # All that `.metadata` is made of, by the names that it has there.
@@ -27,17 +30,30 @@ _PLAIN_DATA: dict[str, Any] = {
 }
 
 
-def read_weights(folder: str) -> dict[str, torch.Tensor]:
-    """The transformer's weights in a checkpoint. Whoever wrote the folder, none of it is run."""
-    reader = _Reader(folder)
-    with plain_errors(f"Cannot read the checkpoint {folder}"):
-        state = {
-            key: torch.empty(each.size)
-            for key, each in reader.read_metadata().state_dict_metadata.items()
-            if key.startswith(_PREFIX) and isinstance(each, metadata.TensorStorageMetadata)  # Others are pickles.
-        }
-        checkpoint.load(state, storage_reader=reader, no_dist=True)
+def read_weights(folder: Path) -> dict[str, torch.Tensor]:
+    """The transformer's weights in a checkpoint."""
+    verify(folder, lambda names: [name for name in names if name.endswith(".distcp")])
+    state = {
+        key: torch.empty(each.size)
+        for key, each in read_metadata(folder).state_dict_metadata.items()
+        if key.startswith(_PREFIX) and isinstance(each, metadata.TensorStorageMetadata)
+    }
+    read_into(state, folder, no_dist=True)
     return {key.removeprefix(_PREFIX): weight for key, weight in state.items()}
+
+
+def read_metadata(folder: Path) -> metadata.Metadata:
+    with (folder / ".metadata").open("rb") as file:
+        try:
+            return _Unpickler(file).load()
+        except Exception as error:  # A damaged pickle may raise anything.
+            raise AnabranchError(f"Cannot read the checkpoint {folder} ({first_line(error)}).") from None
+
+
+def read_into(state: dict[str, Any], folder: Path, **among: Any) -> None:
+    """PyTorch's own reader and planner would call whatever the files name."""
+    with plain_errors(f"Cannot read the checkpoint {folder}"):
+        checkpoint.load(state, storage_reader=_Reader(folder), planner=_Planner(), **among)
 
 
 @contextmanager
@@ -58,12 +74,17 @@ def plain_errors(failure: str) -> Iterator[None]:
 
 class _Reader(checkpoint.FileSystemReader):
     def read_metadata(self, *_: Any, **__: Any) -> metadata.Metadata:
-        with Path(self.path, ".metadata").open("rb") as file:
-            return _Unpickler(file).load()
+        return read_metadata(Path(self.path))
+
+
+class _Planner(checkpoint.DefaultLoadPlanner):
+    def load_bytes(self, read_item: checkpoint.ReadItem, value: io.BytesIO) -> None:
+        place = self.mappings[read_item.dest_index.fqn]
+        set_element(self.original_state_dict, place, torch.load(value, weights_only=True))
 
 
 class _Unpickler(pickle.Unpickler):
-    """It makes only the plain data that describes tensors. PyTorch's own would call whatever the file names."""
+    """It makes only the plain data that describes tensors."""
 
     def find_class(self, module: str, name: str) -> Any:
         if name not in _PLAIN_DATA:

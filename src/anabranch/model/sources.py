@@ -151,7 +151,7 @@ def read_transformer(name: str | Path, dtype: torch.dtype | None) -> Any:
             from anabranch.model.checkpoint_files import read_weights
 
             model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-            options |= {"state_dict": read_weights(source), "dtype": dtype or torch.float32}
+            options |= {"state_dict": read_weights(Path(source)), "dtype": dtype or torch.float32}
             loaded = model_class.from_pretrained(None, **options)
         else:
             options |= {"dtype": dtype or "auto", "trust_remote_code": False}
@@ -161,21 +161,23 @@ def read_transformer(name: str | Path, dtype: torch.dtype | None) -> Any:
     transformer, report = loaded
     if has_tower:
         _describe_as_decoder(transformer)
+    if has_tower or getattr(config, "tie_word_embeddings", False):
+        # The files may hold a head of its own, as after a merge in peft. Resizing would tie it, and so destroy it.
+        head, embeddings = transformer.get_output_embeddings(), transformer.get_input_embeddings()
+        transformer.config.tie_word_embeddings = head.weight is embeddings.weight
     checks.check_weights(name, transformer, report)
     return transformer
 
 
 def _is_quantised(config: Any) -> bool:
     """Whether the weights are in a format that models are first published in, as gpt-oss and DeepSeek-V3 are."""
-    return (getattr(config, "quantization_config", None) or {}).get("quant_method") in ("mxfp4", "fp8")
+    return (getattr(config, "quantization_config", None) or {}).get("quant_method") in checks.DEQUANTISED_FORMATS
 
 
 def _describe_as_decoder(transformer: Any) -> None:
     """Make it save as a model that never had a tower. Otherwise transformers would give back the weights' old names."""
     transformer._weight_conversions = None
-    config = transformer.config
-    config.architectures = [type(transformer).__name__]
-    config.tie_word_embeddings = transformer.get_output_embeddings().weight is transformer.get_input_embeddings().weight
+    transformer.config.architectures = [type(transformer).__name__]
 
 
 @contextmanager

@@ -1,17 +1,50 @@
-"""Which checkpoints a stage has, and which are kept. Each is a folder that is named after its step."""
+"""Which checkpoints a stage has, which are whole, and which are kept. Each is a folder that is named after its step."""
 
 import re
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from anabranch.errors import AnabranchError
+from anabranch.errors import AnabranchError, check_version
 from anabranch.storage import files, outputs
 from anabranch.storage.outputs import CHECKPOINT_FILE
 
+VERSION = 1
+_READ_BYTES = 2**24
 _OWN_FILES = re.compile(
     rf"{outputs.MODEL_FILES.pattern}|checkpoint\.json|next_rollouts\.jsonl|\.metadata|__\d+_\d+\.distcp"
 )
+
+
+class DamagedError(AnabranchError):
+    """The checkpoint cannot be loaded, but an earlier one may be."""
+
+
+def checksums_of(folder: Path, names: Iterable[str]) -> dict[str, Any]:
+    sums = {}
+    for name in names:
+        checksum = 0
+        with (folder / name).open("rb") as file:
+            while block := file.read(_READ_BYTES):
+                checksum = zlib.crc32(block, checksum)
+            sums[name] = {"bytes": file.tell(), "crc32": checksum}
+    return sums
+
+
+def verify(path: Path, choose: Callable[[list[str]], list[str]]) -> None:
+    """Check the chosen ones of a checkpoint's files, since a tensor with flipped bits would load without complaint."""
+    try:
+        manifest = files.read_json(path / CHECKPOINT_FILE)
+        version, expected = manifest["version"], manifest["files"]
+        found = checksums_of(path, choose(list(expected.keys())))
+    except (AnabranchError, AttributeError, FileNotFoundError, KeyError, TypeError) as error:
+        raise DamagedError(f"The checkpoint {path} is damaged ({error}).") from None
+    check_version(version, VERSION, path)
+    for name in found:
+        if found[name] != expected[name]:
+            raise DamagedError(f"The checkpoint {path} is damaged ({name} has changed since it was written).")
 
 
 def steps_in(folder: Path) -> list[int]:

@@ -4,7 +4,6 @@ The learning rate, the position in the data and all random numbers follow from t
 """
 
 import shutil
-import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,23 +12,16 @@ from torch.distributed import checkpoint
 
 from anabranch.core.progress import log
 from anabranch.core.trace import Trace
-from anabranch.distributed.ranks import Ranks
-from anabranch.errors import AnabranchError, check_version
+from anabranch.errors import AnabranchError
 from anabranch.model import saving
-from anabranch.model.checkpoint_files import plain_errors
+from anabranch.model.checkpoint_files import plain_errors, read_into, read_metadata
 from anabranch.model.model import Model
 from anabranch.storage import files
-from anabranch.storage.checkpoints import steps_in
+from anabranch.storage.checkpoints import VERSION, DamagedError, checksums_of, steps_in, verify
 from anabranch.storage.outputs import CHECKPOINT_FILE
 from anabranch.training.learner import Learner
 
-VERSION = 1
-_READ_BYTES = 2**24
 _NEXT_ROLLOUTS = "next_rollouts.jsonl"
-
-
-class _Damaged(AnabranchError):
-    """The checkpoint cannot be loaded, but an earlier one may be."""
 
 
 def save(folder: Path, step: int, learner: Learner, score: float | None) -> None:
@@ -41,11 +33,14 @@ def save(folder: Path, step: int, learner: Learner, score: float | None) -> None
     try:
         with plain_errors("writing failed"):
             checkpoint.save(learner.state(), checkpoint_id=unfinished, **_among(model))
-        if ahead := [trace.to_row() for share in ranks.gather(learner.next_rollouts) for trace in share]:
-            ranks.on_first(lambda: files.write_lines(unfinished / _NEXT_ROLLOUTS, ahead))
+        for rank in range(ranks.size):  # A batch is too large to gather, so the ranks append in turn.
+            with ranks.failing_together():
+                if rank == ranks.rank and learner.next_rollouts:
+                    with (unfinished / _NEXT_ROLLOUTS).open("ab") as file:
+                        file.writelines(files.encode_line(trace.to_row()) for trace in learner.next_rollouts)
         saving.save_beside_checkpoint(model, unfinished)
         names = ranks.on_first(lambda: sorted(file.name for file in unfinished.iterdir()))
-        shares = ranks.together(lambda: _checksums(unfinished, names[ranks.rank :: ranks.size]))
+        shares = ranks.together(lambda: checksums_of(unfinished, names[ranks.rank :: ranks.size]))
         checksums = dict(sorted(item for share in shares for item in share.items()))
         manifest = {"version": VERSION, "step": step, "score": score, "ranks": ranks.size, "files": checksums}
         ranks.on_first(lambda: _publish(unfinished, path, manifest))
@@ -63,7 +58,7 @@ def restore(folder: Path, learner: Learner) -> int:
     for step in reversed(ranks.on_first(lambda: steps_in(folder))):
         try:
             load(folder / str(step), learner)
-        except _Damaged as fault:
+        except DamagedError as fault:
             log.warning(f"{fault} The run falls back to the one before it, if there is one.")
             damaged.append(folder / str(step))
         else:
@@ -86,17 +81,16 @@ def load(path: Path, learner: Learner) -> None:
     ranks = learner.model.mesh.world
     has_checksums = ranks.on_first((path / CHECKPOINT_FILE).exists)
     if has_checksums:
-        ranks.together(lambda: _verify(path, ranks))
+        ranks.together(lambda: verify(path, lambda names: names[ranks.rank :: ranks.size]))
     else:  # The earliest folders' checkpoints also lack the reference, which is then the stage's first weights.
         del state["reference"]
     try:
-        ranks.together((path / ".metadata").stat)
-        with plain_errors(f"Cannot read the checkpoint {path}"):
-            checkpoint.load(state, checkpoint_id=path, **_among(learner.model))
+        ranks.together(lambda: bool(read_metadata(path)))  # PyTorch would log a traceback, and hide the cause.
+        read_into(state, path, **_among(learner.model))
     except (AnabranchError, OSError) as error:
         if has_checksums:  # The files are whole, so an earlier checkpoint would do no better.
             raise AnabranchError(str(error)) from None
-        raise _Damaged(str(error)) from None
+        raise DamagedError(str(error)) from None
     learner.scaler.load_state_dict(state["scaler"])
     ahead = path / _NEXT_ROLLOUTS
     learner.next_rollouts = [*map(Trace.from_row, files.read_lines(ahead))] if ahead.exists() else []
@@ -105,32 +99,6 @@ def load(path: Path, learner: Learner) -> None:
 def _among(model: Model) -> dict[str, Any]:
     """PyTorch would otherwise wait for the ranks that only sample."""
     return {"no_dist": model.shards is None, "process_group": model.mesh.world.group}
-
-
-def _verify(path: Path, ranks: Ranks) -> None:
-    """Check this rank's share of the files, since a tensor with flipped bits would load without complaint."""
-    try:
-        manifest = files.read_json(path / CHECKPOINT_FILE)
-        version = manifest["version"]
-        expected = dict(list(manifest["files"].items())[ranks.rank :: ranks.size])
-        found = _checksums(path, expected)
-    except (AnabranchError, AttributeError, FileNotFoundError, KeyError, TypeError) as error:
-        raise _Damaged(f"The checkpoint {path} is damaged ({error}).") from None
-    check_version(version, VERSION, path)
-    for name in expected:
-        if found[name] != expected[name]:
-            raise _Damaged(f"The checkpoint {path} is damaged ({name} has changed since it was written).")
-
-
-def _checksums(folder: Path, names: Iterable[str]) -> dict[str, Any]:
-    sums = {}
-    for name in names:
-        checksum = 0
-        with (folder / name).open("rb") as file:
-            while block := file.read(_READ_BYTES):
-                checksum = zlib.crc32(block, checksum)
-            sums[name] = {"bytes": file.tell(), "crc32": checksum}
-    return sums
 
 
 def _set_aside(paths: Iterable[Path]) -> None:
