@@ -75,3 +75,9 @@ def server(monkeypatch):
         yield server
         server.closing.set()
         server.shutdown()
+
+
+@pytest.fixture
+def remote_code(tmp_path, monkeypatch):
+    """transformers copies a model's code into a cache before it runs it, and this keeps that out of the user's."""
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))

@@ -1,4 +1,5 @@
 import copy
+import sys
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ import transformers
 import tiny
 from anabranch import AnabranchError, Sampling, generate, load_model
 
+pytestmark = pytest.mark.usefixtures("remote_code")
 PROMPTS = ["1+2", "34+56+78", "9"]
 
 
@@ -18,11 +20,6 @@ def folder(tmp_path_factory):
     model.sampling = Sampling(fork="always", paths=3, max_tokens=60)
     model.save(folder)
     return folder
-
-
-@pytest.fixture(autouse=True)
-def own_cache_of_modules(tmp_path, monkeypatch):
-    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
 
 
 @pytest.fixture
@@ -149,3 +146,12 @@ def test_only_a_model_that_forks_has_it(tmp_path):
     for tags in (True, True, False):
         tiny.model(tags=tags).save(tmp_path / "model")
         assert (tmp_path / "model" / "custom_generate" / "generate.py").exists() == tags
+
+
+def test_without_anabranch_the_model_loads_and_stops_at_the_fork(folder, words, monkeypatch):
+    monkeypatch.setitem(sys.modules, "anabranch.custom_generate", None)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    assert "anabranch" not in transformers.dynamic_module_utils.get_imports(folder / "custom_generate" / "generate.py")
+    fork = words.convert_tokens_to_ids("<Parallel>")
+    with pytest.warns(UserWarning, match="cannot fork"):
+        assert response(model, words, sequence_bias=[[[fork], 100.0]], max_new_tokens=5) == [fork]

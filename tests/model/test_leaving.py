@@ -1,15 +1,24 @@
 """Saved models in other programs."""
 
+import copy
+
+import peft
 import pytest
+import torch
 import transformers
+from safetensors.torch import load_file
 
 import anabranch
+import families
 import tiny
 from anabranch import Sampling, load_model
 from anabranch.clients.remote_model import ServedModel
-from anabranch.core.grammar import PARALLEL
+from anabranch.core.grammar import PARALLEL, TAGS
+from anabranch.distributed.mesh import Mesh
 from anabranch.model.identity import stored_identity
+from anabranch.model.loading import load_for_training
 from anabranch.model.model import Model
+from anabranch.model.settings import Lora
 from anabranch.storage import files
 
 BLOCK = "<Parallel><Path>1</Path><Path>2</Path></Parallel>\n<Summary>3</Summary>"
@@ -68,3 +77,65 @@ def test_another_join_than_the_models_own_draws_one_warning(tmp_path, caplog):
     for _ in range(2):
         anabranch.generate(model, "1+1", sampling=Sampling(join="reencode"))
     assert caplog.text.count("was trained with the join 'merge'") == 1
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+LONGROPE = {"type": "longrope", "short_factor": [1.0, 2.0, 3.0, 4.0], "long_factor": [2.0, 3.0, 4.0, 5.0]}
+
+
+@pytest.mark.parametrize(
+    ("family", "older"),
+    [
+        ("llama", {"rope_theta": 777.0, "rope_scaling": None}),
+        ("qwen3_moe", {"rope_theta": 777.0, "rope_scaling": YARN, "num_experts": 4}),
+        ("gemma3_text", {"rope_theta": 777.0, "rope_local_base_freq": 55.0, "rope_scaling": YARN}),
+        ("gemma4_text", {}),  # It has none, and refuses the usual ones.
+        ("gpt_neox", {"rotary_emb_base": 777, "rotary_pct": 0.5}),
+        ("phi3", {"rope_scaling": LONGROPE, "original_max_position_embeddings": 256}),
+    ],
+)
+def test_a_config_keeps_the_names_that_transformers_4_reads(family, older, tmp_path):
+    model = Model(families.transformer(family, **copy.deepcopy(older)), tiny.tokenizer())
+    model.save(tmp_path)
+    assert older.items() <= files.read_json(tmp_path / "config.json").items()
+    assert load_model(tmp_path).identity() == model.identity()
+
+
+def test_a_tokenizer_is_saved_as_transformers_4_would(tmp_path):
+    model = tiny.model(words=tiny.tokenizer(extra_special_tokens=["<|user|>"]))
+    model.save(tmp_path)
+    stored = files.read_json(tmp_path / "tokenizer_config.json")
+    assert stored["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert (stored["additional_special_tokens"], stored.get("extra_special_tokens")) == (["<|user|>"], None)
+    assert (stored["model_input_names"], stored["add_bos_token"]) == (["input_ids", "attention_mask"], False)
+    assert load_model(tmp_path).identity() == model.identity()
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.usefixtures("remote_code")
+def test_an_adapter_with_new_rows_loads_and_forks_in_peft_as_its_readme_says(tied, tmp_path):
+    start = tiny.model(tags=False, spare_rows=0, tie_word_embeddings=tied)
+    folder = trained(tmp_path, start, lora={"rank": 2}).model
+    assert "AutoPeftModelForCausalLM" in (folder / "README.md").read_text()
+    theirs, ours = peft.AutoPeftModelForCausalLM.from_pretrained(folder), load_model(folder, trainable=True)
+    ids = torch.tensor([[1, 2, *ours.tokenizer.grammar.tags]])
+    torch.testing.assert_close(theirs(ids).logits, tiny.stock(ours)(ids).logits)
+    sampling = {"fork": "always", "max_tokens": 40, "seed": 1}
+    [trace] = anabranch.generate(folder, "1+1", sampling=Sampling(**sampling))
+    options = {"custom_generate": str(folder), "trust_remote_code": True, **sampling}
+    words = transformers.AutoTokenizer.from_pretrained(folder)
+    rows = theirs.merge_and_unload().generate(torch.tensor([trace.prompt_ids]), tokenizer=words, **options)
+    assert rows.tolist() == [trace.prompt_ids + trace.ids]
+
+
+@pytest.mark.parametrize("lora", [None, Lora(rank=2)])
+def test_a_head_of_its_own_survives_a_config_that_says_tied(lora, tmp_path):
+    start = tiny.model(tags=False, spare_rows=0, tie_word_embeddings=False)
+    start.save(tmp_path / "start")
+    config = tmp_path / "start" / "config.json"
+    files.write_json(config, files.read_json(config) | {"tie_word_embeddings": True})
+    model = load_for_training(tmp_path / "start", Mesh(torch.device("cpu")), torch.float32, tags=TAGS, lora=lora)
+    model.save_for_servers(tmp_path / "end")
+    head = start.network.output.weight
+    assert torch.equal(load_file(tmp_path / "end" / "model.safetensors")["lm_head.weight"][: len(head)], head)
+    assert not files.read_json(tmp_path / "end" / "config.json")["tie_word_embeddings"]

@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 from anabranch.core.grammar import PARALLEL
 from anabranch.errors import AnabranchError
-from anabranch.model import lora, sources
+from anabranch.model import lora, older_names, sources
 from anabranch.model.network import Network
 from anabranch.storage.files import atomic, write_json
 from anabranch.storage.outputs import DEFAULTS_FILE, GENERATE_FOLDER, writing_model
@@ -21,7 +21,16 @@ if TYPE_CHECKING:
 VERSION = 2
 _GENERATE = '''"""With trust_remote_code=True, this replaces transformers' generate with one that forks and joins."""
 
-from anabranch.custom_generate import generate
+import warnings
+
+
+def generate(*arguments, model, **options):
+    try:  # transformers 4 runs this file unasked, and the model must load there without Anabranch.
+        from anabranch.custom_generate import generate as forking
+    except ImportError as error:
+        warnings.warn(f"Without Anabranch 0.2 or later, this model cannot fork ({error}).")
+        return type(model).generate(model, *arguments, **options)
+    return forking(*arguments, model=model, **options)
 '''
 
 
@@ -96,6 +105,9 @@ def _write(
                 network.transformer.config.save_pretrained(folder)
             generation.save_pretrained(folder)
             model.tokenizer.hf.save_pretrained(folder)
+            older_names.add_to_tokenizer(folder / "tokenizer_config.json", model.tokenizer.hf)
+            if not adapter:
+                older_names.add_to_config(folder / "config.json", network.transformer.config)
         for file in folder.glob("*.safetensors"):  # Their writer lets only the owner read them, whatever the umask.
             shutil.copymode(folder / DEFAULTS_FILE, file)
     except Exception as error:

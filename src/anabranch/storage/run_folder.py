@@ -24,6 +24,11 @@ BASE = "base"
 """What results call the model before any stage."""
 _LOG_SUFFIXES = (".log", ".out", ".err")  # A shell or a job scheduler may have made these for this very run.
 _OWN_PLACES = ((), ("model",), ("stages",), ("checkpoints",), ("evals",), ("rollouts",), ("offline",))
+_ADAPTER_README = """This is a LoRA adapter. `anabranch export` merges it into a whole model. In peft, load it with
+`AutoPeftModelForCausalLM.from_pretrained(FOLDER)`, which gives the base's embeddings the rows for any new tags.
+If it forks, call `merge_and_unload()`, and pass `generate` this folder's `tokenizer`, `custom_generate=FOLDER` and
+`trust_remote_code=True`. Otherwise it writes its paths as flat text, and may lose most of its accuracy.
+"""
 
 
 def evaluation_name(stage: str, step: int | None) -> str:
@@ -235,6 +240,8 @@ class RunFolder:
                 if outputs.MODEL_FILES.fullmatch(entry.name):
                     copy = shutil.copytree if entry.is_dir() else _link_weights
                     copy(str(entry), str(temporary / entry.name))
+            if (temporary / "adapter_config.json").exists() and not (self.model / "README.md").exists():
+                (temporary / "README.md").write_text(_ADAPTER_README, encoding="utf-8")
 
     def is_published(self, stage: str) -> bool:
         """Whether `model/` has the stage's weights. Its small files are the user's to edit."""
