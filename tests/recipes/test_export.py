@@ -28,14 +28,21 @@ def run(tmp_path_factory):
         folder / "rows.jsonl", ({"problem": f"{i}+1", "answer": i + 1, "response": BLOCK} for i in range(4))
     )
     (folder / "mine.py").write_text("def brief(trace, problem):\n    return -trace.total_tokens")
-    common = {"data": str(folder / "rows.jsonl"), "steps": 2, "batch": 2, "lr": 1e-2}
+    common = {"data": str(folder / "rows.jsonl"), "steps": 2, "batch": 2, "lr": 1e-2, "save_every": 1}
     recipe = {
         "description": "A ``` fence, a | bar and <b>bold</b>",
         "model": {"name": str(folder / "start")},
         "sampling": {"max_tokens": 40},
         "stage": [
             {"name": "cold", "kind": "sft", **common},
-            {"name": "rl", "kind": "grpo", "reward": f"{folder}/mine.py:brief", "samples": 2, **common},
+            {
+                "name": "rl",
+                "kind": "grpo",
+                "reward": f"{folder}/mine.py:brief",
+                "samples": 2,
+                "save_every": 1,
+                **common,
+            },
         ],
         "eval": {"data": ["arithmetic:easy"], "limit": 3},
     }
@@ -46,9 +53,12 @@ def weights(folder):
     return load_file(folder / "model.safetensors")
 
 
+@pytest.mark.usefixtures("remote_code")
 def test_the_export_is_the_runs_model_with_a_card(cli, run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert cli("export", run.folder)[:2] == (0, "exports/run\n")
+    code, printed, note = cli("export", run.folder)
+    assert (code, printed) == (0, "exports/run\n")
+    assert "trust_remote_code=True. Other engines stop at its first fork" in note
     out = tmp_path / "exports" / "run"
     torch.testing.assert_close(weights(out), weights(run.model), rtol=0, atol=0)
     assert files.read_json(out / "anabranch.json") == files.read_json(run.model / "anabranch.json")
@@ -60,7 +70,9 @@ def test_the_export_is_the_runs_model_with_a_card(cli, run, tmp_path, monkeypatc
         ("arithmetic:easy", round(100 * accuracy.value, 2))
     ]
     assert f"{accuracy.value:.1%} ({100 * accuracy.low:.1f}–{100 * accuracy.high:.1f})" in loaded.text
-    assert "does not run it as it was trained" in loaded.text
+    assert "cannot run this model" in loaded.text
+    monkeypatch.chdir(out)
+    exec(re.search("```python\n(.*?)```", loaded.text, re.DOTALL)[1])
     assert r"a \| bar and \<b\>bold" in loaded.text
     recipe = tomllib.loads(re.search("````toml\n(.*)\n````", loaded.text, re.DOTALL)[1])
     assert (recipe["model"]["name"], recipe["stage"][1]["reward"]) == ("start", "mine.py:brief")
@@ -76,6 +88,24 @@ def test_an_earlier_stage_in_half_precision(run, tmp_path):
     assert "| cold |" in text
     assert "| rl |" not in text
     assert "grpo" not in text
+
+
+def test_a_checkpoint_is_exported_without_the_results_of_other_weights(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    checkpoint = run.folder / "checkpoints" / "rl" / "1"
+    moved = shutil.copytree(checkpoint, tmp_path / "moved")
+    outs = [export_model(each) for each in (checkpoint, moved)]
+    assert [out.name for out in outs] == ["run-rl-1", "moved"]
+    for out in outs:
+        assert anabranch.load_model(out).identity() == anabranch.load_model(checkpoint).identity()
+        loaded = ModelCard.load(out / "README.md")
+        assert not loaded.data.eval_results
+        assert "checkpoint of step 1" in loaded.text
+        assert "was not evaluated" in loaded.text
+        assert ("mine.py:brief | 1 |" in loaded.text) == (out == outs[0])
+    assert anabranch.load_model(outs[0]).identity() != anabranch.load_model(run.model).identity()
+    with pytest.raises(anabranch.AnabranchError, match="no stage to choose"):
+        export_model(checkpoint, stage="cold")
 
 
 def test_an_adapter_is_merged(run, tmp_path):
@@ -106,7 +136,8 @@ def test_the_card_says_what_a_stock_generate_does(run):
     )
     text = card.model_card(folder, model)
     assert ModelCard(text).data.base_model == "Qwen/Qwen3-4B-Base"
-    assert all(words in text for words in ("can close its blocks alone", "not independent", "was not evaluated"))
+    assert all(words in text for words in ("stops at the first fork", "--remote URL", "was not evaluated"))
+    assert "not independent" in card.model_card(folder, replace(model, flat=True))
     assert "opens no blocks" in card.model_card(folder, replace(model, branches=False))
 
 

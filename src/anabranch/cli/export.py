@@ -9,7 +9,7 @@ import anabranch
 
 
 def export(
-    run: Annotated[Path, typer.Argument(help="A run's folder.")],
+    run: Annotated[Path, typer.Argument(help="A run's folder, or a checkpoint's.")],
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A new or empty folder; by default exports/NAME.")
     ] = None,

@@ -40,7 +40,7 @@ def as_sampled(trace: Trace, *, flat: bool = False) -> Example:
 
 
 def as_demonstration(trace: Trace, *, flat: bool = False) -> Example:
-    """Score at temperature 1 with no bans. A `reencode` model also learns the forced tags, to run on any engine."""
+    """Score at temperature 1 with no bans. A `reencode` model also learns the forced tags, which a flat one needs."""
     return _example(trace, flat, "model", "runtime") if trace.join == "reencode" else _example(trace, flat, "model")
 
 

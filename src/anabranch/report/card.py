@@ -8,6 +8,7 @@ import tomli_w
 from huggingface_hub import EvalResult, ModelCardData
 
 from anabranch.core.settings import Prompt, Sampling
+from anabranch.evaluation.scores import Score
 from anabranch.report import tables
 from anabranch.report.folders import RunView
 from anabranch.report.page import templates
@@ -25,9 +26,13 @@ class Exported:
 
     name: str
     stage: str
+    step: int | None = None
+    """That of the checkpoint, if the model is not the one that its stage handed on."""
     parameters: int
     precision: str
     branches: bool
+    flat: bool = False
+    """Whether it was trained on flat text."""
     sampling: Sampling
     messages: list[dict[str, str]]
     """What the model is sent, with `{problem}` for the problem."""
@@ -38,14 +43,18 @@ class Exported:
 def model_card(folder: RunView, model: Exported) -> str:
     stages = folder.stages_until(model.stage)
     recipe = redacted(folder.recipe | {"stage": list(stages.values())})
-    source = folder.recipe["model"].get("name", "")
+    source = folder.recipe.get("model", {}).get("name", "")
     base = source if _HUB_ID.fullmatch(source) else None
     results = {stage: scores for stage, scores in folder.results.items() if stage in (BASE, *stages)}
+    steps = folder.run.steps_logged() if stages else {}
+    if model.step is not None:  # The stage's results are those of other weights.
+        results.pop(model.stage, None)
+        steps[model.stage] = model.step
     strategy = next((each.strategy for each in folder.evaluations.values()), None)
     templates().filters |= {"markdown": _markdown, "plain": _plain, "fenced": _fenced}
     template = templates().get_template("card.md")
     card = template.render(
-        front_matter=_front_matter(folder, model, base, f"accuracy by {strategy}" if strategy else "accuracy"),
+        front_matter=_front_matter(results.get(model.stage, []), model, base, strategy),
         model=model,
         recipe=recipe,
         base=base,
@@ -54,17 +63,18 @@ def model_card(folder: RunView, model: Exported) -> str:
         results=tables.results_table(results, folder.rewards),
         strategy=strategy,
         evaluated=model.stage in results,
-        steps=folder.run.steps_logged(),
+        steps=steps,
         toml=tomli_w.dumps(recipe, multiline_strings=True),
     )
     return visible(card) + "\n"
 
 
-def _front_matter(folder: RunView, model: Exported, base: str | None, metric: str) -> str:
+def _front_matter(scores: list[Score], model: Exported, base: str | None, strategy: str | None) -> str:
+    metric = f"accuracy by {strategy}" if strategy else "accuracy"
     tags = ["anabranch", "parallel-reasoning"] if model.branches else ["anabranch"]
     results = [
         EvalResult("text-generation", score.data, score.data, metric, round(100 * score.accuracy.value, 2))
-        for score in folder.results.get(model.stage, ())
+        for score in scores
         if score.accuracy
     ]
     return ModelCardData(
