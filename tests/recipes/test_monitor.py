@@ -13,6 +13,7 @@ import forked
 import tiny
 from anabranch import AnabranchError, StopStage
 from anabranch.evaluation.scorer import Scorer
+from anabranch.report.run_page import write_report
 from anabranch.storage import files
 from anabranch.storage.run_folder import RunFolder
 
@@ -107,6 +108,28 @@ def test_keep_best_hands_on_the_model_of_the_best_evaluation(recipe, whole, tmp_
     assert results(tmp_path / "best")[-1] | {"step": best} == curve[best] | {"kept_step": best}
     with pytest.raises(AnabranchError, match="eval_every"):
         anabranch.run(recipe, out=tmp_path / "best", changes={"stage.rl.keep": "best", "stage.rl.eval_every": 3})
+
+
+def test_a_run_may_skip_its_base_evaluation_and_make_it_later(recipe, whole, tmp_path):
+    best, skipping = {"stage.rl.keep": "best"}, {"stage.rl.keep": "best", "eval.base": False}
+    with mock.patch.object(Scorer, "score", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        anabranch.run(recipe, out=tmp_path / "late", changes=best)
+    assert list(anabranch.run(recipe, out=tmp_path / "late", changes=skipping).results) == ["cold", "rl"]
+    anabranch.run(recipe, out=tmp_path / "usual", changes=best)
+    assert results(tmp_path / "late") == results(tmp_path / "usual")[1:]
+    assert "has not finished" not in write_report(tmp_path / "late").read_text()
+    compared = anabranch.compare([tmp_path / "usual", tmp_path / "late"], out=tmp_path / "page.html")
+    assert (compared.scores[1].difference.value, compared.warnings) == (0, [])
+    assert "eval.base" not in compared.page.read_text()
+    anabranch.run(recipe, out=tmp_path / "late", changes=best)
+    assert results(tmp_path / "late") == results(tmp_path / "usual")
+
+
+def test_base_results_from_before_it_was_skipped_do_not_go_stale(recipe, tmp_path):
+    changes = {"stage.rl.steps": 2}
+    anabranch.run(recipe, out=tmp_path, changes=changes)
+    changes |= {"eval.base": False, "eval.grader": lambda trace, problem: True}
+    assert anabranch.run(recipe, out=tmp_path, changes=changes).results["base"][0].accuracy.value == 1
 
 
 def test_earlier_points_follow_a_new_grader_but_not_new_problems(recipe, tmp_path):

@@ -108,6 +108,16 @@ def test_an_untrained_arm_is_finished_once_it_is_evaluated(cli, found, tmp_path)
     assert read_folder(untrained).stages == []
 
 
+def test_without_base_evaluations_only_an_untrained_arm_has_one_and_nothing_else_changes(study, found, tmp_path):
+    arms = ["start", "seen", "untrained"]
+    skipping = anabranch.run_study(study, out=tmp_path, seeds=[0], arms=arms, changes={"eval.base": False})
+    assert [path.parts[-3] for path in tmp_path.glob("*/*/evals/base")] == ["untrained"]
+    whole = anabranch.run_study(study, out=shutil.copytree(found.folder, tmp_path / "whole"), seeds=[0], arms=arms)
+    assert skipping.comparisons["all"].scores == whole.comparisons["all"].scores
+    with mock.patch("anabranch.studies.run.run_in", None):
+        anabranch.run_study(study, out=tmp_path, seeds=[0], arms=arms, changes={"eval.base": False})
+
+
 def test_an_untrained_arm_can_be_trained_after_all(found, tmp_path):
     folder = shutil.copytree(found.folder / "seed-0/untrained", tmp_path / "run")
     anabranch.run(folder / "recipe.toml", out=folder)

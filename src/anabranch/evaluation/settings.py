@@ -50,6 +50,8 @@ class EvalSettings(Settings):
 
     data: list[Data] = Field(default_factory=list)
     """The benchmarks."""
+    base: bool = Field(default=True, exclude=True)
+    """Evaluate the model before the first stage too."""
     protocol: Literal["parallel-r1", "pcl-reasoner"] | None = None
     """A paper's benchmarks, sample counts and sampling. Other settings override it."""
     samples: int | None = Field(default=None, ge=1)

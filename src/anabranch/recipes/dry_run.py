@@ -77,11 +77,11 @@ def _memory(estimator: Estimator, estimate: MemoryEstimate) -> dict[str, Any]:
 
 
 def _evaluations(recipe: Recipe, prepared: Mapping[str, Prepared]) -> int:
-    """There is one before the first stage, one after each, and any during them."""
+    """There may be one before the first stage, and there is one after each, and any during them."""
     during = sum(
         (prepared[stage.name].size.steps or 0) // stage.eval_every for stage in recipe.stage if stage.eval_every
     )
-    return 1 + len(recipe.stage) + during
+    return recipe.eval.base + len(recipe.stage) + during
 
 
 def _without_weights(recipe: Recipe, inputs: Inputs) -> tuple[Tokenizer, Any]:

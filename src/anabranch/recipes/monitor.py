@@ -33,8 +33,8 @@ class Monitor:
     callbacks: Callbacks
 
     def lacks_evaluation(self, stage: Stage | None, step: int | None = None) -> bool:
-        is_evaluated = partial(resume.is_evaluated, self.folder, self.inputs, stage, step)
-        return bool(self.inputs.benchmarks) and not self.mesh.world.on_first(is_evaluated)
+        lacks = partial(resume.lacks_evaluation, self.folder, self.recipe, self.inputs, stage, step)
+        return bool(self.inputs.benchmarks) and self.mesh.world.on_first(lacks)
 
     def evaluate(self, model: Model, samplers: Samplers, stage: Stage | None, step: int | None = None) -> bool:
         """Evaluate the model after a step of the stage or at its end, unless that is done.

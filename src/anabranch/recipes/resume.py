@@ -84,7 +84,7 @@ class Resume:
             return False
         self.check_inputs(inputs)
         stages = [] if last == BASE else self._recipe.stage
-        return all(is_evaluated(self._folder, inputs, stage) for stage in (None, *stages))
+        return not any(lacks_evaluation(self._folder, self._recipe, inputs, stage) for stage in (None, *stages))
 
     def record_inputs(self, inputs: Inputs) -> None:
         """Store the digests of all that has begun. Call it once `check_inputs` has passed and the run has begun."""
@@ -230,16 +230,19 @@ def outdated(folder: RunFolder, inputs: Inputs, stage: Stage | None, step: int |
     return differences(stored or {}, _scored_with(inputs, stage))
 
 
-def is_evaluated(folder: RunFolder, inputs: Inputs, stage: Stage | None, step: int | None = None) -> bool:
-    """Whether the run has the results of this stage, or of `base`, for the problems and functions as they are now.
+def lacks_evaluation(
+    folder: RunFolder, recipe: Recipe, inputs: Inputs, stage: Stage | None, step: int | None = None
+) -> bool:
+    """Whether the run lacks the results of this stage, or of `base`, for the problems and functions as they are now.
 
-    Comparisons read a final evaluation's own folder, so that must hold the same results.
+    Comparisons read a final evaluation's own folder, so that must hold the same results. A run that skips `base` but
+    has its results from before keeps them up to date.
     """
     name = stage.name if stage else BASE
     rows = [row for row in folder.result_rows() if (row["stage"], row.get("step")) == (name, step)]
     own_rows = rows if step else folder.evaluation(name).results()
     agree = len(rows) == len(own_rows) and all(own.items() <= rows[i].items() for i, own in enumerate(own_rows))
-    return bool(rows) and agree and not outdated(folder, inputs, stage, step)
+    return (not agree or bool(outdated(folder, inputs, stage, step))) if rows else bool(stage or recipe.eval.base)
 
 
 def _scored_with(inputs: Inputs, stage: Stage | None) -> dict[str, str]:

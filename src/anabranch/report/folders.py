@@ -100,7 +100,8 @@ def read_folder(given: str | Path) -> RunView:
         if run.exists():
             recipe, rows = run.recipe(), run.results()
             stages = [] if run.state().get("untrained") else recipe.get("stage", [])
-            names = [BASE, *(stage["name"] for stage in stages)]
+            has_base = BASE in rows or recipe.get("eval", {}).get("base", True)  # A run may give it up halfway.
+            names = [BASE] * has_base + [stage["name"] for stage in stages]
             views = {name: EvaluationView(run.evaluation(name).path) for name in names}
             evaluations = {name: view for name, view in views.items() if view.exists()}
         else:

@@ -86,7 +86,8 @@ def _on_first_rank(device: str, work: Callable[[], _T]) -> _T:
 
 def _trial(design: Design, folder: Path, arm: Arm, seed: int) -> Trial:
     run = RunFolder(folder / f"seed-{seed}" / arm.name)
-    return Trial(arm, complete_recipe(design.recipes[arm.name], {"seed": seed}, run), run)
+    changes = {"seed": seed} | ({"eval.base": True} if arm.untrained else {})  # That is all that such an arm does.
+    return Trial(arm, complete_recipe(design.recipes[arm.name], changes, run), run)
 
 
 def _is_finished(trial: Trial, cache: dict[str, Any]) -> bool:

@@ -49,13 +49,14 @@ def share(trial: Trial, finished: Iterable[Trial]) -> None:
     overlaps = [(overlap(trial, _as_it_ran(other)), other) for other in finished]
     (trained, evaluated), other = max(overlaps, key=lambda pair: pair[0], default=((0, 0), trial))
     stages, names = trial.stages[: max(trained - 1, 0)], trial.steps[1:trained]
-    if trial.folder.path.exists() or not (stages or evaluated):
+    evaluations = [name for name in trial.steps[:evaluated] if name in other.folder.results()]
+    if trial.folder.path.exists() or not (stages or evaluations):
         return
     shared = ", ".join(names) or "the first evaluation"
     log.info(f"{trial.arm.name} with seed {trial.recipe.seed} shares {shared} with {other.arm.name}.")
     with files.atomic(trial.folder.path) as temporary:
         folder = RunFolder(temporary)
-        folder.adopt(other.folder, names, trial.steps[:evaluated])
+        folder.adopt(other.folder, names, evaluations)
         folder.begin(resolved(trial.recipe))
         for stage in stages:
             _own_defaults(folder, trial.recipe, stage)
