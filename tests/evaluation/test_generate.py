@@ -51,6 +51,11 @@ def test_a_chat_gets_the_response_and_the_pieces_that_the_server_gives(model, se
     assert tuple(piece.text for piece in joined(paths)) == trace.blocks[0].paths
 
 
+def test_a_prefill_that_is_still_thinking_is_continued_as_thinking(model):
+    pieces = stream(model, [CHAT[1], {"role": "assistant", "content": "<think>1"}], fork="never", min_tokens=9)
+    assert next(pieces).part == "thinking"
+
+
 def test_several_problems_get_a_trace_each_in_order(model):
     problems = [CHAT, "1+1", CHAT[:2], CHAT]
     traces = generate(model, problems, max_tokens=9)

@@ -11,6 +11,7 @@ import anabranch
 from anabranch.cli import display, flags
 from anabranch.core.progress import log
 from anabranch.errors import AnabranchError
+from anabranch.evaluation.scores import with_average
 from anabranch.evaluation.settings import EvalSettings
 
 Choosing = Annotated[flags.Given, flags.flags_for(EvalSettings, "strategy", "rounds")]
@@ -80,8 +81,7 @@ def evaluate(
     loaded = arguments.pop("model")
     evaluation = anabranch.evaluate(loaded, *sources, grader=grader, reward=reward, out=out, under="runs", **arguments)
     if as_json:
-        scores = [*evaluation.scores, *[evaluation.average] * (len(evaluation.scores) > 1)]
-        print(json.dumps([score.to_row() for score in scores], indent=2))
+        print(json.dumps([score.to_row() for score in with_average(evaluation.scores)], indent=2))
     else:
         display.show_scores(evaluation.scores)
     log.info(f"The traces and results are in {evaluation.folder}.")

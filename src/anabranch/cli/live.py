@@ -50,4 +50,4 @@ def _parts(pieces: Sequence[Piece]) -> Iterator[str | Block]:
         plan = texts(block, "plan")
         if paths := texts(block, "path") or ("",) * len(plan):  # While a plan is written, each item has its column.
             yield Block(paths, "".join(texts(block, "summary")), plan)
-        yield from texts(block, "main")
+        yield from texts(block, "thinking") + texts(block, "main")

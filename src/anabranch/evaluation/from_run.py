@@ -1,7 +1,8 @@
 """A run's model and traces are scored as the run scored them, unless the caller says otherwise."""
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from anabranch.data import Data
 from anabranch.errors import AnabranchError
@@ -9,6 +10,13 @@ from anabranch.storage.run_folder import BASE, run_around
 
 if TYPE_CHECKING:
     from anabranch.model.model import Model
+
+
+def scoring_grader(recipe: Mapping[str, Any], nearest_first: Iterable[Mapping[str, Any]]) -> Any:
+    """The grader of `[eval]`, or of the recipe, or else that of the nearest stage which grades."""
+    grading = [stage for stage in nearest_first if stage.get("grader") or stage["kind"] != "sft"]
+    tables = [dict(recipe.get("eval", {})), recipe, *grading[:1]]
+    return next((table["grader"] for table in tables if table.get("grader")), None)
 
 
 class RunSettings:
@@ -27,9 +35,7 @@ class RunSettings:
             if place != BASE:
                 own = names.index(place) if place in names else max(sum(map(run.is_trained, names)) - 1, 0)
         self._stages = stages[own:] + stages[:own][::-1]
-        grading = [stage for stage in self._stages if "grader" in stage or stage["kind"] != "sft"]
-        tables = [self._recipe.get("eval", {}), self._recipe, *grading[:1]]  # This is the order of `Recipe.scored_as`.
-        self._grader: str = next((table["grader"] for table in tables if "grader" in table), "math")
+        self._grader: str = scoring_grader(self._recipe, self._stages) or "math"
         self.has_users_grader = self._grader not in ("math", "exact")
 
     def grader(self) -> str:

@@ -107,12 +107,14 @@ def stream(
 
     The model runs only while the caller waits for a piece, and leaving the loop frees the engine.
     """
-    sampling, asked = with_keywords(sampling, sampling_keys, stream), _problem(problem, "0")
+    sampling, question = with_keywords(sampling, sampling_keys, stream), _problem(problem, "0")
     if engine and engine.remote:
         raise AnabranchError("stream needs the local engine. To stream from other servers, use serve --remote.")
     model = as_model(model)
-    (request,) = requests_for(model, [asked], model.prompt_with(prompt), model.sampling_with(sampling), 1)
-    return _pieces(Engine(model, engine), request)
+    asked, chat = model.prompt_with(prompt), question.messages
+    (request,) = requests_for(model, [question], asked, model.sampling_with(sampling), 1)
+    opening = model.tokenizer.open_thinking(chat, asked, chat[-1]["role"] == "assistant") if chat else ""
+    return _pieces(Engine(model, engine), request, opening)
 
 
 def _problems(given: Any) -> list[Problem]:
@@ -135,13 +137,13 @@ def _problem(question: Any, problem_id: str) -> Problem:
     return Problem(problem_id, asked[-1], messages=chat)
 
 
-def _pieces(engine: Engine, request: Request) -> Generator[Piece]:
-    for tokens in _steps(engine, engine.add(request)):
+def _pieces(engine: Engine, request: Request, opening: str) -> Generator[Piece]:
+    for tokens in _steps(engine, engine.add(request), opening):
         yield from joined(token.piece for token in tokens if token.piece)
 
 
-def _steps(engine: Engine, sequence: Sequence) -> Generator[list[Token]]:
-    tokens = TokenStream(sequence, engine.model.tokenizer)
+def _steps(engine: Engine, sequence: Sequence, opening: str = "") -> Generator[list[Token]]:
+    tokens = TokenStream(sequence, engine.model.tokenizer, opening)
     try:
         while not sequence.finished:
             if engine.step():

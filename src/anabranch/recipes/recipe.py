@@ -1,6 +1,6 @@
 """A recipe: a model, how it samples, the stages that train it, and how it is evaluated."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -10,6 +10,7 @@ from anabranch.core.settings import Decoding, EngineSettings, Join, Prompt, Samp
 from anabranch.data import Data
 from anabranch.distributed.settings import Sharding
 from anabranch.errors import AnabranchError
+from anabranch.evaluation.from_run import scoring_grader
 from anabranch.evaluation.settings import EvalSettings
 from anabranch.functions.calling import Function
 from anabranch.grading.rewards import main_function
@@ -21,7 +22,6 @@ from anabranch.training.settings import (
     AnyStage,
     GrpoStage,
     OfflineStage,
-    SftStage,
     Stage,
 )
 
@@ -149,19 +149,15 @@ class Recipe(Settings):
 
         A stage that has no reward or grader takes the next one that a stage has, so that its scores can be compared.
         """
-        grading = self._nearest(stage, lambda each: bool(each.grader) or not isinstance(each, SftStage))
-        inherited: dict[str, Any] = {"grader": self.grader or (grading and grading.grader)}
-        rewarding = self._nearest(stage, lambda each: isinstance(each, GrpoStage))
+        index = [each.name for each in self.stage].index(stage.name) if stage else 0
+        nearest_first = [*self.stage[index:], *reversed(self.stage[:index])]
+        inherited = {"grader": scoring_grader(dict(self), map(dict, nearest_first))}
+        rewarding = next((each for each in nearest_first if isinstance(each, GrpoStage)), None)
         reward = None
-        if isinstance(rewarding, GrpoStage):
+        if rewarding:
             reward, inherited["reward_timeout"] = main_function(rewarding.reward), rewarding.reward_timeout
         own = {key: value for key, value in self.eval.given().items() if value is not None}
         return EvalSettings.parse(inherited | own), reward
-
-    def _nearest(self, stage: Stage | None, wanted: Callable[[Stage], bool]) -> Stage | None:
-        """The first wanted stage from this one on, or else the last before it."""
-        index = [each.name for each in self.stage].index(stage.name) if stage else 0
-        return next(filter(wanted, [*self.stage[index:], *reversed(self.stage[:index])]), None)
 
     @property
     def held_out(self) -> list[Data]:
