@@ -124,11 +124,11 @@ def test_experts_do_not_draft(accepted):
 def test_lookup_follows_a_similar_token_and_the_hint_and_never_gives_a_tag():
     table = torch.eye(10)
     table[9] = table[1]
-    lookup = Lookup([1, 2, 3, 4, 5, 4, 6, 7, 8, 9], table.__getitem__, never=[8])
+    lookup = Lookup([[1, 2, 3, 4, 5, 4, 6, 7, 8, 9], [], [0]], table.__getitem__, never=[8])
 
     def best(*context, hint=None):
         return lookup.likeliest(lookup.match(list(context)), 1, hint)[0][0]
 
-    assert best(9) == 2 and best(7) != 8
+    assert best(8, 9) == 2 and best(7) != 8
     assert (best(3, 4), best(5, 4)) == (5, 6)
     assert [best(4, hint=5 * table[token].numpy()) for token in (5, 6)] == [5, 6]

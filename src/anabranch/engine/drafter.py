@@ -5,7 +5,7 @@ Each place is still drawn with its own key, and a draft is accepted only if it e
 
 import heapq
 from collections.abc import Iterator
-from itertools import chain, count, islice
+from itertools import count, islice
 from statistics import fmean
 from typing import NamedTuple
 
@@ -94,7 +94,7 @@ class Drafter:
         lookups: dict[Sequence, Lookup] = {}
         for sequence, branch in batch.branches:
             if sequence not in lookups:  # A tag or an end token is never drafted, since the runtime writes after it.
-                lookups[sequence] = Lookup(_text(sequence), self._embed, sequence.response.grammar.needs)
+                lookups[sequence] = Lookup(_texts(sequence), self._embed, sequence.response.grammar.needs)
             lookup, room = lookups[sequence], branch.limit - len(branch.ids) - 1
             offer(_Context(branch.segment, lookup, lookup.match(branch.segment.ids), room), 1, self._hints.get(branch))
         while heap:
@@ -104,11 +104,10 @@ class Drafter:
             offer(_Context(draft, lookup, lookup.extend(scores, token), room - 1), -negated)
 
 
-def _text(sequence: Sequence) -> list[int]:
+def _texts(sequence: Sequence) -> list[list[int]]:
     """The ends of the response's open paths, of its trunk after the prompt, and of the other responses of its group."""
     own = sequence.response
     texts = [path.ids[-_TEXT_TOKENS // len(own.paths) :] for path in own.paths]
     texts.append((sequence.request.prompt_ids[-_TEXT_TOKENS:] + own.trunk.ids[-_TEXT_TOKENS:])[-_TEXT_TOKENS:])
     others = [each.ids for other in sequence.group if other is not own for each in (other.trunk, *other.paths)]
-    texts += [ids[-_TEXT_TOKENS // len(others) :] for ids in others]
-    return list(chain.from_iterable(texts))
+    return texts + [ids[-_TEXT_TOKENS // len(others) :] for ids in others]

@@ -4,10 +4,11 @@ Each position of the text votes for its own token, with a weight that grows with
 resemble the branch's last ones. Tokens are compared by their embeddings, so "Step 2:" follows the lead of "Step 1:".
 The constants were fitted to OLMo 2's responses to GSM8K.
 
-Shapes: N positions in the text, U distinct tokens among them, V tokens in the vocabulary.
+Shapes: N positions in the texts laid end to end, U distinct tokens among them, V tokens in the vocabulary.
 """
 
 from collections.abc import Callable, Iterable
+from itertools import chain
 
 import numpy as np
 import numpy.typing as npt
@@ -26,8 +27,9 @@ _HINT = 0.19
 
 
 class Lookup:
-    def __init__(self, text: list[int], embed: Callable[[Tensor], Tensor], never: Iterable[int]) -> None:
-        self.tokens, self._text = np.unique(text, return_inverse=True)
+    def __init__(self, texts: list[list[int]], embed: Callable[[Tensor], Tensor], never: Iterable[int]) -> None:
+        self.tokens, self._text = np.unique(list(chain.from_iterable(texts)), return_inverse=True)
+        self._starts = np.cumsum([0, *(len(text) for text in texts if text)])[:-1]
         vectors = embed(torch.from_numpy(self.tokens))[:, :_EMBEDDING_WIDTH].float()
         self._vectors = F.normalize(vectors - vectors.mean(0)).numpy()
         self._allowed = ~np.isin(self.tokens, list(never))
@@ -43,8 +45,9 @@ class Lookup:
         """The match of a context that has one more token."""
         # A matrix product would start NumPy's own threads, which compete with those of the pass.
         likeness = np.einsum("uw,w", self._vectors, self._vectors[self.tokens.searchsorted(token)])
-        extended = np.zeros_like(scores)
+        extended = np.empty_like(scores)
         extended[1:] = _DECAY * scores[:-1] + likeness[self._text[:-1]]
+        extended[self._starts] = 0  # A text does not continue the one before it.
         return extended
 
     def likeliest(self, scores: Scores, count: int, hint: Scores | None = None) -> list[tuple[int, float]]:
