@@ -43,10 +43,14 @@ class Library(NamedTuple):
         return f"cpu-{hashlib.blake2b(inputs.encode(), digest_size=8).hexdigest()}.so"
 
     def _open(self, path: Path) -> ctypes.CDLL:
+        """A library ends with its own digest, since loading one that is damaged could kill the process."""
         with suppress(OSError):
-            return ctypes.CDLL(str(path))
+            stored = path.read_bytes()
+            if stored == _sealed(stored[: -hashlib.sha256().digest_size]):
+                return ctypes.CDLL(str(path))
         with atomic(path) as temporary:
             _run([*self.compiler, "-shared", "-fPIC", *map(str, self.sources), "-o", str(temporary), *self.flags])
+            temporary.write_bytes(_sealed(temporary.read_bytes()))
         return ctypes.CDLL(str(path))
 
 
@@ -61,6 +65,10 @@ def arena() -> Library:
     compiler = [*shlex.split(os.environ.get("CXX") or "c++"), "-O2"]
     flags = ["-std=c++20", f"-I{pytorch / 'include'}", f"-L{pytorch / 'lib'}", "-lc10"]
     return Library(compiler, [_HERE / "arena.cpp"], flags)
+
+
+def _sealed(contents: bytes) -> bytes:
+    return contents + hashlib.sha256(contents).digest()
 
 
 def _run(command: list[str]) -> bytes:
