@@ -24,7 +24,7 @@ def test_blocks_never_overlap_and_join_up_again_when_freed():
     run("""
         from concurrent.futures import ThreadPoolExecutor
         earlier = torch.ones(2**18)
-        allocators.tune(with_arena=True)
+        allocators.tune(torch, with_arena=True)
         assert allocators._arena()
         del earlier
         first = torch.empty(2**16).data_ptr()
@@ -62,9 +62,31 @@ def test_blocks_never_overlap_and_join_up_again_when_freed():
     """)
 
 
+def test_freed_memory_is_kept_only_while_an_owner_lives():
+    run("""
+        def kept():
+            before = psutil.Process().memory_info().rss
+            tensor, buffer = torch.ones(2**24), bytearray(b"x") * 2**26
+            del tensor, buffer
+            return (psutil.Process().memory_info().rss - before) / 2**26
+
+        first, second = torch.nn.Module(), torch.nn.Module()
+        for owner in (first, second, first):
+            allocators.tune(owner, with_arena=True)
+        outliving = torch.ones(2**24)
+        del owner, first
+        assert kept() > 1.8
+        full = psutil.Process().memory_info().rss
+        del second, outliving
+        assert full - psutil.Process().memory_info().rss > 2.7 * 2**26 and kept() < 0.2
+    """)
+
+
 @pytest.mark.parametrize(
     ("variables", "warns"), [({"CXX": "false"}, True), ({"MALLOC_MMAP_THRESHOLD_": "4096"}, False)]
 )
 def test_without_a_compiler_or_where_the_user_tunes_malloc_pytorch_keeps_its_own(variables, warns):
-    said = run("allocators.tune(with_arena=True); allocators.release(); assert not allocators._arena()", **variables)
+    said = run(
+        "allocators.tune(torch, with_arena=True); allocators.release(); assert not allocators._arena()", **variables
+    )
     assert ("without the compiled allocator" in said) == warns

@@ -7,7 +7,7 @@ import platform
 import shutil
 import sys
 import weakref
-from functools import cache, partial
+from functools import cache
 from unittest.mock import Mock
 
 import pytest
@@ -20,7 +20,7 @@ from anabranch import EngineSettings
 from anabranch.core import scoring
 from anabranch.engine.engine import Engine
 from anabranch.engine.sampler import _narrow
-from anabranch.kernels import attention, check, products
+from anabranch.kernels import attention, check, frozen, products
 from anabranch.kernels.cpu import attention as cpu_attention
 from anabranch.kernels.cpu import build, native, ops, paged_attention, training_layers
 from anabranch.kernels.cpu.attention import CpuAttention
@@ -86,9 +86,30 @@ def test_products_of_any_shape_layout_and_storage(shape, precision, threads, ins
         assert (
             ops.product(left, right, precision, torch.ones(rows, columns), add=True) - 1 - expected
         ).abs().max() < 1e-3
-    layers = [nn.Linear(inner, columns), nn.Linear(inner, 3, bias=False)]
-    expected = [F.linear(rounded(lefts[0], precision), rounded(each.weight, precision), each.bias) for each in layers]
-    torch.testing.assert_close(ops.PanelLinear(layers, precision)(lefts[0]), torch.cat(expected, 1))
+    expected = rounded(lefts[0], precision) @ rounded(rights[1], precision)
+    assert (ops.Panels(rights[1].T, precision).multiply(lefts[0], precision) - expected).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("precision", [FP32, BF16])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_weights_in_int8_are_rounded_multiplied_and_unpacked_as_in_pytorch(shape, precision, threads, instructions):
+    rows, inner, columns = shape
+    torch.manual_seed(0)
+    states, weight = torch.randn(rows, inner), torch.randn(columns, inner).to(precision)
+    weight[0] = 0
+    values, scales = ops.quantize(weight)
+    assert all(map(torch.equal, (values, scales), frozen.quantize(weight)))
+    exact = values * scales[:, None]
+    assert (exact - weight).abs().le(scales[:, None] / 2).all()
+    assert all(map(torch.equal, (values, scales), ops.quantize(exact)))
+    panels = ops.Panels(values, precision, scales)
+    assert (panels.multiply(states, precision) - rounded(states, precision) @ exact.T).abs().max() < 1e-3
+    assert torch.equal(panels.multiply(states[-1:], precision), panels.multiply(states, precision)[-1:])
+    some = torch.randint(columns, (50,))
+    assert torch.equal(panels.unpack(some, precision), exact[some].to(precision))
+    assert torch.equal(ops.Panels(weight, precision).unpack(some, precision), weight[some])
+    with pytest.raises(IndexError):
+        panels.unpack(torch.tensor([columns]), precision)
 
 
 @pytest.mark.parametrize("shape", SHAPES[1:5])
@@ -96,12 +117,12 @@ def test_products_of_any_shape_layout_and_storage(shape, precision, threads, ins
 def test_weights_that_fit_bf16_are_packed_in_it_and_give_the_same_bits_for_any_batch(shape, instructions):
     rows, inner, columns = shape
     layer, states = nn.Linear(inner, columns, bias=False), torch.randn(rows, inner)
-    wide = ops.PanelLinear([layer], FP32)
+    wide = ops.Panels(layer.weight, FP32)
     layer.weight.copy_(rounded(layer.weight, BF16))
-    narrow = ops.PanelLinear([layer], FP32)
-    assert inner < 32 or narrow.panels.nbytes < 0.7 * wide.panels.nbytes
-    assert torch.equal(narrow(states), ops.product(states, layer.weight.T, FP32))
-    assert torch.equal(narrow(states[-1:]), narrow(states)[-1:])
+    narrow = ops.Panels(layer.weight, FP32)
+    assert inner < 32 or narrow.words.nbytes < 0.7 * wide.words.nbytes
+    assert torch.equal(narrow.multiply(states, FP32), ops.product(states, layer.weight.T, FP32))
+    assert torch.equal(narrow.multiply(states[-1:], FP32), narrow.multiply(states, FP32)[-1:])
 
 
 def test_rounding_to_bf16_is_pytorchs(instructions):
@@ -128,7 +149,7 @@ def test_the_norm_and_the_gate_and_their_gradients_on_odd_shapes(shape, threads,
     gate, up = (torch.randn(shape, requires_grad=True) for _ in range(2))
     weight = torch.randn(3, shape[1], requires_grad=True)
     norms = training_layers._RmsNormFunction.apply(up, weight[0], 0.1), F.rms_norm(up, shape[1:], weight[0], 0.1)
-    gated = training_layers._SwigluFunction.apply(gate, up, weight), (F.silu(gate) * up) @ weight.T
+    gated = training_layers._SwigluFunction.apply(gate, up, 1.0, weight), (F.silu(gate) * up) @ weight.T
     for outputs, inputs in ((norms, [up, weight]), (gated, [gate, up, weight])):
         results = [[each, *torch.autograd.grad(each, inputs, outputs[1].detach().cos())] for each in outputs]
         assert all((found - expected).norm() < 1e-5 * expected.norm() for found, expected in zip(*results, strict=True))
@@ -136,7 +157,7 @@ def test_the_norm_and_the_gate_and_their_gradients_on_odd_shapes(shape, threads,
 
 def test_the_gate_is_right_far_from_zero():
     states = torch.linspace(-200, 200, 4001)[:, None]
-    found = training_layers._SwigluFunction.apply(states, states, torch.ones(1, 1))
+    found = training_layers._SwigluFunction.apply(states, states, 1.0, torch.ones(1, 1))
     torch.testing.assert_close(found, F.silu(states) * states, atol=1e-25, rtol=2e-6)
 
 
@@ -173,10 +194,14 @@ def test_a_bf16_pool_changes_only_the_rounding_of_keys_and_values(shape, instruc
         ("llama", {"hidden_act": "gelu"}, False),
         ("granite", {"residual_multiplier": 0.9}, False),
         ("smollm3", {"no_rope_layers": [1, 0]}, True),
-        ("gemma", {}, False),
+        ("gemma", {}, True),
+        ("gemma2", {"sliding_window": 9}, True),
+        ("gemma3_text", {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}, True),
+        ("olmo2", {}, True),
+        ("olmo3", {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}, True),
     ],
 )
-def test_only_decoders_of_llamas_form_are_fused_and_every_kernel_draws_the_same(kind, changes, fuses, monkeypatch):
+def test_only_decoders_of_known_forms_are_fused_and_every_kernel_draws_the_same(kind, changes, fuses, monkeypatch):
     monkeypatch.setattr(inference, "_SMALLEST_PACKED", 0)  # Or no layer of so small a model would be packed.
     model = tiny.model(kind, **changes)
     with torch.no_grad():
@@ -217,12 +242,19 @@ def test_without_a_compiler_sampling_warns_and_goes_on(compiler, rebuilding, mon
     assert "without the compiled CPU kernels" in capsys.readouterr().err
 
 
-def test_a_damaged_library_is_built_again(rebuilding, tmp_path, monkeypatch):
-    monkeypatch.setattr(build, "kernels", partial(build.kernels, "-O0"))  # It is quicker.
-    path = tmp_path / "anabranch" / build.kernels().name()
+@pytest.mark.parametrize(
+    "damage", [lambda _: b"", lambda whole: whole[:5000], lambda whole: whole[:5000].ljust(len(whole))]
+)
+def test_a_damaged_library_is_built_again(damage, rebuilding, tmp_path):
+    source = tmp_path / "answer.c"
+    source.write_text("int answer(void) { return 42; }")
+    library = build.Library(["cc"], [source], [])
+    library._open(tmp_path / "whole.so")
+    whole = (tmp_path / "whole.so").read_bytes()
+    path = tmp_path / "anabranch" / library.name()
     path.parent.mkdir()
-    path.write_text("cut short")
-    assert ops.available() and path.stat().st_size > 1000
+    path.write_bytes(damage(whole))
+    assert library.load().answer() == 42 and len(path.read_bytes()) == len(whole)
 
 
 def test_a_kernel_that_is_wrong_is_not_trusted(capsys):
@@ -319,6 +351,7 @@ def test_a_released_copy_of_the_weights_does_not_wait_for_the_collector(kernel, 
     try:
         list(engine.sample(tiny.requests(model, 1, 1)))
         copies = weakref.WeakSet(set(engine._start()[1].network.modules()) - set(model.network.modules()))
+        copies |= {each for module in copies for each in getattr(module, "_kept", ()) if isinstance(each, ops.Panels)}
         assert len(copies) > 5
         engine.release()
         assert not list(copies)

@@ -11,10 +11,10 @@ import tiny
 from anabranch import load_model
 from anabranch.core import scoring
 from anabranch.distributed.mesh import Mesh
-from anabranch.kernels import check
+from anabranch.kernels import check, frozen
 from anabranch.kernels.cpu import ops, training_layers
 from anabranch.kernels.cpu.decoder import FusedDecoder
-from anabranch.model import inference
+from anabranch.model import freezing, inference
 from anabranch.model.loading import load_for_training
 from anabranch.model.settings import Lora
 from anabranch.training import packing
@@ -39,7 +39,8 @@ def published(tmp_path):
 
 
 def dtypes(model):
-    return {weight.dtype for weight in model.network.parameters()}
+    """The types that the weights are held in."""
+    return {each.held.dtype if frozen.is_packed(each) else each.dtype for each in model.network.parameters()}
 
 
 def sample(model, **engine):
@@ -86,12 +87,18 @@ def test_a_lora_base_stays_in_bf16_and_trains_and_merges_as_in_fp32(published, t
         model = load_for_training(published, Mesh(torch.device("cpu")), FP32, lora=Lora(rank=2))
         assert dtypes(model) == {FP32, BF16}
         if name == "wide":
-            model.network.float()
+            trained = [each for each in model.network.parameters() if each.requires_grad]
+            freezing.thaw(model.network.float())
+            model.network.requires_grad_(False)
+            for each in trained:
+                each.requires_grad_()
+            assert dtypes(model) == {FP32}
         backward(model, sample(model.for_sampling()))
         gradient = torch.cat([each.grad.flatten() for each in model.network.parameters() if each.requires_grad])
         with torch.no_grad():
             for each in model.network.parameters():
-                each += 1e-3 * each.requires_grad
+                if each.requires_grad:
+                    each += 1e-3
         model.save_for_servers(tmp_path / name)
         results.append((gradient, load_file(tmp_path / name / "model.safetensors")))
     assert tiny.relative_error(results[0][0], results[1][0]) < 1e-5
@@ -103,7 +110,7 @@ def test_a_lora_base_stays_in_bf16_and_trains_and_merges_as_in_fp32(published, t
 def test_in_bf16_the_sampler_and_the_trainer_agree_and_the_gradient_is_near_that_of_fp32(kind, kernel):
     half, full = tiny.model(kind, precision=BF16), tiny.model(kind)
     backbone = inference.prepare_for_inference(half.network, "compiled").transformer.model
-    assert isinstance(backbone, FusedDecoder) == (kind != "gemma")
+    assert isinstance(backbone, FusedDecoder)
     traces = sample(half, kernel=kernel)
     assert (backward(half, traces) - sampled_logprobs(traces)).abs().mean() < 0.02
     backward(full, traces)

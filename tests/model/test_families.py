@@ -57,7 +57,7 @@ def test_a_feature_that_is_left_out_shows_in_that_comparison_and_on_loading(fami
     model, plain = loaded(family, tmp_path)
     whole = interface.Variant
     monkeypatch.setattr(interface, "Variant", lambda *fields: whole(*fields)._replace(**{feature: None}))
-    assert min(families.errors(model, plain, "merge")) > 0.01
+    assert min(families.errors(model, plain, "merge", kernel="plain")) > 0.01
     with pytest.raises(AnabranchError, match="in a way that the graph does not"):
         load_model(tmp_path)
 

@@ -92,7 +92,7 @@ def test_a_run_that_stored_the_packed_kernel_goes_on_with_it():
 
 def test_loading_tunes_the_processs_allocators_and_a_constructor_does_not(tmp_path, monkeypatch):
     calls = []
-    monkeypatch.setattr(allocators, "tune", lambda with_arena: calls.append(with_arena))
+    monkeypatch.setattr(allocators, "tune", lambda owner, with_arena: calls.append(with_arena))
     for width in (32, 256):
         Model(tiny.transformer("llama", 19, hidden_size=width), tiny.tokenizer()).save(tmp_path / str(width))
     assert calls == []

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable
 from functools import cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +30,26 @@ class Override:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Override, (self._module(), self._function)
+
+
+class LinearParts(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    adapter: tuple[Tensor, ...] = ()
+    """Under LoRA, the matrices that go down to the rank and up again."""
+    scale: float = 1.0
+    """The factor on the adapter's output."""
+
+
+def parts_of(linear: Any) -> LinearParts:
+    if not has_adapter(linear):
+        return LinearParts(linear.weight, linear.bias)
+    adapter = linear.lora_A["default"].weight, linear.lora_B["default"].weight
+    return LinearParts(linear.base_layer.weight, linear.base_layer.bias, adapter, linear.scaling["default"])
+
+
+def has_adapter(module: nn.Module) -> bool:
+    return hasattr(module, "lora_A")
 
 
 def is_rms_norm(module: nn.Module) -> bool:

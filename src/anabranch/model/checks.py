@@ -28,7 +28,7 @@ def check_format(name: str | Path, config: Any) -> None:
 
 def check_weights(name: str | Path, transformer: Any, report: Mapping[str, Any]) -> None:
     """Refuse a transformer unless it holds exactly the stored weights. `report` is transformers' loading info."""
-    if fault := _misfit(transformer, report) or _damage(transformer):
+    if fault := _misfit(transformer, report):
         raise AnabranchError(f"Cannot load the model '{name}': {fault}")
     if unused := report["unexpected_keys"]:
         log.warning(f"{name} has tensors that its language model does not use: {_some(unused)}.")
@@ -60,11 +60,12 @@ def _misfit(transformer: Any, report: Mapping[str, Any]) -> str | None:
 
 
 @torch.no_grad()
-def _damage(transformer: Any) -> str | None:
-    damaged = [key for key, weight in transformer.named_parameters() if not _is_finite(weight)]
-    if not damaged:
-        return None
-    return f"there are NaN or infinite values in {_some(damaged)}. The files are damaged, or training diverged."
+def check_values(name: str | Path, transformer: Any) -> None:
+    if damaged := [key for key, weight in transformer.named_parameters() if not _is_finite(weight)]:
+        raise AnabranchError(
+            f"Cannot load the model '{name}': there are NaN or infinite values in {_some(damaged)}. The files are "
+            "damaged, or training diverged."
+        )
 
 
 def _is_finite(weight: torch.Tensor) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from anabranch.core.grammar import ALLOW_ALL, Grammar
+from anabranch.kernels import frozen
 from anabranch.kernels.products import accumulator, is_mixed, product
 from anabranch.model.softmax import Softmax
 
@@ -80,11 +81,11 @@ class Head:
 
     def logprobs(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """[P, W], [V, W], [V] -> [P]. The products run in the precision of `hidden`."""
-        return _ChunkedLogprobs.apply(hidden, weight, bias, self)
+        return _ChunkedLogprobs.apply(hidden, weight, bias, frozen.replaced_rows(weight)[1], self)
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, softcap: float | None, buffer: Tensor) -> Tensor:
-    logits = product(hidden, weight.T, hidden.dtype, buffer[: len(hidden)])
+    logits = frozen.multiply(hidden, weight, hidden.dtype, buffer[: len(hidden)])
     return capped(logits if bias is None else logits.add_(bias), softcap)
 
 
@@ -92,12 +93,15 @@ class _ChunkedLogprobs(torch.autograd.Function):
     """All chunks share one buffer, and the backward pass starts from the probabilities that the last one left there.
 
     So a micro-batch of one chunk computes its logits once, unless they are capped: the cap's slope needs them again.
+    `rows` are those that replace some of a frozen weight's, and are passed only to get their gradient.
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor | None, head: Head
+    ) -> Tensor:
         targets, softcap = head.targets, head.softcap
-        ctx.save_for_backward(hidden, weight, bias)
+        ctx.save_for_backward(hidden, weight, bias, rows)
         ctx.head = head
         ctx.last_chunk = None
         weight = _as_factor(weight, hidden)
@@ -112,7 +116,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, master_weight, bias = ctx.saved_tensors
+        hidden, master_weight, bias, rows = ctx.saved_tensors
         head: Head = ctx.head
         targets, softcap, softmax = head.targets, head.softcap, head.softmax
         weight = _as_factor(master_weight, hidden)
@@ -123,6 +127,8 @@ class _ChunkedLogprobs(torch.autograd.Function):
         if total is None and ctx.needs_input_grad[1]:
             grad_weight = master_weight.new_zeros(master_weight.shape)
         grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+        grad_rows = torch.zeros_like(rows, dtype=torch.float32) if ctx.needs_input_grad[3] else None
+        plain_weight = frozen.plain(weight)
         for chunk in reversed(chunks(len(hidden), head.vocabulary)):
             slope = None
             if probabilities is None:
@@ -135,14 +141,17 @@ class _ChunkedLogprobs(torch.autograd.Function):
             grad_logits = softmax.add_at(probabilities.mul_(-scale[:, None]), targets.labels[chunk], scale)
             grad_logits = (grad_logits if slope is None else grad_logits.mul_(slope)).to(buffer.dtype)
             probabilities = None
-            product(grad_logits, weight, hidden.dtype, grad_hidden[chunk])
+            product(grad_logits, plain_weight, hidden.dtype, grad_hidden[chunk])
             if grad_weight is not None and grad_weight.dtype in (grad_logits.dtype, torch.float32):
                 product(grad_logits.T, hidden[chunk], hidden.dtype, grad_weight, add=True)
             elif grad_weight is not None:
                 grad_weight += product(grad_logits.T, hidden[chunk], hidden.dtype)
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0)
-        return grad_hidden, grad_weight if total is None else None, grad_bias, None
+            if grad_rows is not None:
+                of_rows = grad_logits[:, frozen.replaced_rows(weight)[0]]
+                product(of_rows.T, hidden[chunk], hidden.dtype, grad_rows, add=True)
+        return grad_hidden, grad_weight if total is None else None, grad_bias, grad_rows, None
 
 
 def _as_factor(weight: Tensor, hidden: Tensor) -> Tensor:

@@ -10,11 +10,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from anabranch.distributed.devices import precision_name
-from anabranch.model import lora, sources
+from anabranch.model import freezing, lora, sources
 from anabranch.model.network import Network
 from anabranch.storage.identity import digest
 from anabranch.tokenizer.tokenizer import Tokenizer
@@ -47,7 +46,7 @@ def loaded_identity(network: Network, tokenizer: Tokenizer, weights: Iterable[tu
     return {
         "weights": _weights_digest(weights),
         **_without_weights(network.transformer.config, lora.scales(network), tokenizer),
-        "precision": _describe_precision(network.precision, network.parameters()),
+        "precision": _describe_precision(network),
     }
 
 
@@ -124,9 +123,11 @@ def _tokenizer_digest(tokenizer: Tokenizer) -> str:
     return _json_digest(parts)
 
 
-def _describe_precision(compute: torch.dtype, weights: Iterable[Tensor]) -> str:
-    """For example "bf16", or "bf16 with fp32 weights". Weights that are kept narrower change no result."""
-    others = sorted({precision_name(weight.dtype) for weight in weights if weight.itemsize > compute.itemsize})
+def _describe_precision(network: Network) -> str:
+    """For example "bf16", or "bf16 with fp32 weights". Weights that are kept narrower without loss change no result."""
+    compute = network.precision
+    others = sorted({precision_name(each.dtype) for each in network.parameters() if each.itemsize > compute.itemsize})
+    others += ["int8"] if freezing.is_quantized(network) else []
     return precision_name(compute) + (f" with {' and '.join(others)} weights" if others else "")
 
 

@@ -1,6 +1,6 @@
 """A network for sampling: the same weights, with the layers laid out for small batches."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Literal
 
 import torch
@@ -11,6 +11,8 @@ from anabranch.core.progress import log
 from anabranch.distributed.devices import describe_device, free_bytes, precision_name
 from anabranch.kernels import check, products
 from anabranch.kernels.cpu import decoder, native, ops, paged_attention, training_layers
+from anabranch.kernels.frozen import FrozenWeight
+from anabranch.model import freezing
 from anabranch.model.network import Network
 
 Kernel = Literal["plain", "packed", "compiled"]
@@ -38,6 +40,20 @@ class _InferenceLinear(nn.Module):
         return torch.ops.mkldnn._linear_pointwise(states, self._packed, self.bias, "none", [], "")
 
 
+class _PanelLinear(nn.Module):
+    """A copy of a linear layer in the layout of our CPU kernels."""
+
+    def __init__(self, source: nn.Linear, precision: torch.dtype) -> None:
+        super().__init__()
+        self.weight = source.weight.detach()
+        self.bias = None if source.bias is None else source.bias.detach()
+        self._multiply = partial(ops.Panels(self.weight, precision).multiply, precision=precision)
+
+    def forward(self, states: Tensor) -> Tensor:
+        output = self._multiply(states.reshape(-1, states.shape[-1])).view(*states.shape[:-1], len(self.weight))
+        return output if self.bias is None else output.add_(self.bias)
+
+
 def prepare_for_inference(network: Network, kernel: Kernel) -> Network:
     """A copy of the network for sampling, which shares the tensors that it can. It is stale once they are updated."""
     compiled = kernel == "compiled" and network.device.type == "cpu"
@@ -45,14 +61,20 @@ def prepare_for_inference(network: Network, kernel: Kernel) -> Network:
     fused = decoder.fused(backbone, network.heads) if compiled else None
     replacements = {backbone: fused} if fused else {}
     replaced = set(backbone.modules() if fused else ())
-    for layer in network.modules():
-        if type(layer) is not nn.Linear or layer in replaced:
+    for layer in _copied_layers(network):
+        if layer in replaced:
             continue
         if compiled:
-            replacements[layer] = ops.PanelLinear([layer], network.precision)
+            replacements[layer] = _PanelLinear(layer, network.precision)
         elif kernel != "plain" or layer.weight.itemsize >= network.precision.itemsize:  # Plain widens no weights.
             replacements[layer] = _InferenceLinear(layer, network.precision, packed=kernel == "packed")
     return network.replacing(replacements).eval()
+
+
+def _copied_layers(network: Network) -> list[nn.Linear]:
+    """Frozen weights are ready for sampling as they are."""
+    linears = (each for each in network.modules() if type(each) is nn.Linear)
+    return [each for each in linears if not isinstance(each.weight, FrozenWeight)]
 
 
 def can_pack(network: Network) -> bool:
@@ -66,7 +88,7 @@ def announce(network: Network, device: torch.device, *, chosen_for_user: bool, a
     """
     is_usual = device.type == "cpu" and network.precision == torch.float32
     message = f"Computing on {describe_device(device)} in {precision_name(network.precision)}."
-    if is_usual and chosen_for_user and training_layers.suits(network.transformer) and ops.multiplies_bf16():
+    if is_usual and chosen_for_user and training_layers.suits(network.transformer.config) and ops.multiplies_bf16():
         log.info(f"{message} This processor is faster with the precision bf16, which changes results a little.")
     elif always or not is_usual:
         log.info(message)
@@ -75,14 +97,14 @@ def announce(network: Network, device: torch.device, *, chosen_for_user: bool, a
 def copied_bytes(network: Network) -> int:
     """How much more memory the weights take once they are prepared for sampling."""
     packs = has_room_to_pack(network)
-    weights = [module.weight for module in network.modules() if type(module) is nn.Linear]
+    weights = [layer.weight for layer in _copied_layers(network)]
     return network.precision.itemsize * sum(
         each.numel() for each in weights if packs or each.dtype != network.precision
     )
 
 
 def has_room_to_pack(network: Network) -> bool:
-    weight_bytes = sum(parameter.nbytes for parameter in network.parameters())
+    weight_bytes = sum(layer.weight.nbytes for layer in _copied_layers(network))
     return can_pack(network) and free_bytes(network.device) > _MEMORY_MARGIN * weight_bytes
 
 
@@ -103,8 +125,9 @@ def choose_kernel(network: Network) -> Kernel:
     if can_pack(network) and not has_room_to_pack(network):
         return "plain"
     ours = usable(network, "compiled")
-    onednn_wins = ours == "plain" or (network.precision == torch.bfloat16 and products.has_matrix_units())
-    if onednn_wins and training_layers.suits(network.transformer) and usable(network, "packed") == "packed":
+    has_units = network.precision == torch.bfloat16 and products.has_matrix_units()
+    onednn_wins = ours == "plain" or (has_units and not freezing.is_quantized(network))
+    if onednn_wins and training_layers.suits(network.transformer.config) and usable(network, "packed") == "packed":
         return "packed"
     return ours
 

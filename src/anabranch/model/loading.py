@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import GenerationConfig
@@ -11,35 +12,41 @@ from anabranch.core.settings import Prompt, Sampling
 from anabranch.distributed.devices import choose_device, choose_precision
 from anabranch.distributed.mesh import Mesh
 from anabranch.errors import AnabranchError, check_version
-from anabranch.kernels.cpu import allocators, ops, training_layers
-from anabranch.kernels.layers import LLAMA_FAMILIES
-from anabranch.kernels.products import is_mixed
-from anabranch.model import checks, saving, sources
+from anabranch.kernels.cpu import allocators, training_layers
+from anabranch.model import checks, freezing, saving, sources
 from anabranch.model.defaults import Defaults
 from anabranch.model.identity import weight_files_digest
 from anabranch.model.lora import Adapter
 from anabranch.model.model import Model, set_up_model
-from anabranch.model.network import Network
-from anabranch.model.settings import Lora
+from anabranch.model.settings import Lora, Quantize
 from anabranch.model.turns import loading_in_turn
 from anabranch.storage.files import read_json
 from anabranch.storage.outputs import DEFAULTS_FILE
 from anabranch.tokenizer.tokenizer import Tokenizer
 
 
-def load_model(name: str | Path, *, device: str = "auto", precision: str = "auto", trainable: bool = False) -> Model:
+def load_model(
+    name: str | Path,
+    *,
+    device: str = "auto",
+    precision: str = "auto",
+    trainable: bool = False,
+    quantize: Quantize | None = None,
+) -> Model:
     """Load from a folder or the Hub. A trainable model keeps fp32 weights, whatever precision it computes in.
 
-    A LoRA run's adapter is merged into its base model, unless the model is to be trainable.
+    `quantize="int8"` holds the weights that do not train in 8 bits. A LoRA run's adapter is merged into its base model,
+    unless the model is to be trainable or quantized.
     """
+    if quantize not in (None, "int8"):
+        raise AnabranchError(f"quantize must be 'int8' or None, not {quantize!r}.")
     mesh = Mesh(choose_device(device))
     dtype = choose_precision(precision, mesh.device)
-    if trainable:
-        stored = sources.read_adapter(name)
-        model = load_for_training(name, mesh, dtype, lora=stored.settings if stored else None)
+    stored = sources.read_adapter(name)
+    if trainable or (stored and quantize):
+        model = load_for_training(name, mesh, dtype, lora=stored.settings if stored else None, quantize=quantize)
     else:
-        model = _load(name, mesh, dtype, dtype)
-        _narrow_weights(model.network, only_frozen=False)
+        model = _load(name, mesh, dtype, dtype, frozen=True, in_int8=bool(quantize))
     if model.needs_tags(model.tokenizer.tags):
         log.warning(f"Some tags of {name} have the same embedding, so it cannot tell them apart. Training mends that.")
     model.tokenizer.hf.name_or_path = str(name)  # This finds a model's run, and an adapter's would name its base.
@@ -53,17 +60,24 @@ def load_for_training(
     *,
     tags: Sequence[str] = (),
     lora: Lora | None = None,
+    quantize: Quantize | None = None,
     seed: int = 0,
 ) -> Model:
     """Load a model and add `tags`. With `lora`, a stored adapter goes on training. Without, it is merged first."""
     stored = sources.read_adapter(name)
     base = stored.base if stored and lora else name
     dtype = precision if lora else torch.float32
+    in_int8 = bool(quantize or (stored and lora and stored.in_int8))
+    if in_int8 and not lora:
+        raise AnabranchError("Weights in int8 cannot train. Only a LoRA adapter can be both trainable and quantized.")
+    if in_int8 and mesh.sharded:
+        raise AnabranchError("Weights in int8 cannot be sharded or offloaded. Train on one rank, or without quantize.")
     # Sharding converts a layer at a time. An adapter cannot wait for that, since merging it in bf16 would round it.
-    merges_adapter = stored and not lora
+    as_stored = mesh.sharded and not (stored and not lora)
+    frozen = bool(lora) and not mesh.sharded
     with loading_in_turn(name, mesh.world):
-        model = _load(base, mesh, precision, None if mesh.sharded and not merges_adapter else dtype)
-        for table in (model.network.transformer.get_input_embeddings(), model.network.output):
+        model = _load(base, mesh, precision, None if as_stored else dtype, frozen=frozen, in_int8=in_int8)
+        for table in (model.network.transformer.get_input_embeddings(), model.network.output) if as_stored else ():
             table.to(dtype)  # The tags' rows are derived from these, and must not depend on how they were stored.
         model.add_tags(stored.tags if stored else ())
         model.add_tags(tags)
@@ -74,21 +88,28 @@ def load_for_training(
             model.shard(mesh)
     if mesh.sharded:
         model.check_shards()
-    else:
-        _narrow_weights(model.network, only_frozen=True)
     return model
 
 
-def _load(name: str | Path, mesh: Mesh, precision: torch.dtype, weights_dtype: torch.dtype | None) -> Model:
-    """Load a plain model. If the name stands for an adapter, that is merged into its base."""
+def _load(
+    name: str | Path, mesh: Mesh, precision: torch.dtype, dtype: torch.dtype | None, *, frozen: bool, in_int8: bool
+) -> Model:
+    """Load a plain model, with weights in `dtype`. If the name stands for an adapter, that is merged into its base."""
     if stored := sources.read_adapter(name):
-        model = _load(stored.base, mesh, precision, weights_dtype)
+        model = _load(stored.base, mesh, precision, dtype, frozen=stored.in_int8, in_int8=stored.in_int8)
+        freezing.thaw(model.network, dtype)  # The adapter was trained on the rounded weights.
         model.add_tags(stored.tags)
         _adapt(model, stored.settings, stored.base, name).merge()
         model.adapter = None
+        if frozen and freezing.packs(model.network.transformer.config, mesh.device, precision):
+            freezing.freeze(model.network, precision, mesh.device, in_int8=False)
     else:
         checks.check_format(name, sources.read_config(name))
-        transformer = sources.read_transformer(name, weights_dtype)
+        if frozen and (in_int8 or mesh.device.type == "cpu"):
+            transformer = _read_frozen(name, mesh.device, precision, in_int8=in_int8)
+        else:
+            transformer = sources.read_transformer(name, dtype)
+        checks.check_values(name, transformer)
         # Only the end tokens are kept, so that the sampling settings which a model was published with have no effect.
         stop_ids = sources.read_stop_ids(name)
         transformer.generation_config = GenerationConfig(eos_token_id=stop_ids or None)
@@ -96,7 +117,28 @@ def _load(name: str | Path, mesh: Mesh, precision: torch.dtype, weights_dtype: t
             transformer.to(mesh.device)
         model = set_up_model(transformer, sources.read_tokenizer(name), precision, for_sharding=mesh.sharded)
     restore_defaults(model, name)
+    allocators.release()
     return model
+
+
+def _read_frozen(name: str | Path, device: torch.device, precision: torch.dtype, *, in_int8: bool) -> Any:
+    """The matrices are read from their files one at a time, so that memory never holds them twice."""
+    if not (in_int8 or freezing.packs(sources.read_config(name), device, precision)):
+        return sources.read_transformer(name, precision)
+    transformer = sources.read_transformer(name, None if precision == torch.float32 else precision)
+    # A config may name a narrower type than the files have, and some buffers are made in that type.
+    is_converted = any(each.untyped_storage().resizable() for each in transformer.parameters())
+    is_rounded = is_converted or any(each.dtype == transformer.dtype for each in transformer.buffers())
+    if transformer.dtype != precision and is_rounded:
+        transformer = sources.read_transformer(name, precision)
+    if device.type == "cpu":
+        allocators.tune(transformer.config, with_arena=training_layers.suits(transformer.config))
+    freezing.freeze(transformer, precision, device, in_int8=in_int8)
+    for weight in transformer.parameters():
+        if weight.requires_grad_(False).dtype == transformer.config.dtype != precision:
+            weight.data = weight.data.to(precision)
+    transformer.config.dtype = precision
+    return transformer
 
 
 def _adapt(model: Model, settings: Lora, base: str | Path, name: str | Path, seed: int = 0) -> Adapter:
@@ -114,19 +156,6 @@ def _adapt(model: Model, settings: Lora, base: str | Path, name: str | Path, see
             )
         adapter.load(stored.weights)
     return adapter
-
-
-def _narrow_weights(network: Network, *, only_frozen: bool) -> None:
-    """On a CPU, keep in bf16 each of the layers' matrices that loses nothing by it. No result changes."""
-    # Other families may read a linear layer's weight without calling the layer.
-    known = network.transformer.config.model_type in LLAMA_FAMILIES and training_layers.suits(network.transformer)
-    if not (known and network.precision == torch.float32 and is_mixed(network.device, network.precision)):
-        return
-    for layer in network.layers:
-        for weight in (module.weight for module in layer.modules() if type(module) is torch.nn.Linear):
-            if not (only_frozen and weight.requires_grad) and ops.fits_bf16(weight):
-                weight.data = weight.data.bfloat16()
-    allocators.release()
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from anabranch.errors import AnabranchError
+from anabranch.kernels.layers import has_adapter
 from anabranch.model.network import Network
 from anabranch.model.settings import Lora
 
@@ -131,7 +132,7 @@ def targets(network: Network, asked: Sequence[str]) -> list[str]:
 
 
 def _adapted_layers(network: Network) -> list[Any]:
-    return [module for module in network.modules() if hasattr(module, "lora_A")]
+    return [module for module in network.modules() if has_adapter(module)]
 
 
 def _with_weight(layer: Any, weight: nn.Parameter) -> nn.Module:

@@ -10,7 +10,8 @@ import torch
 from anabranch.core.grammar import TAGS
 from anabranch.distributed.mesh import Mesh
 from anabranch.kernels.cpu import allocators, training_layers
-from anabranch.model import architecture, checks, identity, lora, saving, self_check, sources, tag_rows
+from anabranch.kernels.frozen import plain
+from anabranch.model import architecture, checks, freezing, identity, lora, saving, self_check, sources, tag_rows
 from anabranch.model.defaults import Defaults
 from anabranch.model.head import Bans
 from anabranch.model.network import Network
@@ -74,13 +75,15 @@ class Model(Defaults):
         """Give each tag a token, and embeddings of its own."""
         if self.needs_tags(tags):
             assert not (self.adapter or self.shards), "neither can take new rows"
-            self._set_tokenizer(tag_rows.add(self.network, self.tokenizer, tags))
+            with freezing.thawed_tables(self.network.transformer):
+                self._set_tokenizer(tag_rows.add(self.network, self.tokenizer, tags))
             self._alike_tags = set()
 
     def adapt(self, settings: Lora, base: str, seed: int = 0) -> lora.Adapter:
         """Freeze the weights, which were loaded from `base`, and add LoRA adapters."""
         grammar = self.tokenizer.grammar
         self.adapter = lora.Adapter(self.network, settings, [grammar.ends[0], *grammar.tags], base, seed)
+        training_layers.install(self.network.transformer)
         return self.adapter
 
     def shard(self, mesh: Mesh) -> None:
@@ -103,7 +106,7 @@ class Model(Defaults):
         """Gather the weights one at a time, since all of them together may not fit."""
         if self.shards:
             return self.shards.gathered(for_sampling=for_sampling)
-        return ((name, parameter.detach()) for name, parameter in self.network.named_parameters())
+        return ((name, plain(parameter.detach())) for name, parameter in self.network.named_parameters())
 
     def holding(self, weights: Mapping[str, torch.Tensor]) -> Self:
         """A copy that holds these whole weights, and so needs no other rank."""
@@ -135,7 +138,7 @@ class Model(Defaults):
 
 
 def set_up_model(transformer: Any, hf_tokenizer: Any, precision: torch.dtype, *, for_sharding: bool = False) -> Model:
-    """Make a model. For one on the CPU, also change how the whole process allocates memory."""
+    """Make a model. For one on the CPU, also change how the whole process allocates memory while it lives."""
     if transformer.device.type == "cpu":
-        allocators.tune(with_arena=training_layers.suits(transformer))
+        allocators.tune(transformer.config, with_arena=training_layers.suits(transformer.config))
     return Model(transformer, hf_tokenizer, precision, for_sharding=for_sharding)

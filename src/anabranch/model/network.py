@@ -25,7 +25,7 @@ from anabranch.kernels.interface import Attend, Heads, Keys
 from anabranch.kernels.kv_pool import as_tensor
 from anabranch.kernels.layers import Override
 from anabranch.kernels.recurrence import Recurrence, StatePool
-from anabranch.model import architecture
+from anabranch.model import architecture, freezing
 from anabranch.model.head import Bans, Head, Targets, capped
 from anabranch.model.softmax import Softmax, SplitSoftmax
 
@@ -200,7 +200,8 @@ class Network(nn.Module):
 
     def compile_layers(self, enabled: bool) -> None:
         """Run the layers under `torch.compile`, if they are of a kind that gains by it. This is for a GPU."""
-        self._compiles = enabled and not self.tensor_parallel and compiled_layers.suits(self.transformer)
+        enabled = enabled and not (self.tensor_parallel or freezing.is_quantized(self))
+        self._compiles = enabled and compiled_layers.suits(self.transformer)
         if self._compiles:
             for module in self.modules():
                 if isinstance(module.forward, Override):  # The CPU's layers would break up the compiled graph.

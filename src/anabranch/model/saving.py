@@ -10,7 +10,8 @@ from transformers import GenerationConfig
 
 from anabranch.core.grammar import PARALLEL
 from anabranch.errors import AnabranchError
-from anabranch.model import lora, older_names, sources
+from anabranch.kernels import frozen
+from anabranch.model import freezing, lora, older_names, sources
 from anabranch.model.network import Network
 from anabranch.storage.files import atomic, write_json
 from anabranch.storage.outputs import DEFAULTS_FILE, GENERATE_FOLDER, writing_model
@@ -35,14 +36,14 @@ def generate(*arguments, model, **options):
 
 
 def save(model: "Model", folder: Path) -> None:
-    """Write the adapter, or else the weights, of which those that were narrowed become as wide as the embeddings."""
+    """Write the adapter, or else the weights."""
     network = _unsharded(model, only_trained=bool(model.adapter))
 
     def write() -> None:
         if model.adapter and model.adapter.has_base_in(folder):
             raise AnabranchError(f"{folder} holds the base model that this adapter needs. Name another folder.")
         with writing_model(folder) as temporary:
-            _write(temporary, model, network if model.adapter else _widened(network), model.adapter)
+            _write(temporary, model, network if model.adapter else _thawed(network), model.adapter)
 
     model.mesh.world.on_first(write)
 
@@ -54,7 +55,7 @@ def save_merged(model: "Model", folder: Path) -> None:
 
     def write() -> None:
         plain = lora.merged(network) if model.adapter else network
-        weights = {name: weight.detach().to("cpu", precision) for name, weight in plain.named_parameters()}
+        weights = {name: frozen.plain(each).to("cpu", precision) for name, each in plain.named_parameters()}
         with atomic(folder) as temporary:
             _write(temporary, model, plain.with_weights(weights))
 
@@ -71,10 +72,8 @@ def _unsharded(model: "Model", *, only_trained: bool = False, dtype: torch.dtype
     return model.shards.for_saving(only_trained=only_trained, dtype=dtype) if model.shards else model.network
 
 
-def _widened(network: Network) -> Network:
-    wide = network.output.weight.dtype
-    narrow = {name: each for name, each in network.named_parameters() if each.itemsize < wide.itemsize}
-    return network.with_weights({name: each.to(wide) for name, each in narrow.items()})
+def _thawed(network: Network) -> Network:
+    return network.with_weights({name: frozen.plain(each) for name, each in network.named_parameters()})
 
 
 def _write(
@@ -89,7 +88,9 @@ def _write(
         "examples": model.examples,
         "scoring": model.scoring or "exact",
     }
-    write_json(folder / DEFAULTS_FILE, stored | ({"base": adapter.base_digest} if adapter else {}))
+    if adapter:
+        stored |= {"base": adapter.base_digest, "quantize": "int8" if freezing.is_quantized(network) else None}
+    write_json(folder / DEFAULTS_FILE, stored)
     if model.forks and weights:
         (folder / GENERATE_FOLDER).mkdir()
         (folder / GENERATE_FOLDER / "generate.py").write_text(_GENERATE, encoding="utf-8")

@@ -1,8 +1,12 @@
-"""The settings of LoRA. Recipes read them without loading torch."""
+"""The settings of LoRA and of quantization. Recipes read them without loading torch."""
+
+from typing import Literal
 
 from pydantic import Field
 
 from anabranch.core.settings import Settings
+
+Quantize = Literal["int8"]
 
 
 class Lora(Settings):

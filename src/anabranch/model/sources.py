@@ -32,6 +32,8 @@ class StoredAdapter(NamedTuple):
     tags: tuple[str, ...]
     base_digest: str | None
     """That of the base's files when the adapter was trained. Adapters that version 0.1.0 saved have none."""
+    in_int8: bool
+    """Whether the base was in 8 bits when the adapter was trained."""
 
 
 def locate(name: str | Path) -> str:
@@ -73,7 +75,10 @@ def read_adapter(name: str | Path) -> StoredAdapter | None:
         raise AnabranchError(f"{name} is an adapter for {base}, which does not exist. Correct that in {path}.")
     settings = Lora(rank=config["r"], alpha=config["lora_alpha"], targets=sorted(config["target_modules"]))
     tag_count = max(map(len, rows.values())) - 1  # One of the rows belongs to the end token.
-    return StoredAdapter(base, settings, str(weights), ALL_TAGS[:tag_count], read_json(defaults).get("base"))
+    ours = read_json(defaults)
+    return StoredAdapter(
+        base, settings, str(weights), ALL_TAGS[:tag_count], ours.get("base"), bool(ours.get("quantize"))
+    )
 
 
 def read_config(name: str | Path) -> Any:

@@ -40,6 +40,8 @@ def plan_of(network: Network, ranks: int) -> dict[str, Any]:
 
 
 def tensor_parallel(network: Network, mesh: DeviceMesh) -> TensorParallel:
-    is_ours = is_mixed(torch.device(mesh.device_type), network.precision) and training_layers.suits(network.transformer)
+    is_ours = is_mixed(torch.device(mesh.device_type), network.precision) and training_layers.suits(
+        network.transformer.config
+    )
     carried = torch.float32 if is_ours else network.precision  # Our CPU layers round only within their products.
     return TensorParallel(mesh, plan_of(network, mesh.size()), carried)

@@ -10,6 +10,7 @@ from anabranch.core.progress import log
 from anabranch.core.settings import suggest
 from anabranch.distributed.devices import choose_precision
 from anabranch.errors import AnabranchError
+from anabranch.model import freezing
 from anabranch.model.loading import load_model
 from anabranch.report.card import Exported, model_card
 from anabranch.report.folders import RunView, read_folder
@@ -47,6 +48,7 @@ def export_model(
     model = load_model(source.path, device="cpu", precision="fp32")
     if table := source.folder.stages_until(source.stage).get(source.stage):
         model.scoring = table.get("scoring")  # A model of 0.1.0 does not record it.
+    freezing.thaw(model.network)
     weights = list(model.network.transformer.to(dtype).parameters())
     if not all(weight.isfinite().all() for weight in weights):
         raise AnabranchError(f"Some weights of {source.path} are not finite in {precision}.")

@@ -15,7 +15,7 @@ from anabranch.evaluation.settings import EvalSettings
 from anabranch.functions.calling import Function
 from anabranch.grading.rewards import main_function
 from anabranch.grading.verdicts import GraderSetting
-from anabranch.model.settings import Lora
+from anabranch.model.settings import Lora, Quantize
 from anabranch.training.settings import (
     FUNCTION_PARAMETERS,
     STAGE_KINDS,
@@ -66,6 +66,8 @@ class ModelSettings(Settings):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Of the arithmetic, since weights train in fp32. `auto` is bf16 where CUDA has it; fp16 scales the loss."""
     lora: Lora | None = None
+    quantize: Quantize | None = None
+    """`int8` holds the frozen weights in 8 bits, for the sampler and the trainer alike. It needs `lora`."""
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
@@ -73,6 +75,8 @@ class ModelSettings(Settings):
             raise ValueError("give a name (a Hub id or a folder), or a [model.scratch] table")
         if self.name is None and self.lora:
             raise ValueError("LoRA adapts a trained model, so it needs a name")
+        if self.quantize and not self.lora:
+            raise ValueError("weights in int8 cannot train, so quantize needs a [model.lora] table")
         return self
 
 

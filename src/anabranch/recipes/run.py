@@ -242,7 +242,8 @@ class _Runner:
         with memory.advising("loading the model", f"To hold it, {memory.TO_HOLD_THE_MODEL}."):
             if source:
                 precision = choose_precision(settings.precision, mesh.device)
-                return load_for_training(source, mesh, precision, tags=tags, lora=settings.lora, seed=recipe.seed)
+                options: dict[str, Any] = {"lora": settings.lora, "quantize": settings.quantize}
+                return load_for_training(source, mesh, precision, tags=tags, seed=recipe.seed, **options)
             assert settings.scratch is not None
             shape = settings.scratch.model_dump(exclude={"data"})
             texts = self._inputs.texts()

@@ -75,7 +75,7 @@ class _Sampler:
 def serve(mesh: Mesh) -> Any:
     """Answer the first rank until the run ends. Return what the run returns, or raise what it raises."""
     assert mesh.link is not None
-    allocators.tune(with_arena=False)
+    allocators.tune(mesh.link, with_arena=False)
     sampler = _Sampler(mesh.link, mesh.device)
     with interrupts.deferred():
         while not isinstance(question := mesh.link.question(), _End):

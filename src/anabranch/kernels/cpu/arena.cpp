@@ -21,10 +21,12 @@ struct Arena {
     std::mutex mutex;
     std::map<char *, size_t> gaps, blocks;  // The start and the size of each part that is free, and that is in use.
     size_t idle = 0;  // About how many bytes of the gaps are in memory.
+    bool keeps = false;  // Otherwise it gives out no block, and the pages of each that returns go to the system.
 
     // The first gap that fits, or null.
     void *take(size_t size) {
         std::lock_guard lock(mutex);
+        if (!keeps) return nullptr;
         for (auto [start, room] : gaps) {
             if (room < size) continue;
             gaps.erase(start);
@@ -45,7 +47,7 @@ struct Arena {
         auto gap = gaps.insert(std::move(block)).position;
         join_to_next(gap);
         if (gap != gaps.begin()) join_to_next(std::prev(gap));
-        if (idle > MEMORY / 4) release();  // Up to here pages are kept, since faulting them in again is slow.
+        if (!keeps || idle > MEMORY / 4) release();  // Up to here pages are kept, since faulting them in again is slow.
         return true;
     }
 
@@ -91,4 +93,9 @@ extern "C" int install() {
 extern "C" void release() {
     std::lock_guard lock(arena.mutex);
     arena.release();
+}
+
+extern "C" void keep(int keeps) {
+    std::lock_guard lock(arena.mutex);
+    arena.keeps = keeps;
 }

@@ -5,8 +5,14 @@
 // A matrix whose entry k of line i is at i * across + k * along. One of those two strides is 1.
 typedef struct { Numbers numbers; i64 across, along; } Lines;
 
-// N lines of K weights, as `pack_weights` lays them out. `bias` may be missing.
-typedef struct { vec *panels; const float *bias; i64 K, N, is_bf16; } Weights;
+// N lines of K weights of some Kind, as `pack_weights` lays them out. The factor and the bias of each output may be
+// missing, and so may the two matrices of an adapter.
+typedef struct Weights {
+    vec *panels;
+    i64 N, K, kind;
+    const float *scales, *bias;
+    const struct Weights *down, *up;
+} Weights;
 
 // Head h of row r starts at r * row + h * head.
 typedef struct { const float *data; i64 row, head; } Heads;
@@ -22,6 +28,6 @@ typedef struct { double scale, softcap; i64 window; const float *sinks; } Varian
 void linear(const Lines *x, const Weights *weights, float *y, i64 y_row, i64 M, i64 add, i64 in_bf16, i64 threads);
 float normalise(const float *x, const float *weight, float *y, i64 K, float epsilon);
 void rms_norm(const float *x, const float *weight, float *y, float *scales, i64 M, i64 K, double epsilon, i64 threads);
-void swiglu(const float *gate, const float *up, i64 row, float *y, i64 M, i64 K, i64 threads);
+void gated(const float *gate, const float *up, float *y, i64 count, i64 with_gelu, i64 threads);
 void attend(const Heads *query, const Heads *key, const Heads *value, const Numbers pool[2], const Metadata *metadata,
             float *out, i64 M, i64 G, i64 S, i64 D, const Variant *variant, i64 threads);

@@ -50,14 +50,15 @@ void rms_norm_backward(const float *y, const float *scales, const float *weight,
 
 INLINE vec sigmoid(vec x) { return 1 / (1 + exponential(-larger(splat(-80), x))); }
 
-// y = silu(gate) * up. The rows of `gate` and `up` are `row` apart.
-void swiglu(const float *gate, const float *up, i64 row, float *y, i64 M, i64 K, i64 threads) {
-#pragma omp parallel for num_threads(threads) if (M * K > WORTH_THREADS)
-    for (i64 r = 0; r < M; r++)
-        for (i64 k = 0; k < K; k += LANES) {
-            const vec g = load(gate + r * row + k, K - k);
-            store(y + r * K + k, g * sigmoid(g) * load(up + r * row + k, K - k), K - k);
-        }
+// y = silu(gate) * up, or the same with the GELU that is approximated by tanh.
+void gated(const float *gate, const float *up, float *y, i64 count, i64 with_gelu, i64 threads) {
+#pragma omp parallel for num_threads(threads) if (count > WORTH_THREADS)
+    for (i64 i = 0; i < count; i += LANES) {
+        const vec g = load(gate + i, count - i);
+        vec open = sigmoid(g);
+        if (with_gelu) open = sigmoid(1.59576912f * g * (1 + 0.044715f * g * g));
+        store(y + i, g * open * load(up + i, count - i), count - i);
+    }
 }
 
 // `y` holds the gradient of the result, and is overwritten with the result, which the forward pass need not keep.

@@ -12,6 +12,7 @@ from anabranch.kernels.cpu import build
 from anabranch.kernels.interface import Variant
 
 PRECISIONS = (torch.float32, torch.bfloat16)
+KINDS = (*PRECISIONS, torch.int8)
 HEAD_WIDTH_STEP = 8
 """The width of an attention head must be a multiple of this."""
 
@@ -36,10 +37,9 @@ def struct(*fields: Field) -> "array[int]":
     return array("q", map(_word, fields))
 
 
-def numbers(tensor: Tensor) -> tuple[Tensor, bool]:
+def numbers(tensor: Tensor) -> tuple[Tensor, int]:
     """The fields of a `Numbers`."""
-    assert tensor.dtype in PRECISIONS
-    return tensor, tensor.dtype == torch.bfloat16
+    return tensor, KINDS.index(tensor.dtype)
 
 
 def variant_fields(variant: Variant) -> tuple[Field, ...]:

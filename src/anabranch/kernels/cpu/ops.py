@@ -33,7 +33,7 @@ def _trial() -> check.Pairs:
     rounded = states.bfloat16().float()
     with torch.autocast("cpu", enabled=False):
         return [
-            (PanelLinear([layer], torch.float32)(states), layer(states)),
+            (Panels(layer.weight, torch.float32).multiply(states, torch.float32), states @ layer.weight.T),
             (product(states.T, states, torch.float32), states.T @ states),
             (product(states, states.T, torch.bfloat16), rounded @ rounded.T),
         ]
@@ -62,36 +62,51 @@ def fits_bf16(weight: Tensor) -> bool:
     return not any((part.view(torch.int32) << 16).any() for part in weight.detach().flatten().split(2**16))
 
 
-class PanelLinear(nn.Module):
-    """A copy of linear layers in the layout of `products.c`, which returns their outputs side by side.
+def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """[N, K] -> the values in int8 and their scales, [N]."""
+    weight = weight.contiguous()
+    values, scales = torch.empty_like(weight, dtype=torch.int8), native.empty(len(weight))
+    native.call("quantize", native.struct(*native.numbers(weight)), *weight.shape, values, scales)
+    return values, scales
 
-    The copy is in bf16 whenever that changes no result, since each token must read all of it.
+
+class Panels:
+    """A copy of a matrix [N, K] in the layout of `products.c`. Each row may have a scale, as one in int8 does.
+
+    Other values are kept in bf16 whenever that changes no result in `precision`, since each token must read them all.
     """
 
-    def __init__(self, sources: list[nn.Linear], precision: torch.dtype) -> None:
-        super().__init__()
-        self.weight = sources[0].weight.detach()
-        weight = self.weight if len(sources) == 1 else torch.cat([layer.weight.detach() for layer in sources])
-        self.out_features, self.in_features = weight.shape
-        self._in_bf16 = precision == torch.bfloat16
-        self._bias = None
-        if any(layer.bias is not None for layer in sources):
-            self._bias = torch.cat([_bias(layer) for layer in sources])
-        layout = self.in_features, self.out_features, self._in_bf16 or fits_bf16(weight)
-        self.panels = native.empty(native.call("packed_bytes", *layout) // 4)
-        self.struct = native.struct(self.panels, self._bias, *layout)
-        weight = _with_a_unit_stride(weight)
-        native.call("pack_weights", _lines(weight), self.struct)
+    def __init__(self, matrix: Tensor, precision: torch.dtype, scales: Tensor | None = None) -> None:
+        self.shape = matrix.shape
+        self.dtype = matrix.dtype
+        if self.dtype != torch.int8 and (precision == torch.bfloat16 or fits_bf16(matrix)):
+            self.dtype = torch.bfloat16
+        self._scales = scales
+        self.words = native.empty(0)
+        self.words = native.empty(native.call("packed_bytes", self.struct()) // 4)
+        matrix = _with_a_unit_stride(matrix)
+        native.call("pack_weights", _lines(matrix), self.struct())
 
-    def forward(self, states: Tensor) -> Tensor:
-        rows = _with_a_unit_stride(states.reshape(-1, self.in_features))
-        output = native.empty(*states.shape[:-1], self.out_features)
-        native.call("linear", _lines(rows), self.struct, output, self.out_features, len(rows), False, self._in_bf16)
-        return output
+    def struct(self, bias: Tensor | None = None, down: native.Field = None, up: native.Field = None) -> "array[int]":
+        """A `Weights`."""
+        return native.struct(self.words, *self.shape, native.KINDS.index(self.dtype), self._scales, bias, down, up)
 
+    def multiply(self, states: Tensor, precision: torch.dtype, out: Tensor | None = None) -> Tensor:
+        """[M, K] -> [M, N]."""
+        rows, columns = len(states), self.shape[0]
+        out = native.empty(rows, columns) if out is None else out
+        assert states.shape[1] == self.shape[1] and out.shape == (rows, columns) and out.is_contiguous()
+        states, in_bf16 = _with_a_unit_stride(states), precision == torch.bfloat16
+        assert out.dtype == torch.float32 and not (in_bf16 and self.dtype == torch.float32)
+        native.call("linear", _lines(states), self.struct(), out, columns, rows, False, in_bf16)
+        return out
 
-def _bias(layer: nn.Linear) -> Tensor:
-    return torch.zeros(len(layer.weight)) if layer.bias is None else layer.bias.detach().float()
+    def unpack(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        """[R] -> those rows of the matrix, [R, K]."""
+        rows = torch.arange(self.shape[0], device="cpu").index_select(0, rows)  # This checks that they exist.
+        out = torch.empty(len(rows), self.shape[1], dtype=dtype, device="cpu")
+        native.call("unpack_weights", self.struct(), rows, len(rows), native.struct(*native.numbers(out)))
+        return out
 
 
 def _with_a_unit_stride(matrix: Tensor) -> Tensor:

@@ -12,11 +12,12 @@
 
 enum { PANEL = 2 * LANES, DEPTH = 576 };
 
-// A packed word is 32 bits: one input as it is or rounded to bf16, or two neighbouring inputs in bf16.
-typedef enum { EXACT, ROUNDED, PAIRED } Form;
+// A packed word is 32 bits: one input as it is or rounded to bf16, two neighbours in bf16, or four in int8.
+typedef enum { EXACT, ROUNDED, PAIRED, BYTES } Form;
 
-INLINE Form form_of(const Weights *weights) { return weights->is_bf16 ? PAIRED : EXACT; }
-INLINE i64 words_in(i64 inputs, Form form) { return form == PAIRED ? ceil_div(inputs, 2) : inputs; }
+INLINE Form form_of(const Weights *weights) { return weights->kind == INT8 ? BYTES : weights->kind ? PAIRED : EXACT; }
+INLINE i64 per_word(Form form) { return form == BYTES ? 4 : form == PAIRED ? 2 : 1; }
+INLINE i64 words_in(i64 inputs, Form form) { return ceil_div(inputs, per_word(form)); }
 
 INLINE Lines from_entry(Lines lines, i64 line, i64 k) {
     return (Lines){offset(lines.numbers, line * lines.across + k * lines.along), lines.across, lines.along};

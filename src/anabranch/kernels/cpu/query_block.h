@@ -33,8 +33,8 @@ INLINE void prefetch_slots(Numbers states, const i64 *slots, i64 stride, i64 fir
 // Point to the `count` rows at the offsets `at`, with the last one repeated. Rows in bf16 are widened into `spare`.
 INLINE void find_rows(Numbers states, const i64 at[SPAN], i64 count, i64 D, float *spare, const float *rows[SPAN]) {
     for (i64 j = 0; j < padded(count); j++)
-        rows[j] = states.is_bf16 ? spare + MIN(j, count - 1) * D : address(states, at[j]);
-    for (i64 j = 0; j < count && states.is_bf16; j++)
+        rows[j] = states.kind == BF16 ? spare + MIN(j, count - 1) * D : address(states, at[j]);
+    for (i64 j = 0; j < count && states.kind == BF16; j++)
         for (i64 d = 0; d < D; d += LANES) store(spare + j * D + d, load_number(states, at[j] + d, D - d), D - d);
 }
 

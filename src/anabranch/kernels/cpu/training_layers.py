@@ -10,9 +10,10 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from anabranch.kernels import layers, products
+from anabranch.kernels import frozen, layers, products
 from anabranch.kernels.cpu import native
 
 _MIN_HIDDEN_SIZE = 256  # In a narrower model, the Python overhead of these functions outweighs what they save.
@@ -20,12 +21,12 @@ _NORM_PARTS = 16
 _SMALLEST_DIVISOR = 1e-12
 
 
-def suits(transformer: Any) -> bool:
-    return transformer.config.hidden_size >= _MIN_HIDDEN_SIZE
+def suits(config: Any) -> bool:
+    return config.hidden_size >= _MIN_HIDDEN_SIZE
 
 
 def install(transformer: Any) -> None:
-    if not suits(transformer):
+    if not suits(transformer.config):
         return
     for module in transformer.modules():
         if function := _replacement(module):
@@ -33,11 +34,18 @@ def install(transformer: Any) -> None:
 
 
 def _replacement(module: nn.Module) -> Callable[[Any, Tensor], Tensor] | None:
-    if type(module) is nn.Linear:
+    if _is_projection(module):
         return _linear
     if layers.is_rms_norm(module):
         return _rms_norm
     return _swiglu if layers.is_swiglu(module) else None
+
+
+def _is_projection(module: Any) -> bool:
+    """Whether `_project` computes it. Sharding may split an adapter's parts, but it never freezes a weight."""
+    if layers.has_adapter(module):
+        return isinstance(module.base_layer.weight, frozen.FrozenWeight)
+    return type(module) is nn.Linear
 
 
 def _forward(
@@ -46,18 +54,22 @@ def _forward(
     if more or options:  # A norm may take a gate.
         return type(module).forward(module, states, *more, **options)
     takes = all(each.dtype in native.PRECISIONS for each in (states, *module.parameters(recurse=False)))
-    if takes and states.ndim > 1 and states.numel() and products.is_mixed(states.device, _precision()):
+    if (
+        takes
+        and states.ndim > 1
+        and states.numel()
+        and products.is_mixed(states.device, frozen.current_precision(states.device))
+    ):
         return function(module, states.flatten(0, -2).float()).unflatten(0, states.shape[:-1])
     return type(module).forward(module, states)
 
 
-def _precision() -> torch.dtype:
-    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
-
-
-def _linear(module: nn.Linear, states: Tensor) -> Tensor:
-    output = _LinearFunction.apply(states, module.weight)
-    return output if module.bias is None else output + module.bias
+def _linear(module: Any, states: Tensor) -> Tensor:
+    weight, bias, adapter, scale = layers.parts_of(module)
+    if isinstance(weight, frozen.FrozenWeight) and not adapter:
+        return F.linear(states, weight, bias)
+    output = _LinearFunction.apply(states, scale, weight, *adapter)
+    return output if bias is None else output + bias
 
 
 def _rms_norm(module: Any, states: Tensor) -> Tensor:
@@ -67,31 +79,57 @@ def _rms_norm(module: Any, states: Tensor) -> Tensor:
 
 
 def _swiglu(module: Any, states: Tensor) -> Tensor:
-    down = module.down_proj
-    if type(down) is not nn.Linear or down.bias is not None:
+    if not _is_projection(module.down_proj) or (down := layers.parts_of(module.down_proj)).bias is not None:
         return type(module).forward(module, states)
-    gate, up = module.gate_proj(states), module.up_proj(states)
-    return _SwigluFunction.apply(gate.float().contiguous(), up.float().contiguous(), down.weight)
+    gate, up = (each(states).float().contiguous() for each in (module.gate_proj, module.up_proj))
+    return _SwigluFunction.apply(gate, up, down.scale, down.weight, *down.adapter)
 
 
-def _weight_gradient(weight: Tensor, grad_output: Tensor, states: Tensor, precision: torch.dtype) -> Tensor | None:
-    total = products.accumulator(weight)
-    gradient = products.product(grad_output.T, states, precision, total, add=total is not None)
-    return gradient if total is None else None
+def _project(ctx: Any, states: Tensor, scale: float, weight: Tensor, *adapter: Tensor) -> Tensor:
+    """A linear layer and its adapter, if it has one. The three functions for a projection share `ctx`."""
+    ctx.precision, ctx.scale = frozen.current_precision(states.device), scale
+    output = frozen.multiply(states, weight, ctx.precision)
+    if adapter:
+        down, up = adapter
+        ctx.inner = products.product(states, down.T, ctx.precision).mul_(scale)
+        products.product(ctx.inner, up.T, ctx.precision, output, add=True)
+    return output
+
+
+def _input_gradient(ctx: Any, grad_output: Tensor, weight: Tensor, *adapter: Tensor, wanted: bool = True) -> Any:
+    gradient = products.product(grad_output, frozen.plain(weight), ctx.precision) if wanted else None
+    if adapter:
+        down, up = adapter
+        ctx.grad_inner = products.product(grad_output, up, ctx.precision).mul_(ctx.scale)
+        if wanted:
+            products.product(ctx.grad_inner, down, ctx.precision, gradient, add=True)
+    return gradient
+
+
+def _weight_gradients(ctx: Any, grad_output: Tensor, states: Tensor, *weights: Tensor) -> list[Tensor | None]:
+    """This comes after `_input_gradient`."""
+    pairs = [(grad_output, states)]
+    if len(weights) > 1:
+        pairs += [(ctx.grad_inner, states), (grad_output, ctx.inner)]
+    gradients: list[Tensor | None] = []
+    for weight, (grad, inputs), wanted in zip(weights, pairs, ctx.needs_input_grad[-len(weights) :], strict=True):
+        total = products.accumulator(weight)
+        gradient = products.product(grad.T, inputs, ctx.precision, total, add=total is not None) if wanted else None
+        gradients.append(gradient if total is None else None)
+    return gradients
 
 
 class _LinearFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, states: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(states if ctx.needs_input_grad[1] else None, weight)
-        ctx.precision = _precision()
-        return products.product(states, weight.T, ctx.precision)
+    def forward(ctx: Any, states: Tensor, scale: float, *weights: Tensor) -> Tensor:
+        ctx.save_for_backward(states if any(ctx.needs_input_grad[2:]) else None, *weights)
+        return _project(ctx, states, scale, *weights)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        states, weight = ctx.saved_tensors
-        grad_states = products.product(grad_output, weight, ctx.precision) if ctx.needs_input_grad[0] else None
-        return grad_states, None if states is None else _weight_gradient(weight, grad_output, states, ctx.precision)
+        states, *weights = ctx.saved_tensors
+        grad_states = _input_gradient(ctx, grad_output, *weights, wanted=ctx.needs_input_grad[0])
+        return grad_states, None, *_weight_gradients(ctx, grad_output, states, *weights)
 
 
 class _RmsNormFunction(torch.autograd.Function):
@@ -115,24 +153,23 @@ class _RmsNormFunction(torch.autograd.Function):
 
 
 class _SwigluFunction(torch.autograd.Function):
-    """`(silu(gate) * up) @ weight.T`, which keeps neither the activation nor the product."""
+    """The projection of `silu(gate) * up`, which keeps neither the activation nor the product."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, scale: float, *weights: Tensor) -> Tensor:
         assert gate.shape == up.shape
-        ctx.precision = _precision()
-        if any(ctx.needs_input_grad):
-            ctx.save_for_backward(gate.to(ctx.precision), up.to(ctx.precision), weight)
         inner = native.empty(*gate.shape)
-        native.call("swiglu", gate, up, gate.shape[1], inner, *gate.shape)
-        return products.product(inner, weight.T, ctx.precision)
+        native.call("gated", gate, up, inner, gate.numel(), False)
+        output = _project(ctx, inner, scale, *weights)
+        if any(ctx.needs_input_grad):
+            ctx.save_for_backward(gate.to(ctx.precision), up.to(ctx.precision), *weights)
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        gate, up, weight = ctx.saved_tensors
+        gate, up, *weights = ctx.saved_tensors
         grad_gate, grad_up = native.empty(*gate.shape), native.empty(*up.shape)
-        inner = products.product(grad_output, weight, ctx.precision)  # The kernel turns this gradient into the value.
+        inner = _input_gradient(ctx, grad_output, *weights)  # The kernel turns this gradient into the value.
         kept = [native.struct(*native.numbers(each)) for each in (gate, up)]
         native.call("swiglu_backward", *kept, inner, grad_gate, grad_up, gate.numel())
-        grad_weight = _weight_gradient(weight, grad_output, inner, ctx.precision) if ctx.needs_input_grad[2] else None
-        return grad_gate, grad_up, grad_weight
+        return grad_gate, grad_up, None, *_weight_gradients(ctx, grad_output, inner, *weights)

@@ -4,10 +4,14 @@
 
 #include <math.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
-#ifdef __AVX512BW__
+#ifdef __AVX2__
 #include <immintrin.h>
+#endif
+
+#ifdef __AVX512BW__
 #define LANES 16
 #define FOR_LANES(f, x) \
     f(0, x), f(1, x), f(2, x), f(3, x), f(4, x), f(5, x), f(6, x), f(7, x), \
@@ -26,6 +30,7 @@ typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias))
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef uint16_t bf16vec __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef int8_t int8vec __attribute__((vector_size(LANES), aligned(1), may_alias));
 
 #define INLINE static inline __attribute__((always_inline))
 #define ALIGNED __attribute__((aligned(LINE)))
@@ -54,6 +59,15 @@ INLINE vec splat(float x) { return (vec){FOR_LANES(SAME, x)}; }
 INLINE ivec lanes_below(i64 count) { return (ivec){FOR_LANES(PLUS, 0)} < (int32_t)count; }
 INLINE vec where(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
 INLINE vec larger(vec a, vec b) { return where(a > b, a, b); }
+
+// Left to itself, a compiler may fuse these in one copy of a loop and not in another, which would round differently.
+#if LANES == 16
+INLINE vec multiply_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+#elif defined __AVX2__ && defined __FMA__
+INLINE vec multiply_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+#else
+INLINE vec multiply_add(vec a, vec b, vec c) { return a * b + c; }
+#endif
 
 INLINE float sum_of(vec v) {
 #define ADD_PARTNER(distance) v += SHUFFLE(v, v, PARTNER, distance);
@@ -120,12 +134,26 @@ INLINE void store(float *to, vec v, i64 count) {
     else store_bytes(to, v, 4 * MAX(count, 0));
 }
 
-// A bf16 number is the upper half of an fp32 one.
+// A bf16 number is the upper half of an fp32 one. Only weights are in int8, and they are never stored.
 
-typedef struct { void *data; i64 is_bf16; } Numbers;
+typedef enum { FP32, BF16, INT8 } Kind;
+typedef struct { void *data; i64 kind; } Numbers;
 
-INLINE void *address(Numbers numbers, i64 index) { return (char *)numbers.data + index * (numbers.is_bf16 ? 2 : 4); }
-INLINE Numbers offset(Numbers numbers, i64 index) { return (Numbers){address(numbers, index), numbers.is_bf16}; }
+INLINE i64 bytes_of(Numbers numbers, i64 count) { return count << (INT8 - numbers.kind); }
+INLINE void *address(Numbers numbers, i64 index) { return (char *)numbers.data + bytes_of(numbers, index); }
+INLINE Numbers offset(Numbers numbers, i64 index) { return (Numbers){address(numbers, index), numbers.kind}; }
+
+// GCC 12 would widen each half of a vector apart, and each byte alone.
+#if defined __AVX512BW__
+INLINE uvec widen_bf16(bf16vec v) { return (uvec)_mm512_cvtepu16_epi32((__m256i)v); }
+INLINE ivec widen_int8(int8vec v) { return (ivec)_mm512_cvtepi8_epi32((__m128i)v); }
+#elif defined __AVX2__
+INLINE uvec widen_bf16(bf16vec v) { return (uvec)_mm256_cvtepu16_epi32((__m128i)v); }
+INLINE ivec widen_int8(int8vec v) { return (ivec)_mm256_cvtepi8_epi32((__m128i){(i64)v}); }
+#else
+INLINE uvec widen_bf16(bf16vec v) { return __builtin_convertvector(v, uvec); }
+INLINE ivec widen_int8(int8vec v) { return __builtin_convertvector(v, ivec); }
+#endif
 
 INLINE vec round_to_bf16(vec v) {
     const uvec bits = (uvec)v, nearest_even = bits + 0x7fff + (bits >> 16 & 1);
@@ -133,15 +161,16 @@ INLINE vec round_to_bf16(vec v) {
 }
 
 INLINE vec load_number(Numbers from, i64 index, i64 count) {
-    if (!from.is_bf16) return load(address(from, index), count);
-    union { vec whole; bf16vec halves; } read;
-    if (count >= LANES) read.halves = *(bf16vec *)address(from, index);
-    else read.whole = load_bytes(address(from, index), 2 * MAX(count, 0));
-    return (vec)(__builtin_convertvector(read.halves, uvec) << 16);
+    const void *at = address(from, index);
+    if (from.kind == FP32) return load(at, count);
+    vec part;
+    if (count < LANES) part = load_bytes(at, bytes_of(from, MAX(count, 0))), at = &part;
+    if (from.kind == BF16) return (vec)(widen_bf16(*(bf16vec *)at) << 16);
+    return __builtin_convertvector(widen_int8(*(int8vec *)at), vec);
 }
 
 INLINE void store_number(Numbers to, i64 index, vec v, i64 count) {
-    if (!to.is_bf16) return store(address(to, index), v, count);
+    if (to.kind == FP32) return store(address(to, index), v, count);
     union { vec whole; bf16vec halves; } written = {0};
     written.halves = __builtin_convertvector((uvec)round_to_bf16(v) >> 16, bf16vec);
     if (count >= LANES) *(bf16vec *)address(to, index) = written.halves;
