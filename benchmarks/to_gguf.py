@@ -1,8 +1,8 @@
-"""Writes a Llama model as a GGUF file, in fp32 unless told otherwise, so that llama.cpp has the same weights.
+"""Writes a model as a GGUF file, in fp32 unless told otherwise, so that llama.cpp has the same weights.
 
     python benchmarks/to_gguf.py HuggingFaceTB/SmolLM2-135M-Instruct smollm2.gguf
 
-It covers plain Llama models with a byte-level BPE tokenizer. llama.cpp's own converter covers the rest.
+It covers plain Llama and OLMo 2 models with a byte-level BPE tokenizer. llama.cpp's own converter covers the rest.
 """
 
 import argparse
@@ -12,17 +12,21 @@ from pathlib import Path
 import gguf
 import torch
 
+from anabranch.kernels.frozen import plain
 from anabranch.model.loading import load_model
+
+ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "olmo2": gguf.MODEL_ARCH.OLMO2}
 
 
 def write_gguf(model_folder_or_id, out_path, precision="fp32"):
     model = load_model(model_folder_or_id, device="cpu", precision="fp32")
     transformer = model.network.transformer
     config = transformer.config
-    if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
-        raise SystemExit(f"{model_folder_or_id} is not a Llama model with plain rotary embeddings.")
+    if config.model_type not in ARCHITECTURES or config.rope_parameters["rope_type"] != "default":
+        raise SystemExit(f"{model_folder_or_id} is not a Llama or OLMo 2 model with plain rotary embeddings.")
+    head_width = transformer.base_model.layers[0].self_attn.head_dim
 
-    writer = gguf.GGUFWriter(Path(out_path), "llama")
+    writer = gguf.GGUFWriter(Path(out_path), config.model_type)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16 if precision == "bf16" else gguf.LlamaFileType.ALL_F32)
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
@@ -31,18 +35,19 @@ def write_gguf(model_folder_or_id, out_path, precision="fp32"):
     writer.add_block_count(config.num_hidden_layers)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
-    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_key_length(head_width)
+    writer.add_value_length(head_width)
+    writer.add_rope_dimension_count(head_width)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     add_tokenizer(writer, model.tokenizer, config.vocab_size)
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(ARCHITECTURES[config.model_type], config.num_hidden_layers)
     # A tied head is not among the parameters, and llama.cpp then uses the embedding too.
     for name, weight in transformer.named_parameters():
-        if ".q_proj." in name or ".k_proj." in name:
-            weight = interleaved(weight, config.head_dim)
+        weight = plain(weight)
+        if config.model_type == "llama" and (".q_proj." in name or ".k_proj." in name):
+            weight = interleaved(weight, head_width)
         kinds = gguf.GGMLQuantizationType
         kind = kinds.BF16 if precision == "bf16" and weight.ndim > 1 else kinds.F32
         stored = gguf.quantize(weight.detach().float().numpy(), kind)

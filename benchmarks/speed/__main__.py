@@ -1,4 +1,4 @@
-"""Times Anabranch against its peers, on the same SmolLM2 models, prompts, lengths and threads.
+"""Times Anabranch against its peers, on the same models, prompts, lengths and threads.
 
 Each side lives in a process of its own, and the sides take turns, so that a machine's drift falls on all of them.
 Loading is not timed, and every round is, the first too. Memory is the process's peak.
@@ -58,6 +58,8 @@ def race(sides, data, rounds):
             print(f"  {side.name:52}{spread([rate / 1e9 for rate in peaks], 0)} GFLOP/s", flush=True)
             continue
         line = f"  {side.name + ', keeping memory' * side.keeping:52}{spread([each['seconds'] for each in own], 1)} s"
+        if "tokens" in own[0]:
+            line += f", {tokens_a_second(own):.1f} tokens a second"
         if "sampling" in own[0]:
             line += f", {median(each['sampling'] for each in own):.1f} s of it sampling"
         line += f"; {own[-1]['peak_gb']:.2f} GB"
@@ -65,10 +67,19 @@ def race(sides, data, rounds):
             shares = [100 * side.flop / each["seconds"] / peak for each, peak in zip(own, peaks, strict=True)]
             line += f"; {spread(shares, 0)}% of the peak"
         if own is not results[0]:
-            ratios = [each["seconds"] / first["seconds"] for each, first in zip(own, results[0], strict=True)]
+            ratios = [time_of(each) / time_of(first) for each, first in zip(own, results[0], strict=True)]
             memory = own[-1]["peak_gb"] / results[0][-1]["peak_gb"]
             line += f"; {spread(ratios, 2)} times the time and {memory:.2f} the memory"
         print(line, flush=True)
+
+
+def time_of(report):
+    """Natural text differs in length between the sides, so it is timed by the token."""
+    return report["seconds"] / report.get("tokens", 1)
+
+
+def tokens_a_second(reports):
+    return sum(each["tokens"] for each in reports) / sum(each["seconds"] for each in reports)
 
 
 def spread(values, digits):

@@ -13,6 +13,8 @@ LORA = Work(1, [64] * 8, prompt_tokens=40, size="360M", lora_rank=16)
 WIDE = Work(32, [32] * 8, prompt_tokens=20, size="360M")
 SINGLE = Work(1, [256])
 BLOCK = Work(1, [4 * 128 + 32 + 5])  # `<Parallel>`, the join's three tokens and the end token make five.
+ANSWER = Work(1, [512], precision="bf16", natural=True)
+ROWS_64 = Work(8, [48] * 8, precision="bf16", natural=True)
 BOTH = (False, True)
 
 STEP_FLOP = 5.3e12
@@ -55,9 +57,10 @@ def continuous(page_size):
     return Side(name, "peers.continuous", REFERENCE, {"page_size": page_size}, keeping=True)
 
 
-def llama_cpp(work, unified=True, flash=True):
-    name = f"llama.cpp, {work.precision}" + ", unified KV" * unified + ", flash attention" * flash
-    return Side(name, "peers.llama_cpp", work, {"unified": unified, "flash": flash, "threads": THREADS})
+def llama_cpp(work, unified=True, flash=True, quantize=None):
+    name = f"llama.cpp, {quantize or work.precision}" + ", unified KV" * unified + ", flash attention" * flash
+    options = {"unified": unified, "flash": flash, "threads": THREADS, "quantize": quantize}
+    return Side(name, "peers.llama_cpp", work, options)
 
 
 def in_both_precisions(name, work, sides):
@@ -74,6 +77,18 @@ def sampling_sides(work):
 
 def wide_sides(work):
     return [ours("sample", work, flop=WIDE_FLOP), peak(work), llama_cpp(work)]
+
+
+def capable_cases(size):
+    one, many = ANSWER._replace(size=size), ROWS_64._replace(size=size)
+    block = one._replace(lengths=[1024])
+    return {
+        "int8": [ours("answer", one, quantize="int8"), *(llama_cpp(one, quantize=each) for each in ("Q8_0", "Q4_0"))],
+        "drafts": [ours("answer", one), ours("answer", one, "without drafts", speculate=False), llama_cpp(one)],
+        "paths": [ours("answer", block, paths=4), ours("answer", block, "without drafts", paths=4, speculate=False)],
+        "64": [ours("answer", many), *(llama_cpp(many, quantize=each) for each in (None, "Q8_0", "Q4_0"))],
+        "64-drafts": [ours("answer", many), ours("answer", many, "without drafts", speculate=False)],
+    }
 
 
 CASES = {
@@ -95,6 +110,7 @@ CASES = {
     ],
     "many-requests": [ours("sample", Work(n, [32] * 8), f"{8 * n} requests") for n in (4, 40)],
     "large-batch": [ours("step", Work(n, [32] * 8, 40), f"{8 * n} responses", micro_batch_tokens=600) for n in (2, 20)],
+    **{f"{size.lower()}-{name}": sides for size in ("OLMo", "1.7B") for name, sides in capable_cases(size).items()},
 }
 
 
@@ -102,8 +118,8 @@ def trl_trials(work):
     return [trl(work._replace(problems=1), size, keeping) for size in (1, 2, 4, 8) for keeping in BOTH]
 
 
-def llama_cpp_trials(work):
-    return [llama_cpp(work, unified, flash) for unified in BOTH for flash in BOTH]
+def llama_cpp_trials(work, quantize=None):
+    return [llama_cpp(work, unified, flash, quantize) for unified in BOTH for flash in BOTH]
 
 
 TRIED = {
@@ -111,6 +127,7 @@ TRIED = {
     **in_both_precisions("sampling", REFERENCE, llama_cpp_trials),
     **in_both_precisions("360m", WIDE, llama_cpp_trials),
     **in_both_precisions("single", SINGLE, lambda work: [llama_cpp(work, flash=flash) for flash in BOTH]),
+    "olmo-64": llama_cpp_trials(ROWS_64._replace(size="OLMo"), "Q4_0"),
     "transformers": [*(generate(REFERENCE, keeping) for keeping in BOTH), *map(continuous, (32, 256))],
 }
 """The settings that a peer might do better with."""

@@ -4,12 +4,15 @@ import tempfile
 from dataclasses import replace
 from unittest.mock import patch
 
-from work import LR, prompts_of, reward_of
+from work import LR, prompts_of, reward_of, rounds_of
 
 import anabranch
 from anabranch.core.grammar import PATH_END, SUMMARY_END
+from anabranch.core.settings import EngineSettings
 from anabranch.engine.engine import Engine
 from anabranch.engine.request import Request
+
+_WITHOUT_DRAFTS = EngineSettings(speculate=False)  # Text of a forced length repeats itself, which flatters drafts.
 
 
 def _with_length(request, tokens):
@@ -44,7 +47,8 @@ def step(work, data, turns, **settings):
     if work.lora_rank:
         model["lora"] = {"rank": work.lora_rank}
     with tempfile.TemporaryDirectory() as folder, patch.object(Engine, "sample", in_turn):
-        anabranch.run({"model": model, "sampling": {"fork": "never"}, "stage": [stage]}, out=folder)
+        recipe = {"model": model, "sampling": {"fork": "never"}, "engine": {"speculate": False}, "stage": [stage]}
+        anabranch.run(recipe, out=folder)
 
 
 def _clear_cache(engine):
@@ -60,7 +64,7 @@ def sample(work, data, turns, *, trained=False):
     if trained:
         for weight in model.network.parameters():
             weight.data *= 1 + LR
-    engine = Engine(model)
+    engine = Engine(model, _WITHOUT_DRAFTS)
     requests = [
         _with_length(Request(anabranch.Problem("", ""), ids, engine.model.sampling, number), length)
         for ids in prompts_of(work, data)[1]
@@ -74,6 +78,27 @@ def sample(work, data, turns, *, trained=False):
     turns.repeat(action)
 
 
+def answer(work, data, turns, *, quantize=None, speculate=True, paths=None):
+    """Sample natural text. With `paths`, a response is one block, whose paths end where the model would have ended."""
+    model = anabranch.load_model(work.model, device="cpu", precision=work.precision, quantize=quantize)
+    sampling = model.sampling.replace(max_tokens=max(work.lengths))
+    if paths:
+        model.add_tags()
+        sampling = sampling.replace(fork="always", paths=paths, max_blocks=1)
+    engine, rounds = Engine(model, EngineSettings(speculate=speculate)), rounds_of(work, data)
+    _clear_cache(engine)
+
+    def action():
+        requests = [
+            Request(anabranch.Problem(repr(ids), ""), ids, sampling, number)
+            for ids in next(rounds)
+            for number in range(len(work.lengths))
+        ]
+        turns.note("tokens", sum(trace.total_tokens for _, trace in _clear_cache(engine).sample(requests)))
+
+    turns.repeat(action)
+
+
 def branch(work, data, turns, *, paths, path_tokens, summary_tokens):
     """Time one response of one block. The model has no say in when a path or the summary closes."""
     from anabranch.core.response import Branch
@@ -81,7 +106,7 @@ def branch(work, data, turns, *, paths, path_tokens, summary_tokens):
 
     model = anabranch.load_model(work.model, device="cpu")
     model.add_tags()
-    engine = Engine(model)
+    engine = Engine(model, _WITHOUT_DRAFTS)
     grammar = model.tokenizer.grammar
     append_token, sample = Scheduler.append_token, Branch.sample
     sampling = model.sampling.replace(fork="always", paths=paths, max_tokens=4 * work.tokens)

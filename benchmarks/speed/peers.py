@@ -5,9 +5,17 @@ import sys
 import tempfile
 import timeit
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
-from work import LR, prompts_of, reward_of
+from work import LR, prompts_of, reward_of, rounds_of
+
+_QUANTIZE = """
+import sys, llama_cpp as api
+settings = api.llama_model_quantize_default_params()
+settings.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{sys.argv[3]}")
+sys.exit(api.llama_model_quantize(sys.argv[1].encode(), sys.argv[2].encode(), settings))
+"""
 
 
 def peak(work, data, turns):
@@ -124,20 +132,28 @@ def continuous(work, data, turns, *, page_size):
     turns.repeat(action)
 
 
-def llama_cpp(work, data, turns, *, unified, flash, threads):
-    """A prompt is computed once for its samples, which then decode in one batch. Beside bf16 weights, KV is in fp16."""
+def _llama_model(work, quantize):
     import llama_cpp as api
 
-    prompts, samples = prompts_of(work, data)[1], len(work.lengths)
-    (length,), count = set(work.lengths), work.problems * samples
+    api.llama_backend_init()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.gguf")
         converter = Path(__file__).parents[1] / "to_gguf.py"
         subprocess.run([sys.executable, converter, work.model, path, "--precision", work.precision], check=True)
-        api.llama_backend_init()
-        model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
-    settings = api.llama_context_default_params()
-    settings.n_ctx = count * (max(map(len, prompts)) + length)
+        if quantize:  # In a process of its own, so that the peak of memory is that of sampling.
+            subprocess.run([sys.executable, "-c", _QUANTIZE, path, Path(folder, quantize), quantize], check=True)
+            path = Path(folder, quantize)
+        return api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+
+
+def llama_cpp(work, data, turns, *, unified, flash, threads, quantize=None):
+    """A prompt is computed once for its samples, which then decode in one batch. Beside bf16 weights, KV is in fp16."""
+    import llama_cpp as api
+
+    rounds, samples, model = rounds_of(work, data), len(work.lengths), _llama_model(work, quantize)
+    (length,), count = set(work.lengths), work.problems * samples
+    vocabulary, settings = api.llama_model_get_vocab(model), api.llama_context_default_params()
+    settings.n_ctx = count * (max(len(ids) for each in islice(rounds_of(work, data), 10) for ids in each) + length)
     settings.n_seq_max, settings.kv_unified = count, unified
     settings.n_threads = settings.n_threads_batch = threads
     settings.type_k = settings.type_v = api.GGML_TYPE_F32 if work.precision == "fp32" else api.GGML_TYPE_F16
@@ -155,14 +171,25 @@ def llama_cpp(work, data, turns, *, unified, flash, threads):
     def action():
         api.llama_memory_clear(memory, False)
         rows = []
-        for ids in prompts:
+        for ids in next(rounds):
             first = len(rows)
             decode([(token, position, first) for position, token in enumerate(ids[:-1])], logits=False)
             for sequence in range(first + 1, first + samples):
                 api.llama_memory_seq_cp(memory, first, sequence, -1, -1)
             rows += [(ids[-1], len(ids) - 1, first + number) for number in range(samples)]
+        tokens = 0
         for _ in range(length):
             decode(rows, logits=True)
-            rows = [(api.llama_sampler_sample(sampler, context, i), position + 1, i) for _, position, i in rows]
+            tokens += len(rows)
+            drawn = [api.llama_sampler_sample(sampler, context, i) for i in range(len(rows))]
+            rows = [
+                (token, position + 1, sequence)
+                for token, (_, position, sequence) in zip(drawn, rows, strict=True)
+                if not (work.natural and api.llama_vocab_is_eog(vocabulary, token))
+            ]
+            if not rows:
+                break
+        if work.natural:
+            turns.note("tokens", tokens)
 
     turns.repeat(action)

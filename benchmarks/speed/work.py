@@ -6,24 +6,29 @@ import resource
 import sys
 import time
 import zlib
+from itertools import repeat
 from typing import NamedTuple
 
 LR = 1e-6
+_MOST_ROUNDS = 50
+_OTHER_MODELS = {"OLMo": "allenai/OLMo-2-0425-1B-Instruct", "SmolLM3": "HuggingFaceTB/SmolLM3-3B"}
 
 
 class Work(NamedTuple):
     problems: int
     lengths: list[int]
-    """Of the samples of each problem. Every side makes exactly these many tokens."""
+    """Of the samples of each problem. Every side makes exactly these many tokens, unless the text is `natural`."""
     prompt_tokens: int | None = None
     """Cut bare problems to this length. By default they stand under the parallel prompt, at about 280 tokens."""
     size: str = "135M"
     precision: str = "fp32"
     lora_rank: int | None = None
+    natural: bool = False
+    """Each round has new problems, under the baseline prompt, and a response may end before its length."""
 
     @property
     def model(self):
-        return f"HuggingFaceTB/SmolLM2-{self.size}-Instruct"
+        return _OTHER_MODELS.get(self.size, f"HuggingFaceTB/SmolLM2-{self.size}-Instruct")
 
     @property
     def dtype(self):
@@ -48,8 +53,17 @@ def prompts_of(work, data):
         whole = (tokenizer.encode(problem.text) for problem in problems)
         prompts = [ids[: work.prompt_tokens] for ids in whole if len(ids) >= work.prompt_tokens]
     else:
-        prompts = [tokenizer.encode_prompt(problem, Prompt()) for problem in problems]
+        prompt = Prompt(template="baseline") if work.natural else Prompt()
+        prompts = [tokenizer.encode_prompt(problem, prompt) for problem in problems]
     return [tokenizer.hf.decode(ids) for ids in prompts[: work.problems]], prompts[: work.problems]
+
+
+def rounds_of(work, data):
+    """The prompts of each round, as ids."""
+    if not work.natural:
+        return repeat(prompts_of(work, data)[1])
+    prompts = prompts_of(work._replace(problems=_MOST_ROUNDS * work.problems), data)[1]
+    return (prompts[start : start + work.problems] for start in range(0, len(prompts), work.problems))
 
 
 def reward_of(ids):
