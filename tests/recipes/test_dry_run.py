@@ -14,9 +14,11 @@ from anabranch.distributed.mesh import Mesh
 from anabranch.engine.engine import Engine
 from anabranch.model.loading import load_for_training
 from anabranch.model.network import Network
+from anabranch.recipes import defaults
 from anabranch.recipes.estimate import Estimator, MemoryEstimate
 from anabranch.recipes.stages import Size
 from anabranch.recipes.toml import load_recipe
+from anabranch.storage.run_folder import RunFolder
 from anabranch.tokenizer.demonstration import trace_of
 from anabranch.training.packing import pack
 
@@ -104,7 +106,7 @@ def test_it_counts_the_tokens_that_a_run_then_samples_and_trains_on(tmp_path, mo
     stage, evaluation = anabranch.dry_run(recipe)
     sampled, trained, step, forward = [], [], Engine.step, Network.forward
     monkeypatch.setattr(Engine, "step", lambda engine: sampled.extend(advanced := step(engine)) or advanced)
-    monkeypatch.setattr(Network, "forward", lambda *given: trained.extend(given[1].ids) or forward(*given))
+    monkeypatch.setattr(Network, "forward", lambda *args, **more: trained.extend(args[1].ids) or forward(*args, **more))
     anabranch.run(recipe, out=tmp_path / "run")
     assert len(sampled) == stage["sampled_tokens"] + evaluation["sampled_tokens"]
     assert 0.85 < len(trained) / stage["trained_tokens"] <= 1  # Prompts differ in length, and share their start.
@@ -156,3 +158,30 @@ def test_split_layers_fit_the_32b_recipe_in_80_gb_and_its_sampling_goes_to_serve
 )
 def test_the_advice_names_only_settings_that_would_help(sizes, named):
     assert re.findall(r"\w+\.\w+", MemoryEstimate(weights=5e9, **sizes).advice(10e9)) == named
+
+
+def test_the_default_micro_batch_is_halved_until_it_fits_and_a_given_one_is_kept():
+    shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "num_hidden_layers": 16}
+    config = transformers.Olmo2Config(vocab_size=100352, dtype="bfloat16", **shape)
+
+    def tokens(free, device="cpu", **stage):
+        model = {"name": "x", "device": device, "precision": "bf16", "lora": {"rank": 16}}
+        settings = load_recipe({"model": model, "stage": [STAGE | stage]})
+        return Estimator(settings, config).micro_batch_tokens(settings.stage[0], free)
+
+    assert [tokens(free) for free in (1e12, 6e9, 1e9)] == [1024, 512, 256]
+    assert (tokens(80e9, "cuda"), tokens(1e9, micro_batch_tokens=2048)) == (2048, 2048)
+
+
+def test_a_resumed_stage_keeps_the_micro_batch_that_memory_first_allowed(tmp_path, monkeypatch, no_reports):
+    tiny.model().save(tmp_path / "start")
+    stage = STAGE | {"name": "first", "steps": 1, "sampling": {"max_tokens": 20}}
+
+    def sizes(*stages):
+        anabranch.run({"model": {"name": str(tmp_path / "start")}, "stage": stages}, out=tmp_path / "run")
+        return [each["micro_batch_tokens"] for each in RunFolder(tmp_path / "run").recipe()["stage"]]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(defaults, "free_bytes", lambda device: 0)
+        assert sizes(stage) == [256]
+    assert sizes(stage, stage | {"name": "second"}) == [256, 2048]

@@ -1,4 +1,4 @@
-"""What a recipe leaves unset, where that follows from its model, its data and its functions."""
+"""What a recipe leaves unset, where that follows from its model, its data, its functions and the machine."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -6,9 +6,14 @@ from typing import Any
 from anabranch.core import markup, progress
 from anabranch.core.grammar import PARALLEL, PLAN, FormatError
 from anabranch.data import Data, stream_demonstrations
+from anabranch.distributed.devices import free_bytes
+from anabranch.distributed.launch import ranks_per_node
+from anabranch.distributed.mesh import Mesh
 from anabranch.evaluation.settings import has_users_function
 from anabranch.grading.rewards import RULES, functions_of
+from anabranch.model import sources
 from anabranch.model.loading import load_tokenizer, read_defaults
+from anabranch.recipes.estimate import Estimator
 from anabranch.recipes.inputs import has_responses
 from anabranch.recipes.recipe import Recipe
 from anabranch.training.settings import GrpoStage, SftStage, Stage
@@ -21,6 +26,27 @@ def with_defaults(own: Recipe, stored: Mapping[str, Any]) -> Recipe:
     saved = read_defaults(own.model.name) if own.model.name else None
     recipe = own.inheriting(*saved[:2]) if saved else own
     return _with_duplicates_settled(_with_forks_settled(recipe, own, stored), stored)
+
+
+def with_micro_batches(recipe: Recipe, stored: Mapping[str, Any], mesh: Mesh) -> Recipe:
+    """Fit each stage's passes to the memory that is free before the model is loaded. All ranks call it together."""
+    if not (name := recipe.model.name):
+        return recipe
+
+    def choose() -> list[int]:
+        ranks = mesh.world.size + recipe.sharding.samplers
+        per_node = ranks_per_node() if recipe.sharding.across == "node" else ranks
+        estimator = Estimator(recipe, sources.read_config(name), per_node, ranks // per_node)
+        free, begun = free_bytes(mesh.device), _stages_of(stored)
+        return [
+            begun[stage.name]["micro_batch_tokens"]
+            if stage.name in begun and "micro_batch_tokens" not in stage.given()
+            else estimator.micro_batch_tokens(stage, free)
+            for stage in recipe.stage
+        ]
+
+    chosen = zip(recipe.stage, mesh.world.on_first(choose), strict=True)
+    return recipe.replace(stage=[stage.replace(micro_batch_tokens=tokens) for stage, tokens in chosen])
 
 
 def _with_forks_settled(recipe: Recipe, own: Recipe, stored: Mapping[str, Any]) -> Recipe:

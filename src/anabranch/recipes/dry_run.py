@@ -8,6 +8,7 @@ import torch
 
 from anabranch.core.grammar import tags_for
 from anabranch.core.progress import log
+from anabranch.distributed.host_memory import free_host_bytes
 from anabranch.engine.request import fitting
 from anabranch.errors import AnabranchError
 from anabranch.model import architecture, checks, sources
@@ -51,7 +52,8 @@ def dry_run(
         size = prepared[stage.name].size
         steps = {"steps": size.steps} if size.steps else {}
         row = {"name": stage.name, "kind": stage.kind, "rows": size.rows, **steps, "longest": size.longest}
-        memory = _memory(estimator, estimator.stage(stage, size))
+        fitted = stage.replace(micro_batch_tokens=estimator.micro_batch_tokens(stage, _capacity(estimator)))
+        memory = _memory(estimator, estimator.stage(fitted, size))
         rows.append(row | memory | cost.of_stage(estimator, rates, stage, size))
     tokenizer = tokenizer.with_tags(max((tags_for(settings.sampling_of(stage)) for stage in settings.stage), key=len))
     asked = settings.evaluated_as(settings.stage[-1], tokenizer.grammar)
@@ -65,13 +67,16 @@ def dry_run(
     return rows
 
 
-def _memory(estimator: Estimator, estimate: MemoryEstimate) -> dict[str, Any]:
+def _capacity(estimator: Estimator) -> float:
     """A GPU that is not here is taken to have 80 GB."""
-    row = estimate.to_row()
     if estimator.on_cpu:
-        return row
-    capacity = torch.accelerator.get_memory_info()[1] if torch.cuda.is_available() else _USUAL_GPU_BYTES
-    if advice := estimate.advice(capacity):
+        return free_host_bytes()
+    return torch.accelerator.get_memory_info()[1] if torch.cuda.is_available() else _USUAL_GPU_BYTES
+
+
+def _memory(estimator: Estimator, estimate: MemoryEstimate) -> dict[str, Any]:
+    row, capacity = estimate.to_row(), _capacity(estimator)
+    if not estimator.on_cpu and (advice := estimate.advice(capacity)):
         row["advice"] = f"That passes a device's {capacity / 1e9:.0f} GB: {advice}."
     return row
 

@@ -14,9 +14,11 @@ from anabranch.recipes.recipe import Recipe
 from anabranch.recipes.stages import Size
 from anabranch.training.settings import GrpoStage, OfflineStage, Stage
 
-FP32 = 4
+FP32, INT8 = 4, 1
 _PROCESS = 0.6e9  # Python and its libraries on a CPU, or the driver's context and the libraries' buffers on a GPU.
 _FRAGMENTATION = 1.15  # An allocator cannot reuse all of the memory that comes and goes.
+_FEWEST_TOKENS = 256  # In a smaller micro-batch, the products would wait for the weights.
+_MOST_ON_A_CPU = 3e9  # A pass with more activations than this is no faster there.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +87,7 @@ class Estimator:
         self._layers = network.layers
         self._lora = recipe.model.lora
         self._weight_size = self._precision.itemsize if self._lora else FP32
+        self._is_packed = bool(self._lora) and self._cpu_kernels and not self._sharded
         self.parameters = _count(network)
         self._outside_layers = self.parameters - sum(map(_count, self._layers))
         names = lora.targets(network, self._lora.targets if self._lora else ())
@@ -96,7 +99,9 @@ class Estimator:
     def evaluation(self, longest: int) -> MemoryEstimate:
         """`longest` is the most tokens in a prompt and its response, or 0 where nothing is sampled."""
         sharding = self._recipe.sharding
-        weights = (self._weight_size * self.parameters + FP32 * self._adapters) / self._shards
+        size = self._frozen_size(self._network.transformer.config) if self._is_packed else self._weight_size
+        size = INT8 if self._recipe.model.quantize else size
+        weights = (size * self.parameters + FP32 * self._adapters) / self._shards
         sampler = self._sampler_bytes(longest) if longest and not self._recipe.engine.remote else 0
         return MemoryEstimate(
             weights=weights,
@@ -135,6 +140,16 @@ class Estimator:
             host=at_rest.weights + optimiser + gradients + layer_inputs if offload else 0,
         )
 
+    def micro_batch_tokens(self, stage: Stage, free: float) -> int:
+        """What the recipe gives, or else the default, halved until a pass fits in the `free` bytes of a device."""
+        tokens = stage.micro_batch_tokens
+        while tokens > _FEWEST_TOKENS and "micro_batch_tokens" not in stage.given():
+            needs = self.stage(stage, Size(rows=1, steps=1, longest=tokens, trained_tokens=0))
+            if needs.peaks()["training"] <= free and not (self.on_cpu and needs.activations > _MOST_ON_A_CPU):
+                break
+            tokens //= 2
+        return tokens
+
     def layer_bytes(self) -> float:
         """What a decoder layer keeps of each token for the backward pass."""
         config, modules = self._network.transformer.config, dict(self._layers[0].named_modules())
@@ -144,8 +159,8 @@ class Estimator:
         normalised = 2 * config.hidden_size + (heads if "self_attn.q_norm" in modules else 0)
         mlp = max(each.in_features for each in modules.values() if isinstance(each, nn.Linear))
         size = self._precision.itemsize
-        if self._cpu_kernels:  # Our CPU layers keep the least that they can, except where an adapter is in the way.
-            return FP32 * (attention + normalised) + mlp * (4 * FP32 if self._lora else 2 * size)
+        if self._cpu_kernels:  # Our CPU layers keep the least that they can, except under a sharded adapter.
+            return FP32 * (attention + normalised) + mlp * (4 * FP32 if self._lora and self._sharded else 2 * size)
         # Under autocast, each linear layer that trains keeps a cast of its input.
         casts = sum(each.in_features for each in self._trained_linears) / len(self._layers)
         return size * (attention + casts + 3 * mlp) + 2 * self._weight_size * normalised
@@ -155,8 +170,8 @@ class Estimator:
         embedding = self._network.output.weight
         logit_size = FP32 if self._cpu_kernels else 2 * FP32  # They and their gradient are in half precision too.
         logits = logit_size * min(tokens, head.chunk_rows(len(embedding))) * len(embedding)
-        # The head's gradient and the embedding's exist beside their sum. Under LoRA, there are as many copies.
-        total = logits + 3 * self._weight_size * embedding.numel()
+        # The head's gradient and the embedding's exist beside their sum. peft makes as many copies, and packing one.
+        total = logits + (1 if self._is_packed else 3) * self._weight_size * embedding.numel()
         if self._sharded:  # What is outside the layers is gathered, with two layers at a time, and so are gradients.
             gathered = self._outside_layers + 2 * max(map(_count, self._layers))
             total += self._weight_size * gathered * (1 if self._lora else 2)
@@ -168,13 +183,22 @@ class Estimator:
         pool = (self._recipe.engine.pool_tokens or longest) * len(self._layers) * 2 * groups * head_width
         if self._sharded:  # On a CPU, the gathered weights are packed into a second copy.
             weights = self.parameters * (2 if self._cpu_kernels else 1)
-        else:  # On a GPU, frozen layers need no copy.
-            weights = self._outside_layers if self._lora and not self._cpu_kernels else self.parameters
+        elif self._lora:  # Frozen layers need no copy.
+            weights = 0 if self._is_packed else self._outside_layers
+        else:
+            weights = self.parameters
         return self._precision.itemsize * (pool + weights)
 
     def _bytes_of(self, model: str | None) -> float:
         """The weights of another model, which a device holds whole."""
-        return self._precision.itemsize * _count(_without_weights(sources.read_config(model))) if model else 0
+        if not model:
+            return 0
+        config = sources.read_config(model)
+        return self._frozen_size(config) * _count(_without_weights(config))
+
+    def _frozen_size(self, config: Any) -> int:
+        """On a CPU, a weight that was published in bf16 stays so."""
+        return (torch.bfloat16 if self._cpu_kernels and config.dtype == torch.bfloat16 else self._precision).itemsize
 
 
 def _target(recipe: Recipe) -> tuple[bool, torch.dtype]:

@@ -29,7 +29,7 @@ from anabranch.model.model import Model
 from anabranch.model.scratch import scratch_model
 from anabranch.recipes import resume, tracking
 from anabranch.recipes.callbacks import Callbacks
-from anabranch.recipes.defaults import with_defaults
+from anabranch.recipes.defaults import with_defaults, with_micro_batches
 from anabranch.recipes.inputs import Inputs
 from anabranch.recipes.monitor import Monitor
 from anabranch.recipes.recipe import Recipe
@@ -107,6 +107,7 @@ def _run_on(
 ) -> Run:
     world = mesh.world
     world.on_first(lambda: bool(Resume(folder, recipe)))  # A changed setting need not wait for the data to load.
+    recipe = with_micro_batches(recipe, world.on_first(folder.begun_recipe), mesh)
     listening, inputs = Callbacks(callbacks), Inputs(recipe, cache)
     with world.locked(folder.path), tracking.Trackers() as trackers:
         runner = _Runner(Monitor(recipe, inputs, folder, mesh, trackers, listening))

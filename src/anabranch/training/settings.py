@@ -40,7 +40,7 @@ class LearnerSettings(Settings):
     max_grad_norm: float = Field(default=1.0, ge=0)
     """The gradient is clipped to this norm; 0 for no clipping."""
     micro_batch_tokens: int = Field(default=2048, ge=1)
-    """Most tokens in one forward pass. It sets the memory used, and does not change the gradient."""
+    """Most tokens in one forward pass. It does not change the gradient. Left out, it is halved until it fits memory."""
     checkpoint_activations: bool = False
     """Recompute each layer in the backward pass: far less memory, for about a third more time."""
 
