@@ -1,8 +1,12 @@
 """The GPU's kernels. Without one, Triton's interpreter and FlexAttention's plain forward pass stand in for it."""
 
+import gc
 import os
 import subprocess
 import sys
+import weakref
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +19,7 @@ from anabranch.kernels import check
 from anabranch.kernels.cuda import compiled_layers, flex
 from anabranch.kernels.interface import Heads
 from anabranch.kernels.plain import PlainAttention
+from anabranch.training import sampling_ranks
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
@@ -90,6 +95,28 @@ def test_a_cap_that_takes_a_second_value_is_compiled_as_a_constant():
     for cap in (2.0, 50.0):
         assert capped(torch.ones(1), cap) == torch.tensor(1 / cap).tanh()
     assert inputs == [1, 1]
+
+
+def test_compiled_layers_draw_the_same_and_a_sampling_ranks_pool_does_not_wait_for_the_collector(monkeypatch):
+    """Compiling leaves cycles that refer to the pool, so the next step would find the card full."""
+    model, settings = tiny.model(num_hidden_layers=1), EngineSettings(kernel="plain", pool_tokens=100)
+    asked = tiny.requests(model, 1, 2, fork="never", max_tokens=3)
+    expected = tiny.sample(model, asked, kernel="plain")
+    compiled = mock.Mock(wraps=partial(compiled_layers.compile_function, backend="aot_eager", dynamic=True))
+    monkeypatch.setattr(compiled_layers, "_compiled", compiled)
+    monkeypatch.setattr(compiled_layers, "_MIN_HIDDEN_SIZE", 0)
+    rank = sampling_ranks._Sampler(mock.Mock(), model.device)
+    rank._model, rank._network, rank._is_adapted, rank._engine = model, model.network, False, Engine(model, settings)
+    rank._engine._start()[1].network.compile_layers(True)
+    gc.disable()
+    try:
+        found = rank.sample(asked, settings, interruptible=False)
+        pool = [*map(weakref.ref, rank._engine._start()[1]._pool[0])]
+        rank.take_weights()
+        assert [tensor() is None for tensor in pool] == [True, True]
+    finally:
+        gc.enable()
+    assert compiled.called and [each.ids for each in found] == [each.ids for each in expected]
 
 
 def stale(work):

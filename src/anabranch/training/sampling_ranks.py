@@ -49,7 +49,7 @@ class _Sampler:
         self._engine: Engine | None = None
 
     def take_model(self, saved: bytes, is_adapted: bool) -> None:
-        self._engine = None
+        self._drop_engine()
         self._model: Model = torch.load(io.BytesIO(saved), self._device, weights_only=False)
         network = self._model.network
         empty = {name: torch.empty_like(each, device=self._device) for name, each in network.named_parameters()}
@@ -57,7 +57,7 @@ class _Sampler:
         self._is_adapted = is_adapted
 
     def take_weights(self) -> None:
-        self._engine = None
+        self._drop_engine()
         for weight in self._network.parameters():
             self._link.broadcast(weight.data)
         self._model.network = lora.with_plain_embeddings(self._network) if self._is_adapted else self._network
@@ -70,6 +70,11 @@ class _Sampler:
         with interrupts.allowed() if interruptible else nullcontext():
             traces = dict(self._engine.sample(requests))
         return [traces[request] for request in requests]
+
+    def _drop_engine(self) -> None:
+        if self._engine:
+            self._engine.release()
+        self._engine = None
 
 
 def serve(mesh: Mesh) -> Any:
