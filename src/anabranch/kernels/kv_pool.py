@@ -43,14 +43,14 @@ class KVPool(dict[int, tuple[Tensor, Tensor]]):
 
     def __missing__(self, layer: int) -> tuple[Tensor, Tensor]:
         _, groups, width, dtype, device, _ = self.heads[layer]
-        shape = (2, self.slots, groups, width)
+        shape = 2, self.slots, groups, width
         if device.type == "cpu":
             # Memory that is mapped outside the heap costs nothing until a slot is used.
             memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
-            both = torch.frombuffer(memory, dtype=dtype)
+            # A head's slots lie together. At the stride of a whole slot, they would evict each other from the caches.
+            keys, values = torch.frombuffer(memory, dtype=dtype).view(2, groups, self.slots, width).transpose(1, 2)
         else:
-            both = torch.empty(shape, dtype=dtype, device=device)
-        keys, values = both.view(shape)
+            keys, values = torch.empty(shape, dtype=dtype, device=device)
         return self.setdefault(layer, (keys, values))
 
 

@@ -50,14 +50,14 @@ static void rotate(float *restrict head, const float *restrict cos, const float 
 }
 
 // Each layer adds its attention to x, and then its MLP. `angles` is [M, rotations, 2, D], with cosines before sines.
-// `pools` holds the keys and then the values of each layer. `narrow` and `wide` are scratch, with room for M inputs of
+// There is a pool for each layer. `narrow` and `wide` are scratch, with room for M inputs of
 // any product, and for M outputs of those that share an input.
-void decode(const Decoder *decoder, float *x, const float *angles, i64 rotations, const Numbers *pools,
+void decode(const Decoder *decoder, float *x, const float *angles, i64 rotations, const Pool *pools,
             const Metadata *metadata, float *narrow, float *wide, i64 M, i64 threads) {
     const i64 H = decoder->H, G = decoder->G, D = decoder->D, row = (H + 2 * G) * D;
     const Pass pass = {decoder, x, narrow, M, threads};
     float *queries = wide, *keys = queries + H * D, *values = keys + G * D;
-    for (const Layer *l = decoder->layers; l < decoder->layers + decoder->count; l++, pools += 2) {
+    for (const Layer *l = decoder->layers; l < decoder->layers + decoder->count; l++, pools++) {
         const float *input = normed(pass, x, l->before_attention);
         project(pass, input, l->query, queries, row, 0);
         project(pass, input, l->key, keys, row, 0);

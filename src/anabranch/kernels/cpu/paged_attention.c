@@ -51,20 +51,27 @@ INLINE void attend_span(const i64 D, Query one, const float *const *keys, const 
     for (; d < D; d += LANES) weigh(1, d, D, (float *)scores, values, count, decay, one.out);
 }
 
+INLINE void prefetch_run(Visible run, i64 first, i64 end, i64 D) {
+    prefetch_slots(run.keys, run.slots, run.stride, first, MIN(end, run.longest), D);
+    prefetch_slots(run.values, run.slots, run.stride, first, MIN(end, run.longest), D);
+}
+
+// Each query fetches its share of the next span, so that memory and arithmetic overlap.
 INLINE void attend_one_by_one(const i64 D, const Query *pending, i64 count, Visible run, float scale, float softcap) {
+    const i64 share = ceil_div(SPAN, count);
+    prefetch_run(run, 0, SPAN, D);
     for (i64 done = 0; done < run.longest; done += SPAN) {
-        const i64 unfetched = done ? done + SPAN : 0, end = MIN(done + 2 * SPAN, run.longest);
-        prefetch_slots(run.keys, run.slots, run.stride, unfetched, end, D);
-        prefetch_slots(run.values, run.slots, run.stride, unfetched, end, D);
         float spare[2][SPAN * D] ALIGNED;
         const float *keys[SPAN], *values[SPAN];
         i64 at[SPAN];
         const i64 seen = locate(run.slots, run.stride, done, run.longest, at);
         find_rows(run.keys, at, seen, D, spare[0], keys);
         find_rows(run.values, at, seen, D, spare[1], values);
-        for (const Query *each = pending; each < pending + count; each++)
-            if (done < each->length)
-                attend_span(D, *each, keys, values, MIN(SPAN, each->length - done), scale, softcap);
+        for (i64 q = 0; q < count; q++) {
+            prefetch_run(run, done + SPAN + q * share, done + SPAN + (q + 1) * share, D);
+            if (done < pending[q].length)
+                attend_span(D, pending[q], keys, values, MIN(SPAN, pending[q].length - done), scale, softcap);
+        }
     }
 }
 
@@ -102,7 +109,7 @@ INLINE Run visible_run(Metadata meta, i64 r, i64 depth, i64 window) {
 
 // Neighbouring rows whose run at some depth starts at the same place, as a prompt does for its samples and their
 // paths, read it once: as a query block if they fill enough lanes, and else one by one while each span is cached.
-INLINE void attend_tile(const i64 D, Heads query, Numbers keys, Numbers values, Metadata meta, i64 rows, i64 G, i64 S,
+INLINE void attend_tile(const i64 D, Heads query, Visible head, Metadata meta, i64 rows, i64 G, i64 S,
                         const Variant *variant, const float *sinks, float *out) {
     const float scale = variant->scale, softcap = variant->softcap;
     Softmax states[TILE][S];
@@ -118,7 +125,7 @@ INLINE void attend_tile(const i64 D, Heads query, Numbers keys, Numbers values, 
         for (i64 r = 0; r < rows; r++) runs[r] = visible_run(meta, r, depth, variant->window);
         for (i64 first = 0, last; first < rows; first = last) {
             Query pending[TILE * S];
-            Visible run = {keys, values, meta.slots + runs[first].start, G * D, 0};
+            Visible run = {head.keys, head.values, meta.slots + runs[first].start, head.stride, 0};
             i64 count = 0, done = 0;
             for (last = first; last < rows && runs[last].start == runs[first].start; last++) {
                 run.longest = MAX(run.longest, runs[last].length);
@@ -139,21 +146,21 @@ INLINE void attend_tile(const i64 D, Heads query, Numbers keys, Numbers values, 
         }
 }
 
-INLINE void keep(Heads states, i64 r, i64 G, i64 D, Numbers slot) {
+INLINE void keep(Heads states, i64 r, i64 G, i64 D, Numbers slot, i64 head) {
     for (i64 g = 0; g < G; g++)
         for (i64 d = 0; d < D; d += LANES)
-            store_number(slot, g * D + d, load(states.data + r * states.row + g * states.head + d, D - d), D - d);
+            store_number(slot, g * head + d, load(states.data + r * states.row + g * states.head + d, D - d), D - d);
 }
 
 // Write each row's key and value to its slot of the pool, [slots, G, D], and then attend: out is [M, G * S, D].
-void attend(const Heads *query, const Heads *key, const Heads *value, const Numbers pool[2], const Metadata *metadata,
+void attend(const Heads *query, const Heads *key, const Heads *value, const Pool *pool, const Metadata *metadata,
             float *out, i64 M, i64 G, i64 S, i64 D, const Variant *variant, i64 threads) {
 #pragma omp parallel num_threads(threads)
     {
 #pragma omp for
         for (i64 r = 0; r < M; r++) {
-            keep(*key, r, G, D, offset(pool[0], metadata->written[r] * G * D));
-            keep(*value, r, G, D, offset(pool[1], metadata->written[r] * G * D));
+            keep(*key, r, G, D, offset(pool->keys, metadata->written[r] * pool->slot), pool->head);
+            keep(*value, r, G, D, offset(pool->values, metadata->written[r] * pool->slot), pool->head);
         }
 #pragma omp for collapse(2) schedule(dynamic) nowait
         for (i64 r = 0; r < M; r += TILE)
@@ -161,8 +168,10 @@ void attend(const Heads *query, const Heads *key, const Heads *value, const Numb
                 const Heads queries = {query->data + r * query->row + g * S * query->head, query->row, query->head};
                 const Metadata own = {NULL, metadata->bounds + r, metadata->runs, metadata->slots};
                 const float *sinks = variant->sinks ? variant->sinks + g * S : NULL;
-#define ATTEND_TILE(width) attend_tile(width, queries, offset(pool[0], g * D), offset(pool[1], g * D), own, \
-                                       MIN(TILE, M - r), G, S, variant, sinks, out + (r * G + g) * S * D)
+                const i64 start = g * pool->head;
+                const Visible head = {offset(pool->keys, start), offset(pool->values, start), NULL, pool->slot};
+#define ATTEND_TILE(width) \
+    attend_tile(width, queries, head, own, MIN(TILE, M - r), G, S, variant, sinks, out + (r * G + g) * S * D)
                 if (D == 8) ATTEND_TILE(8);
                 else if (D == 64) ATTEND_TILE(64);
                 else if (D == 128) ATTEND_TILE(128);

@@ -28,8 +28,9 @@ class CpuPagedAttention:
         self.struct = native.struct(*self._metadata)
 
     def pool_fields(self, layer: int) -> tuple[native.Field, ...]:
+        """The fields of a `Pool`."""
         keys, values = self.pool[layer]
-        return *native.numbers(keys), *native.numbers(values)
+        return *native.numbers(keys), *native.numbers(values), *keys.stride()[:2]
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, variant: Variant) -> Tensor:
         heads, groups, width, *_ = self.pool.heads[layer]
