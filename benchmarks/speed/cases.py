@@ -81,11 +81,11 @@ def wide_sides(work):
 
 def capable_cases(size):
     one, many = ANSWER._replace(size=size), ROWS_64._replace(size=size)
-    block = one._replace(lengths=[1024])
+    four = one._replace(lengths=4 * one.lengths)  # These models cannot fork, and samples draft as paths do.
     return {
         "int8": [ours("answer", one, quantize="int8"), *(llama_cpp(one, quantize=each) for each in ("Q8_0", "Q4_0"))],
         "drafts": [ours("answer", one), ours("answer", one, "without drafts", speculate=False), llama_cpp(one)],
-        "paths": [ours("answer", block, paths=4), ours("answer", block, "without drafts", paths=4, speculate=False)],
+        "four": [ours("answer", four), ours("answer", four, "without drafts", speculate=False)],
         "64": [ours("answer", many), *(llama_cpp(many, quantize=each) for each in (None, "Q8_0", "Q4_0"))],
         "64-drafts": [ours("answer", many), ours("answer", many, "without drafts", speculate=False)],
     }

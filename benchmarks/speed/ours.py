@@ -78,13 +78,9 @@ def sample(work, data, turns, *, trained=False):
     turns.repeat(action)
 
 
-def answer(work, data, turns, *, quantize=None, speculate=True, paths=None):
-    """Sample natural text. With `paths`, a response is one block, whose paths end where the model would have ended."""
+def answer(work, data, turns, *, quantize=None, speculate=True):
     model = anabranch.load_model(work.model, device="cpu", precision=work.precision, quantize=quantize)
     sampling = model.sampling.replace(max_tokens=max(work.lengths))
-    if paths:
-        model.add_tags()
-        sampling = sampling.replace(fork="always", paths=paths, max_blocks=1)
     engine, rounds = Engine(model, EngineSettings(speculate=speculate)), rounds_of(work, data)
     _clear_cache(engine)
 

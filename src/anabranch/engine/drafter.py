@@ -25,6 +25,7 @@ Drafts = dict[tuple[Segment, int], Segment]
 
 _SMALLEST_MODEL = 8e6  # Layers × width². A smaller model's pass takes little longer than choosing drafts does.
 _ATTENTION_COST = 0.5  # A row's attention over its products, at a position that equals the model's width.
+_OVERLAP_COST = 0.25  # The share of a free row's products that reading the weights does not hide.
 _TEXT_TOKENS = 2048
 _MOST_DRAFTS = 16
 
@@ -68,12 +69,12 @@ class Drafter:
         """Add the likeliest drafts, at most `room`, for as long as each raises the expected tokens in a second."""
         # Times are counted in the products of one row. Its attention is never free, and grows with its position.
         position = fmean(segment.start + stop for segment, _, stop in batch.slices)
-        attention = _ATTENTION_COST * position / self._width
+        unhidden = _OVERLAP_COST + _ATTENTION_COST * position / self._width
         rows, tokens = batch.rows, float(len(batch.branches))
         drafts: Drafts = {}
         for probability, parent, draft in islice(self._best_first(batch), min(room, _MOST_DRAFTS)):
-            time = max(rows, self.free_rows) + rows * attention
-            added_time = (rows >= self.free_rows) + attention
+            time = max(rows, self.free_rows) + rows * unhidden
+            added_time = (rows >= self.free_rows) + unhidden
             if probability * time <= tokens * added_time:
                 break
             drafts[parent, draft.ids[0]] = draft

@@ -63,7 +63,7 @@ class ModelRunner:
 
     @torch.inference_mode()
     def logits(self, batch: SchedulerOutput, slots: Keys) -> Tensor:
-        """Run a small pass on a CPU, and leave it to the caller which of its logit rows to `draw` from."""
+        """Run a small pass on a CPU, and return its logits, of which the caller may `draw` from some."""
         return self.network.logits(self._forward(batch, slots))
 
     @torch.inference_mode()
