@@ -55,6 +55,8 @@ def _run(operator, arguments, options):
 
 class _Operators(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if set(types) - {torch.Tensor, _OnDevice}:
+            return NotImplemented  # A frozen weight comes back as the calls that it makes.
         return _run(operator, arguments, options or {})
 
 

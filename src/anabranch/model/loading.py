@@ -67,11 +67,7 @@ def load_for_training(
     stored = sources.read_adapter(name)
     base = stored.base if stored and lora else name
     dtype = precision if lora else torch.float32
-    in_int8 = bool(quantize or (stored and lora and stored.in_int8))
-    if in_int8 and not lora:
-        raise AnabranchError("Weights in int8 cannot train. Only a LoRA adapter can be both trainable and quantized.")
-    if in_int8 and mesh.sharded:
-        raise AnabranchError("Weights in int8 cannot be sharded or offloaded. Train on one rank, or without quantize.")
+    in_int8 = trains_on_int8(name, lora, quantize, sharded=mesh.sharded)
     # Sharding converts a layer at a time. An adapter cannot wait for that, since merging it in bf16 would round it.
     as_stored = mesh.sharded and not (stored and not lora)
     frozen = bool(lora) and not mesh.sharded
@@ -89,6 +85,18 @@ def load_for_training(
     if mesh.sharded:
         model.check_shards()
     return model
+
+
+def trains_on_int8(name: str | Path, lora: Lora | None, quantize: Quantize | None, *, sharded: bool) -> bool:
+    """Whether the frozen weights will be in int8, as those under a stored adapter stay. Refuse what cannot work."""
+    stored = sources.read_adapter(name)
+    is_inherited = bool(stored and lora and stored.in_int8)
+    if quantize and not lora:
+        raise AnabranchError("Weights in int8 cannot train. Only a LoRA adapter can be both trainable and quantized.")
+    if sharded and (quantize or is_inherited):
+        remedy = f"start from an export of {name}, whose base is in int8" if is_inherited else "leave out quantize"
+        raise AnabranchError(f"Weights in int8 cannot be sharded or offloaded. Train on one rank, or {remedy}.")
+    return bool(quantize) or is_inherited
 
 
 def _load(

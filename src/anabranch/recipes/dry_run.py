@@ -12,7 +12,7 @@ from anabranch.distributed.host_memory import free_host_bytes
 from anabranch.engine.request import fitting
 from anabranch.errors import AnabranchError
 from anabranch.model import architecture, checks, sources
-from anabranch.model.loading import load_tokenizer
+from anabranch.model.loading import load_tokenizer, trains_on_int8
 from anabranch.model.scratch import learn_tokenizer, scratch_config
 from anabranch.recipes import cost
 from anabranch.recipes.estimate import Estimator, MemoryEstimate
@@ -46,6 +46,9 @@ def dry_run(
     inputs = Inputs(settings)
     tokenizer, config = _without_weights(settings, inputs)
     context, estimator = architecture.context_length(config), Estimator(settings, config, nproc, nodes)
+    if name := settings.model.name:
+        sharded = estimator.trainers > 1 or settings.sharding.offload
+        trains_on_int8(name, settings.model.lora, settings.model.quantize, sharded=sharded)
     prepared = prepare(settings, inputs, settings.stage, tokenizer, context, None)
     rows: list[dict[str, Any]] = []
     for stage in settings.stage:
