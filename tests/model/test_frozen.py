@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import anabranch
+import families
 import forked
 import tiny
 from anabranch import AnabranchError, load_model
@@ -188,6 +189,18 @@ def test_a_run_under_int8_is_exact_and_its_adapter_keeps_the_rounded_base(tmp_pa
     exported = anabranch.export_model(done.folder, out=tmp_path / "exported")
     for loaded in (load_model(done.folder), load_model(done.folder, quantize="int8"), load_model(exported)):
         torch.testing.assert_close(torch.cat(anabranch.score(loaded, traces)), expected, atol=1e-4, rtol=0)
+    with pytest.raises(AnabranchError, match=r"cannot be sharded.*leave out quantize"):
+        anabranch.dry_run(recipe, changes={"sharding.offload": True})
+    with pytest.raises(AnabranchError, match=r"cannot be sharded.*start from an export"):
+        anabranch.dry_run(recipe | {"model": {"name": str(done.folder), "lora": model["lora"]}}, nproc=2)
+
+
+def test_experts_that_peft_adapts_beside_frozen_layers_are_merged_for_servers(tmp_path):
+    model = adapted(families.save(families.transformer("deepseek_v3", num_hidden_layers=2), tmp_path / "base"), "int8")
+    model.save_for_servers(tmp_path / "merged")
+    traces = tiny.sample(model.for_sampling(), tiny.requests(model, 1, 1))
+    (found,) = anabranch.score(tmp_path / "merged", traces)
+    torch.testing.assert_close(found, tiny.sampled_logprobs(traces[0]), atol=1e-4, rtol=0)
 
 
 def test_what_int8_cannot_do_is_refused(tmp_path):

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import anabranch
+import families
 import forked
 import tiny
 from anabranch import AnabranchError
@@ -141,3 +142,12 @@ def test_mistakes_are_named(tmp_path):
     (tmp_path / "base").rename(tmp_path / "moved")
     with pytest.raises(AnabranchError, match=r"adapter for .*base, which does not exist"):
         anabranch.load_model(done.model)
+
+
+def test_a_model_with_no_linear_layers_trains_whole_and_is_refused_an_adapter(tmp_path):
+    base = families.save(families.transformer("gpt2", n_layer=1), tmp_path / "base")
+    stage = {"kind": "sft", "data": ROWS, "steps": 1, "lr": 1e-3}
+    settings = {"model": {"name": str(base), "prompt": "{problem}"}, "stage": [stage]}
+    assert forked.metrics(anabranch.run(settings, out=tmp_path / "run").folder)[0]["grad_norm"] > 0
+    with pytest.raises(AnabranchError, match="no linear layer"):
+        anabranch.run(settings, out=tmp_path / "adapted", changes={"model.lora.rank": 2})

@@ -33,6 +33,8 @@ class Adapter:
         import peft
 
         self.settings = settings.replace(targets=targets(network, settings.targets))
+        if not self.settings.targets:
+            raise AnabranchError("LoRA finds no linear layer in this model. Leave out model.lora to train all weights.")
         self.base_digest: str | None = None
         """That of the base's files, where they are known. It is saved with the adapter."""
         self._base = Path(base)
@@ -103,11 +105,11 @@ def with_plain_embeddings(network: Network) -> Network:
 def merged(network: Network) -> Network:
     """A plain copy whose merged weights are in the host's memory. The network itself keeps its adapters."""
     network = with_plain_embeddings(network)
-    replacements = {}
-    for layer in _adapted_layers(network):
-        base = layer.get_base_layer()
-        weight = (base.weight + layer.get_delta_weight("default")).to("cpu", network.precision)
-        replacements[layer] = _with_weight(base, nn.Parameter(weight, requires_grad=False))
+    replacements: dict[nn.Module, nn.Module] = {}
+    for layer in reversed(_adapted_layers(network)):  # Experts get an adapter for each tensor, one around another.
+        base, name = replacements.get(layer.base_layer, layer.base_layer), getattr(layer, "parameter_name", "weight")
+        weight = (getattr(base, name) + layer.get_delta_weight("default")).to("cpu", network.precision)
+        replacements[layer] = _with_weight(base, nn.Parameter(weight, requires_grad=False), name)
     return network.replacing(replacements)
 
 
@@ -135,9 +137,9 @@ def _adapted_layers(network: Network) -> list[Any]:
     return [module for module in network.modules() if has_adapter(module)]
 
 
-def _with_weight(layer: Any, weight: nn.Parameter) -> nn.Module:
+def _with_weight(layer: Any, weight: nn.Parameter, name: str = "weight") -> nn.Module:
     shared = {id(parameter): parameter for parameter in layer.parameters()}
-    return copy.deepcopy(layer, shared | {id(layer.weight): weight})
+    return copy.deepcopy(layer, shared | {id(getattr(layer, name)): weight})
 
 
 def _trained(network: Network) -> dict[str, nn.Parameter]:

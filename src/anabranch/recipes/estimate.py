@@ -157,7 +157,8 @@ class Estimator:
         heads = (queries + groups) * head_width
         attention = 2 * heads  # The queries and the keys, and the output and the values.
         normalised = 2 * config.hidden_size + (heads if "self_attn.q_norm" in modules else 0)
-        mlp = max(each.in_features for each in modules.values() if isinstance(each, nn.Linear))
+        linear_inputs = (each.in_features for each in modules.values() if isinstance(each, nn.Linear))
+        mlp = max(linear_inputs, default=4 * config.hidden_size)  # GPT-2's layers are of another class.
         size = self._precision.itemsize
         if self._cpu_kernels:  # Our CPU layers keep the least that they can, except under a sharded adapter.
             return FP32 * (attention + normalised) + mlp * (4 * FP32 if self._lora and self._sharded else 2 * size)

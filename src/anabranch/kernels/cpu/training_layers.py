@@ -44,7 +44,7 @@ def _replacement(module: nn.Module) -> Callable[[Any, Tensor], Tensor] | None:
 def _is_projection(module: Any) -> bool:
     """Whether `_project` computes it. Sharding may split an adapter's parts, but it never freezes a weight."""
     if layers.has_adapter(module):
-        return isinstance(module.base_layer.weight, frozen.FrozenWeight)
+        return isinstance(getattr(module.base_layer, "weight", None), frozen.FrozenWeight)  # Experts have none.
     return type(module) is nn.Linear
 
 
