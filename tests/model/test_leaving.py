@@ -19,6 +19,7 @@ from anabranch.model.identity import stored_identity
 from anabranch.model.loading import load_for_training
 from anabranch.model.model import Model
 from anabranch.model.settings import Lora
+from anabranch.recipes.run import complete_recipe
 from anabranch.storage import files
 
 BLOCK = "<Parallel><Path>1</Path><Path>2</Path></Parallel>\n<Summary>3</Summary>"
@@ -79,6 +80,18 @@ def test_another_join_than_the_models_own_draws_one_warning(tmp_path, caplog):
     assert caplog.text.count("was trained with the join 'merge'") == 1
 
 
+@pytest.mark.parametrize(
+    ("fork", "join", "warns"), [("model", "reencode", True), ("model", "merge", False), ("never", "reencode", False)]
+)
+def test_a_recipe_that_changes_the_join_of_a_model_that_forks_draws_the_warning(fork, join, warns, tmp_path, caplog):
+    start = tiny.model()
+    start.sampling = Sampling(fork=fork)
+    start.save(tmp_path)
+    stage = {"kind": "sft", "data": [{"problem": "1+1", "response": BLOCK}], "steps": 1, "batch": 1, "lr": 1e-2}
+    complete_recipe({"model": {"name": str(tmp_path), "join": join}, "stage": [stage]}, None)
+    assert ("was trained with the join 'merge'" in caplog.text) == warns
+
+
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 LONGROPE = {"type": "longrope", "short_factor": [1.0, 2.0, 3.0, 4.0], "long_factor": [2.0, 3.0, 4.0, 5.0]}
 
@@ -102,10 +115,10 @@ def test_a_config_keeps_the_names_that_transformers_4_reads(family, older, tmp_p
 
 
 def test_a_tokenizer_is_saved_as_transformers_4_would(tmp_path):
-    model = tiny.model(words=tiny.tokenizer(extra_special_tokens=["<|user|>"]))
+    model = tiny.model(words=tiny.tokenizer(extra_special_tokens=["<|user|>"], clean_up_tokenization_spaces=True))
     model.save(tmp_path)
     stored = files.read_json(tmp_path / "tokenizer_config.json")
-    assert stored["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert (stored["tokenizer_class"], stored["clean_up_tokenization_spaces"]) == ("PreTrainedTokenizerFast", False)
     assert (stored["additional_special_tokens"], stored.get("extra_special_tokens")) == (["<|user|>"], None)
     assert (stored["model_input_names"], stored["add_bos_token"]) == (["input_ids", "attention_mask"], False)
     assert load_model(tmp_path).identity() == model.identity()

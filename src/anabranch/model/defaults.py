@@ -33,5 +33,9 @@ class Defaults:
         own = self.sampling.join
         if self.scoring and sampling.join != own and sampling.fork != "never" and not self._has_warned:
             self._has_warned = True  # A server comes here with each request.
-            log.warning(f"This model was trained with the join '{own}'. Under '{sampling.join}' it may do far worse.")
+            warn_of_join(own, sampling.join)
         return sampling
+
+
+def warn_of_join(own: str, other: str) -> None:
+    log.warning(f"This model was trained with the join '{own}'. Under '{other}' it may do far worse.")

@@ -47,6 +47,7 @@ def _rotary_names(settings: dict[str, Any]) -> dict[str, Any]:
 
 def add_to_tokenizer(path: Path, hf_tokenizer: Any) -> None:
     settings = read_json(path) | {"model_input_names": hf_tokenizer.model_input_names}
+    settings["clean_up_tokenization_spaces"] = False  # Otherwise "x != y" would be decoded as "x!= y".
     if settings["tokenizer_class"] == "TokenizersBackend":
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     if not hf_tokenizer.encode(""):  # Llama's and Gemma's classes would add one.

@@ -12,6 +12,7 @@ from anabranch.distributed.mesh import Mesh
 from anabranch.evaluation.settings import has_users_function
 from anabranch.grading.rewards import RULES, functions_of
 from anabranch.model import sources
+from anabranch.model.defaults import warn_of_join
 from anabranch.model.loading import load_tokenizer, read_defaults
 from anabranch.recipes.estimate import Estimator
 from anabranch.recipes.inputs import has_responses
@@ -23,8 +24,12 @@ _PLAIN_PROMPTS = ("as-is", "baseline")
 
 def with_defaults(own: Recipe, stored: Mapping[str, Any]) -> Recipe:
     """`stored` is the recipe of a run that has begun to train, if any. A default that it has stays as it is."""
-    saved = read_defaults(own.model.name) if own.model.name else None
-    recipe = own.inheriting(*saved[:2]) if saved else own
+    recipe = own
+    if saved := own.model.name and read_defaults(own.model.name):
+        prompt, sampling, *_ = saved
+        recipe = own.inheriting(prompt, sampling)
+        if sampling.fork != "never" and sampling.join != recipe.model.join:
+            warn_of_join(sampling.join, recipe.model.join)
     return _with_duplicates_settled(_with_forks_settled(recipe, own, stored), stored)
 
 
