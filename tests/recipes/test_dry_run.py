@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import anabranch
+import families
 import tiny
 from anabranch import Problem
 from anabranch.core import scoring
@@ -185,3 +186,10 @@ def test_a_resumed_stage_keeps_the_micro_batch_that_memory_first_allowed(tmp_pat
         patch.setattr(defaults, "free_bytes", lambda device: 0)
         assert sizes(stage) == [256]
     assert sizes(stage, stage | {"name": "second"}) == [256, 2048]
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "gpt2", "biogpt", "ctrl"])
+def test_a_family_of_an_unusual_form_gets_a_micro_batch_that_follows_its_memory(family):
+    recipe = load_recipe({"model": {"name": family}, "stage": [STAGE]})
+    estimator, (stage,) = Estimator(recipe, families.config(family)), recipe.stage
+    assert estimator.micro_batch_tokens(stage, free=0) < estimator.micro_batch_tokens(stage, free=1e12)

@@ -90,6 +90,7 @@ def context_length(config: Any) -> int:
 
 def typical_heads(config: Any) -> tuple[int, int, int]:
     """The numbers of query heads and of key-value heads, and their width, as most families state them."""
+    config = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
     queries = config.num_attention_heads
     width = getattr(config, "head_dim", None) or config.hidden_size // queries
     return queries, getattr(config, "num_key_value_heads", None) or queries, width

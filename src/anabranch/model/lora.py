@@ -124,6 +124,7 @@ def targets(network: Network, asked: Sequence[str]) -> list[str]:
         name.rpartition(".")[2]
         for name, module in network.named_modules()
         if isinstance(module, nn.Linear) and module is not network.output
+        if not name.rpartition(".")[2].isdigit()  # A number would match a whole decoder layer too.
     }
     if unknown := set(asked) - linear:
         raise AnabranchError(

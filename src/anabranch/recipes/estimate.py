@@ -84,14 +84,16 @@ class Estimator:
         self._network = network = _without_weights(config)
         if layout.tensor > 1:
             splitting.plan_of(network, layout.tensor)
-        self._layers = network.layers
+        stacks = (each for each in network.modules() if isinstance(each, nn.ModuleList))
+        self._layers = network.layers or list(max(stacks, key=len))  # Some old families do not name their layers.
         self._lora = recipe.model.lora
         self._weight_size = self._precision.itemsize if self._lora else FP32
         self._is_packed = bool(self._lora) and self._cpu_kernels and not self._sharded
         self.parameters = _count(network)
         self._outside_layers = self.parameters - sum(map(_count, self._layers))
         names = lora.targets(network, self._lora.targets if self._lora else ())
-        self._trained_linears = [each for name, each in network.named_modules() if name.rpartition(".")[2] in names]
+        linears = ((name, each) for name, each in network.named_modules() if isinstance(each, nn.Linear))
+        self._trained_linears = [each for name, each in linears if name.rpartition(".")[2] in names]
         ends = sum(each.in_features + each.out_features for each in self._trained_linears)
         self._adapters = self._lora.rank * ends if self._lora else 0
         self.trained = self._adapters or self.parameters
