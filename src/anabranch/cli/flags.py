@@ -14,6 +14,7 @@ from anabranch.core.settings import EndpointSettings, EngineSettings, Prompt, Re
 from anabranch.data import Data
 from anabranch.distributed.launch import launch
 from anabranch.errors import AnabranchError
+from anabranch.model.settings import Quantize
 
 Given = dict[str, Any]
 """The values of those flags of a group that the user gave."""
@@ -120,11 +121,12 @@ class Machine(NamedTuple):
 
     device: Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda, cuda:1, mps and so on.")] = "auto"
     precision: Annotated[str, typer.Option(metavar="P", help="auto, fp32, bf16 or fp16.")] = "auto"
+    quantize: Annotated[Quantize | None, typer.Option(help="Hold the weights in 8 bits.")] = None
 
     def load(self, name: str) -> "anabranch.Model":
         from anabranch.model.inference import announce
 
-        model = anabranch.load_model(name, device=self.device, precision=self.precision)
+        model = anabranch.load_model(name, **self._asdict())
         announce(model.network, model.device, chosen_for_user=self.precision == "auto", always=False)
         return model
 
@@ -146,7 +148,7 @@ class Inference(NamedTuple):
         if self.servers and not self.remote:
             raise AnabranchError(f"--{next(iter(self.servers)).replace('_', '-')} needs --remote.")
         if self.remote and self.machine != Machine():
-            raise AnabranchError("--device and --precision are the server's to choose under --remote.")
+            raise AnabranchError("--device, --precision and --quantize are the server's to choose under --remote.")
         engine = self.engine.replace(remote={"urls": self.remote, **self.servers}) if self.remote else self.engine
         settings = {"prompt": self.asking.changes(), "sampling": self.sampling, "engine": engine}
         return settings | {"model": model if self.remote else self.machine.load(model)}

@@ -24,6 +24,7 @@ from anabranch.errors import AnabranchError
 from anabranch.evaluation.from_run import RunSettings
 from anabranch.functions.calling import Function
 from anabranch.grading.verdicts import TraceGrader
+from anabranch.model.settings import Quantize
 from anabranch.storage import outputs
 
 if TYPE_CHECKING:
@@ -69,6 +70,7 @@ def coldstart(
     engine: EngineSettings | None = None,
     device: str = "auto",
     precision: str = "auto",
+    quantize: Quantize | None = None,
 ) -> ColdStart:
     """Ask a teacher, and write the demonstrations to `out`. Calling again resumes from the log beside it.
 
@@ -104,10 +106,13 @@ def coldstart(
         from anabranch.model.loading import load_model
         from anabranch.tokenizer.templated import marked
 
-        teacher = load_model(model, device=device, precision=precision) if isinstance(model, str | Path) else model
+        load = partial(load_model, device=device, precision=precision, quantize=quantize)
+        teacher = load(model) if isinstance(model, str | Path) else model
         prompt = teacher.prompt_with(prompt) if has_old_defaults else without_thinking(teacher.prompt_with(prompt))
         problems = problems if method == "guided" else marked(problems, teacher.tokenizer, prompt, data.label)
         chat = local_chat(teacher, prompt, teacher.sampling_with(asking), engine)
+    elif quantize:
+        raise AnabranchError("At an endpoint, the teacher's precision is the server's to choose.")
     elif isinstance(model, str):
         chat = at_endpoint(endpoint, model, prompt, asking, requests)
     else:

@@ -150,4 +150,5 @@ def _connector(settings: Verification) -> Callable[[Sampling], Chat]:
         return partial(at_endpoint, settings.endpoint, settings.judge, prompt, settings=settings.requests)
     from anabranch.model.loading import load_model
 
-    return partial(local_chat, load_model(settings.judge, precision=settings.precision), without_thinking(prompt))
+    model = load_model(settings.judge, precision=settings.precision, quantize=settings.quantize)
+    return partial(local_chat, model, without_thinking(prompt))

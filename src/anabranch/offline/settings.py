@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from anabranch.core.settings import OPENAI_KEY, EndpointSettings, Settings
+from anabranch.model.settings import Quantize
 
 VERDICT_TOKENS = 64
 
@@ -23,6 +24,8 @@ class Verification(Settings):
     """Tokens that the judge has beyond 64 for its verdict. A judge that insists on thinking needs thousands."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """That of a local judge. `auto` is bf16 where CUDA has it, and else fp32."""
+    quantize: Quantize | None = Field(default=None, exclude_if=lambda value: value is None)
+    """`int8` holds a local judge's weights in 8 bits."""
     requests: EndpointSettings = Field(default_factory=EndpointSettings)
 
     @field_validator("requests", mode="before")
@@ -42,7 +45,7 @@ class Verification(Settings):
     def _check_judge(self) -> Self:
         if self.judge is None and (self.by in ("judge", "both") or self.endpoint):
             raise ValueError("name the judge's model")
-        if self.endpoint and self.precision != "auto":
+        if self.endpoint and (self.precision != "auto" or self.quantize):
             raise ValueError("at an endpoint, the judge's precision is the server's to choose")
         return self
 
