@@ -134,11 +134,10 @@ class ChatMessage(_Strict):
     content: str
     reasoning: str | None = Field(default=None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
 
-    def turn(self, tag: str) -> dict[str, str]:
-        """Thinking that a client sends back goes where the model wrote it. With no answer after it, it is open."""
-        answer = self.content and f"</{tag}>\n\n{self.content}"
-        content = f"<{tag}>{self.reasoning}{answer}" if self.reasoning else self.content
-        return {"role": self.role.replace("developer", "system"), "content": content}
+    @property
+    def turn(self) -> dict[str, str]:
+        turn = {"role": self.role.replace("developer", "system"), "content": self.content}
+        return turn | ({"reasoning_content": self.reasoning} if self.reasoning and self.role == "assistant" else {})
 
     @model_validator(mode="before")
     @classmethod
@@ -184,8 +183,9 @@ class ChatBody(Body):
     def last_question(self) -> str:
         return next(each.content for each in reversed(self.messages) if each.role == "user")
 
-    def turns(self, think_tag: str) -> list[dict[str, str]]:
-        return [each.turn(think_tag) for each in self.messages]
+    @property
+    def turns(self) -> list[dict[str, str]]:
+        return [each.turn for each in self.messages]
 
     @field_validator("messages")
     @classmethod

@@ -73,8 +73,7 @@ class Deployment:
         return digest(self.model.fingerprint(), self.prompt.identity(), precision)
 
     def open_thinking(self, body: ChatBody) -> str:
-        turns = body.turns(self.prompt.think_tag)
-        return self.model.tokenizer.open_thinking(turns, self._prompt(body), body.is_prefilled)
+        return self.model.tokenizer.open_thinking(body.turns, self._prompt(body), body.is_prefilled)
 
     def room(self, request: Request) -> int:
         """The most that `max_tokens` can be after this prompt."""
@@ -98,7 +97,7 @@ class Deployment:
     def _prompts(self, body: ChatBody | TextBody, note: str = "") -> Iterator[list[int]]:
         tokenizer = self.model.tokenizer
         if isinstance(body, ChatBody):
-            turns = with_note(body.turns(self.prompt.think_tag), note)
+            turns = with_note(body.turns, note)
             yield self._encode(tokenizer.render_conversation(turns, self._prompt(body), body.is_prefilled), body)
             return
         for prompt in body.prompt:

@@ -96,7 +96,7 @@ class Tokenizer:
         text = self._render(turns[:-1] if prefilled else turns, prompt)
         if not prefilled:
             return text
-        start = thinking.without_opening(turns[-1]["content"], _opened(text, prompt.tag_names))
+        start = thinking.without_opening(_prefill_of(turns[-1], prompt), _opened(text, prompt.tag_names))
         if self.tags and start.rfind(PARALLEL) > start.rfind(SUMMARY_END):
             raise AnabranchError(f"The assistant's last message ends inside a block. Cut it before {PARALLEL}.")
         return text + _CUT + (start if prompt.template == "raw" else self._escape_response(start))
@@ -104,7 +104,7 @@ class Tokenizer:
     def open_thinking(self, turns: Sequence[Message], prompt: Prompt, prefilled: bool = False) -> str:
         """The tag of the thinking block in which the response to `render_conversation` starts, if any."""
         opened = _opened(self._render(turns[:-1] if prefilled else turns, prompt), prompt.tag_names)
-        return thinking.left_open(opened + (turns[-1]["content"] if prefilled else ""), prompt.tag_names)
+        return thinking.left_open(opened + (_prefill_of(turns[-1], prompt) if prefilled else ""), prompt.tag_names)
 
     def render_reply(self, block: str, answer: str, tool_calls: Sequence[Any] | None) -> str:
         """The text of a reply that is to be imitated, for `encode`. It keeps its tags, and has no end token.
@@ -218,6 +218,14 @@ class Tokenizer:
 
     def _ids(self, text: str) -> list[int]:
         return self.hf.encode(text, add_special_tokens=False, verbose=False)
+
+
+def _prefill_of(turn: Message, prompt: Prompt) -> str:
+    """Thinking that comes in a field of its own goes where the model wrote it. With no answer after it, it is open."""
+    if not (thought := turn.get("reasoning_content")):
+        return turn["content"]
+    answer = turn["content"] and f"</{prompt.think_tag}>\n\n{turn['content']}"
+    return f"<{prompt.think_tag}>{thought}{answer}"
 
 
 def _opened(prompt: str, tag_names: Mapping[str, str]) -> str:
