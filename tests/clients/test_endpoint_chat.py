@@ -205,7 +205,7 @@ def test_a_server_that_is_down_stops_the_run(server):
 
 def test_thinking_that_used_the_whole_budget_is_a_reply(server):
     server.script({"message": {"content": None, "reasoning_content": "Hmm"}, "finish_reason": "length"})
-    assert ask(server.url) == [said("<think>Hmm</think>", "length")]
+    assert ask(server.url) == [said("<think>Hmm", "length")]
 
 
 def test_concurrency_is_reached_and_never_passed(server):

@@ -81,6 +81,16 @@ def test_our_own_server_scores_as_a_local_evaluation_does(model, ours, options):
     assert served.scores == [replace(local.scores[0], **without_ids)]
 
 
+def test_prompts_that_are_too_long_for_our_server_are_counted_as_they_are_locally(model, ours, caplog):
+    long = [{"problem": str(digit) * model.context, "answer": 1} for digit in range(2)]
+    rows = [*ROWS[:2], long[0]]
+    local, served = evaluate(model, rows, samples=2), evaluate("tiny", rows, samples=2, endpoint=ours)
+    assert [(each.average.responses, each.average.too_long) for each in (local, served)] == [(4, 1)] * 2
+    assert "again" not in caplog.text
+    with pytest.raises(AnabranchError, match="Most problems"):
+        evaluate("tiny", [ROWS[0], *long], endpoint=ours)
+
+
 def test_figures_that_an_endpoint_does_not_give_are_absent_everywhere(server, tmp_path):
     server.respond = lambda body: BLOCK + solve(body)
     uncounted = on(server, samples=2, out=tmp_path / "uncounted")

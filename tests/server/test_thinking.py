@@ -8,7 +8,7 @@ import serving
 from serving import chat, prefilled, writing
 
 import tiny
-from anabranch import AnabranchError, Prompt
+from anabranch import AnabranchError, Prompt, evaluate, generate
 from anabranch.engine.stream import ThinkingReader
 from anabranch.model.loading import load_tokenizer
 
@@ -82,6 +82,13 @@ def test_blocks_stay_in_the_thinking_and_pieces_name_it(server):
     ]
 
 
+@pytest.mark.parametrize("text", ["<plan>9</plan>Final Answer: 3", "<plan>Final Answer: 3"])
+def test_an_evaluation_puts_thinking_back_as_the_model_wrote_it(server, text):
+    with writing(server, text):
+        (trace,) = evaluate("any", [{"problem": "1+2", "answer": 3}], endpoint=server.url).traces
+    assert (trace.text, trace.correct) == (text, "</plan>" in text)
+
+
 def test_a_text_completion_keeps_the_tags(server):
     with writing(server, "<think>a</think>b"):
         _, answer = serving.ask(server, {"prompt": "1+2"}, "/v1/completions")
@@ -95,6 +102,18 @@ def test_an_answer_that_is_sent_back_is_continued_after_its_thinking(server, key
             body = prefilled(content)
             body["messages"][-1][key] = "a"
             assert said(server, body) == wanted and prompts[-1].endswith(ending)
+
+
+@pytest.mark.parametrize("content", ["", "So"])
+@pytest.mark.parametrize("later", [[], [{"role": "user", "content": "And?"}]])
+def test_generate_and_the_server_take_back_thinking_alike(server, content, later):
+    model = server._engine_loop.engine.model
+    messages = [*chat()["messages"], {"role": "assistant", "content": content, "reasoning": "Hm."}, *later]
+    (trace,) = generate(model, messages, max_tokens=1, fork="never")
+    with writing(server, "b") as prompts:
+        said(server, {"messages": messages})
+    assert prompts[-1] == model.tokenizer.decode_verbatim(trace.prompt_ids)
+    assert ("Hm." in prompts[-1]) == (not later)  # None of these templates shows earlier thinking.
 
 
 @pytest.mark.parametrize(

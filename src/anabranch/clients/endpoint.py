@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 import threading
 import zlib
@@ -13,7 +14,7 @@ from typing import Any, Self
 from httpx2 import URL
 
 from anabranch.clients import http
-from anabranch.clients.chat import as_trace
+from anabranch.clients.chat import TOO_LONG, as_trace
 from anabranch.clients.http import HttpClient, NoReplyError, RefusedError
 from anabranch.clients.keys import ApiKey, default_variable
 from anabranch.clients.threads import as_finished
@@ -33,6 +34,7 @@ _OUT_OF_TOKENS = ("length", "max_tokens", "model_length")
 _COUNTS = ("completion_tokens", "critical_tokens", "cut_paths")
 _ABOUT_THE_MODEL = ("id", "root", "meta", "fingerprint", "sampling")  # The rest of a listing may change by the minute.
 _ABOUT_ONE_REQUEST = (400, 403, 413, 422)  # A 403 may mean that moderation flagged this one input.
+_ABOUT_THE_CONTEXT = re.compile("context (length|size|window)")  # Servers share these words, and no error code.
 
 
 class EndpointSampler:
@@ -68,8 +70,9 @@ class EndpointSampler:
             # Its own stop strings apply anyway, and those in a request would match inside paths too.
             defaults = {key: value for key, value in listed["sampling"].items() if key != "stop"}
             sampling = Sampling.parse(defaults | {"seed": 0} | sampling.given())
-        template = "{problem}" if ours else "baseline"  # Our server adds its model's instruction.
-        sampler = cls(url, model, Prompt(template=template).replace(**prompt.given()), sampling, settings, ours)
+        # Our server adds its model's instruction, and says what that calls the tags.
+        usual = Prompt(template="{problem}", **listed.get("tag_names", {})) if ours else Prompt(template="baseline")
+        sampler = cls(url, model, usual.replace(**prompt.given()), sampling, settings, ours)
         known_as = {"name": model, "listing": digest([listed.get(key) for key in _ABOUT_THE_MODEL])}
         sampler.identity = Identity(sampler.identity.values | {"model": known_as})
         return sampler
@@ -94,6 +97,8 @@ class EndpointSampler:
         except RefusedError as refusal:
             if refusal.status not in _ABOUT_ONE_REQUEST:
                 raise AnabranchError(f"Cannot ask the model '{self._model}'. {refusal}") from None
+            if _ABOUT_THE_CONTEXT.search(refusal.detail):
+                return NoReplyError(TOO_LONG, refusal.detail)
             advice = f" {self._key.advice}" if refusal.status == 403 and not self._key.value else ""
             return NoReplyError(f"HTTP {refusal.status}", refusal.detail + advice)
 
@@ -148,7 +153,8 @@ class EndpointSampler:
         if message.get("refusal") or finish == "content_filter":
             return NoReplyError("refused", self._key.printable(str(message.get("refusal") or finish)))
         if thinking := message.get("reasoning_content") or message.get("reasoning"):
-            text = f"<think>{thinking}</think>{text}"
+            tag = self.prompt.think_tag
+            text = f"<{tag}>{thinking}" + (text and f"</{tag}>{text}")  # With no answer, it may never have ended.
         # A model that spent its whole budget on thinking did reply, and would cost as much again.
         is_cut = finish in _OUT_OF_TOKENS
         if not is_cut and finish not in _FINISHED:

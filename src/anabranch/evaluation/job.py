@@ -7,6 +7,7 @@ row number that moves when a file is edited.
 from collections.abc import Callable, Container, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
+from anabranch.clients.chat import TOO_LONG
 from anabranch.clients.http import NoReplyError
 from anabranch.core import progress
 from anabranch.core.progress import log
@@ -51,6 +52,6 @@ def sample_missing(
             failures[missing[request]] = outcome
             if not done and len({wanted[key].problem.id for key in failures}) == _PATIENCE:
                 raise AnabranchError(f"The endpoint gave no reply to the first {_PATIENCE} problems ({outcome}).")
-    if failures:
-        log.warning(f"{len(failures):,} of {len(wanted):,} requests failed. Run the command again to ask only those.")
+    if failed := sum(failure.reason != TOO_LONG for failure in failures.values()):
+        log.warning(f"{failed:,} of {len(wanted):,} requests failed. Run the command again to ask only those.")
     return failures

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from anabranch.clients.chat import TOO_LONG
 from anabranch.clients.endpoint import EndpointSampler
 from anabranch.clients.http import NoReplyError
 from anabranch.core.problem import Problem
@@ -45,9 +46,8 @@ class Evaluator:
         sampling: Sampling,
     ) -> None:
         self._scorer = scorer
+        self._benchmarks = benchmarks
         self._requests: dict[str, list[Request]] = {}
-        self._too_long: dict[str, list[str]] = {}
-        """The ids of each benchmark's problems that are not scored."""
         for name, problems in benchmarks.items():
             samples = 1 if scorer.settings.strategy else scorer.settings.samples_for(name)
             if isinstance(model, EndpointSampler):
@@ -55,8 +55,6 @@ class Evaluator:
                 continue
             kept = fitting(model.tokenizer, model.context, problems, prompt, sampling)
             self._requests[name] = requests_for(model, kept, prompt, sampling, samples)
-            kept_ids = {problem.id for problem in kept}
-            self._too_long[name] = [problem.id for problem in problems if problem.id not in kept_ids]
         self._model = model
         self._prompt = prompt
         self._sampling = sampling
@@ -85,12 +83,6 @@ class Evaluator:
         """All ranks get the scores, and the first gets the traces too. The caller has claimed and locked `folder`."""
         mesh = mesh or Mesh(torch.device("cpu"))
         sampler = with_strategy(sampler, self._model, self._prompt, self._scorer.grader, self._scorer.settings)
-        for name, ids in self._too_long.items():
-            if ids:
-                log.warning(
-                    f"{name} is scored without {counted(len(ids), 'problem')} whose prompt leaves no room for "
-                    f"max_tokens in the model's context of {self._model.context}: id {first_few(ids)}"
-                )
         wanted = {self._key(each): each for own in self._requests.values() for each in own}
         stored = mesh.world.on_first(lambda: set(_by_key(folder.recover() if folder else ())))
         unstored: list[dict[str, Any]] = []
@@ -111,7 +103,7 @@ class Evaluator:
         @interrupts.allowed()
         def sample() -> None:
             if failures := sample_missing(sampler, wanted, stored, store, title, mesh.requesting):
-                raise AnabranchError(f"Nothing is scored, since {counted(len(failures), 'request')} failed.")
+                self._leave_out(failures)
 
         @interrupts.allowed()
         def conclude() -> list[Score]:
@@ -121,7 +113,7 @@ class Evaluator:
                 for name, requests in self._requests.items()
             }
             unscored = [row for key, row in rows.items() if key not in wanted]
-            too_long = {name: len(ids) for name, ids in self._too_long.items()}
+            too_long = {name: self._report_too_long(name) for name in self._requests}
             evaluation = self._scorer.score(responses, folder, too_long, unscored)
             traces.extend(evaluation.traces)
             warn_of_cut_paths(traces)
@@ -129,6 +121,26 @@ class Evaluator:
 
         mesh.world.together(sample)
         return Evaluation(mesh.world.on_first(conclude), traces, folder.path if folder else None)
+
+    def _leave_out(self, failures: Mapping[str, NoReplyError]) -> None:
+        """Only an endpoint can tell that a prompt is too long for it. Any other failure may pass, so it is an error."""
+        if failed := sum(failure.reason != TOO_LONG for failure in failures.values()):
+            raise AnabranchError(f"Nothing is scored, since {counted(failed, 'request')} failed.")
+        for name, requests in self._requests.items():
+            ids = {each.problem.id for each in requests if self._key(each) in failures}
+            if 2 * len(ids) > len(self._benchmarks[name]):
+                raise AnabranchError(f"Most problems of {name} do not fit the endpoint's context. Lower max_tokens.")
+            self._requests[name] = [each for each in requests if each.problem.id not in ids]
+
+    def _report_too_long(self, name: str) -> int:
+        """Warn of the benchmark's problems that are not scored, and return their number."""
+        kept = {each.problem.id for each in self._requests[name]}
+        if ids := [problem.id for problem in self._benchmarks[name] if problem.id not in kept]:
+            log.warning(
+                f"{name} is scored without {counted(len(ids), 'problem')} whose prompt leaves no room for "
+                f"max_tokens in the model's context: id {first_few(ids)}"
+            )
+        return len(ids)
 
     def _key(self, request: Request) -> str:
         """An endpoint's prompt has no ids, so its messages stand for it, and its row keeps the key."""

@@ -73,6 +73,7 @@ def _add_routes(app: FastAPI, deployment: Deployment, engine_loop: EngineLoop, s
         "max_model_len": deployment.context,
         "fingerprint": deployment.fingerprint(),
         "has_tags": bool(deployment.model.tokenizer.grammar.tags),
+        "tag_names": deployment.prompt.model_dump(include={"think_tag", "answer_tag"}),
         "sampling": deployment.sampling.model_dump(exclude_unset=True),  # Only the seed can be unset.
         "examples": deployment.model.examples,
     }
