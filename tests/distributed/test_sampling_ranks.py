@@ -15,7 +15,8 @@ from anabranch.training.learner import Learner
 
 APART = {"sharding.samplers": 1}
 LAG = {"stage.rl.lag": 1, "stage.rl.steps": 5, "stage.rl.lr": 1e-2, "stage.rl.dynamic_sampling": 1, "eval.data": []}
-JOBS = {"plain": {}, "lag": LAG, "lora": {"model.lora.rank": 3, "eval.data": []}}
+LORA = {"model.lora.rank": 3, "eval.data": []}
+JOBS = {"plain": {}, "lag": LAG, "lora": LORA, "int8": LORA | {"model.quantize": "int8", "stage.rl.lag": 1}}
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +33,9 @@ def recipe(folder):
 
 def test_a_run_with_a_sampling_rank_equals_one_ranks_bit_for_bit(recipe, folder, tmp_path):
     forked.call(forked.run_all, recipe, {tmp_path / name: changes | APART for name, changes in JOBS.items()}, ranks=2)
-    for name in JOBS:
+    for name in ("plain", "lag", "lora"):
         forked.assert_same_run(tmp_path / name, folder / name)
+    forked.assert_close_runs(tmp_path / "int8", folder / "int8")  # A sampling rank multiplies the scales in first.
     scores = [[row["accuracy"] for row in files.read_json(each / "plain/results.json")] for each in (tmp_path, folder)]
     assert scores[0] == scores[1]
 
