@@ -1,9 +1,13 @@
+import errno
+from unittest import mock
+
 import pytest
 import torch
 
 import tiny
 from anabranch import AnabranchError, EngineSettings
 from anabranch.engine import engine
+from anabranch.kernels import kv_pool
 from anabranch.model import inference
 from anabranch.training.samplers import Samplers
 
@@ -26,3 +30,10 @@ def test_a_pool_that_cannot_hold_one_response_is_refused_and_not_stored(monkeypa
     with pytest.raises(AnabranchError, match="room for one response"), samplers.on(tiny.model()):
         pass
     assert not stored
+
+
+def test_a_pool_that_the_system_refuses_names_its_setting(monkeypatch):
+    model = tiny.model()
+    monkeypatch.setattr(kv_pool, "mmap", mock.Mock(**{"mmap.side_effect": OSError(errno.ENOMEM, "Cannot allocate")}))
+    with pytest.raises(AnabranchError, match="Lower pool_tokens"):
+        tiny.sample(model, tiny.requests(model, 1, 1), kernel="plain")

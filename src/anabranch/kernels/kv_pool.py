@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from anabranch.core.graph import Segment, SegmentSlice
+from anabranch.errors import AnabranchError
 from anabranch.kernels.attention import TiledAttention
 from anabranch.kernels.interface import Attend, Heads, Keys, MakeAttention, Variant
 
@@ -45,8 +46,10 @@ class KVPool(dict[int, tuple[Tensor, Tensor]]):
         _, groups, width, dtype, device, _ = self.heads[layer]
         shape = 2, self.slots, groups, width
         if device.type == "cpu":
-            # Memory that is mapped outside the heap costs nothing until a slot is used.
-            memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
+            try:  # Memory that is mapped outside the heap costs nothing until a slot is used.
+                memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
+            except OSError:
+                raise AnabranchError("Out of memory while making the KV pool. Lower pool_tokens.") from None
             # A head's slots lie together. At the stride of a whole slot, they would evict each other from the caches.
             keys, values = torch.frombuffer(memory, dtype=dtype).view(2, groups, self.slots, width).transpose(1, 2)
         else:
