@@ -9,7 +9,7 @@ import torch
 
 from anabranch.core.grammar import TAGS
 from anabranch.distributed.mesh import Mesh
-from anabranch.kernels.cpu import allocators, training_layers
+from anabranch.kernels.cpu import allocators, spinning, training_layers
 from anabranch.kernels.frozen import plain
 from anabranch.model import architecture, checks, freezing, identity, lora, saving, self_check, sources, tag_rows
 from anabranch.model.defaults import Defaults
@@ -138,7 +138,8 @@ class Model(Defaults):
 
 
 def set_up_model(transformer: Any, hf_tokenizer: Any, precision: torch.dtype, *, for_sharding: bool = False) -> Model:
-    """Make a model. For one on the CPU, also change how the whole process allocates memory while it lives."""
+    """Make a model. For one on the CPU, also change how the whole process allocates memory, and how it waits."""
     if transformer.device.type == "cpu":
         allocators.tune(transformer.config, with_arena=training_layers.suits(transformer.config))
+        spinning.stop_when_crowded()
     return Model(transformer, hf_tokenizer, precision, for_sharding=for_sharding)
