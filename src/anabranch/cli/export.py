@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 import anabranch
+from anabranch.core.imports import import_models
 
 
 def export(
@@ -18,4 +19,5 @@ def export(
     ] = None,
     precision: Annotated[Literal["fp32", "bf16", "fp16"], typer.Option(help="Of the weights.")] = "fp32",
 ) -> None:
+    import_models()
     print(anabranch.export_model(run, out=out, stage=stage, precision=precision))

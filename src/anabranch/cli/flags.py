@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple, NoReturn, get_args
 import typer
 
 import anabranch
+from anabranch.core.imports import import_models
 from anabranch.core.settings import EndpointSettings, EngineSettings, Prompt, Remote, Sampling, Settings, read_template
 from anabranch.data import Data
 from anabranch.distributed.launch import launch
@@ -124,6 +125,7 @@ class Machine(NamedTuple):
     quantize: Annotated[Quantize | None, typer.Option(help="Hold the weights in 8 bits.")] = None
 
     def load(self, name: str) -> "anabranch.Model":
+        import_models()
         from anabranch.model.inference import announce
 
         model = anabranch.load_model(name, **self._asdict())

@@ -11,6 +11,7 @@ import typer
 import anabranch
 from anabranch.cli import display
 from anabranch.cli.flags import Changes, Json, Nproc, launch_ranks, parse_change
+from anabranch.core.imports import import_models
 from anabranch.core.progress import log
 from anabranch.distributed.interrupts import Stopped
 from anabranch.distributed.launch import first_rank_reports, launched_rank
@@ -38,6 +39,7 @@ def run(
     settings = dict(map(parse_change, changes or ()))
     load_recipe(recipe, settings)  # A mistyped key need not wait for torch to load.
     if dry_run:
+        import_models()
         rows = anabranch.dry_run(recipe, changes=settings, nproc=nproc, nodes=nodes, rates=rates)
         print(json.dumps(rows, indent=2) if as_json else "\n".join(map(size_line, rows)))
     elif nodes > 1:
@@ -47,6 +49,7 @@ def run(
     elif nproc > 1:
         launch_ranks(context, nproc)
     else:
+        import_models()
         with training():
             done = anabranch.run(recipe, out=out, changes=settings)
         if as_json:

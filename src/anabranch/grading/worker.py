@@ -1,7 +1,6 @@
 """A grading process, which reads `[answer, gold]` lines and writes replies, within limits on CPU time and memory."""
 
 import contextlib
-import gc
 import json
 import math
 import os
@@ -13,6 +12,7 @@ from collections.abc import Iterator
 
 import psutil
 
+from anabranch.core.imports import uncollected
 from anabranch.grading.rules import Undecided, matches
 
 _MEMORY_BYTES = 1 << 30
@@ -29,17 +29,14 @@ def main(timeout: float) -> None:
     parent = os.getppid()
     replies = sys.stdout
     sys.stdout = sys.stderr
-    # Importing SymPy makes many objects and no garbage, so collecting would only slow the start.
-    gc.disable()
     try:
-        from anabranch.grading import algebra
+        with uncollected():
+            from anabranch.grading import algebra
 
-        algebra.prepare()
+            algebra.prepare()
     except Exception as error:
         print(repr(error), file=replies, flush=True)
         return
-    gc.freeze()
-    gc.enable()
     _limit_memory()
     print("ready", file=replies, flush=True)
     for line in sys.stdin:
