@@ -110,8 +110,9 @@ def test_tags_on_alike_rows_draw_a_warning_and_start_anew_when_tags_are_added(tm
     assert "cannot tell them apart" in caplog.text
     model.add_tags()
     head = model.network.output.weight
-    means = [head[model.tokenizer.hf.convert_tokens_to_ids(list(tag))].mean(0) for tag in TAGS]
-    torch.testing.assert_close(head[rows], torch.stack(means))
+    means = {tag: head[model.tokenizer.hf.convert_tokens_to_ids(list(tag))].mean(0) for tag in TAGS}
+    means |= dict.fromkeys(("</Path>", "</Summary>"), head[model.tokenizer.grammar.ends[0]])
+    torch.testing.assert_close(head[rows], torch.stack(list(means.values())))
     inputs = [each.network.transformer.get_input_embeddings().weight for each in (model, stored)]
     assert torch.equal(*inputs) != tied
 
@@ -123,7 +124,8 @@ def test_a_run_trains_from_tags_that_differ(tmp_path, lora):
     stage = {"name": "s", "kind": "sft", "data": [{"problem": "1+1", "response": "2"}], "steps": 1, "batch": 1}
     recipe = {"model": {"name": str(tmp_path / "model"), "lora": lora}, "stage": [stage | {"lr": 1e-6}]}
     head = load_model(anabranch.run(recipe, out=tmp_path / "run").model).network.output.weight
-    assert torch.pdist(head[rows]).min() > 0.05
+    for closing in ("</Path>", "</Summary>"):  # Both start as the end token, so only they may be alike.
+        assert torch.pdist(head[[row for row, tag in zip(rows, TAGS, strict=True) if tag != closing]]).min() > 0.05
 
 
 @pytest.mark.parametrize("quantisation", [{"quant_method": "awq", "bits": 4}, {"load_in_4bit": True}])

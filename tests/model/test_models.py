@@ -15,19 +15,27 @@ from anabranch.training.samplers import Samplers
 
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("spare_rows", [0, 4, 40])
-def test_tags_start_as_the_mean_of_their_pieces_and_the_embedding_never_shrinks(tied, spare_rows):
+def test_tags_start_from_their_pieces_or_the_end_token_and_the_embedding_never_shrinks(tied, spare_rows):
     words = tiny.tokenizer("<>/PSaeflhmrtuy\n")
     model = tiny.model("qwen3", tags=False, spare_rows=spare_rows, words=words, tie_word_embeddings=tied)
     transformer, before = model.network.transformer, model.tokenizer.size
-    pieces = [model.tokenizer.encode(tag) for tag in TAGS]
+    spelt = {tag: model.tokenizer.encode(tag) for tag in TAGS}
+    in_head = spelt | {tag: [model.tokenizer.grammar.ends[0]] for tag in ("</Path>", "</Summary>")}
     model.add_tags()
     tables = transformer.get_input_embeddings().weight, transformer.get_output_embeddings().weight
     assert (tables[0] is tables[1]) == tied
-    for table in tables:
+    for table, pieces in zip(tables, (in_head if tied else spelt, in_head), strict=True):
         assert len(table) == before + max(6, spare_rows)
         torch.testing.assert_close(
-            table[list(model.tokenizer.grammar.tags)], torch.stack([table[p].mean(0) for p in pieces])
+            table[list(model.tokenizer.grammar.tags)], torch.stack([table[p].mean(0) for p in pieces.values()])
         )
+
+
+def test_closing_tags_that_have_barely_trained_do_not_start_anew(tmp_path):
+    model = tiny.model(tags=False, words=tiny.tokenizer("<>/PSaeflhmrtuy\n"))
+    model.add_tags()
+    model.save(tmp_path / "model")
+    assert not load_model(tmp_path / "model").needs_tags(TAGS)
 
 
 def test_a_model_that_has_the_tags_keeps_their_ids_and_rows():

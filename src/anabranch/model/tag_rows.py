@@ -5,14 +5,19 @@ from itertools import combinations
 
 import torch
 
+from anabranch.core.grammar import PATH_END, SUMMARY_END
 from anabranch.model.network import Network
 from anabranch.tokenizer.tokenizer import Tokenizer
+
+_CLOSING = {PATH_END, SUMMARY_END}
+"""No place in the grammar allows both, or either beside an end token, so they may all have the same row."""
 
 
 @torch.no_grad()
 def add(network: Network, before: Tokenizer, tags: Sequence[str]) -> Tokenizer:
     """Return the tokenizer with the tags. A new tag's rows start as the mean of those of the tokens that spell it.
 
+    In the head, a tag that closes a path or a summary starts as the end token, which the model knows when to write.
     A tag that has the same row as another, as when they were put on spare rows, starts anew in the same way.
     """
     missing = [tag for tag in tags if tag not in before.hf.get_added_vocab()]
@@ -21,7 +26,8 @@ def add(network: Network, before: Tokenizer, tags: Sequence[str]) -> Tokenizer:
         network.transformer.resize_token_embeddings(after.size, mean_resizing=False)
     for table in {*_tables(network), network.output.bias} - {None}:
         for tag in {*missing, *_alike_in(table, before)}:
-            table[after.grammar.id_of(tag)] = table[before.spell(tag)].mean(0)
+            as_end = tag in _CLOSING and (table is network.output.weight or table is network.output.bias)
+            table[after.grammar.id_of(tag)] = table[[after.grammar.ends[0]] if as_end else before.spell(tag)].mean(0)
     return after
 
 
@@ -44,5 +50,5 @@ def _alike_in(table: torch.Tensor, tokenizer: Tokenizer) -> set[str]:
         return set()
     rows = {tag: table[tokenizer.grammar.id_of(tag)].float() for tag in tokenizer.tags}
     fresh = {tag: table[tokenizer.spell(tag)].float().mean(0) for tag in tokenizer.tags}
-    pairs = combinations(tokenizer.tags, 2)
+    pairs = (pair for pair in combinations(tokenizer.tags, 2) if set(pair) != _CLOSING)
     return {tag for a, b in pairs if 100 * rows[a].dist(rows[b]) < fresh[a].dist(fresh[b]) for tag in (a, b)}
