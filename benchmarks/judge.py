@@ -26,6 +26,7 @@ def choose(files: list[Path], part: slice) -> list[dict]:
         for line, row in enumerate(map(json.loads, file.read_bytes().splitlines()), 1)
     ]
     Random(0).shuffle(rows)
+    rows = [row for row in rows if not row.get("either")]  # These may fairly be given either verdict.
     groups = {True: defaultdict(list), False: defaultdict(list)}
     for row in {row["response"]: row for row in rows}.values():
         groups[row["correct"]][row.get("kind") or row.get("model")].append(row)
