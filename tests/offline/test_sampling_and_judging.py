@@ -21,7 +21,7 @@ from offline_rows import PROBLEMS, column, row, verdict
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    tiny.model().save(folder)
+    tiny.model(max_position_embeddings=2048).save(folder)  # A judge's question takes a token for each letter.
     return folder
 
 
@@ -163,6 +163,17 @@ def test_the_judge_is_asked_only_about_what_the_rules_reject_and_only_once(serve
     assert (tally.notes["only the judge accepts"], tally.notes["rules and judge agree"]) == (1, 2)
     tally = judged(server, [row("a", "7.0")], out, by="judge")
     assert (column(out, "reward"), tally.notes["only the rules accept"]) == ([-1], 1)
+
+
+def test_every_question_follows_the_same_examples_whose_replies_count_as_verdicts(server, tmp_path):
+    server.respond = fair
+    judged(server, [row("a", 8), row("a", 9)], tmp_path / "v.jsonl")
+    first, second = (body["messages"][:-1] for body in server.bodies)
+    assert first == second
+    shown = [turn["content"] for turn in first if turn["role"] == "assistant"]
+    server.respond = lambda body: shown[int(asked(body)[1][-1])] if asked(body)[0] == "7" else verdict(False)
+    judged(server, [row("a", n) for n in range(len(shown))], tmp_path / "w.jsonl")
+    assert sorted(column(tmp_path / "w.jsonl", "judge_verdict")) == ["correct"] * 2 + ["wrong"] * 4
 
 
 def test_a_judges_log_of_version_1_resumes_even_if_its_first_row_was_torn(server, tmp_path):
