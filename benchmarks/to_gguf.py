@@ -12,6 +12,7 @@ from pathlib import Path
 import gguf
 import torch
 
+from anabranch.core.grammar import PARALLEL
 from anabranch.kernels.frozen import plain
 from anabranch.model.loading import load_model
 
@@ -41,6 +42,8 @@ def write_gguf(model_folder_or_id, out_path, precision="fp32"):
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     add_tokenizer(writer, model.tokenizer, config.vocab_size)
+    if model.forks and model.scoring != "flat":  # llama.cpp cannot fork, so a plain request must end there.
+        writer.add_eot_token_id(model.tokenizer.grammar.id_of(PARALLEL))
 
     names = gguf.get_tensor_name_map(ARCHITECTURES[config.model_type], config.num_hidden_layers)
     # A tied head is not among the parameters, and llama.cpp then uses the embedding too.

@@ -5,6 +5,7 @@ import runpy
 import shutil
 from pathlib import Path
 
+import httpx
 import openai
 import pytest
 import torch
@@ -16,6 +17,7 @@ from anabranch.clients.llama_cpp import _aligned
 from anabranch.clients.opening import open_sampler
 from anabranch.clients.remote_sampler import RemoteSampler
 from anabranch.core import scoring
+from anabranch.core.grammar import PARALLEL
 from anabranch.core.settings import EngineSettings, Remote, Sampling
 from anabranch.errors import AnabranchError
 from anabranch.model.scratch import scratch_model
@@ -71,6 +73,13 @@ def test_our_server_streams_from_it(served):
         messages = [{"role": "user", "content": request.problem.text}]
         chunks = client.chat.completions.create(model="any", messages=messages, stream=True, extra_body=greedy)
         assert "".join(chunk.choices[0].delta.content for chunk in chunks) == tiny.sample(model, [request])[0].text
+
+
+def test_a_plain_request_ends_at_the_fork(served):
+    model, remote = served
+    fork = model.tokenizer.grammar.id_of(PARALLEL)
+    body = {"prompt": model.tokenizer.encode("1+2"), "logit_bias": [[fork, 100]], "n_predict": 5, "return_tokens": True}
+    assert httpx.post(f"{remote.urls[0]}/completion", json=body, timeout=600).json()["tokens"] == [fork]
 
 
 def test_training_and_another_model_are_refused(served):
