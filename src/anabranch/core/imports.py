@@ -1,5 +1,6 @@
 """Imports large libraries faster, in a process that is all our own."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Iterator
@@ -9,13 +10,14 @@ from importlib import import_module
 
 @contextmanager
 def uncollected() -> Iterator[None]:
-    """Imports make many objects and no garbage, so the collector should pass them over, now and at exit."""
+    """Imports make many objects and no garbage, so the collector should pass them over."""
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # Triton reports a leak if its objects outlive the interpreter.
 
 
 def import_models() -> None:
