@@ -151,3 +151,9 @@ def test_a_model_with_no_linear_layers_trains_whole_and_is_refused_an_adapter(tm
     assert forked.metrics(anabranch.run(settings, out=tmp_path / "run").folder)[0]["grad_norm"] > 0
     with pytest.raises(AnabranchError, match="no linear layer"):
         anabranch.run(settings, out=tmp_path / "adapted", changes={"model.lora.rank": 2})
+
+
+def test_a_layer_that_peft_refuses_is_named(tmp_path):
+    base = families.save(families.transformer("falcon_h1", num_hidden_layers=1), tmp_path)
+    with pytest.raises(AnabranchError, match=r"set model\.lora\.targets.*out_proj"):
+        load_for_training(base, Mesh(CPU), torch.float32, lora=Lora(rank=2))

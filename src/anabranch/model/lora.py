@@ -51,8 +51,11 @@ class Adapter:
             trainable_token_indices={names[table]: list(tokens) for table in tables},
             task_type="CAUSAL_LM",
         )
-        with torch.random.fork_rng(devices=[]):
-            self._wrapper: Any = peft.get_peft_model(transformer, config).eval()
+        try:
+            with torch.random.fork_rng(devices=[]):
+                self._wrapper: Any = peft.get_peft_model(transformer, config).eval()
+        except ValueError as error:
+            raise AnabranchError(f"peft cannot adapt these layers, so set model.lora.targets. {error}") from None
         self._wrapper.active_peft_config.base_model_name_or_path = base
         generator = torch.Generator().manual_seed(seed)
         for name, parameter in _trained(network).items():
