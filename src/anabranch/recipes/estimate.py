@@ -84,8 +84,8 @@ class Estimator:
         self._network = network = _without_weights(config)
         if layout.tensor > 1:
             splitting.plan_of(network, layout.tensor)
-        stacks = (each for each in network.modules() if isinstance(each, nn.ModuleList))
-        self._layers = network.layers or list(max(stacks, key=len))  # Some old families do not name their layers.
+        stacks = (list(each) for each in network.modules() if isinstance(each, nn.ModuleList))
+        self._layers = network.layers or max(stacks, key=len)  # Some old families do not name their layers.
         self._lora = recipe.model.lora
         self._weight_size = self._precision.itemsize if self._lora else FP32
         self._is_packed = bool(self._lora) and self._cpu_kernels and not self._sharded
