@@ -1,6 +1,8 @@
 """Weights that are held once, packed or in int8, against ordinary ones with the same values."""
 
 import json
+import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +18,7 @@ from anabranch.core import scoring
 from anabranch.core.grammar import TAGS
 from anabranch.distributed.mesh import Mesh
 from anabranch.kernels import frozen, products
-from anabranch.kernels.cpu import ops, training_layers
+from anabranch.kernels.cpu import allocators, ops, training_layers
 from anabranch.kernels.cpu.decoder import FusedDecoder
 from anabranch.model import freezing, inference
 from anabranch.model.loading import load_for_training
@@ -85,19 +87,72 @@ def test_a_damaged_matrix_is_still_found(quantize, tmp_path):
 
 
 def test_a_frozen_weight_refuses_changes_and_reads_like_any_other(tmp_path):
-    weight = load_model(stored(tmp_path)).network.output.weight
+    network = load_model(stored(tmp_path)).network
+    weight = network.output.weight
     values = frozen.plain(weight)
     for index in (3, -1, [4, 2], torch.tensor([[1], [0]]), slice(2, 5), (1, 2), values[:, 0] > 0):
         assert torch.equal(weight[index], values[index])
     assert torch.equal(weight.T * 2, values.T * 2)
+    assert weight.tolist() == weight.detach().numpy().tolist() == values.tolist()
+    assert network.to(CPU).float().share_memory().output.weight is weight
     for change in (
         weight.zero_,
         weight.data.zero_,
         lambda: weight.__setitem__(0, 1.0),
         lambda: torch.neg(values, out=weight),
+        lambda: setattr(weight, "data", -values),
+        network.double,
     ):
         with pytest.raises(AnabranchError, match="trainable=True"):
             change()
+
+
+def test_frozen_weights_are_pickled_as_ordinary_ones_since_panels_depend_on_the_processor(tmp_path):
+    model = load_model(stored(tmp_path, tie_word_embeddings=True))
+    copied = pickle.loads(pickle.dumps(model))
+    assert not any(map(frozen.is_packed, matrices(copied))) and copied.identity() == model.identity()
+    torch.save(model.network.state_dict(), tmp_path / "state.pt")
+    torch.testing.assert_close(torch.load(tmp_path / "state.pt"), copied.network.state_dict(), atol=0, rtol=0)
+
+
+def test_inference_mode_changes_nothing(tmp_path):
+    outside = load_model(stored(tmp_path / "model"))
+    expected = outside.identity()
+    with torch.inference_mode():
+        inside = load_model(tmp_path / "model")
+        assert outside.identity() == inside.identity() == expected
+        outside.save(tmp_path / "again")
+    assert all(map(frozen.is_packed, matrices(inside))) and load_model(tmp_path / "again").identity() == expected
+
+
+@pytest.mark.parametrize("is_mapped", [True, False])
+def test_only_weights_that_share_no_memory_are_erased(is_mapped, tmp_path):
+    file = stored(tmp_path, dtype=FP32, hidden_size=64, head_dim=16) / "model.safetensors"
+    with mock.patch.object(allocators, "erase", side_effect=allocators.erase) as erase:
+        assert len(matrices(load_model(tmp_path))) == erase.call_count
+    weights = {name: each.clone() for name, each in load_file(file).items()}
+    queries = weights["model.layers.0.self_attn.q_proj.weight"]
+    weights["model.layers.0.self_attn.o_proj.weight"] = queries.T
+    weights["model.layers.0.mlp.up_proj.weight"] = queries[:48]
+    weights["model.layers.1.self_attn.q_proj.weight"] = queries
+    file.unlink()
+    torch.save(weights, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=is_mapped)
+    assert load_model(tmp_path).identity() == load_model(tmp_path, trainable=True).identity()
+
+
+def test_a_matrix_that_its_family_keeps_in_fp32_stays_so(tmp_path):
+    families.save(families.transformer("hunyuan_v1_moe", num_hidden_layers=1), tmp_path)
+    assert load_model(tmp_path, precision="bf16").identity()["precision"] == "bf16 with fp32 weights"
+
+
+@pytest.mark.parametrize("narrowest_packed", [0, 256])
+def test_layer_norms_in_bf16_take_what_our_products_return(narrowest_packed, tmp_path, monkeypatch):
+    monkeypatch.setattr(training_layers, "_MIN_HIDDEN_SIZE", narrowest_packed)
+    families.save(families.transformer("gpt_neox", num_hidden_layers=1), tmp_path)
+    model = load_model(tmp_path, precision="bf16")
+    (trace,) = tiny.sample(model, tiny.requests(model, 1, 1, fork="never", min_tokens=20, max_tokens=20))
+    (expected,) = anabranch.score(tmp_path, [trace])
+    assert (tiny.sampled_logprobs(trace) - expected).abs().mean() < 0.05
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -160,6 +215,11 @@ def test_lora_on_frozen_weights_samples_and_trains_as_peft_does(
         vars(module).pop("forward", None)
     for ours, pefts in zip(found, scores_and_gradients(model, traces), strict=True):
         assert tiny.relative_error(ours, pefts) < 1e-4
+
+
+def test_nothing_trains_in_a_model_whose_adapter_was_merged_and_frozen(tmp_path):
+    adapted(stored(tmp_path / "base"), None).save(tmp_path / "adapter")
+    assert not any(each.requires_grad for each in load_model(tmp_path / "adapter").network.parameters())
 
 
 def test_adding_tags_changes_no_other_row_of_a_table_in_int8(tmp_path):

@@ -6,11 +6,11 @@ scale for each row. Products and lookups use that form, and every other operatio
 Shapes: N outputs, K inputs.
 """
 
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from anabranch.errors import AnabranchError
@@ -18,7 +18,6 @@ from anabranch.kernels import products
 from anabranch.kernels.cpu import native, ops
 
 _SMALLEST_PEAK = 2.0**-64  # A row of zeros needs a scale too.
-_IS_FROZEN = "This model's weights are frozen. To change them, load it with trainable=True."
 
 
 class FrozenWeight(Tensor):
@@ -46,6 +45,7 @@ class FrozenWeight(Tensor):
         return frozen
 
     @classmethod
+    @torch.inference_mode(False)  # PyTorch takes the result of `detach` for a view, which must be of its base's kind.
     def _like(cls, tensor: Tensor, dtype: torch.dtype) -> Self:
         return Tensor._make_wrapper_subclass(cls, tensor.shape, dtype=dtype, device=tensor.device)  # type: ignore[return-value]
 
@@ -64,9 +64,6 @@ class FrozenWeight(Tensor):
         if isinstance(index, int | list) or (isinstance(index, Tensor) and index.dtype == torch.int64):
             return _embedding(torch.arange(len(self), device=self.device)[index], self)
         return plain(self)[index]
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        raise AnabranchError(_IS_FROZEN)
 
     def _with(self, replaced: tuple[Tensor, Tensor] | None) -> Self:
         other = self._like(self, self.dtype)
@@ -91,14 +88,17 @@ class FrozenWeight(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        first = args[0]
+        first, kwargs = args[0], kwargs or {}
         if operator is torch.ops.aten.detach.default:
             return first._with(first.replaced and (first.replaced[0], first.replaced[1].detach()))
         if operator is torch.ops.aten.aminmax.default and not (kwargs or first.replaced):
             return first.extremes
-        if operator._schema.is_mutable and isinstance((kwargs or {}).get("out", first), cls):
-            raise AnabranchError(_IS_FROZEN)
-        args, kwargs = tree_map_only(cls, plain, (args, kwargs or {}))
+        if operator._schema.is_mutable and isinstance(kwargs.get("out", first), cls):
+            _refuse()
+        # In inference mode, even a `to` that has nothing to do arrives here whole.
+        if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        args, kwargs = tree_map_only(cls, plain, (args, kwargs))
         return operator(*args, **kwargs)
 
 
@@ -174,4 +174,30 @@ def _embedding(ids: Tensor, weight: FrozenWeight, *_: Any, **__: Any) -> Tensor:
     return torch.where(is_replaced[..., None], F.embedding(which, values), rows)
 
 
-_OWN_FUNCTIONS: dict[Any, Any] = {F.linear: _linear, F.embedding: _embedding}
+def _refuse(*_: Any) -> NoReturn:
+    raise AnabranchError("This model's weights are frozen. To change them, load it with trainable=True.")
+
+
+def _set_data(weight: FrozenWeight, data: Tensor) -> None:
+    """A module's `to` does this, even when it changes nothing."""
+    if data is not weight:
+        _refuse()
+
+
+def _pickled(weight: FrozenWeight, protocol: int) -> Any:
+    """As an ordinary weight, since another processor would misread these panels."""
+    values = plain(weight)
+    return (nn.Parameter(values, False) if isinstance(weight, nn.Parameter) else values).__reduce_ex__(protocol)
+
+
+_OWN_FUNCTIONS: dict[Any, Any] = {
+    F.linear: _linear,
+    F.embedding: _embedding,
+    Tensor.__setitem__: _refuse,
+    # The rest would go straight to a tensor's own memory, and a frozen weight has none.
+    vars(torch._C.TensorBase)["data"].__set__: _set_data,
+    Tensor.__reduce_ex__: _pickled,
+    Tensor.numpy: lambda weight, **options: plain(weight).numpy(**options),
+    Tensor.tolist: lambda weight: plain(weight).tolist(),
+    Tensor.share_memory_: lambda weight: weight,
+}

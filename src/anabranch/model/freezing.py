@@ -1,5 +1,6 @@
 """Puts frozen weights in the place of a transformer's matrices, and ordinary ones back."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -18,18 +19,22 @@ def packs(config: Any, device: torch.device, precision: torch.dtype) -> bool:
     return training_layers.suits(config) and not onednn_wins and products.is_mixed(device, precision)
 
 
+def matrices(root: nn.Module) -> list[Tensor]:
+    """The weights of the linear layers and embeddings. One that is tied counts once."""
+    layers: list[Any] = [each for each in root.modules() if type(each) is nn.Linear or isinstance(each, nn.Embedding)]
+    return list(dict.fromkeys(each.weight for each in layers))
+
+
 def freeze(root: nn.Module, precision: torch.dtype, device: torch.device, *, in_int8: bool) -> None:
-    """Freeze the linear layers and embeddings, on the device. Nothing else may hold their tensors, which are erased."""
-    matrices = [each.weight for each in root.modules() if type(each) is nn.Linear or isinstance(each, nn.Embedding)]
-    frozen: dict[tuple[int, torch.Size], nn.Parameter] = {}  # A file may store tied weights once, under two names.
+    """Stop all training, and freeze the matrices on the device. They are erased, so only `root` may hold them."""
+    root.requires_grad_(False)
+    sharers = Counter(each.untyped_storage().data_ptr() for each in root.parameters())
     replacements = {}
-    for weight in matrices:
-        assert isinstance(weight, Tensor)
-        place = weight.data_ptr(), weight.shape
-        if place not in frozen:
-            frozen[place] = nn.Parameter(FrozenWeight.of(weight.to(device), precision, in_int8=in_int8), False)
-            allocators.erase(weight)
-        replacements[weight] = frozen[place]
+    for weight in matrices(root):
+        if in_int8 or weight.itemsize <= precision.itemsize:  # Some families keep a router in fp32.
+            replacements[weight] = nn.Parameter(FrozenWeight.of(weight.to(device), precision, in_int8=in_int8), False)
+            if sharers[weight.untyped_storage().data_ptr()] == 1:  # In a .bin file, tensors may overlap.
+                allocators.erase(weight)
     _replace(root, replacements)
 
 

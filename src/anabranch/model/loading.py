@@ -73,8 +73,9 @@ def load_for_training(
     frozen = bool(lora) and not mesh.sharded
     with loading_in_turn(name, mesh.world):
         model = _load(base, mesh, precision, None if as_stored else dtype, frozen=frozen, in_int8=in_int8)
-        for table in (model.network.transformer.get_input_embeddings(), model.network.output) if as_stored else ():
-            table.to(dtype)  # The tags' rows are derived from these, and must not depend on how they were stored.
+        if as_stored:  # The tags' rows are derived from these, and must not depend on how they were stored.
+            model.network.transformer.get_input_embeddings().to(dtype)
+            model.network.output.to(dtype)
         model.add_tags(stored.tags if stored else ())
         model.add_tags(tags)
         if lora:
@@ -143,7 +144,7 @@ def _read_frozen(name: str | Path, device: torch.device, precision: torch.dtype,
         allocators.tune(transformer.config, with_arena=training_layers.suits(transformer.config))
     freezing.freeze(transformer, precision, device, in_int8=in_int8)
     for weight in transformer.parameters():
-        if weight.requires_grad_(False).dtype == transformer.config.dtype != precision:
+        if weight.dtype == transformer.config.dtype != precision:
             weight.data = weight.data.to(precision)
     transformer.config.dtype = precision
     return transformer

@@ -26,10 +26,10 @@ def suits(config: Any) -> bool:
 
 
 def install(transformer: Any) -> None:
-    if not suits(transformer.config):
-        return
     for module in transformer.modules():
-        if function := _replacement(module):
+        if type(module) is nn.LayerNorm:
+            vars(module)["forward"] = layers.Override(module, _layer_norm)
+        elif suits(transformer.config) and (function := _replacement(module)):
             vars(module)["forward"] = layers.Override(module, partial(_forward, function))
 
 
@@ -70,6 +70,14 @@ def _linear(module: Any, states: Tensor) -> Tensor:
         return F.linear(states, weight, bias)
     output = _LinearFunction.apply(states, scale, weight, *adapter)
     return output if bias is None else output + bias
+
+
+def _layer_norm(module: Any, states: Tensor) -> Tensor:
+    """Our products return fp32, at any width, and PyTorch's norm refuses that if its weights are in bf16."""
+    weight, bias = module.weight, module.bias
+    if states.dtype == torch.float32:
+        weight, bias = (None if each is None else each.float() for each in (weight, bias))
+    return F.layer_norm(states, module.normalized_shape, weight, bias, module.eps)
 
 
 def _rms_norm(module: Any, states: Tensor) -> Tensor:
