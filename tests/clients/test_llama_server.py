@@ -47,7 +47,7 @@ def served(tmp_path_factory):
 
 def test_logprobs_are_the_local_scorers(served):
     model, remote = served
-    requests = tiny.requests(model, 1, 2, temperature=0.8, fork="always") + tiny.requests(model, 2, 1, min_tokens=9)
+    requests = tiny.requests(model, 1, 6, temperature=0.8, fork="always") + tiny.requests(model, 2, 1, min_tokens=9)
     traces = sample(RemoteSampler(model, remote), requests)
     assert {trace.remote.logprobs for trace in traces} == {"tempered"}
     assert gap(model, traces) < 1e-3

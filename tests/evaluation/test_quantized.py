@@ -15,7 +15,7 @@ from anabranch.model import freezing
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    tiny.model(num_hidden_layers=1).save("model")
+    tiny.model(num_hidden_layers=1, max_position_embeddings=4096).save("model")
     (tmp_path / "rows.jsonl").write_text(json.dumps({"problem": "1+1", "answer": 2, "response": "It is two."}))
     return "model"
 

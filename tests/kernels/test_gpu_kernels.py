@@ -149,11 +149,12 @@ import sys, torch, triton
 from triton.backends.compiler import GPUTarget
 from anabranch.kernels.cuda.triton_decode import _LAUNCH, _attend, _tiles
 
-types = ["*bf16"] * 3 + ["*i64"] * 3 + ["*fp32"] * 2 + ["fp32", "i32"] + ["constexpr"] * 8
+types = ["*bf16"] * 3 + ["*i64"] * 3 + ["*fp32"] * 2 + ["fp32", "i32"] + ["constexpr"] * 10
 aligned = {(index,): [["tt.divisibility", 16]] for index in range(8)}
 for case in sys.argv[1:]:
     card, width, window, softcap = map(int, case.split())
-    constants = dict(zip(_attend.arg_names[-8:], (8, 4, width, *_tiles(4, width, torch.bfloat16), window, softcap)))
+    shape = 8, 4, width, 8 * width, width
+    constants = dict(zip(_attend.arg_names[-10:], (*shape, *_tiles(4, width, torch.bfloat16), window, softcap)))
     source = triton.compiler.ASTSource(_attend, dict(zip(_attend.arg_names, types)), constants, aligned)
     print(triton.compile(source, GPUTarget("cuda", card, 32), _LAUNCH).metadata.shared)
 """

@@ -18,7 +18,7 @@ from anabranch.core import scoring
 from anabranch.core.grammar import TAGS
 from anabranch.distributed.mesh import Mesh
 from anabranch.kernels import frozen, products
-from anabranch.kernels.cpu import allocators, ops, training_layers
+from anabranch.kernels.cpu import allocators, attention, ops, paged_attention, training_layers
 from anabranch.kernels.cpu.decoder import FusedDecoder
 from anabranch.model import freezing, inference
 from anabranch.model.loading import load_for_training
@@ -107,6 +107,16 @@ def test_a_frozen_weight_refuses_changes_and_reads_like_any_other(tmp_path):
             change()
 
 
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_gradient_passes_back_through_a_weight_in_parts(quantize, tmp_path, monkeypatch):
+    weight = load_model(stored(tmp_path), precision="fp32", quantize=quantize).network.output.weight
+    weight = weight.index_copy(0, torch.tensor([3, 20]), torch.randn(2, weight.shape[1]))
+    monkeypatch.setattr(frozen, "_UNPACKED_AT_ONCE", 7 * weight.shape[1])
+    gradient = torch.randn(5, len(weight))
+    expected = gradient @ frozen.plain(weight)
+    torch.testing.assert_close(frozen.multiply_back(gradient, weight, FP32), expected, atol=1e-4, rtol=0)
+
+
 def test_frozen_weights_are_pickled_as_ordinary_ones_since_panels_depend_on_the_processor(tmp_path):
     model = load_model(stored(tmp_path, tie_word_embeddings=True))
     copied = pickle.loads(pickle.dumps(model))
@@ -163,7 +173,8 @@ def test_int8_is_part_of_the_identity_and_the_same_without_our_kernels(precision
     assert model.identity()["precision"] == f"{precision} with int8 weights"
     assert model.identity()["weights"] != whole.identity()["weights"]
     traces = tiny.sample(model, tiny.requests(model, 2, 2, max_tokens=30))
-    monkeypatch.setattr(ops, "available", lambda: False)
+    for kernels in (ops, attention, paged_attention):  # The last two would remember the first one's answer.
+        monkeypatch.setattr(kernels, "available", lambda *_: False)
     twin = load_model(tmp_path, precision=precision, quantize="int8")
     assert not any(map(frozen.is_packed, matrices(twin))) and twin.identity() == model.identity()
     gaps = torch.cat(anabranch.score(twin, traces)) - torch.cat([*map(tiny.sampled_logprobs, traces)])

@@ -144,7 +144,8 @@ def test_ranks_that_are_deep_in_sampling_stop_together(recipe, tmp_path, how):
 
 @pytest.fixture(scope="module")
 def sft(recipe):
-    stage = recipe["stage"][0] | {"steps": 6, "save_every": 1, "lr": 3e-2, "batch": 1}
+    """Its rate is far too high, so an early step has the lowest loss."""
+    stage = recipe["stage"][0] | {"steps": 6, "save_every": 1, "lr": 1, "batch": 2}
     return recipe | {"stage": [stage], "eval": {}}
 
 

@@ -232,6 +232,7 @@ class RemoteEngine:
 
     def _fetch(self, sequence: Sequence, branch: Branch) -> None:
         """Get the branch's next completion. A retry goes on from the tokens that have arrived."""
+        request: CompletionRequest
 
         def complete(client: HttpClient, backend: Backend) -> None:
             nonlocal request

@@ -25,7 +25,7 @@ class StrategySampler(Generic[Outcome]):
         """Every driver is made before any sampling, so that a problem which has no room fails at once."""
         waiting: list[tuple[Request, StrategyDriver]] = [(request, self.driver_for(request)) for request in requests]
         while waiting:
-            running = dict(waiting[:_PROBLEMS_AT_ONCE])
+            running: dict[Request, StrategyDriver] = dict(waiting[:_PROBLEMS_AT_ONCE])
             owners = {each: request for request, driver in running.items() for each in driver.wave}
             traces: dict[Request, Trace] = {}
             for finished, trace in self.sampler.sample(owners):

@@ -47,7 +47,8 @@ class ChatTemplate:
     @cached_property
     def reply_openings(self) -> list[str]:
         """What may follow the user's last words in a prompt, with thinking on or off."""
-        asked, modes = [{"role": "user", "content": _MARK}], ({}, {"enable_thinking": True}, {"enable_thinking": False})
+        asked = [{"role": "user", "content": _MARK}]
+        modes: list[dict[str, Any]] = [{}, {"enable_thinking": True}, {"enable_thinking": False}]
         openings = (self.prompt(asked, **mode).rpartition(_MARK)[2] for mode in modes)
         return [opening for opening in openings if opening.strip()]
 

@@ -26,6 +26,7 @@ _LAUNCH = {"num_warps": 2, "num_stages": 2}  # On an H100, these read the pool a
 def _attend(  # type: ignore[no-untyped-def]
     query, keys, values, bounds, runs, slots, output, logsumexp, scale, splits,
     GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr, GROUP_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
 ):  # fmt: skip
     """A program takes one row, the query heads of one group, and one split of the blocks of keys that the row sees."""
@@ -47,7 +48,7 @@ def _attend(  # type: ignore[no-untyped-def]
         for done in range(skipped, length.to(tl.int32), splits * BLOCK):  # Triton pipelines no `while` loop.
             seen = done + key_index < length
             slot = tl.load(slots + start + done + key_index, mask=seen, other=0)
-            offsets = (slot[:, None] * GROUPS + group) * WIDTH + lane[None, :]
+            offsets = slot[:, None] * SLOT_STRIDE + group * GROUP_STRIDE + lane[None, :]
             key_mask = seen[:, None] & (lane < WIDTH)[None, :]
             key = tl.load(keys + offsets, mask=key_mask, other=0.0)
             value = tl.load(values + offsets, mask=key_mask, other=0.0)
@@ -106,7 +107,7 @@ class TritonPagedAttention:
         output = query.new_empty((rows, heads, width))
         parts = output if splits == 1 else query.new_empty((rows, heads, splits, width), dtype=torch.float32)
         logsumexp = query.new_empty((rows, heads, splits), dtype=torch.float32)
-        shape = groups, heads // groups, width
+        shape = groups, heads // groups, width, *keys.stride()[:2]
         padded_heads, lanes, block = _tiles(heads // groups, width, key.dtype)
         tensors = query.contiguous(), keys, values, bounds, runs, slots, parts, logsumexp
         constants = *shape, padded_heads, lanes, block, variant.window or 0, variant.softcap or 0
