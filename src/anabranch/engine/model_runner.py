@@ -11,6 +11,7 @@ from anabranch.engine import cuda_graphs
 from anabranch.engine.batch_sampler import BatchSampler
 from anabranch.engine.scheduler import SchedulerOutput
 from anabranch.engine.sequence import Sequence
+from anabranch.kernels.cpu import allocators
 from anabranch.kernels.cpu.paged_attention import CpuPagedAttention
 from anabranch.kernels.interface import Keys
 from anabranch.kernels.kv_pool import KVPool, PoolAttention, gathering
@@ -18,6 +19,8 @@ from anabranch.kernels.recurrence import StatePool
 from anabranch.model import head, inference
 from anabranch.model.model import Model
 from anabranch.model.network import Batch
+
+_LARGE_POOL = 2**29  # Bytes. Beside the time that it takes to fill these, faulting other pages in again costs little.
 
 
 class ModelRunner:
@@ -32,6 +35,7 @@ class ModelRunner:
         # Triton and CUDA graphs launch on the current device, wherever their tensors are.
         self._on_device = torch.cuda.device(self._device) if on_gpu else nullcontext()
         self._pool = KVPool(capacity + 1, network.heads)  # Padding rows write to the last slot.
+        self._tokens_until_large = _LARGE_POOL // network.token_bytes
         self._states = StatePool()
         self._branches: list[tuple[Sequence, Branch]] = []
         self._samplers: list[BatchSampler] = []
@@ -81,7 +85,11 @@ class ModelRunner:
         if replayed is not None:
             return replayed[wanted]
         attend = self._attention(batch.slices, slots, self._pool)
-        hidden = self.network.hidden(Batch.of(batch.slices, slots, attend, self._device, self._states), wanted)
+        tokens = Batch.of(batch.slices, slots, attend, self._device, self._states)
+        if 0 <= self._tokens_until_large < len(tokens.ids):
+            allocators.release()  # The pool would otherwise grow beside the pages that training has left idle.
+        self._tokens_until_large -= len(tokens.ids)
+        hidden = self.network.hidden(tokens, wanted)
         if self._states:
             self._states.keep_only_ends(slots)
         return hidden

@@ -18,6 +18,7 @@ from anabranch.kernels import products
 from anabranch.kernels.cpu import native, ops
 
 _SMALLEST_PEAK = 2.0**-64  # A row of zeros needs a scale too.
+_UNPACKED_AT_ONCE = 2**24
 
 
 class FrozenWeight(Tensor):
@@ -47,7 +48,7 @@ class FrozenWeight(Tensor):
     @classmethod
     @torch.inference_mode(False)  # PyTorch takes the result of `detach` for a view, which must be of its base's kind.
     def _like(cls, tensor: Tensor, dtype: torch.dtype) -> Self:
-        return Tensor._make_wrapper_subclass(cls, tensor.shape, dtype=dtype, device=tensor.device)  # type: ignore[return-value]
+        return Tensor._make_wrapper_subclass(cls, tensor.shape, dtype=dtype, device=tensor.device)
 
     @property
     def in_int8(self) -> bool:
@@ -61,7 +62,7 @@ class FrozenWeight(Tensor):
         return (values[numbers] * scales[numbers, None]).to(dtype)
 
     def __getitem__(self, index: Any) -> Tensor:
-        if isinstance(index, int | list) or (isinstance(index, Tensor) and index.dtype == torch.int64):
+        if isinstance(index, int | list | slice) or (isinstance(index, Tensor) and index.dtype == torch.int64):
             return _embedding(torch.arange(len(self), device=self.device)[index], self)
         return plain(self)[index]
 
@@ -70,7 +71,7 @@ class FrozenWeight(Tensor):
         other.held, other.extremes, other.replaced = self.held, self.extremes, replaced
         return other
 
-    def index_copy(self, dim: int, index: Tensor, source: Tensor) -> Tensor:  # type: ignore[override]
+    def index_copy(self, dim: int, index: Tensor, source: Tensor) -> Tensor:
         """peft puts the trained rows in an embedding in this way. It copies nothing."""
         assert dim == 0 and not self.replaced
         return self._with((index, source))
@@ -78,7 +79,7 @@ class FrozenWeight(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"FrozenWeight({plain(self)})"
 
     @classmethod
@@ -144,6 +145,18 @@ def multiply(states: Tensor, weight: Any, precision: torch.dtype, out: Tensor | 
     return out
 
 
+def multiply_back(gradient: Tensor, weight: Any, precision: torch.dtype, out: Tensor | None = None) -> Tensor:
+    """`gradient @ weight`. A packed one is unpacked a part at a time, since a head is large."""
+    if not is_packed(weight):
+        return products.product(gradient, plain(weight), precision, out)
+    size = max(1, _UNPACKED_AT_ONCE // weight.shape[1])
+    for start in range(0, len(weight), size):
+        part = slice(start, start + size)
+        out = products.product(gradient[:, part], weight[part], precision, out, add=start > 0)
+    assert out is not None
+    return out
+
+
 class _Linear(torch.autograd.Function):
     """Autograd would keep an ordinary copy of the weight for the backward pass."""
 
@@ -154,7 +167,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        return products.product(grad_output, plain(ctx.weight), ctx.weight.dtype), None
+        return multiply_back(grad_output, ctx.weight, ctx.weight.dtype), None
 
 
 def _linear(states: Tensor, weight: FrozenWeight, bias: Tensor | None = None) -> Tensor:

@@ -128,7 +128,6 @@ class _ChunkedLogprobs(torch.autograd.Function):
             grad_weight = master_weight.new_zeros(master_weight.shape)
         grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         grad_rows = torch.zeros_like(rows, dtype=torch.float32) if ctx.needs_input_grad[3] else None
-        plain_weight = frozen.plain(weight)
         for chunk in reversed(chunks(len(hidden), head.vocabulary)):
             slope = None
             if probabilities is None:
@@ -141,7 +140,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
             grad_logits = softmax.add_at(probabilities.mul_(-scale[:, None]), targets.labels[chunk], scale)
             grad_logits = (grad_logits if slope is None else grad_logits.mul_(slope)).to(buffer.dtype)
             probabilities = None
-            product(grad_logits, plain_weight, hidden.dtype, grad_hidden[chunk])
+            frozen.multiply_back(grad_logits, weight, hidden.dtype, grad_hidden[chunk])
             if grad_weight is not None and grad_weight.dtype in (grad_logits.dtype, torch.float32):
                 product(grad_logits.T, hidden[chunk], hidden.dtype, grad_weight, add=True)
             elif grad_weight is not None:

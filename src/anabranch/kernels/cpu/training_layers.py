@@ -105,7 +105,7 @@ def _project(ctx: Any, states: Tensor, scale: float, weight: Tensor, *adapter: T
 
 
 def _input_gradient(ctx: Any, grad_output: Tensor, weight: Tensor, *adapter: Tensor, wanted: bool = True) -> Any:
-    gradient = products.product(grad_output, frozen.plain(weight), ctx.precision) if wanted else None
+    gradient = frozen.multiply_back(grad_output, weight, ctx.precision) if wanted else None
     if adapter:
         down, up = adapter
         ctx.grad_inner = products.product(grad_output, up, ctx.precision).mul_(ctx.scale)
