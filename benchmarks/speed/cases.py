@@ -95,6 +95,7 @@ CASES = {
     **in_both_precisions("step", REFERENCE, step_sides),
     "long-step": [ours("step", LONG), trl(LONG)],
     "lora": [ours("step", LORA), trl(LORA)],
+    "3b-lora": [ours("step", Work(1, [256] * 8, size="SmolLM3", precision="bf16", lora_rank=16))],
     **in_both_precisions("sampling", REFERENCE, sampling_sides),
     **in_both_precisions("360m", WIDE, wide_sides),
     "single": [

@@ -173,7 +173,7 @@ class Estimator:
         embedding = self._network.output.weight
         logit_size = FP32 if self._cpu_kernels else 2 * FP32  # They and their gradient are in half precision too.
         logits = logit_size * min(tokens, head.chunk_rows(len(embedding))) * len(embedding)
-        # The head's gradient and the embedding's exist beside their sum. peft makes as many copies, unless it is packed.
+        # The head's gradient and the embedding's exist beside their sum. peft copies one that is not packed.
         total = logits + (0 if self._is_packed else 3 * self._weight_size * embedding.numel())
         if self._sharded:  # What is outside the layers is gathered, with two layers at a time, and so are gradients.
             gathered = self._outside_layers + 2 * max(map(_count, self._layers))
