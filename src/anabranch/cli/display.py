@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from anabranch.core.decision import Decision
-from anabranch.core.markup import Block
+from anabranch.core.markup import EXCHANGE_PATTERN, Block
 from anabranch.core.trace import Trace
 from anabranch.core.wording import counted
 from anabranch.evaluation.scores import Score, with_average
@@ -57,6 +57,8 @@ def show_scores(scores: Sequence[Score]) -> None:
 
 def show_trace(trace: Trace) -> None:
     facts = [trace.verdict, f"{trace.total_tokens} tokens", f"{trace.critical_tokens} on the critical path"]
+    if trace.calls:
+        facts.append(f"{counted(len(trace.calls), 'call')} in {counted(trace.call_rounds, 'round')}")
     if trace.cut_paths:
         facts.append(f"{counted(trace.cut_paths, 'path')} cut")
     if trace.finish == "length":
@@ -81,7 +83,7 @@ def response_panel(
             cut = {path for block, path in cuts if block == blocks}
             drawn += _block(part, cut, width - 4)
         elif part.strip():
-            drawn.append(_text(part))
+            drawn.append(_with_calls(part))
     return Panel(Group(*drawn), subtitle=footer, width=width)
 
 
@@ -107,7 +109,7 @@ def _block(block: Block, cut: Collection[int], width: int) -> Iterator[Renderabl
         columns.append((Text.assemble(_text(f"path {index + 1}{item}"), (" (cut)" * (index + 1 in cut), "red")), path))
     yield from _side_by_side(columns, width)
     if block.summary:
-        yield Text.assemble(("summary  ", "cyan"), _text(block.summary))
+        yield Text.assemble(("summary  ", "cyan"), _with_calls(block.summary))
 
 
 def _side_by_side(columns: Sequence[tuple[Text, str]], width: int) -> Iterator[Table]:
@@ -117,13 +119,24 @@ def _side_by_side(columns: Sequence[tuple[Text, str]], width: int) -> Iterator[T
         headings, texts = zip(*columns[first : first + across], strict=True)
         headers = (Column(heading, ratio=1, overflow="fold") for heading in headings)
         table = Table(*headers, box=box.ROUNDED, width=width, border_style="cyan")
-        table.add_row(*map(_text, texts))
+        table.add_row(*map(_with_calls, texts))
         yield table
 
 
 def _console() -> Console:
     """Away from a terminal nothing limits the width, so tables need not be squeezed."""
     return Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 200)
+
+
+def _with_calls(text: str) -> Text:
+    """A call and its result have colours in place of their tags, and the result ends its line."""
+    start, *exchanges = EXCHANGE_PATTERN.split(visible(text.strip()))
+    drawn = Text(start)
+    for tag, inside, following in zip(*(exchanges[offset::3] for offset in range(3)), strict=True):
+        drawn.append(inside, "yellow") if tag == "Call" else drawn.append(f" → {inside}\n", "green")
+        drawn.append(following)
+    drawn.rstrip()
+    return drawn
 
 
 def _text(text: str, style: str = "") -> Text:

@@ -16,6 +16,7 @@ from anabranch.data import Data
 from anabranch.distributed.launch import launch
 from anabranch.errors import AnabranchError
 from anabranch.model.settings import Quantize
+from anabranch.tools.settings import ToolSettings
 
 Given = dict[str, Any]
 """The values of those flags of a group that the user gave."""
@@ -115,6 +116,18 @@ class Asking(NamedTuple):
             "chat_arguments": dict(map(parse_change, self.chat_argument)) if self.chat_argument else None,
         }
         return Prompt.parse({key: value for key, value in given.items() if value is not None})
+
+
+class Tools(NamedTuple):
+    """What a model may call."""
+
+    timeout: Annotated[Given, flags_for(ToolSettings, "tool_timeout")]
+    tool: Annotated[
+        list[str] | None, typer.Option(metavar="NAME|FILE.py:FUNCTION", help="A tool, such as calculator. Repeatable.")
+    ] = None
+
+    def arguments(self) -> dict[str, Any]:
+        return {"tools": self.tool or None, **self.timeout}
 
 
 class Machine(NamedTuple):

@@ -15,6 +15,7 @@ from anabranch.evaluation.scores import with_average
 from anabranch.evaluation.settings import EvalSettings
 
 Choosing = Annotated[flags.Given, flags.flags_for(EvalSettings, "strategy", "rounds")]
+Environment = Annotated[str | None, typer.Option(metavar="FILE.py:CLASS", help="An environment for each response.")]
 Scoring = Annotated[
     flags.Given, flags.flags_for(EvalSettings, "protocol", "samples", "k", "vote_tokens", "reward_timeout")
 ]
@@ -30,22 +31,25 @@ def generate(
     samples: Annotated[int, typer.Option(min=1, metavar="N", help="Responses to each problem.")] = 1,
     choosing: Choosing,
     grader: flags.GraderName = None,
+    tools: flags.Tools,
+    environment: Environment = None,
     reading: flags.Reading,
     inference: flags.Inference,
     as_json: flags.Json = False,
 ) -> None:
-    if (problem is None) == (data is None):
+    if (problem is None) == (data is None) and (data is not None or environment is None):
         raise AnabranchError("Give either a PROMPT or --data.")
     source = None if data is None else reading.data(data)
     arguments = EvalSettings.parse(choosing).given() | inference.arguments(model)
+    arguments |= tools.arguments() | {"environment": environment}
 
     from anabranch.cli import live
 
-    view = live.show if problem is not None and sys.stdout.isatty() and not as_json else None
+    view = live.show if data is None and sys.stdout.isatty() and not as_json else None
     traces = anabranch.generate(
         problem=problem, data=source, samples=samples, grader=grader, out=out, view=view, **arguments
     )
-    for trace in traces if out is None or problem is not None else ():
+    for trace in traces if out is None or data is None else ():
         if as_json:
             print(json.dumps(trace.to_row()))
         elif sys.stdout.isatty():
@@ -70,6 +74,8 @@ def evaluate(
     choosing: Choosing,
     grader: flags.GraderName = None,
     reward: Annotated[str | None, typer.Option(metavar="NAME|FILE.py:FUNCTION", help="Also report a reward.")] = None,
+    tools: flags.Tools,
+    environment: Environment = None,
     reading: flags.Reading,
     inference: flags.Inference,
     as_json: flags.Json = False,
@@ -77,7 +83,7 @@ def evaluate(
     sources = [reading.data(source) for source in (*(data or ()), *(more or ()))]
     settings = EvalSettings.parse(scoring | choosing | {"limit": reading.given.get("limit")})
     arguments = inference.arguments(model) if endpoint is None else inference.endpoint_arguments(model, endpoint)
-    arguments |= settings.given()
+    arguments |= settings.given() | tools.arguments() | {"environment": environment}
     loaded = arguments.pop("model")
     evaluation = anabranch.evaluate(loaded, *sources, grader=grader, reward=reward, out=out, under="runs", **arguments)
     if as_json:

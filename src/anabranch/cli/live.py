@@ -1,5 +1,6 @@
 """Shows a response on a terminal while it is written, with its paths filling in side by side."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -8,6 +9,7 @@ from rich.live import Live
 from rich.segment import SegmentLines
 
 from anabranch.cli.display import response_panel
+from anabranch.core.grammar import RESULT, RESULT_END
 from anabranch.core.markup import Block
 from anabranch.core.problem import Problem
 from anabranch.engine.stream import Piece, Token, TokenCounts, joined
@@ -43,11 +45,19 @@ class LiveView:
 
 
 def _parts(pieces: Sequence[Piece]) -> Iterator[str | Block]:
-    def texts(block: int, part: str) -> tuple[str, ...]:
-        return tuple(piece.text for piece in pieces if (piece.block, piece.part) == (block, part))
-
+    texts: defaultdict[tuple[int, str], dict[int, str]] = defaultdict(dict)
+    last_part: dict[tuple[int, int], str] = {}
+    for piece in pieces:
+        is_result = piece.part == "result"
+        part = last_part[piece.block, piece.path] = (
+            last_part.get((piece.block, piece.path), "main") if is_result else piece.part
+        )
+        own = texts[piece.block, "main" if part == "thinking" else part]
+        own[piece.path] = own.get(piece.path, "") + (RESULT + piece.text + RESULT_END if is_result else piece.text)
     for block in dict.fromkeys(piece.block for piece in pieces):
-        plan = texts(block, "plan")
-        if paths := texts(block, "path") or ("",) * len(plan):  # While a plan is written, each item has its column.
-            yield Block(paths, "".join(texts(block, "summary")), plan)
-        yield from texts(block, "thinking") + texts(block, "main")
+        plan, paths, summary, main = (
+            tuple(texts[block, part].values()) for part in ("plan", "path", "summary", "main")
+        )
+        if paths or plan:  # While a plan is written, each item has its column.
+            yield Block(paths or ("",) * len(plan), "".join(summary), plan)
+        yield from main

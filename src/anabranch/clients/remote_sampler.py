@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from queue import Empty, SimpleQueue
+from weakref import WeakKeyDictionary
 
 from anabranch.clients.backend import MAX_GAP, Backend, Completion, CompletionRequest
 from anabranch.clients.http import HttpClient, NoReplyError, RefusedError
@@ -24,7 +25,7 @@ from anabranch.core.response import Branch
 from anabranch.core.settings import Remote, Sampling
 from anabranch.core.trace import Provenance, Trace
 from anabranch.engine.request import Request, check_context, numbered
-from anabranch.engine.sequence import Sequence
+from anabranch.engine.sequence import Sequence, episode_of
 from anabranch.errors import AnabranchError
 from anabranch.model.model import Model
 
@@ -138,7 +139,8 @@ class RemoteSampler:
         return max(gaps.values())
 
     def _sequence(self, request: Request) -> Sequence:
-        return Sequence(request, Segment(request.prompt_ids[:-1]), self.model.tokenizer.grammar)
+        tokenizer = self.model.tokenizer
+        return Sequence(request, Segment(request.prompt_ids[:-1]), tokenizer.grammar, episode_of(request, tokenizer))
 
     def _next_request(self, sequence: Sequence, branch: Branch) -> CompletionRequest:
         response, grammar, sampling = sequence.response, sequence.response.grammar, sequence.request.sampling
@@ -178,8 +180,9 @@ class RemoteSampler:
             sequence.response.push(branch, token, logprob)
             if sequence.confidence:  # A server reports no alternatives, so the token's own probability stands in.
                 sequence.confidence.add(branch, math.exp(logprob))
-            sequence.end_if_due(self.model.tokenizer)
-            if sequence.finished:
+            if finish := sequence.due_end(self.model.tokenizer):
+                sequence.response.cut_short(finish)
+            if not branch.limit:
                 break
 
 
@@ -192,6 +195,7 @@ class RemoteEngine:
         self.fetching: dict[Branch, Sequence] = {}
         """Each of these branches has a thread, whose last arrival has no outcome."""
         self._arrivals: SimpleQueue[tuple[Branch, list[tuple[int, float]], Outcome | None]] = SimpleQueue()
+        self._provenances: WeakKeyDictionary[Sequence, Outcome] = WeakKeyDictionary()
         self._sampler = sampler
         self._client = HttpClient(sampler._settings)
         self._streams = streams
@@ -211,19 +215,24 @@ class RemoteEngine:
 
     def step(self) -> dict[Sequence, Outcome]:
         """Take in what has arrived. This waits only briefly, so that the caller can add and abort sequences."""
+        outcomes: dict[Sequence, Outcome] = {}
+        for sequence in [each for each in self.unfinished if each.episode and each.response.ready]:
+            sequence.response.poll()
+            outcomes[sequence] = self._provenances[sequence]
+            if sequence.finished:
+                self.abort(sequence)
         tasks = ((sequence, branch) for sequence in self.unfinished for branch in sequence.response.open)
         idle = ((sequence, branch) for sequence, branch in tasks if branch not in self.fetching)
         for sequence, branch in islice(idle, self._sampler._places - len(self.fetching)):
             self.fetching[branch] = sequence
             threading.Thread(target=self._fetch, args=(sequence, branch), daemon=True).start()
-        outcomes = {}
         with suppress(Empty):
             for _ in range(self._arrivals.qsize() or 1):
                 branch, tokens, outcome = self._arrivals.get(timeout=_WAIT_SECONDS)
                 if outcome is None:
                     del self.fetching[branch]
-                elif not (sequence := self.fetching[branch]).finished:
-                    outcomes[sequence] = outcome
+                elif not (sequence := self.fetching[branch]).finished and branch.limit:
+                    outcomes[sequence] = self._provenances[sequence] = outcome
                     progress.count_tokens(len(tokens), self._sampler._places)
                     self._sampler._append(sequence, branch, tokens)
                     if sequence.finished or isinstance(outcome, Exception):

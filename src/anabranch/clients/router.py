@@ -192,7 +192,7 @@ class Router:
         # Servers differ in how they spell parts of characters, and in the spaces that they put around words.
         ids = [token for token in spread if re.fullmatch(r" ?[A-Za-z0-9]+", tokenizer.hf.decode([token]))]
         # In training only the weights are replaced, so a server's tokenizer may never learn the tags.
-        tags = () if self._training else tokenizer.grammar.tags
+        tags = () if self._training else tuple(tokenizer.grammar.tag_of)
         ids += tags
         try:
             found = backend.detokenize(client, ids)

@@ -14,6 +14,9 @@ PLAN_TAGS = ("<Plan>", "<Next>", "</Plan>")
 """Only a model that was trained to plan has these."""
 PLAN, NEXT, PLAN_END = PLAN_TAGS
 ALL_TAGS = TAGS + PLAN_TAGS
+CALL_TAGS = ("<Call>", "</Call>", "<Result>", "</Result>")
+"""Only a model that was trained with tools, and whose chat template has none, has these. It need not fork."""
+CALL, CALL_END, RESULT, RESULT_END = CALL_TAGS
 
 # These bits say which tags and end tokens may come next. Ordinary tokens always may.
 ALLOW_END = 1
@@ -23,13 +26,17 @@ ALLOW_SUMMARY_END = 8
 ALLOW_FORCED = 16  # The tags that only the runtime writes.
 ALLOW_NEXT = 32
 ALLOW_PLAN_END = 64
-ALLOW_ALL = 127
+ALLOW_CALL = 128
+ALLOW_CALL_END = 256
+ALLOW_ALL = 511
 _BIT_OF_SAMPLED_TAG = {
     PARALLEL: ALLOW_FORK,
     PATH_END: ALLOW_PATH_END,
     SUMMARY_END: ALLOW_SUMMARY_END,
     NEXT: ALLOW_NEXT,
     PLAN_END: ALLOW_PLAN_END,
+    CALL: ALLOW_CALL,
+    CALL_END: ALLOW_CALL_END,
 }
 
 
@@ -89,10 +96,12 @@ class Grammar:
     ends: tuple[int, ...]
     """The tokens that end a response. Training teaches the first."""
     newline: tuple[int, ...]
+    calls: tuple[int, ...] = ()
+    """The ids of `CALL_TAGS`, if the tokenizer has them."""
 
     @cached_property
     def tag_of(self) -> dict[int, str]:
-        return dict(zip(self.tags, ALL_TAGS, strict=False))
+        return dict(zip(self.tags, ALL_TAGS, strict=False)) | dict(zip(self.calls, CALL_TAGS, strict=False))
 
     @property
     def can_plan(self) -> bool:
@@ -102,7 +111,7 @@ class Grammar:
         return set(tags) <= set(self.tag_of.values())
 
     def id_of(self, tag: str) -> int:
-        return self.tags[ALL_TAGS.index(tag)]
+        return self.calls[CALL_TAGS.index(tag)] if tag in CALL_TAGS else self.tags[ALL_TAGS.index(tag)]
 
     @cached_property
     def join_ids(self) -> tuple[int, ...]:

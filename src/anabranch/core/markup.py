@@ -5,11 +5,25 @@ from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
-from anabranch.core.grammar import ALL_TAGS, FREE_STATES, NEXT, PLAN, PLAN_END, TAGS, FormatError, State, advance
+from anabranch.core.grammar import (
+    ALL_TAGS,
+    CALL_TAGS,
+    FREE_STATES,
+    NEXT,
+    PLAN,
+    PLAN_END,
+    TAGS,
+    FormatError,
+    State,
+    advance,
+)
 from anabranch.core.settings import MAX_PATHS
 
 TAG_PATTERN = re.compile(f"({'|'.join(TAGS)})")
 ALL_TAGS_PATTERN = re.compile(f"({'|'.join(ALL_TAGS)})")
+ANY_TAG_PATTERN = re.compile(f"({'|'.join(ALL_TAGS + CALL_TAGS)})")
+EXCHANGE_PATTERN = re.compile(r"<(Call|Result)>(.*?)(?:</\1>|\Z)", re.DOTALL)
+"""Matches a call or a result. Its groups are the tag's name and the text inside."""
 _UNWANTED_PLAN = "a plan, without plan = true"
 
 
@@ -73,6 +87,10 @@ def check_plans(parts: Iterable[str | Block], expected: bool) -> None:
 def render(parts: Iterable[str | Block], *, told: bool = True) -> str:
     """The text that the runtime would have written. Without `told`, paths lack the copies of their items."""
     return "".join(part if isinstance(part, str) else _render_block(part, told) for part in parts)
+
+
+def without_calls(text: str) -> str:
+    return EXCHANGE_PATTERN.sub(" ", text)
 
 
 def rename_tags(text: str, names: Mapping[str, str]) -> str:

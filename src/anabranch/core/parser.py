@@ -2,24 +2,44 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import Any
 
-from anabranch.core.grammar import FREE_STATES, NEXT, PARALLEL, PATH, PLAN, Grammar, State, advance
+from anabranch.core.grammar import (
+    CALL_TAGS,
+    FREE_STATES,
+    NEXT,
+    PARALLEL,
+    PATH,
+    PLAN,
+    FormatError,
+    Grammar,
+    State,
+    advance,
+)
 from anabranch.core.structure import TokenRecord, TokenRole
 
 
-def parse_ids(grammar: Grammar, ids: Iterable[int], *, has_item_copies: bool) -> Iterator[tuple[int, TokenRecord]]:
+def parse_ids(
+    grammar: Grammar, ids: Iterable[int | list[int]], *, has_item_copies: bool
+) -> Iterator[tuple[int, TokenRecord]]:
     """Yield each token with its role, and with the source that it would have had in sampling.
 
     Where the ids lack the copy of its plan item that starts each path, it is put in. The runtime copies ids, and the
-    item's text might be cut into other tokens there. A tag that is out of place raises `FormatError`.
+    item's text might be cut into other tokens there. A tag that is out of place raises `FormatError`. A list among
+    the ids came from the outside.
     """
     state, block, path = State.MAIN, 0, 0
     items: list[list[int]] = []
     text = TokenRecord(TokenRole("main", 0, 0), "model")
-    tokens = iter(ids)
+    tokens: Iterator[Any] = iter(ids)
     for token in tokens:
+        if isinstance(token, list):
+            if state is State.PLAN:
+                raise FormatError("a call inside a plan")
+            yield from ((each, TokenRecord(text.role._replace(part="result"), "outside")) for each in token)
+            continue
         tag = grammar.tag_of.get(token)
-        if tag is None:
+        if tag is None or tag in CALL_TAGS:
             if state is State.PLAN:
                 items[-1].append(token)
             yield token, text

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from anabranch.core.calls import Schema
+
 Message = Mapping[str, Any]
 """One turn of a chat, with a `role` and its `content` as text. It may also have `tool_calls` in transformers' form,
 `tool_call_id`, `name` and `reasoning_content`. A reply that is to have no loss has `masked`."""
@@ -33,9 +35,13 @@ class Problem:
     """A whole chat to imitate, where that is more than one plain reply to the prompt. SFT trains each reply."""
     is_templated: bool = False
     """Whether its source is in the model's chat format already, so that it is sent as raw text under any prompt."""
+    toolbox: Any = field(default=None, repr=False, compare=False)
+    """The `Toolbox` with what a response may call, once a sampler or a stage has been given tools."""
 
     @property
-    def tools(self) -> list[Mapping[str, Any]]:
-        """The schemas in a `tools` column, which a chat template shows to the model."""
+    def tools(self) -> list[Schema]:
+        """The schemas that the model is shown: those of the toolbox, or else those in a `tools` column."""
+        if self.toolbox:
+            return list(self.toolbox.schemas)
         tools = self.extra.get("tools")
         return tools if isinstance(tools, list) and all(isinstance(tool, Mapping) for tool in tools) else []

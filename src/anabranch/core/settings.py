@@ -14,6 +14,7 @@ Join = Literal["merge", "reencode"]
 MAX_PATHS = 16
 OPENAI_KEY = "OPENAI_API_KEY"
 PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
+_MAX_CALLS = 32
 _PROMPT_NAMES = ("parallel", "planned", "baseline", "think", "as-is", "raw")
 
 
@@ -80,6 +81,8 @@ class Prompt(Settings):
     """The name of the tag around the reasoning, in the `think` prompt, in demonstrations and in grading."""
     answer_tag: str = Field(default="answer", pattern=r"^\w+$")
     """The name of the tag around the result, likewise."""
+    describe_tools: bool = Field(default=True, exclude_if=bool)
+    """Show the model its tools. One that has learnt them by heart does without."""
 
     @property
     def tag_names(self) -> dict[str, str]:
@@ -139,6 +142,8 @@ class Decoding(Settings):
     """Most tokens in a response, with forced tokens and all paths counted."""
     max_critical_tokens: int | None = Field(default=None, ge=1, exclude_if=lambda value: value is None)
     """A deadline: most tokens in a response, with only the longest path of each block counted."""
+    max_calls: int = Field(default=_MAX_CALLS, ge=0, exclude_if=lambda value: value == _MAX_CALLS)
+    """Most calls of tools in a response. A block's paths divide what is left of them."""
     min_tokens: int = Field(default=0, ge=0)
     """The response cannot end by itself until it has this many tokens."""
     stop: list[Annotated[str, Field(min_length=1)]] = Field(default=[], exclude_if=lambda value: not value)
@@ -194,6 +199,7 @@ class EndpointSettings(Settings):
 INCIDENTAL_KEYS = frozenset(
     {"description", "track", "engine", "sharding", "device", "micro_batch_tokens", "checkpoint_activations"}
     | {"save_every", "keep_checkpoints", "keep_rollouts", "reward_timeout", "max_logprob_gap", "endpoint", "base"}
+    | {"tool_timeout"}
     | EndpointSettings.model_fields.keys()
 )
 """A recipe's keys that change how a run fits the machine or what it keeps, and not what it learns."""

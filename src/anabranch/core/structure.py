@@ -22,7 +22,7 @@ class TokenRole(NamedTuple):
     part: Part | None
     """A tag belongs to the part that it ends or, if it ends none, to the part that it opens. None marks what the
     runtime puts between parts: `</Parallel>`, the newline after it, and a path's copy of its plan item. `result`
-    marks what came from the outside, such as a user's turn between two replies."""
+    marks what came from the outside, such as a tool's result or a user's turn between two replies."""
     block: int
     """Blocks are numbered from 1. In the main chain, this is the number of blocks before the token."""
     path: int

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal, Self
 
 from anabranch.core import markup
+from anabranch.core.calls import Call
 from anabranch.core.decision import Decision
 from anabranch.core.grammar import PLAN, FormatError, Grammar
 from anabranch.core.migration import graph_of_version_1
@@ -15,7 +16,7 @@ from anabranch.errors import AnabranchError, check_version
 
 VERSION = 2
 
-_STORED_IF_SET = ("reward_parts", "advantage", "confidence", "decision", "usage")
+_STORED_IF_SET = ("reward_parts", "advantage", "confidence", "decision", "usage", "environment_reward")
 
 LogprobKind = Literal["tempered", "raw", "narrowed"]
 
@@ -40,7 +41,10 @@ class Trace:
     problem: str
     answer: str | None
     text: str
-    """The response in reading order, with its tags and without end or padding tokens."""
+    """The response in reading order, with its tags and without end or padding tokens.
+
+    What came from the outside stands between `<Result>` and `</Result>`, in whatever form the model read it.
+    """
     sampling: Sampling
     prompt_ids: list[int]
     ids: list[int]
@@ -75,6 +79,10 @@ class Trace:
     """This is set if a strategy chose the response. The two counts of tokens then cover all of its candidates."""
     usage: dict[str, int] | None = None
     """An endpoint gives no ids, but may count `completion_tokens`, and ours `critical_tokens` and `cut_paths` too."""
+    calls: list[Call] = field(default_factory=list)
+    """The calls of tools, in reading order."""
+    environment_reward: float | None = None
+    """What the environment's `get_reward` returned."""
 
     @property
     def join(self) -> Join:
@@ -83,6 +91,20 @@ class Trace:
     @property
     def correct(self) -> bool:
         return self.verdict == "correct"
+
+    @property
+    def timed_out(self) -> bool:
+        """Whether a tool took too long. That is not the model's fault, so such a response is not trained on."""
+        return any(call.fault == "timeout" for call in self.calls)
+
+    @property
+    def call_rounds(self) -> int:
+        """How many times the response must wait for tools, one wait after another."""
+        return max((call.round for call in self.calls), default=0)
+
+    @property
+    def has_results(self) -> bool:
+        return any(run.record.source == "outside" for run in self.graph.runs)
 
     @property
     def sampled_logprobs(self) -> list[float]:
@@ -174,6 +196,8 @@ class Trace:
         """The trace as a line of a traces file. With its `problem`, it keeps any earlier turns and other columns."""
         stored = {each.name: getattr(self, each.name) for each in fields(self)}
         stored = {name: value for name, value in stored.items() if value is not None or name not in _STORED_IF_SET}
+        if calls := stored.pop("calls"):
+            stored["calls"] = [call.to_row() for call in calls]
         if self.decision:
             stored["decision"] = self.decision.to_row()
         if problem and problem.extra:
@@ -183,7 +207,7 @@ class Trace:
         sampling = self.sampling.model_dump(exclude_unset=not self.ids)  # An endpoint has defaults of its own.
         return {"version": VERSION, **stored} | {
             "sampling": sampling,
-            "grammar": asdict(self.grammar),
+            "grammar": {name: ids for name, ids in asdict(self.grammar).items() if ids or name != "calls"},
             "graph": self.graph.to_rows(),
             "remote": self.remote and asdict(self.remote),
             "join": sampling.get("join"),
@@ -198,11 +222,12 @@ class Trace:
         try:
             stored = {each.name: row[each.name] for each in fields(cls) if each.name in row}
             stored["sampling"] = Sampling.parse(row["sampling"], "sampling")
-            stored["grammar"] = Grammar(**{name: tuple(ids) for name, ids in row["grammar"].items()})
+            stored["grammar"] = Grammar(**{name: tuple(ids or ()) for name, ids in row["grammar"].items()})
             if row["version"] == 1:
                 stored["graph"] = graph_of_version_1(stored["grammar"], stored["sampling"], row["ids"], row["logprobs"])
             else:
                 stored["graph"] = Structure.from_rows(row["graph"])
+            stored["calls"] = [Call.from_row(call) for call in row.get("calls") or ()]
             if remote := row.get("remote"):
                 stored["remote"] = Provenance(remote["server"], remote["logprobs"])
             if row.get("decision"):

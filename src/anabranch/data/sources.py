@@ -18,7 +18,7 @@ from anabranch.data.columns import header_names
 from anabranch.data.formats import SUFFIXES, read_file, suffix_of
 from anabranch.data.hub import read_hub
 from anabranch.data.row import Row
-from anabranch.data.tasks import arithmetic, lock, parts
+from anabranch.data.tasks import arithmetic, lock, parts, research
 from anabranch.errors import AnabranchError
 
 Purpose = Literal["train", "eval"]
@@ -98,7 +98,7 @@ def _in_memory(items: Iterable[Any]) -> Iterator[Row]:
 
 
 def _generated(name: str, config: str | None, split: str) -> Iterator[Row]:
-    task = {"arithmetic": arithmetic, "lock": lock, "parts": parts}[name]
+    task = {"arithmetic": arithmetic, "lock": lock, "parts": parts, "research": research}[name]
     for number, values in enumerate(task.rows(config, split), 1):
         yield Row(values, f"{name}@{split}, row {number}")
 

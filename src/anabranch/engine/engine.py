@@ -1,6 +1,8 @@
 """The local engine, which batches every open path, summary and main chain continuously over one KV pool."""
 
+import time
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
 
 import torch
@@ -14,7 +16,7 @@ from anabranch.engine.drafter import Drafter, drafts_pay
 from anabranch.engine.model_runner import ModelRunner
 from anabranch.engine.request import Request
 from anabranch.engine.scheduler import Scheduler, SchedulerOutput
-from anabranch.engine.sequence import Sequence
+from anabranch.engine.sequence import Sequence, episode_of
 from anabranch.engine.stream import TokenStream, Watch
 from anabranch.model.inference import choose_kernel, copied_bytes, usable
 from anabranch.model.model import Model
@@ -23,6 +25,7 @@ _HOST_SHARE = 0.5
 _GPU_SHARE = 0.9
 _PASS_BYTES = 2e9
 _MAX_POOL_TOKENS = 2**22
+_POLL_SECONDS = 0.001
 
 
 class Engine:
@@ -42,22 +45,26 @@ class Engine:
         self._started: tuple[Scheduler, ModelRunner, Drafter | None] | None = None
 
     def add(self, request: Request) -> Sequence:
-        return self.scheduler.add(request)
+        return self.scheduler.add(request, episode_of(request, self.model.tokenizer))
 
     def step(self) -> list[Sequence]:
-        """Run one forward pass, and return the sequences that sampled tokens in it, oldest first.
+        """Run one forward pass, and return the sequences that got tokens, from the model or from a tool.
 
+        If all of them wait for tools, it pauses for a moment instead.
         If this raises, the KV pool may be half written, and `release` must be called before the next step.
         """
         scheduler, runner, drafter = self._start()
+        answered = scheduler.poll()
         batch = scheduler.schedule()
-        assert batch.rows, "the oldest sequence always advances"
-        if drafter and batch.branches and batch.rows < drafter.free_rows:
+        if not batch.rows:
+            assert answered or scheduler.paused, "the oldest sequence always advances"
+            time.sleep(0 if answered else _POLL_SECONDS)
+        elif drafter and batch.branches and batch.rows < drafter.free_rows:
             self._speculate(batch, runner, drafter)
         else:
             self._append(batch.branches, runner.run(batch, scheduler.cache.slots))
         self.computed_tokens += batch.rows
-        return list({sequence: None for sequence, _ in batch.branches})
+        return list(dict.fromkeys([*answered, *(sequence for sequence, _ in batch.branches)]))
 
     def abort(self, sequence: Sequence) -> None:
         """Stop a sequence and free its slots. It keeps its tokens. Aborting a finished one does nothing."""
@@ -107,10 +114,8 @@ class Engine:
         scheduler = self.scheduler
         for (sequence, branch), (token, logprob) in zip(branches, sampled, strict=True):
             scheduler.append_token(sequence, branch, token, logprob)
-            if sequence.may_end_early:
-                sequence.end_if_due(self.model.tokenizer)
-                if sequence.finished:
-                    scheduler.remove(sequence)
+            if sequence.may_end_early and (finish := sequence.due_end(self.model.tokenizer)):
+                scheduler.change(sequence, partial(sequence.response.cut_short, finish))
         progress.count_tokens(len(sampled), at_once=len(scheduler.running))
 
     def _speculate(self, batch: SchedulerOutput, runner: ModelRunner, drafter: Drafter) -> None:
@@ -124,7 +129,7 @@ class Engine:
             sampled = runner.draw(list(reached), torch.stack([logits[segment] for segment in reached.values()]))
             self._append(list(reached), sampled)
             for ((sequence, branch), segment), (token, _) in zip(list(reached.items()), sampled, strict=True):
-                if (segment, token) in drafts and not sequence.finished:
+                if (segment, token) in drafts and branch.limit:
                     reached[sequence, branch] = draft = drafts.pop((segment, token))
                     cache.absorb(branch.segment, draft)
                 else:

@@ -39,6 +39,6 @@ class Penalties:
         counts = self._counts[branch]
         counts.update(branch.ids[self._counted[branch] :])
         self._counted[branch] = len(branch.ids)
-        for tag in self._response.grammar.tags:
+        for tag in self._response.grammar.tag_of:
             del counts[tag]
         return counts

@@ -1,7 +1,7 @@
 """A request for one response, and the interface that the local engine and the remote sampler share."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from typing import Any, Protocol, TypeVar
@@ -14,6 +14,7 @@ from anabranch.core.settings import Prompt, Sampling
 from anabranch.core.trace import Trace
 from anabranch.errors import AnabranchError
 from anabranch.tokenizer.tokenizer import Tokenizer
+from anabranch.tools.toolbox import Toolbox
 
 _Outcome = TypeVar("_Outcome", covariant=True)
 
@@ -33,6 +34,8 @@ class Request:
     """How many of the likeliest tokens the engine reports beside each one that it samples."""
     min_confidence: float | None = None
     """If this is set, the response's confidence is measured, and the response is dropped when it falls below."""
+    chat_arguments: Mapping[str, Any] = field(default_factory=dict)
+    """The prompt's, with which the chat template frames a tool's result or a user's turn."""
 
 
 class ModelInfo(Protocol):
@@ -41,6 +44,7 @@ class ModelInfo(Protocol):
     tokenizer: Tokenizer
     context: int
     sampling: Sampling
+    scoring: str | None
 
     def prompt_with(self, changes: Prompt | str | None) -> Prompt: ...
 
@@ -73,6 +77,14 @@ def check_sampling(grammar: Grammar, sampling: Sampling) -> None:
     if sampling.fork == "always" and not Budget(grammar, sampling).can_fork():
         reason = no_room_to_fork(grammar, sampling) or "With max_blocks = 0 there is none."
         raise AnabranchError(f"fork = 'always' needs room for a block. {reason}")
+
+
+def check_tools(tokenizer: Tokenizer, toolbox: Toolbox | None) -> None:
+    if toolbox and toolbox.schemas and not (tokenizer.call_syntax and tokenizer.call_syntax.opening):
+        raise AnabranchError(
+            "This model cannot call tools, since its chat template has none and it has not learnt the tags. "
+            "Train it in a stage with tools first."
+        )
 
 
 def no_room_to_fork(grammar: Grammar, sampling: Sampling) -> str | None:
@@ -109,6 +121,13 @@ def fitting(
     return kept if 2 * len(kept) >= len(problems) else list(problems)
 
 
+def request_for(tokenizer: Tokenizer, problem: Problem, prompt: Prompt, sampling: Sampling, stage: str = "") -> Request:
+    prompt_ids = tokenizer.encode_prompt(problem, prompt)
+    return Request(
+        problem, prompt_ids, sampling, stage=stage, tag_names=prompt.tag_names, chat_arguments=prompt.chat_arguments
+    )
+
+
 def requests_for(
     model: ModelInfo, problems: Iterable[Problem], prompt: Prompt, sampling: Sampling, samples: int
 ) -> list[Request]:
@@ -118,9 +137,8 @@ def requests_for(
         log.warning(warning)
     requests = []
     for problem in problems:
-        prompt_ids = model.tokenizer.encode_prompt(problem, prompt)
-        check_context(model.context, problem, prompt_ids, sampling)
-        requests.append(Request(problem, prompt_ids, sampling, tag_names=prompt.tag_names))
+        requests.append(request_for(model.tokenizer, problem, prompt, sampling))
+        check_context(model.context, problem, requests[-1].prompt_ids, sampling)
     return numbered(requests, samples)
 
 

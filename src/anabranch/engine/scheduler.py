@@ -1,11 +1,11 @@
 """Decides what each forward pass computes. This is plain Python, which knows slots and segments but no tensors.
 
 Older sequences go first and may preempt younger ones, which are recomputed later. Any one sequence fits the pool alone,
-so the oldest always advances and a full pool cannot deadlock.
+so the oldest always advances, once any tool that it waits for has returned, and a full pool cannot deadlock.
 """
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
@@ -15,6 +15,7 @@ from anabranch.core.response import Branch
 from anabranch.engine.kv_cache import SlotAllocator
 from anabranch.engine.request import Request, check_context
 from anabranch.engine.sequence import Sequence
+from anabranch.tools.episode import Episode
 
 _HEADROOM = 16  # Free slots for each running sequence before another starts, so that it is not preempted at once.
 
@@ -41,6 +42,8 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
+        self.paused: dict[Sequence, None] = {}
+        """The sequences in which a branch waits for the outside. They may be running, or have been preempted."""
         self._grammar = grammar
         self._max_running = max_running
         self._max_rows = max_rows
@@ -48,10 +51,10 @@ class Scheduler:
         self._steady: SchedulerOutput | None = None
         """The last pass, while the next would be the same but for each branch being one token further."""
 
-    def add(self, request: Request) -> Sequence:
+    def add(self, request: Request, episode: Episode | None = None) -> Sequence:
         check_context(self.cache.capacity, request.problem, request.prompt_ids, request.sampling, "engine.pool_tokens")
         prefix = self.cache.prompt(request.prompt_ids[:-1])
-        sequence = Sequence(request, prefix, self._grammar)
+        sequence = Sequence(request, prefix, self._grammar, episode)
         siblings = (each for each in chain(reversed(self.waiting), self.running) if each.response.segments[0] is prefix)
         sequence.group = next(siblings, sequence).group
         sequence.group.append(sequence.response)
@@ -62,6 +65,8 @@ class Scheduler:
         if not self.waiting:  # Otherwise it waits behind one that cannot start yet.
             self._steady = None
         self.waiting.append(sequence)
+        if sequence.response.is_waiting:
+            self.paused[sequence] = None
 
     def schedule(self) -> SchedulerOutput:
         if self._steady and self._steady.rows <= self.cache.free:
@@ -91,18 +96,34 @@ class Scheduler:
         if response.is_plain(branch, token):
             branch.write(token, logprob)
             return
-        self._steady = None
+        self.change(sequence, lambda: response.push(branch, token, logprob))
+
+    def poll(self) -> list[Sequence]:
+        """Go on with the branches whose tools have returned, and return their sequences."""
+        ready = [sequence for sequence in self.paused if sequence.response.ready]
+        for sequence in ready:
+            self.change(sequence, sequence.response.poll)
+        return ready
+
+    def change(self, sequence: Sequence, action: Callable[[], object]) -> None:
+        """Do something that may fork, join, pause or end the sequence."""
+        response, self._steady = sequence.response, None
         before = response.segments
-        response.push(branch, token, logprob)
+        action()
         if response.segments is not before:  # A block was joined.
             for segment in set(before).difference(response.segments):
                 self.cache.drop(segment)
+        if response.is_waiting:
+            self.paused[sequence] = None
+        else:
+            self.paused.pop(sequence, None)
         if response.finished:
             self.remove(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Take a sequence out, if it is here, and free the slots that only it held."""
         self._steady = None
+        self.paused.pop(sequence, None)
         if sequence in self.running:
             self.running.remove(sequence)
             prefix, *own = sequence.response.segments
@@ -167,5 +188,7 @@ class Scheduler:
                 return False
             self.remove(youngest)
             self.waiting.appendleft(youngest)
+            if youngest.response.is_waiting:
+                self.paused[youngest] = None
             self.preemptions += 1
         return True

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import deque
+from typing import Literal
 
 from anabranch.core.grammar import Grammar
 from anabranch.core.graph import Segment
@@ -12,6 +13,7 @@ from anabranch.engine.confidence import Confidence
 from anabranch.engine.penalties import Penalties
 from anabranch.engine.request import Request
 from anabranch.tokenizer.tokenizer import Tokenizer
+from anabranch.tools.episode import Episode
 
 Alternatives = list[tuple[int, float]]
 """The likeliest tokens at one position with their log-probabilities, best first."""
@@ -24,9 +26,10 @@ class Sequence:
     `prefix` is the segment of the prompt without its last token, which other sequences may share.
     """
 
-    def __init__(self, request: Request, prefix: Segment, grammar: Grammar) -> None:
+    def __init__(self, request: Request, prefix: Segment, grammar: Grammar, episode: Episode | None = None) -> None:
         self.request = request
-        self.response = ResponseBuilder(prefix, request.prompt_ids[-1], grammar, request.sampling)
+        self.episode = episode
+        self.response = ResponseBuilder(prefix, request.prompt_ids[-1], grammar, request.sampling, episode)
         self.penalties = Penalties(self.response, request.prompt_ids) if request.sampling.penalties else None
         # Stored runs go on as before only while these bytes stay the same.
         named = (request.sampling.seed, request.stage, request.step, request.prompt_ids, request.sample)
@@ -46,26 +49,27 @@ class Sequence:
         """What selects the random numbers for the branch's next token."""
         return self.seed, self.response.blocks, branch.path, len(branch.ids)
 
-    def end_if_due(self, tokenizer: Tokenizer) -> None:
-        """End the response at a stop string, or for lack of confidence. A block is always finished first."""
-        if self.confidence and self._in_main_chain() and self.confidence.worst < (self.request.min_confidence or 0):
-            self.response.end("length")
-        elif self.request.sampling.stop and self._in_main_chain():
-            self._end_at_stop_string(tokenizer)
+    def due_end(self, tokenizer: Tokenizer) -> Literal["stop", "length"] | None:
+        """How the response must end here, at a stop string or for lack of confidence. A block is finished first."""
+        if not self._in_main_chain() or (self.finished and self.episode):
+            return None
+        if self.confidence and self.confidence.worst < (self.request.min_confidence or 0):
+            return "length"
+        return "stop" if self.request.sampling.stop and self._is_at_stop_string(tokenizer) else None
 
     def _in_main_chain(self) -> bool:
-        return not self.response.paths and self.response.trunk.upcoming.role.part == "main"
+        trunk = self.response.trunk
+        return not (self.response.paths or trunk.awaited) and trunk.upcoming.role.part == "main"
 
-    def _end_at_stop_string(self, tokenizer: Tokenizer) -> None:
-        response, sampling, trunk = self.response, self.request.sampling, self.response.trunk
+    def _is_at_stop_string(self, tokenizer: Tokenizer) -> bool:
+        sampling, trunk = self.request.sampling, self.response.trunk
         if len(trunk.ids) < sampling.min_tokens:
-            return
+            return False
         longest = max(len(stop.encode()) for stop in sampling.stop)  # No token is shorter than a byte.
         recent = zip(trunk.ids[-longest:], trunk.records[-longest:], strict=True)
         tail = [token for token, record in recent if record.role == trunk.upcoming.role]
         now, before = tokenizer.decode(tail), tokenizer.decode(tail[:-1])
-        if any(now.count(stop) > before.count(stop) for stop in sampling.stop):
-            response.end("stop")
+        return any(now.count(stop) > before.count(stop) for stop in sampling.stop)
 
     def trace(self, tokenizer: Tokenizer, remote: Provenance | None = None) -> Trace:
         request, trunk = self.request, self.response.trunk
@@ -74,7 +78,7 @@ class Sequence:
             sample=request.sample,
             problem=request.problem.text,
             answer=request.problem.answer,
-            text=tokenizer.decode(trunk.ids),
+            text=tokenizer.decode_response(trunk.ids, trunk.records, trunk.results),
             sampling=request.sampling,
             prompt_ids=request.prompt_ids,
             ids=trunk.ids,
@@ -87,4 +91,10 @@ class Sequence:
             remote=remote,
             benchmark=request.problem.benchmark,
             confidence=self.confidence.value if self.confidence else None,
+            calls=self.episode.calls if self.episode else [],
+            environment_reward=self.episode.reward if self.episode else None,
         )
+
+
+def episode_of(request: Request, tokenizer: Tokenizer) -> Episode | None:
+    return Episode(request.problem, tokenizer, request.chat_arguments) if request.problem.toolbox else None

@@ -9,7 +9,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple, Self
 
-from anabranch.core.grammar import PATH, PLAN, SUMMARY
+from anabranch.core.grammar import CALL_TAGS, PATH, PLAN, SUMMARY
+from anabranch.core.markup import EXCHANGE_PATTERN
 from anabranch.core.response import Branch
 from anabranch.core.structure import TRUNK, Limit, Part, TokenRecord
 from anabranch.engine.request import Request
@@ -121,14 +122,26 @@ class TokenStream:
             token, record = branch.ids[index], branch.records[index]
             if record.role.branch != branch.path:  # A join has copied it from a path.
                 continue
+            if record.source == "outside":
+                yield self._from_outside(branch, index)
+                continue
             text = self._detokenizers[branch].add(token)
-            if last := self.sequence.finished and branch.path == TRUNK and index == len(branch.ids) - 1:
+            last = self.sequence.finished and branch.path == TRUNK and index == len(branch.ids) - 1
+            if last or token in self._tokenizer.grammar.ends:
                 text += self._detokenizers[branch].flush()
             piece = _piece(text, self._tokenizer.grammar.tag_of.get(token), record)
             if record.role.part == "main":
                 piece = self._sort(piece or Piece(record.role.block, "main", 0, "", False, False, None), last)
             alternatives = self.sequence.alternatives.pop((branch, index), [])
             yield Token(token, branch.logprobs[index], alternatives, text, record, piece)
+
+    def _from_outside(self, branch: Branch, index: int) -> Token:
+        """The first token of a round's results has the text of them all."""
+        record, shown = branch.records[index], branch.results.get(index, "")
+        results = "\n".join(result for _, result in EXCHANGE_PATTERN.findall(shown))
+        piece = Piece(record.role.block, "result", record.role.path, results, True, False, None) if shown else None
+        self._detokenizers[branch].skip(branch.ids[index])
+        return Token(branch.ids[index], None, [], shown, record, piece)
 
     def _sort(self, piece: Piece, last: bool) -> Piece | None:
         """Tell thinking from the rest of the main chain."""
@@ -145,16 +158,19 @@ def _piece(text: str, tag: str | None, record: TokenRecord) -> Piece | None:
     part, block, path = record.role
     if not (part and text):
         return None
+    tag = None if tag in CALL_TAGS else tag  # A call is shown as it was written.
     closed = tag not in (None, PLAN, PATH, SUMMARY)
     cut = closed and record.source == "runtime" and part != "main"
     return Piece(block, part, path, text.removesuffix(tag or ""), closed, cut, record.cut)
 
 
 def joined(pieces: Iterable[Piece]) -> list[Piece]:
-    """One piece for each part, with all its text so far."""
-    parts: defaultdict[tuple[int, str, int], list[Piece]] = defaultdict(list)
+    """One piece for each part, with all its text so far. A result stays apart, and divides the part that it is in."""
+    parts: defaultdict[tuple[int, str, int, int], list[Piece]] = defaultdict(list)
+    results: Counter[tuple[int, int]] = Counter()
     for piece in pieces:
-        parts[piece.block, piece.part, piece.path].append(piece)
+        results[piece.block, piece.path] += piece.part == "result"
+        parts[piece.block, piece.part, piece.path, results[piece.block, piece.path]].append(piece)
     return [own[-1]._replace(text="".join(piece.text for piece in own)) for own in parts.values()]
 
 
@@ -175,7 +191,7 @@ class ReadingOrder:
             self._waiting[token.record.role.branch].append(token)
             while self._waiting[self._path]:
                 ready.append(self._waiting[self._path].popleft())
-                if ready[-1].piece and ready[-1].piece.closed:
+                if ready[-1].piece and ready[-1].piece.closed and ready[-1].piece.part == "path":
                     self._path += 1
         return ready
 

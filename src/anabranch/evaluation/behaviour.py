@@ -35,6 +35,21 @@ def shape(traces: Sequence[Trace]) -> dict[str, float | None]:
     }
 
 
+def tool_use(traces: Sequence[Trace]) -> dict[str, float | None]:
+    """Each is a mean over the responses."""
+    return {
+        "calls": mean(len(trace.calls) for trace in traces),
+        "failed_calls": mean(sum(call.fault is not None for call in trace.calls) for trace in traces),
+        "call_rounds": mean(trace.call_rounds for trace in traces),
+        "timed_out": mean(trace.timed_out for trace in traces),
+    }
+
+
+def warn_of_timeouts(traces: Sequence[Trace]) -> None:
+    if late := sum(trace.timed_out for trace in traces):
+        log.warning(f"In {late:,} of {len(traces):,} responses a call took too long. Raise tool_timeout.")
+
+
 def warn_of_cut_paths(traces: Sequence[Trace]) -> None:
     """Name the limit to raise, if more than a few paths ran out of room."""
     paths = sum(len(span.paths) for trace in traces for span in trace.spans)

@@ -1,5 +1,6 @@
 """`evaluate`: scoring a model on benchmarks."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from anabranch.engine.request import SamplerOf
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.from_run import RunSettings
 from anabranch.evaluation.runner import Evaluator
-from anabranch.evaluation.sampling import with_keywords
+from anabranch.evaluation.sampling import asked_with, with_keywords
 from anabranch.evaluation.scorer import Evaluation, Scorer
 from anabranch.evaluation.settings import EvalSettings, has_users_function
 from anabranch.functions.calling import TIMEOUT, Function
@@ -27,6 +28,8 @@ from anabranch.storage.evaluation_folder import EvaluationFolder
 from anabranch.storage.identity import Identity, digest, digest_problems
 from anabranch.storage.run_folder import run_around
 from anabranch.tokenizer.templated import marked
+from anabranch.tools.settings import ToolSettings
+from anabranch.tools.toolbox import load_toolbox
 
 
 def evaluate(
@@ -42,6 +45,9 @@ def evaluate(
     grader: Function | None = None,
     reward: Function | None = None,
     reward_timeout: float = TIMEOUT,
+    tools: Sequence[Function] | None = None,
+    environment: Function | None = None,
+    tool_timeout: float | None = None,
     prompt: Prompt | str | None = None,
     sampling: Sampling | None = None,
     engine: EngineSettings | None = None,
@@ -70,9 +76,14 @@ def evaluate(
     is_users = has_users_function(settings.grader, settings.reward)
     settings = settings.replace(data=[run.reading(each).for_function(is_users) for each in settings.data])
     scorer = Scorer(settings)
-    benchmarks = settings.load(need_answer=scorer.grader.is_maths and reward is None)
+    given_tools = ToolSettings.parse({"tools": tools, "environment": environment, "tool_timeout": tool_timeout})
+    toolbox = load_toolbox(run.tools(given_tools, sampling) if endpoint is None else given_tools)
+    if toolbox and endpoint is not None:
+        raise AnabranchError("An endpoint's model runs its own turns, so it takes no tools. Serve it with --tool.")
+    is_rewarded = reward is not None or bool(toolbox and toolbox.has_reward)
+    benchmarks = settings.load(need_answer=scorer.grader.is_maths and not is_rewarded, toolbox=toolbox)
     problems = [problem for own in benchmarks.values() for problem in own]
-    if reward is None:
+    if not is_rewarded:
         scorer.grader.check_golds(problems)
     if not benchmarks:
         raise AnabranchError("Name a data set or a protocol to evaluate on.")
@@ -80,7 +91,7 @@ def evaluate(
     sampler: SamplerOf[Trace | NoReplyError]
     if endpoint is None:
         opened, sampler = open_sampler(model, engine)
-        asked, sampling = opened.prompt_with(prompt), opened.sampling_with(sampling)
+        asked, sampling = asked_with(opened, prompt, toolbox), opened.sampling_with(sampling)
         benchmarks = {name: marked(own, opened.tokenizer, asked, name) for name, own in benchmarks.items()}
         make_evaluator = partial(Evaluator, opened, benchmarks, scorer, asked, sampling)
     else:

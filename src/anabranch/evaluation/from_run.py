@@ -4,9 +4,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from anabranch.core.settings import Sampling
 from anabranch.data import Data
 from anabranch.errors import AnabranchError
 from anabranch.storage.run_folder import BASE, run_around
+from anabranch.tools.settings import BUILT_IN, TOOL_KEYS, ToolSettings
 
 if TYPE_CHECKING:
     from anabranch.model.model import Model
@@ -36,7 +38,7 @@ class RunSettings:
                 own = names.index(place) if place in names else max(sum(map(run.is_trained, names)) - 1, 0)
         self._stages = stages[own:] + stages[:own][::-1]
         self._grader: str = scoring_grader(self._recipe, self._stages) or "math"
-        self.has_users_grader = self._grader not in ("math", "exact")
+        self.has_users_grader = self._grader not in ("math", "exact", "environment")
 
     def grader(self) -> str:
         """A folder may come from anyone, so code that it names is never run unless the caller names it too."""
@@ -46,6 +48,19 @@ class RunSettings:
                 "(grader= in Python) to run it, or name 'math' for the built-in one."
             )
         return self._grader
+
+    def tools(self, given: ToolSettings, sampling: Sampling) -> ToolSettings:
+        """A model that was evaluated with built-in tools gets them again. Its user's own must be named."""
+        tables = [self._recipe.get("eval", {}), *reversed(self._recipe.get("stage", [])), self._recipe]
+        tools, environment = (next((each[key] for each in tables if key in each), None) for key in TOOL_KEYS)
+        if given.tools is not None or given.environment or not sampling.max_calls:
+            return given
+        if own := [each for each in (*(tools or ()), environment) if each and each not in BUILT_IN]:
+            raise AnabranchError(
+                f"{self._name} is from a run that had {', '.join(own)}. Name its tools with --tool and --environment "
+                "(tools= and environment= in Python), or set --max-calls 0 to do without."
+            )
+        return given.replace(tools=tools)
 
     def reading(self, data: Data) -> Data:
         """Rows must be told apart as the run told them, or a holdout would have problems that it trained on."""

@@ -21,9 +21,9 @@ from anabranch.engine.request import Request, Sampler, requests_for
 from anabranch.engine.sequence import Sequence
 from anabranch.engine.stream import Piece, Token, TokenStream, joined
 from anabranch.errors import AnabranchError
-from anabranch.evaluation.behaviour import warn_of_cut_paths
+from anabranch.evaluation.behaviour import warn_of_cut_paths, warn_of_timeouts
 from anabranch.evaluation.from_run import RunSettings
-from anabranch.evaluation.sampling import grade_sampled, with_keywords, with_strategy
+from anabranch.evaluation.sampling import asked_with, grade_sampled, with_keywords, with_strategy
 from anabranch.evaluation.settings import EvalSettings
 from anabranch.functions.calling import Function
 from anabranch.grading.verdicts import TraceGrader
@@ -31,6 +31,9 @@ from anabranch.model.loading import as_model
 from anabranch.model.model import Model
 from anabranch.storage import outputs
 from anabranch.tokenizer.templated import marked
+from anabranch.tools.environment import posed, started
+from anabranch.tools.settings import ToolSettings
+from anabranch.tools.toolbox import Toolbox, equipped, load_toolbox
 
 Question = str | abc.Sequence[Message]
 View = Callable[[Problem, Iterator[list[Token]]], None]
@@ -46,6 +49,9 @@ def generate(
     strategy: StrategyName | None = None,
     rounds: int = DEFAULT_ROUNDS,
     grader: Function | None = None,
+    tools: abc.Sequence[Function] | None = None,
+    environment: Function | None = None,
+    tool_timeout: float | None = None,
     prompt: Prompt | str | None = None,
     sampling: Sampling | None = None,
     engine: EngineSettings | None = None,
@@ -56,13 +62,14 @@ def generate(
     """Answer a problem, a list of them or a data set. The traces are graded where there is a gold or a user's grader.
 
     A problem is a string or a list of chat messages. If the last is the assistant's, the response continues it.
-    A run's model has the run's grader by default. If that is a user's, the traces get verdicts only when it is named.
+    An `environment` may pose the problem itself. A run's model has the run's built-in tools and grader by default. If
+    its grader is a user's, the traces get verdicts only when that is named.
 
     There is one for each row and sample, in order, repeats too. With a `strategy`, a row's samples become one trace.
     The keys that `sampling` sets, or that are given as keywords, replace the model's own. With `engine.remote`, servers
     sample, and no weights are loaded. For a single local response, a `view` takes the progress bar's place.
     """
-    if (problem is None) == (data is None):
+    if (problem is None) == (data is None) and (data is not None or environment is None):
         raise AnabranchError("Give either a problem or a data set.")
     sampling = with_keywords(sampling, sampling_keys, generate)
     if samples < 1:
@@ -75,9 +82,13 @@ def generate(
     source = None if data is None else Data.parse(data).for_function(not trace_grader.needs_gold)
     if out is not None:
         outputs.check_output(Path(out), outputs.TRACES, source and source.source)
-    problems = load_prompts(source) if source else _problems(problem)
+    given = ToolSettings.parse({"tools": tools, "environment": environment, "tool_timeout": tool_timeout})
+    toolbox = load_toolbox(run.tools(given, sampling))
+    problems = (
+        list(equipped(load_prompts(posed(source, toolbox, "eval")), toolbox)) if source else _typed(problem, toolbox)
+    )
     info, sampler = open_sampler(model, engine)
-    asked = info.prompt_with(prompt)
+    asked = asked_with(info, prompt, toolbox)
     if source:
         problems = marked(problems, info.tokenizer, asked, source.label)
     elif asked.template != "raw" and any(map(info.tokenizer.is_templated, problems)):
@@ -89,6 +100,7 @@ def generate(
     if is_ungraded:
         finished = {request: replace(trace, verdict=None) for request, trace in finished.items()}
     warn_of_cut_paths(list(finished.values()))
+    warn_of_timeouts(list(finished.values()))
     if out is not None:
         outputs.TRACES.write(Path(out), (finished[request].to_row(request.problem) for request in requests))
     return [finished[request] for request in requests]
@@ -96,8 +108,11 @@ def generate(
 
 def stream(
     model: Model | str | Path,
-    problem: Question,
+    problem: Question | None = None,
     *,
+    tools: abc.Sequence[Function] | None = None,
+    environment: Function | None = None,
+    tool_timeout: float | None = None,
     prompt: Prompt | str | None = None,
     sampling: Sampling | None = None,
     engine: EngineSettings | None = None,
@@ -107,19 +122,28 @@ def stream(
 
     The model runs only while the caller waits for a piece, and leaving the loop frees the engine.
     """
-    sampling, question = with_keywords(sampling, sampling_keys, stream), _problem(problem, "0")
+    sampling = with_keywords(sampling, sampling_keys, stream)
+    given = ToolSettings.parse({"tools": tools, "environment": environment, "tool_timeout": tool_timeout})
+    toolbox = load_toolbox(RunSettings(model).tools(given, sampling))
+    (question,) = _typed(None if problem is None else [problem], toolbox)
     if engine and engine.remote:
         raise AnabranchError("stream needs the local engine. To stream from other servers, use serve --remote.")
     model = as_model(model)
-    asked, chat = model.prompt_with(prompt), question.messages
+    asked, chat = asked_with(model, prompt, toolbox), question.messages
     (request,) = requests_for(model, [question], asked, model.sampling_with(sampling), 1)
     opening = model.tokenizer.open_thinking(chat, asked, chat[-1]["role"] == "assistant") if chat else ""
     return _pieces(Engine(model, engine), request, opening)
 
 
-def _problems(given: Any) -> list[Problem]:
-    is_several = isinstance(given, list | tuple) and given and not roles_in(given)
-    return [_problem(each, str(number)) for number, each in enumerate(given if is_several else [given])]
+def _typed(given: Any, toolbox: Toolbox | None) -> list[Problem]:
+    """An environment gets each problem as a row with a `prompt`, and an empty row if there is none."""
+    if given is None and toolbox and toolbox.environment:
+        return started([Problem("0", "")], [{}], toolbox, "eval")
+    questions = given if isinstance(given, list | tuple) and given and not roles_in(given) else [given]
+    problems = [_problem(each, str(number)) for number, each in enumerate(questions)]
+    if toolbox and toolbox.environment:
+        return started(problems, [{"prompt": each} for each in questions], toolbox, "eval")
+    return list(equipped(problems, toolbox))
 
 
 def _problem(question: Any, problem_id: str) -> Problem:

@@ -14,6 +14,7 @@ from anabranch.core.progress import log
 from anabranch.core.trace import Trace
 from anabranch.engine.request import Request, SamplerOf
 from anabranch.errors import AnabranchError
+from anabranch.tools.outage import watched
 
 if TYPE_CHECKING:
     from anabranch.distributed.ranks import Ranks
@@ -41,7 +42,7 @@ def sample_missing(
         title, own_done = ranks.titled(title), done // ranks.size
     failures: dict[Key, NoReplyError] = {}
     with progress.bar(title, own_done + len(share), own_done, counts_tokens=True) as advance:
-        for request, outcome in sampler.sample(share):
+        for request, outcome in watched(sampler.sample(share)):
             advance()
             if isinstance(outcome, Trace):
                 store(missing[request], outcome)

@@ -24,7 +24,7 @@ from anabranch.distributed import interrupts
 from anabranch.distributed.mesh import Mesh
 from anabranch.engine.request import ModelInfo, Request, SamplerOf, fitting, requests_for
 from anabranch.errors import AnabranchError
-from anabranch.evaluation.behaviour import warn_of_cut_paths
+from anabranch.evaluation.behaviour import warn_of_cut_paths, warn_of_timeouts
 from anabranch.evaluation.job import sample_missing
 from anabranch.evaluation.sampling import with_strategy
 from anabranch.evaluation.scorer import Evaluation, Scorer
@@ -67,6 +67,8 @@ class Evaluator:
         else:
             plain = Identity.of(model, prompt=self._prompt.identity(), sampling=self._sampling.identity())
         sampling = dict(plain.values["sampling"])
+        toolbox = next((each.toolbox for problems in self._benchmarks.values() for each in problems), None)
+        sampling |= toolbox.digests if toolbox else {}
         if settings.strategy:
             sampling |= settings.model_dump(include={"strategy", "rounds"})
             sampling["candidates"] = max(map(settings.samples_for, self._requests))
@@ -94,7 +96,7 @@ class Evaluator:
             nonlocal clock
             previous, clock = clock, time.perf_counter()
             row = trace.to_row() | {"seconds": (clock - previous) / mesh.requesting.size}
-            row |= {} if trace.prompt_ids else {"request": key}
+            row |= {} if trace.prompt_ids and not _row_of(wanted[key]) else {"request": key}
             if folder:
                 folder.traces.append(row, mesh.requesting.rank)
             else:
@@ -117,6 +119,7 @@ class Evaluator:
             evaluation = self._scorer.score(responses, folder, too_long, unscored)
             traces.extend(evaluation.traces)
             warn_of_cut_paths(traces)
+            warn_of_timeouts(traces)
             return evaluation.scores
 
         mesh.world.together(sample)
@@ -143,8 +146,16 @@ class Evaluator:
         return len(ids)
 
     def _key(self, request: Request) -> str:
-        """An endpoint's prompt has no ids, so its messages stand for it, and its row keeps the key."""
-        return digest(request.prompt_ids or turns_of(request.problem, self._prompt), request.sample)
+        """An endpoint's prompt has no ids, so its messages stand for it, and its row keeps the key.
+
+        So does one with an environment, whose state the prompt may not show.
+        """
+        return digest(request.prompt_ids or turns_of(request.problem, self._prompt), request.sample, *_row_of(request))
+
+
+def _row_of(request: Request) -> tuple[Any, ...]:
+    start = request.problem.toolbox and request.problem.toolbox.start
+    return (start.row, start.seed) if start else ()
 
 
 def _by_key(rows: Iterable[dict[str, Any]]) -> dict[str, dict[str, Any]]:

@@ -10,13 +10,15 @@ from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import Prompt, Sampling, suggest
 from anabranch.core.trace import Trace
-from anabranch.engine.request import ModelInfo, Request, SamplerOf
+from anabranch.engine.request import ModelInfo, Request, SamplerOf, check_tools
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.settings import EvalSettings
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.strategies.driver import StrategyDriver
 from anabranch.strategies.interface import StrategyInputs, noted
 from anabranch.strategies.sampler import Outcome, StrategySampler
+from anabranch.tools.outage import watched
+from anabranch.tools.toolbox import Toolbox
 
 
 def with_keywords(sampling: Sampling | None, keywords: Mapping[str, Any], function: Callable[..., Any]) -> Sampling:
@@ -27,9 +29,17 @@ def with_keywords(sampling: Sampling | None, keywords: Mapping[str, Any], functi
     return (sampling or Sampling()).replace(**keywords)
 
 
+def asked_with(model: ModelInfo, prompt: Prompt | str | None, toolbox: Toolbox | None) -> Prompt:
+    """An environment poses its own task, so a model from elsewhere gets no instruction around it."""
+    check_tools(model.tokenizer, toolbox)
+    asked = model.prompt_with(prompt)
+    is_chosen = model.scoring or isinstance(prompt, str) or (prompt and "template" in prompt.given())
+    return asked.replace(template="as-is") if toolbox and toolbox.environment and not is_chosen else asked
+
+
 def grade_sampled(sampled: Iterable[tuple[Request, Trace]], grader: TraceGrader) -> dict[Request, Trace]:
     """Grade what a sampler yields, while it goes on sampling."""
-    for_grader, for_requests = tee(sampled)
+    for_grader, for_requests = tee(watched(sampled))
     traces = grader.grade((trace, request.problem) for request, trace in for_grader)
     return {request: trace for (request, _), trace in zip(for_requests, traces, strict=True)}
 

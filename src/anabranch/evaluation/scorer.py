@@ -11,6 +11,7 @@ from typing import Any
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.trace import Trace
+from anabranch.evaluation.behaviour import tool_use
 from anabranch.evaluation.scores import Score, average, score
 from anabranch.evaluation.settings import EvalSettings
 from anabranch.functions.calling import Function, FunctionError, digest_function
@@ -65,7 +66,8 @@ class Scorer:
         scores, traces, notes = [], [], []
         for name, own in responses.items():
             own_traces, seconds = self._judge(name, own), sum(row["seconds"] for row, _ in own)
-            scores.append(replace(self._figures(name, own_traces, seconds), too_long=too_long.get(name, 0)))
+            use: dict[str, Any] = tool_use(own_traces) if any(problem.toolbox for _, problem in own) else {}
+            scores.append(replace(self._figures(name, own_traces, seconds), too_long=too_long.get(name, 0), **use))
             traces += own_traces
             notes += [{key: row[key] for key in ("seconds", "request") if key in row} for row, _ in own]
         if folder:
@@ -99,6 +101,8 @@ class Scorer:
         with self.grader:
             traces = self.grader.grade((_as_answer_to(problem, row), problem) for row, problem in responses)
         reward, is_inherited = self._reward, self.settings.reward is None
+        if reward is None and all(trace.environment_reward is not None for trace in traces):
+            reward = Reward("environment")
         if reward is None or (is_inherited and reward.needs_verdict and not all(trace.verdict for trace in traces)):
             return traces
         try:

@@ -15,6 +15,7 @@ from anabranch.grading import canonical
 
 VERSION = 1
 _ESTIMATES = ("accuracy", "pass_at_k", "majority")
+_OF_TOOLS = ("calls", "failed_calls", "call_rounds", "timed_out")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +53,13 @@ class Score:
     """The mean number of paths in a response that the runtime closed for lack of room."""
     total_tokens: float | None = None
     critical_tokens: float | None = None
+    calls: float | None = None
+    """The mean number of calls in a response. This and the next three are None where there were no tools."""
+    failed_calls: float | None = None
+    call_rounds: float | None = None
+    """The mean number of waits for tools on a response's critical path."""
+    timed_out: float | None = None
+    """The share of responses in which a call took too long."""
     seconds: float = 0.0
     by_length: list[dict[str, Any]] = field(default_factory=list)
     """Accuracy among the responses of `from` to `to` tokens."""
@@ -63,7 +71,7 @@ class Score:
                 row |= statistics.to_columns(name, value)
             elif name == "reward_interval":
                 row |= statistics.to_columns("reward", value) | {"reward": self.reward}
-            else:
+            elif value is not None or name not in _OF_TOOLS:
                 row[name] = value
         return row
 

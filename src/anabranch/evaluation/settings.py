@@ -9,13 +9,16 @@ from pydantic import Field, field_validator, model_validator
 
 from anabranch.core.decision import DEFAULT_ROUNDS, StrategyName
 from anabranch.core.problem import Problem
-from anabranch.core.settings import Decoding, Prompt, Settings
+from anabranch.core.settings import Decoding, Prompt
 from anabranch.data import Data, load_problems
 from anabranch.errors import AnabranchError
 from anabranch.functions.calling import TIMEOUT, names_file
 from anabranch.grading.rewards import RewardSetting, functions_of
 from anabranch.grading.verdicts import GraderSetting
 from anabranch.storage.identity import digest
+from anabranch.tools.environment import posed
+from anabranch.tools.settings import ToolSettings
+from anabranch.tools.toolbox import Toolbox, equipped
 
 _MATH_BENCHMARK = re.compile(
     r"(^|/)(hendrycks|competition)?[-_]?math([-_@]test)?$|(?<![a-z])math[-_ ]?[35]00(?!\d)", re.IGNORECASE
@@ -45,7 +48,7 @@ _PROTOCOLS = {
 }
 
 
-class EvalSettings(Settings):
+class EvalSettings(ToolSettings):
     """An evaluation. In a recipe it runs before the first stage and after each."""
 
     data: list[Data] = Field(default_factory=list)
@@ -69,7 +72,7 @@ class EvalSettings(Settings):
     holdout: float | None = Field(default=None, ge=0, lt=1)
     """The `holdout` of each data set that has none of its own."""
     grader: GraderSetting | None = None
-    """Decides what is correct: `math`, `exact` or `file.py:function`. In a recipe, by default the recipe's."""
+    """What is correct: `math`, `exact`, `environment` or `file.py:function`. In a recipe, by default the recipe's."""
     reward: RewardSetting | None = None
     """Also report this reward, and need no golds. In a recipe, by default the stage's."""
     reward_timeout: float = Field(default=TIMEOUT, gt=0)
@@ -109,13 +112,18 @@ class EvalSettings(Settings):
             return protocol.samples_on_math
         return protocol.samples
 
-    def load(self, need_answer: bool, held_out: Sequence[Data] = ()) -> dict[str, list[Problem]]:
+    def load(
+        self, need_answer: bool, held_out: Sequence[Data] = (), toolbox: Toolbox | None = None
+    ) -> dict[str, list[Problem]]:
         """The problems of each benchmark. A file with several `data_source` values holds several benchmarks.
 
         What stages have `held_out` is added, except where another benchmark already has all of those problems.
         """
-        named = [(data, load_problems(data, need_answer=need_answer)) for data in self.sources]
-        added = [(data, load_problems(data, need_answer=need_answer)) for data in held_out]
+
+        def read(data: Data) -> tuple[Data, list[Problem]]:
+            return data, list(equipped(load_problems(posed(data, toolbox, "eval"), need_answer=need_answer), toolbox))
+
+        named, added = list(map(read, self.sources)), list(map(read, held_out))
         for entry in list(added):
             asked = _asked(*entry)
             if any(other is not entry and asked <= _asked(*other) for other in named + added):

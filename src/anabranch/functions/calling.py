@@ -63,6 +63,8 @@ def built_in_or_function(names: Collection[str]) -> BeforeValidator:
             return value
         if isinstance(value, str) and value.endswith(".py"):
             raise ValueError(f"name the function too, as in '{value}:NAME'")
+        if not names:
+            raise ValueError(f"write {value!r} as file.py:Name")
         raise ValueError(f"{value!r} is neither a built-in name nor file.py:function. {suggest(str(value), names)}")
 
     return BeforeValidator(check)
@@ -79,13 +81,21 @@ def digest_function(setting: Function) -> str:
 class UserFunction:
     """Making one loads the function and checks that it takes `parameters`. `role` names it in messages.
 
-    With a `timeout`, each call has that many seconds.
+    With a `timeout`, each call has that many seconds. `key` is the setting that it came from.
     """
 
-    def __init__(self, setting: Function, role: str, parameters: Sequence[str], timeout: float | None = None) -> None:
+    def __init__(
+        self,
+        setting: Function,
+        role: str,
+        parameters: Sequence[str],
+        timeout: float | None = None,
+        key: str = "reward_timeout",
+    ) -> None:
         self._role = role
         self._timeout = timeout
-        self._function = setting if callable(setting) else _load(setting, role)
+        self._key = key
+        self._function = load_function(setting, role)
         self._is_batched = isinstance(self._function, _Batched)
         self._check_signature([f"{name}s" for name in parameters] if self._is_batched else parameters)
 
@@ -103,6 +113,10 @@ class UserFunction:
                 raise self.error(f"added, removed or replaced items of its list {where}; it may only reorder them.")
             first[:] = [originals[id(each)] for each in given]
         return result
+
+    def call(self, where: str = "") -> Any:
+        """Call a function that takes no arguments."""
+        return self._call_all([([], where)])[0]
 
     def on_each(self, traces: Sequence[Trace], problems: Sequence[Problem]) -> list[Any]:
         """The result for each trace, from a plain, an async or a batched function."""
@@ -159,11 +173,13 @@ class UserFunction:
             yield
         except time_limits.Overdue as overdue:
             raise self._too_slow(where, overdue) from None
+        except FunctionError:
+            raise
         except (Exception, SystemExit) as error:
-            raise self.error(f"{_what_it_did(error)} {where}".rstrip() + f".{_users_lines(error)}") from error
+            raise self.error(failure_of(error, where)) from error
 
     def _too_slow(self, where: str, overdue: BaseException) -> FunctionError:
-        return self.error(f"took more than reward_timeout = {self._timeout:g} s {where}.{_users_lines(overdue)}")
+        return self.error(f"took more than {self._key} = {self._timeout:g} s {where}.{_users_lines(overdue)}")
 
 
 def as_python(value: Any) -> Any:
@@ -182,6 +198,15 @@ def is_number(value: Any) -> bool:
 
 def locate(trace: Trace, problem: Problem) -> str:
     return f"on problem {problem.id} (sample {trace.sample})"
+
+
+def load_function(setting: Function, role: str) -> Callable[..., Any]:
+    return setting if callable(setting) else _load(setting, role)
+
+
+def failure_of(error: BaseException, where: str) -> str:
+    """The end of a sentence about a function that raised, with the user's lines that led to it."""
+    return f"{_what_it_did(error)} {where}".rstrip() + f".{_users_lines(error)}"
 
 
 @process_restored()

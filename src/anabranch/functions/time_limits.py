@@ -1,11 +1,13 @@
 """Time limits on users' code, which hold even where that code catches every exception or never returns."""
 
 import asyncio
+import ctypes
+import inspect
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -14,12 +16,75 @@ from typing import Any, TypeVar
 _T = TypeVar("_T")
 
 _REPEAT_SECONDS = 0.25
+_one_loop = threading.Lock()
 _abandoned: list[object] = []
 """Calls that ran out of time. Collecting one as garbage would run it again."""
 
 
 class Overdue(BaseException):
     """The time ran out. For several calls at once, the only argument is the index of one that is unfinished."""
+
+
+class Job:
+    """A plain or async call in the background, with a time limit. Its owner asks `is_over`, and never blocks.
+
+    `then` is applied to the result in the background too.
+    """
+
+    def __init__(self, work: Callable[[], Any], limit: float, then: Callable[[Any], Any] = lambda same: same) -> None:
+        self.seconds = 0.0
+        self._started = time.monotonic()
+        self._limit = limit
+        self._outcome: futures.Future[Any] = futures.Future()
+        self._awaiting: futures.Future[Any] | None = None
+        self._thread = threading.Thread(target=self._run, args=(work, then), daemon=True)
+        self._thread.start()
+
+    def is_over(self) -> bool:
+        if not self._outcome.done() and time.monotonic() - self._started > self._limit:
+            self._settle(self._outcome.set_exception, Overdue())
+            self._interrupt()
+        return self._outcome.done()
+
+    def result(self) -> Any:
+        """Raises what the call raised, or `Overdue`."""
+        return self._outcome.result()
+
+    def _run(self, work: Callable[[], Any], then: Callable[[Any], Any]) -> None:
+        with suppress(Overdue):
+            try:
+                if inspect.isawaitable(result := work()):
+                    self._awaiting = start(_without_exit(result))
+                    result = self._awaiting.result()
+                self._settle(self._outcome.set_result, then(result))
+            except BaseException as error:
+                stray = not isinstance(error, Exception | Overdue)
+                self._settle(self._outcome.set_exception, RuntimeError(repr(error)) if stray else error)
+
+    def _settle(self, settle: Callable[[Any], None], value: Any) -> None:
+        """A call that returns late is overdue, however seldom its owner asks."""
+        self.seconds = self.seconds or time.monotonic() - self._started
+        with suppress(futures.InvalidStateError):
+            self._outcome.set_exception(Overdue()) if self.seconds > self._limit else settle(value)
+
+    def _interrupt(self) -> None:
+        """A loop that never ends would go on taking the GIL, and a coroutine that blocks would hold up all others."""
+        if self._awaiting:
+            self._awaiting.cancel()
+            answer = start(asyncio.sleep(0))
+            threading.Timer(_REPEAT_SECONDS, lambda: answer.done() or _event_loop.cache_clear()).start()
+        elif self._thread.is_alive():
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(Overdue)
+            )
+
+
+async def _without_exit(result: Awaitable[_T]) -> _T:
+    """`sys.exit` in a coroutine would stop the loop that all of them share."""
+    try:
+        return await result
+    except SystemExit as error:
+        raise RuntimeError(repr(error)) from None
 
 
 def call_within(seconds: float, call: Callable[[], _T]) -> _T:
@@ -50,7 +115,8 @@ def call_within(seconds: float, call: Callable[[], _T]) -> _T:
 def start(work: Callable[[], _T] | Coroutine[Any, Any, _T]) -> futures.Future[_T]:
     """Begin work in the background. A plain call gets a thread of its own, so one that hangs holds up no other."""
     if isinstance(work, Coroutine):
-        return asyncio.run_coroutine_threadsafe(work, _event_loop(os.getpid()))
+        with _one_loop:
+            return asyncio.run_coroutine_threadsafe(work, _event_loop(os.getpid()))
     outcome: futures.Future[_T] = futures.Future()
     outcome.set_running_or_notify_cancel()
 

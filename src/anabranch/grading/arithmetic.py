@@ -43,34 +43,34 @@ def _value(node: ast.expr) -> Number:
         case ast.UnaryOp(ast.USub(), inner):
             return -_value(inner)
         case ast.Subscript(ast.Name("sqrt"), inner):
-            return _power(_value(inner), Fraction(1, 2))
+            return power(_value(inner), Fraction(1, 2))
         case ast.Subscript(ast.Subscript(ast.Name("frac"), numerator), denominator):
-            return _bounded(_value(numerator) / _value(denominator))
+            return bounded(_value(numerator) / _value(denominator))
         case ast.BinOp(base, ast.Pow(), exponent):
-            return _power(_value(base), _value(exponent))
+            return power(_value(base), _value(exponent))
         case ast.BinOp(left, operation, right):
             first = _value(left)
             result = _OPERATORS[type(operation)](first, _value(right))
             is_sum = isinstance(operation, ast.Add | ast.Sub)
             if is_sum and isinstance(result, float) and abs(result) < 1e-4 * abs(float(first)):
                 raise ArithmeticError("too many digits cancelled")
-            return _bounded(result)
+            return bounded(result)
     raise ValueError("not arithmetic")
 
 
-def _power(base: Number, exponent: Number) -> Number:
+def power(base: Number, exponent: Number) -> Number:
     if isinstance(base, Fraction) and isinstance(exponent, Fraction) and exponent.denominator == 1:
         if _bits(base) * abs(exponent) > _MAX_BITS:
             raise OverflowError
         return base**exponent.numerator
-    return _bounded(math.pow(base, exponent))
+    return bounded(math.pow(base, exponent))
 
 
 def _bits(value: Fraction) -> int:
     return max(value.numerator.bit_length(), value.denominator.bit_length())
 
 
-def _bounded(value: Number) -> Number:
+def bounded(value: Number) -> Number:
     in_range = _bits(value) <= _MAX_BITS if isinstance(value, Fraction) else 1e-100 < abs(value) < 1e100
     if not in_range:
         raise OverflowError

@@ -48,6 +48,13 @@ def cutoff(trace: Trace, problem: Problem, *, tokens: int, cost: float) -> float
     return accuracy(trace, problem) - cost * max(_critical_tokens(trace) - tokens, 0)
 
 
+def environment(trace: Trace, problem: Problem) -> float:
+    """It adds nothing to the environment's own reward, which every reward includes."""
+    if trace.environment_reward is None:
+        raise AnabranchError(f"The response to problem {trace.id} had no environment with a get_reward method.")
+    return 0.0
+
+
 def _critical_tokens(trace: Trace) -> int:
     if not trace.critical_tokens:
         raise AnabranchError(f"The reward needs a count of tokens, and the response to problem {trace.id} has none.")
@@ -61,6 +68,7 @@ RULES: dict[str, RewardFunction] = {
     "parallel-only": parallel_only,
     "shaped": shaped,
     "latency": latency,
+    "environment": environment,
 }
 _SCHEDULES: dict[str, list[dict[str, Any]]] = {
     "alternating": [{"reward": "accuracy", "steps": 8}, {"reward": "tiered", "steps": 2}],
@@ -129,10 +137,16 @@ class Reward:
             for each in functions
             if not _rule(each)
         }
-        self.needs_verdict = any(_rule(each) and each != "parallel-only" for each in functions)
+        self.needs_verdict = any(_rule(each) and each not in ("parallel-only", "environment") for each in functions)
 
     def __call__(self, traces: Sequence[Trace], problems: Sequence[Problem], step: int = 1) -> list[RewardValue]:
-        function = function_at(self._setting, step)
+        """As in TRL, an environment's reward is added to the setting's."""
+        values = self._of_setting(function_at(self._setting, step), traces, problems)
+        return [_plus(value, trace.environment_reward) for value, trace in zip(values, traces, strict=True)]
+
+    def _of_setting(
+        self, function: Function, traces: Sequence[Trace], problems: Sequence[Problem]
+    ) -> list[RewardValue]:
         pairs = list(zip(traces, problems, strict=True))
         if rule := _rule(function):
             return [RewardValue(rule(*pair), {}) for pair in pairs]
@@ -166,6 +180,13 @@ def _phases(setting: RewardSetting) -> list[Phase]:
     if isinstance(setting, str):
         return [Phase.parse(phase) for phase in _SCHEDULES.get(setting, ())]
     return setting if isinstance(setting, list) else []
+
+
+def _plus(value: RewardValue, of_environment: float | None) -> RewardValue:
+    if of_environment is None:
+        return value
+    parts = {**value.parts, "environment": value.parts.get("environment", 0) + of_environment} if value.parts else {}
+    return RewardValue(value.total + of_environment, parts)
 
 
 def _read_result(function: UserFunction, result: Any, where: str) -> RewardValue:

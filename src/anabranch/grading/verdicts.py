@@ -6,13 +6,14 @@ from dataclasses import replace
 from itertools import islice
 from typing import Annotated, Self, TypeVar
 
-from anabranch.core.markup import for_grading
+from anabranch.core.markup import for_grading, without_calls
 from anabranch.core.problem import Problem
 from anabranch.core.trace import Trace
 from anabranch.errors import AnabranchError
 from anabranch.functions.calling import (
     TIMEOUT,
     Function,
+    FunctionError,
     UserFunction,
     built_in_or_function,
     digest_function,
@@ -27,7 +28,7 @@ RULES_VERSION = 2
 """The version of the maths and exact graders. It rises whenever they would give some response another verdict."""
 
 _BUILT_IN = ("math", "exact")
-_ONE_GRADER = built_in_or_function(_BUILT_IN)
+_ONE_GRADER = built_in_or_function([*_BUILT_IN, "environment"])
 GraderSetting = Annotated[Function, _ONE_GRADER]
 
 # Enough rows that workers and async graders stay busy, and few enough that a file of long traces streams.
@@ -49,7 +50,8 @@ class TraceGrader:
             raise AnabranchError(f"grader: {error}") from None
         self.is_maths = setting == "math"
         self.needs_gold = setting in _BUILT_IN
-        self._users = None if self.needs_gold else UserFunction(setting, "grader", ("trace", "problem"), timeout)
+        function = _is_rewarded if setting == "environment" else setting
+        self._users = None if self.needs_gold else UserFunction(function, "grader", ("trace", "problem"), timeout)
         self.digest = digest_function(setting)
         self._maths = maths
 
@@ -114,7 +116,13 @@ class TraceGrader:
 
 def as_read(trace: Trace) -> str:
     """The response as a grader reads it."""
-    return for_grading(trace.text, trace.prefill, trace.tag_names)
+    return for_grading(without_calls(trace.text) if trace.has_results else trace.text, trace.prefill, trace.tag_names)
+
+
+def _is_rewarded(trace: Trace, problem: Problem) -> bool:
+    if trace.environment_reward is None:
+        raise FunctionError(f"The response to problem {trace.id} had no environment with a get_reward method.")
+    return trace.environment_reward > 0
 
 
 def _compared_exactly(trace: Trace) -> Trace:

@@ -1,6 +1,9 @@
-"""Set aside what cannot hold a response's final answer: its blocks, its thinking, and any turn after its own."""
+"""Set aside what cannot hold a response's final answer: its blocks, calls and thinking, and any turn after its own."""
 
 import re
+
+from anabranch.core.grammar import CALL_END
+from anabranch.core.markup import without_calls
 
 # Carriage returns, null bytes, terminal colours and HTML emphasis.
 _DEBRIS = re.compile(r"\r(?=\n)|\x00|\x1b\[[\d;]{0,12}m|</?(?:strong|em|br ?/?)>|</[bipu]>|<[bipu]>(?=\w)")
@@ -29,6 +32,8 @@ _BRACKET_HINT = re.compile(r"\[[/A-Zrt]")
 
 def visible_text(response: str) -> str:
     """Return the text outside all tags. A tag that never closes hides the rest of the response."""
+    if CALL_END in response:
+        response = without_calls(response)
     if _TAG_HINT.search(response) or _BRACKET_HINT.search(response) or any(map(response.__contains__, _OTHER_HINTS)):
         response = _own_turn(_DEBRIS.sub("", response))
     return _outside_tags(response) if _TAG.search(response) else response

@@ -82,7 +82,8 @@ class Model(Defaults):
     def adapt(self, settings: Lora, base: str, seed: int = 0) -> lora.Adapter:
         """Freeze the weights, which were loaded from `base`, and add LoRA adapters."""
         grammar = self.tokenizer.grammar
-        self.adapter = lora.Adapter(self.network, settings, [grammar.ends[0], *grammar.tags], base, seed)
+        rows = [grammar.ends[0], *map(grammar.id_of, self.tokenizer.tags)]
+        self.adapter = lora.Adapter(self.network, settings, rows, base, seed)
         training_layers.install(self.network.transformer)
         return self.adapter
 

@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError
 from transformers import GenerationConfig
 
-from anabranch.core.grammar import PARALLEL
+from anabranch.core.grammar import CALL_END, PARALLEL
 from anabranch.errors import AnabranchError
 from anabranch.kernels import frozen
 from anabranch.model import freezing, lora, older_names, sources
@@ -90,6 +90,7 @@ def _write(
     }
     if adapter:
         stored |= {"base": adapter.base_digest, "quantize": "int8" if freezing.is_quantized(network) else None}
+        stored["tags"] = model.tokenizer.tags
     write_json(folder / DEFAULTS_FILE, stored)
     if model.forks and weights:
         (folder / GENERATE_FOLDER).mkdir()
@@ -122,11 +123,14 @@ def _name_end_tokens(network: Network, model: "Model") -> GenerationConfig:
     """Put the end tokens wherever other programs look for them, so that they stop where our engine does.
 
     They also stop at a fork, since they would go on with flat text, unless that is what the model was trained on.
+    And they stop after a call in tags, since they would make up its result.
     """
     hf_tokenizer, grammar = model.tokenizer.hf, model.tokenizer.grammar
     ends = list(grammar.ends)
     if model.forks and model.scoring != "flat":
         ends.append(grammar.id_of(PARALLEL))
+    if grammar.calls:
+        ends.append(grammar.id_of(CALL_END))
     hf_tokenizer.eos_token = hf_tokenizer.convert_ids_to_tokens(ends[0])
     network.transformer.config.eos_token_id = ends[0]
     return GenerationConfig(

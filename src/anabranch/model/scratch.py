@@ -8,7 +8,7 @@ import torch
 from tokenizers import decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from anabranch.core.markup import ALL_TAGS_PATTERN
+from anabranch.core.markup import ANY_TAG_PATTERN
 from anabranch.distributed.devices import choose_device, choose_precision
 from anabranch.model.model import Model, set_up_model
 
@@ -28,7 +28,7 @@ def learn_tokenizer(texts: Iterable[str], size: int) -> Any:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    between_tags = (piece for text in texts for piece in ALL_TAGS_PATTERN.split(text)[::2])
+    between_tags = (piece for text in texts for piece in ANY_TAG_PATTERN.split(text)[::2])
     bpe.train_from_iterator(between_tags, trainer)
     return PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token=_END)
 

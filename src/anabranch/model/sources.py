@@ -10,7 +10,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.hub import cached_file
 
-from anabranch.core.grammar import ALL_TAGS
+from anabranch.core.grammar import ALL_TAGS, CALL_TAGS
 from anabranch.distributed.devices import is_out_of_memory
 from anabranch.errors import AnabranchError
 from anabranch.kernels.check import first_line
@@ -76,9 +76,8 @@ def read_adapter(name: str | Path) -> StoredAdapter | None:
     settings = Lora(rank=config["r"], alpha=config["lora_alpha"], targets=sorted(config["target_modules"]))
     tag_count = max(map(len, rows.values())) - 1  # One of the rows belongs to the end token.
     ours = read_json(defaults)
-    return StoredAdapter(
-        base, settings, str(weights), ALL_TAGS[:tag_count], ours.get("base"), bool(ours.get("quantize"))
-    )
+    tags = tuple(ours.get("tags", ALL_TAGS[:tag_count]))
+    return StoredAdapter(base, settings, str(weights), tags, ours.get("base"), bool(ours.get("quantize")))
 
 
 def read_config(name: str | Path) -> Any:
@@ -119,7 +118,7 @@ def read_stop_ids(name: str | Path) -> list[int]:
 
 def with_ends(hf_tokenizer: Any, eos_token_id: int | list[int] | None) -> Tokenizer:
     """A tag among a model's end tokens is there to stop the engines that cannot fork, and ends no response here."""
-    tags = {token for text, token in hf_tokenizer.get_added_vocab().items() if text in ALL_TAGS}
+    tags = {token for text, token in hf_tokenizer.get_added_vocab().items() if text in ALL_TAGS + CALL_TAGS}
     return Tokenizer(hf_tokenizer, [token for token in as_ids(eos_token_id) if token not in tags])
 
 

@@ -10,7 +10,7 @@ from anabranch.model.network import Network
 from anabranch.tokenizer.tokenizer import Tokenizer
 
 _CLOSING = {PATH_END, SUMMARY_END}
-"""No place in the grammar allows both, or either beside an end token, so they may all have the same row."""
+"""No place in the grammar allows both, and where an end token is allowed too it has the same effect."""
 
 
 @torch.no_grad()

@@ -97,6 +97,8 @@ def _work_folder(how: list[object], problems: list[Problem], model: Model, folde
     """It is named after all that decides the samples, and nothing that decides only training."""
     asked = [(problem.id, problem.text, problem.answer, problem.messages) for problem in problems]
     settings: list[object] = [model.prompt.identity(), model.sampling.identity(), asked, *how]
+    if toolbox := problems[0].toolbox:
+        settings += [toolbox.digests, [problem.extra for problem in problems]]
     name = digest(model.identity(), settings)
     earliest = None
     if model.mesh.world.on_first(lambda: any(folder.path.glob("offline/" + "?" * _EARLIEST_NAME))):

@@ -17,6 +17,7 @@ from anabranch.model.loading import load_tokenizer, read_defaults
 from anabranch.recipes.estimate import Estimator
 from anabranch.recipes.inputs import has_responses
 from anabranch.recipes.recipe import Recipe
+from anabranch.tools.toolbox import load_toolbox
 from anabranch.training.settings import GrpoStage, SftStage, Stage
 
 _PLAIN_PROMPTS = ("as-is", "baseline")
@@ -30,6 +31,7 @@ def with_defaults(own: Recipe, stored: Mapping[str, Any]) -> Recipe:
         recipe = own.inheriting(prompt, sampling)
         if sampling.fork != "never" and sampling.join != recipe.model.join:
             warn_of_join(sampling.join, recipe.model.join)
+    recipe = recipe.replace(stage=[_with_reward_settled(recipe, stage) for stage in recipe.stage])
     return _with_duplicates_settled(_with_forks_settled(recipe, own, stored), stored)
 
 
@@ -54,6 +56,14 @@ def with_micro_batches(recipe: Recipe, stored: Mapping[str, Any], mesh: Mesh) ->
     return recipe.replace(stage=[stage.replace(micro_batch_tokens=tokens) for stage, tokens in chosen])
 
 
+def _with_reward_settled(recipe: Recipe, stage: Stage) -> Stage:
+    """An environment's reward stands alone, unless the stage names one to add to it."""
+    if isinstance(stage, GrpoStage) and "reward" not in stage.given() and recipe.tools_of(stage).environment:
+        toolbox = load_toolbox(recipe.tools_of(stage))
+        return stage.replace(reward="environment") if toolbox and toolbox.has_reward else stage
+    return stage
+
+
 def _with_forks_settled(recipe: Recipe, own: Recipe, stored: Mapping[str, Any]) -> Recipe:
     """A model gets tags, and the instruction to branch, only if its `own` recipe or its data has forks."""
     is_fork_set, is_template_set = "fork" in own.sampling.given(), "template" in own.model.prompt.given()
@@ -64,7 +74,8 @@ def _with_forks_settled(recipe: Recipe, own: Recipe, stored: Mapping[str, Any]) 
     if forking and template in _PLAIN_PROMPTS:
         template = "parallel"
     elif not forking and "template" not in recipe.model.prompt.given():
-        template = "as-is" if any(isinstance(stage, SftStage) for stage in recipe.stage) else "baseline"
+        has_own_form = any(isinstance(each, SftStage) or recipe.tools_of(each).environment for each in recipe.stage)
+        template = "as-is" if has_own_form else "baseline"
     if stored and stored["sampling"]["fork"] != "always":
         fork = stored["sampling"]["fork"]
     if stored and stored["model"]["prompt"]["template"] in ("parallel", *_PLAIN_PROMPTS):
@@ -101,15 +112,15 @@ def _forks(recipe: Recipe, stage: Stage) -> bool:
     by_prompt = template in ("parallel", "planned") or PARALLEL in template
     if isinstance(stage, GrpoStage):
         rules = [each for each in functions_of(stage.reward) if isinstance(each, str) and each in RULES]
-        by_stage = stage.advantage == "path-credit" or any(rule != "accuracy" for rule in rules)
+        by_stage = stage.advantage == "path-credit" or any(rule not in ("accuracy", "environment") for rule in rules)
     else:
         by_stage = isinstance(stage, SftStage) and stage.stitch > 0
-    return by_sampling or by_prompt or by_stage or _has_blocks(stage)
+    return by_sampling or by_prompt or by_stage or _has_blocks(recipe, stage)
 
 
-def _has_blocks(stage: Stage) -> bool:
+def _has_blocks(recipe: Recipe, stage: Stage) -> bool:
     with progress.quiet():  # Training reads the rows again, and then says what it leaves out.
-        return has_responses(stage) and any(map(_is_forked, _replies(stage.source)))
+        return has_responses(recipe, stage) and any(map(_is_forked, _replies(stage.source)))
 
 
 def _replies(data: Data) -> Iterator[str]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from anabranch.core.grammar import tags_for
 from anabranch.core.progress import log
 from anabranch.distributed.host_memory import free_host_bytes
 from anabranch.engine.request import fitting
@@ -58,7 +57,9 @@ def dry_run(
         fitted = stage.replace(micro_batch_tokens=estimator.micro_batch_tokens(stage, _capacity(estimator)))
         memory = _memory(estimator, estimator.stage(fitted, size))
         rows.append(row | memory | cost.of_stage(estimator, rates, stage, size))
-    tokenizer = tokenizer.with_tags(max((tags_for(settings.sampling_of(stage)) for stage in settings.stage), key=len))
+    tokenizer = tokenizer.with_tags(
+        [*dict.fromkeys(tag for each in settings.stage for tag in inputs.tags(each, tokenizer))]
+    )
     asked = settings.evaluated_as(settings.stage[-1], tokenizer.grammar)
     for name, problems in inputs.benchmarks.items():
         samples, scored = settings.eval.samples_for(name), fitting(tokenizer, context, problems, *asked)

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 from anabranch.core import progress
+from anabranch.core.grammar import CALL_TAGS, tags_for
 from anabranch.core.problem import Problem
 from anabranch.data import Data, load_problems, stream_demonstrations
 from anabranch.data.reader import Reader
+from anabranch.data.sources import read_rows
 from anabranch.evaluation.scorer import Scorer
 from anabranch.functions.calling import TIMEOUT, UserFunction, digest_function, names_file
 from anabranch.functions.user_files import import_file
@@ -20,6 +23,10 @@ from anabranch.recipes.recipe import FUNCTION_KEYS, Recipe
 from anabranch.storage.identity import digest, digest_problems
 from anabranch.storage.run_folder import BASE
 from anabranch.tokenizer.templated import marked_stream
+from anabranch.tokenizer.tokenizer import Tokenizer
+from anabranch.tools.environment import has_problems, posed
+from anabranch.tools.settings import TOOL_KEYS, ToolSettings
+from anabranch.tools.toolbox import Toolbox, equipped, load_toolbox
 from anabranch.training.settings import FUNCTION_PARAMETERS, AnyStage, GrpoStage, OfflineStage, SftStage, Stage
 
 Digests = dict[str, str]
@@ -39,28 +46,38 @@ class Inputs:
         self.graders = {stage.name: TraceGrader(recipe.grader_of(stage), _timeout(stage)) for stage in recipe.stage}
         rewards = {stage.name: Reward(stage.reward) for stage in recipe.stage if isinstance(stage, GrpoStage)}
         self._scorers = {_name(stage): Scorer(*recipe.scored_as(stage)) for stage in (None, *recipe.stage)}
+        self.toolboxes = {stage.name: load_toolbox(recipe.tools_of(stage)) for stage in recipe.stage}
+        self.evaluation_toolbox = toolbox = load_toolbox(recipe.evaluation_tools)
         # These are taken now, since a file may be edited, and a function's globals may change, while the run goes on.
         self._stage_functions = {stage.name: _stage_functions(recipe, stage) for stage in recipe.stage}
         self._eval_functions = {_name(stage): _eval_functions(recipe, stage) for stage in (None, *recipe.stage)}
-        self.stages = {stage.name: _with_functions_loaded(stage) for stage in recipe.stage}
-        """The stages, with the functions themselves in place of their files' names."""
+        self.stages = {each.name: _with_functions_loaded(each, recipe.tools_of(each)) for each in recipe.stage}
+        """The stages, with the functions themselves in place of their files' names, and the tools that they inherit."""
 
         self._eval_key = digest(recipe.evaluation.model_dump(exclude=set(FUNCTION_KEYS)), len(recipe.held_out))
         name = recipe.model.name
         self._tokenizer = self._once(partial(load_tokenizer, name), "tokenizer", name) if name else None
-        benchmarks = self._once(partial(recipe.eval.load, False, recipe.held_out), "benchmarks")
+        benchmarks = self._once(
+            partial(recipe.eval.load, False, recipe.held_out, toolbox), "benchmarks", *_key(toolbox)
+        )
         self.benchmarks = {name: list(self._marked(problems.copy, name)) for name, problems in benchmarks.items()}
         self.evaluation_problems = [problem for problems in self.benchmarks.values() for problem in problems]
         self.problems: dict[str, list[Problem]] = {}
         """The problems of the stages that sample. The others train on their data's own responses."""
         for stage in recipe.stage:
-            if not has_responses(stage):
+            if not has_responses(recipe, stage):
                 needs_verdict = stage.name not in rewards or rewards[stage.name].needs_verdict
                 is_distilled = isinstance(stage, GrpoStage) and bool(stage.teacher)
                 self.problems[stage.name] = self._load_problems(stage, needs_verdict and not is_distilled)
 
     def scorer(self, stage: Stage | None) -> Scorer:
         return self._scorers[_name(stage)]
+
+    def tags(self, stage: Stage, tokenizer: Tokenizer) -> tuple[str, ...]:
+        """Those that the model needs in a stage. It calls tools by tags unless its chat template has a way."""
+        toolbox = self.toolboxes[stage.name]
+        calls_by_tags = toolbox and toolbox.schemas and not tokenizer.template.has_tools
+        return tags_for(self._recipe.sampling_of(stage)) + (CALL_TAGS if calls_by_tags else ())
 
     def rows(self, stage: Stage) -> Iterable[Problem]:
         if stage.name in self.problems:
@@ -110,6 +127,8 @@ class Inputs:
         else:
             data = self._digest_responses(self._recipe.training_data(stage))
         digests = {"data": data, **self._stage_functions[stage.name]}
+        if toolbox := self.toolboxes[stage.name]:
+            digests |= toolbox.digests
         if stage.name not in self.problems:
             digests.pop("grader", None)
         if isinstance(stage, GrpoStage) and stage.teacher:
@@ -130,15 +149,27 @@ class Inputs:
     def evaluation_digests(self, stage: Stage | None) -> Digests:
         """`prompts` is the part of `data` that decides what is sampled."""
         problems = self.evaluation_problems
-        data = self._once(partial(digest_problems, problems), "benchmarks' digest")
-        prompts = self._once(lambda: digest([(each.benchmark, each.text, each.messages) for each in problems]), "asked")
-        return {"data": data, "prompts": prompts, **self._eval_functions[_name(stage)]}
+        tools = self.evaluation_toolbox.digests if self.evaluation_toolbox else {}
+        data = self._once(partial(digest_problems, problems), "benchmarks' digest", tools)
+        prompts = self._once(
+            lambda: digest([(each.benchmark, each.text, each.messages) for each in problems]), "asked", tools
+        )
+        return {"data": data, "prompts": prompts, **self._eval_functions[_name(stage)], **tools}
 
     def _load_problems(self, stage: Stage, needs_verdict: bool) -> list[Problem]:
         data, grader = self._recipe.training_data(stage), self.graders[stage.name]
         need_answer = needs_verdict and grader.is_maths
-        load = partial(load_problems, data, purpose="train", need_answer=need_answer, avoid=self.evaluation_problems)
-        problems = self._once(load, "problems", data.model_dump(), need_answer)
+        toolbox = self.toolboxes[stage.name]
+        # An environment's problems may all read alike.
+        avoid = () if toolbox and toolbox.environment and not data.decontaminate else self.evaluation_problems
+
+        def load() -> list[Problem]:
+            problems = load_problems(
+                posed(data, toolbox, "train"), purpose="train", need_answer=need_answer, avoid=avoid
+            )
+            return list(equipped(problems, toolbox))
+
+        problems = self._once(load, "problems", data.model_dump(), need_answer, *_key(toolbox))
         if needs_verdict:
             grader.check_golds(problems)
         return list(self._marked(problems.copy, data.label, stage))
@@ -169,6 +200,10 @@ def _name(stage: Stage | None) -> str:
     return stage.name if stage else BASE
 
 
+def _key(toolbox: Toolbox | None) -> tuple[Any, ...]:
+    return (toolbox.digests, toolbox.timeout) if toolbox else ()
+
+
 def _timeout(stage: Stage) -> float:
     return stage.reward_timeout if isinstance(stage, GrpoStage) else TIMEOUT
 
@@ -184,7 +219,7 @@ def _stage_functions(recipe: Recipe, stage: Stage) -> Digests:
     return _digest_functions(settings)
 
 
-def _with_functions_loaded(stage: AnyStage) -> AnyStage:
+def _with_functions_loaded(stage: AnyStage, tools: ToolSettings) -> AnyStage:
     def loaded(setting: Any) -> Any:
         if isinstance(setting, list):
             return [phase.replace(reward=loaded(phase.reward)) for phase in setting]
@@ -193,7 +228,8 @@ def _with_functions_loaded(stage: AnyStage) -> AnyStage:
         file, _, name = setting.rpartition(":")
         return getattr(import_file(Path(file).expanduser()), name)
 
-    return stage.model_copy(update={key: loaded(value) for key, value in stage if key in FUNCTION_KEYS})
+    functions = {key: loaded(value) for key, value in stage if key in FUNCTION_KEYS and key not in TOOL_KEYS}
+    return stage.model_copy(update=functions | dict(tools))
 
 
 def _eval_functions(recipe: Recipe, stage: Stage | None) -> Digests:
@@ -207,9 +243,12 @@ def _digest_functions(settings: dict[str, Any]) -> Digests:
     return {key: " ".join(map(digest_function, functions)) for key, functions in named.items()}
 
 
-def has_responses(stage: Stage) -> bool:
+def has_responses(recipe: Recipe, stage: Stage) -> bool:
     """Reading a first row also shows a missing file now, and not after another stage's hours of tokenising."""
     if isinstance(stage, GrpoStage) or (isinstance(stage, SftStage) and stage.stitch):
+        return False
+    is_posed = isinstance(stage, OfflineStage) and recipe.tools_of(stage).environment
+    if is_posed and not has_problems(stage.data, islice(read_rows(stage.data.source), 1)):
         return False
     reader = Reader(stage.data)
     if (first := next(iter(reader), None)) is None:

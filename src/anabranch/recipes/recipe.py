@@ -16,6 +16,7 @@ from anabranch.functions.calling import Function
 from anabranch.grading.rewards import main_function
 from anabranch.grading.verdicts import GraderSetting
 from anabranch.model.settings import Lora, Quantize
+from anabranch.tools.settings import TOOL_KEYS, ToolSettings
 from anabranch.training.settings import (
     FUNCTION_PARAMETERS,
     STAGE_KINDS,
@@ -25,7 +26,7 @@ from anabranch.training.settings import (
     Stage,
 )
 
-FUNCTION_KEYS = ("reward", "grader", *FUNCTION_PARAMETERS)
+FUNCTION_KEYS = ("reward", "grader", *FUNCTION_PARAMETERS, *TOOL_KEYS)
 """The settings that may name a user's function."""
 
 
@@ -80,7 +81,7 @@ class ModelSettings(Settings):
         return self
 
 
-class Recipe(Settings):
+class Recipe(ToolSettings):
     """A whole run."""
 
     description: str = ""
@@ -90,7 +91,7 @@ class Recipe(Settings):
     track: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
     """Also send the metrics to `tensorboard` or `wandb`. Each needs the extra of its name."""
     grader: GraderSetting | None = None
-    """Decides what is correct: `math` (the default), `exact`, or `file.py:function`."""
+    """Decides what is correct: `math` (the default), `exact`, `environment`, or `file.py:function`."""
     model: ModelSettings
     sampling: Decoding = Field(default_factory=Decoding)
     engine: EngineSettings = Field(default_factory=EngineSettings)
@@ -144,6 +145,14 @@ class Recipe(Settings):
             sampling = sampling.replace(fork="never")
             prompt = prompt.replace(template="baseline") if prompt.template == "parallel" else prompt
         return prompt, sampling
+
+    def tools_of(self, stage: Stage) -> ToolSettings:
+        return ToolSettings.of(stage, self)
+
+    @property
+    def evaluation_tools(self) -> ToolSettings:
+        """All of a run's evaluations have the same, so that their scores can be compared."""
+        return ToolSettings.of(self.eval, *reversed(self.stage), self)
 
     def grader_of(self, stage: Stage) -> Function:
         return stage.grader or self.grader or "math"

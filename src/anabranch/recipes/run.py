@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from anabranch.core import dates
-from anabranch.core.grammar import tags_for
 from anabranch.core.progress import log
 from anabranch.core.trace import Trace
 from anabranch.distributed import interrupts
@@ -186,7 +185,7 @@ class _Runner:
         elif not waiting:
             self.report()
         for stage in waiting:
-            tags = tags_for(recipe.sampling_of(stage))
+            tags = self._inputs.tags(stage, model.tokenizer)
             if (model.shards or model.adapter) and model.needs_tags(tags):
                 del model  # Neither can take new rows, so the tags go in while loading.
                 model = self._load(current, tags)

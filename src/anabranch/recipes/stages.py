@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from anabranch.clients.remote_sampler import check_remote
 from anabranch.coldstart.stitch import check_stitching
-from anabranch.core.grammar import tags_for
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import Prompt, Sampling
-from anabranch.engine.request import check_context, check_sampling, fitting
+from anabranch.engine.request import check_context, check_sampling, check_tools, fitting
 from anabranch.errors import AnabranchError
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.model import Model
@@ -69,8 +68,9 @@ def prepare(
     """Read each stage's data as it will be when the stage comes, so that no fault waits for hours to show."""
     prepared, checked = {}, set()
     for stage in stages:
-        if not tokenizer.grammar.has(tags := tags_for(recipe.sampling_of(stage))):
+        if not tokenizer.grammar.has(tags := inputs.tags(stage, tokenizer)):
             tokenizer = tokenizer.with_tags(tags)
+        check_tools(tokenizer, inputs.toolboxes[stage.name])
         prepared[stage.name] = _prepare(inputs.stages[stage.name], recipe, inputs, tokenizer, context, scratch_folder)
         _warn_of_size(stage, prepared[stage.name].size, bool(inputs.benchmarks))
         prompt, sampling = recipe.evaluated_as(stage, tokenizer.grammar)
@@ -79,6 +79,8 @@ def prepare(
             for problems in inputs.benchmarks.values():
                 scored = fitting(tokenizer, context, problems, prompt, sampling)
                 longest_sampled(recipe, scored, tokenizer, context, prompt, sampling)
+    if stages:
+        check_tools(tokenizer, inputs.evaluation_toolbox)
     return prepared
 
 
@@ -105,7 +107,7 @@ def _prepare(
     problems = inputs.problems.get(stage.name, [])
     pack_tokens = stage.pack_tokens if isinstance(stage, SftStage) else None
     max_length = min(filter(None, [context, stage.max_length, pack_tokens]))
-    corpus = Corpus(stage.name, tokenizer, prompt, sampling, max_length, scratch_folder)
+    corpus = Corpus(stage.name, tokenizer, prompt, sampling, max_length, scratch_folder, inputs.toolboxes[stage.name])
 
     def size_of(dataset: TokenizedDataset) -> Size:
         longest = max(entry.longest for entry in dataset.entries)

@@ -32,6 +32,8 @@ METRICS = {
     "cut_paths": Metric("Cut paths", "Paths in a response that ran out of room."),
     "block_position": Metric("Block position", "How far into a response its blocks open.", SHARE | FROM_ZERO),
     "total_tokens": Metric("Length", "Mean tokens in a response.", dotted=("critical_tokens", "on the critical path")),
+    "calls": Metric("Calls", "Mean calls in a response.", dotted=("call_rounds", "rounds on the critical path")),
+    "failed_calls": Metric("Failed calls", "Calls in a response that were malformed, raised or timed out."),
     "logprob_gap": Metric("Log-probability gap", "Sampler against trainer. Only rounding should show."),
     "g_positive": Metric("Likelihood of the samples", "Per token, if correct.", {}, ("g_negative", "if wrong")),
     "loss": Metric("Loss", "Each kind of stage has a loss of its own.", {}),

@@ -1,5 +1,6 @@
 """Chooses the responses that a report shows. No choice looks at a verdict, so the page is a fair sample of the run."""
 
+import re
 import zlib
 from bisect import bisect_right
 from collections import defaultdict
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from markupsafe import Markup
 
-from anabranch.core.markup import ALL_TAGS_PATTERN, TAG_PATTERN
+from anabranch.core.grammar import ALL_TAGS, CALL_TAGS, TAGS
 from anabranch.core.trace import Trace
 from anabranch.core.wording import counted
 from anabranch.errors import AnabranchError
@@ -48,8 +49,9 @@ class ShownResponse:
     def pieces(self) -> list[tuple[str, str]]:
         """The trace's own text, as each tag with the words after it. The long ones share equally what room is left."""
         trace = self.trace
-        pattern = ALL_TAGS_PATTERN if self._has_plans else TAG_PATTERN
-        split = pattern.split(trace.prefill + trace.text) if self.widths else [trace.prefill + trace.text]
+        shown = (ALL_TAGS if self._has_plans else TAGS) if self.widths else ()
+        shown += CALL_TAGS if trace.has_results else ()
+        split = re.split(f"({'|'.join(shown) or '(?!)'})", trace.prefill + trace.text)
         tags, texts = ["", *split[1::2]], split[::2]
         limits = range(1, _RESPONSE_CHARACTERS + 1)
         limit = bisect_right(limits, _RESPONSE_CHARACTERS, key=lambda most: sum(min(len(text), most) for text in texts))

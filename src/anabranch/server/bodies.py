@@ -1,9 +1,10 @@
 """The bodies of requests. Each field is honoured, refused, or ignored because it cannot change the answer."""
 
 import json
+from itertools import groupby, pairwise
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, Json, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
 from anabranch.core.decision import StrategyName
@@ -18,7 +19,7 @@ _IGNORED = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "parallel_tool_calls"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt"),
     *("keep_alive", "chat_id", "session_id"),
-    *("tools", "functions"),  # A model that is offered tools may always answer in words, and this one does.
+    "functions",  # A model that is offered these may always answer in words, and this one does.
 }
 _ALIASES = {"repeat_penalty": "repetition_penalty", "max_completion_tokens": "max_tokens"}
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -77,7 +78,10 @@ class Body(Sampling):
             raise ApiError(f"The body is not valid JSON: {error}.") from None
         if not isinstance(values, dict):
             raise ApiError("The body must be a JSON object.")
-        given = {key: value for key, value in values.items() if value is not None and key not in _IGNORED}
+        ignored = (_IGNORED | {"tools"}) - cls.model_fields.keys()
+        given = {key: value for key, value in values.items() if value is not None and key not in ignored}
+        if given.get("tool_choice") == "none":
+            given = {key: value for key, value in given.items() if key != "tools"} | {"max_calls": 0}
         given |= {name: given.pop(alias) for alias, name in _ALIASES.items() if alias in given}
         for key in [key for key in given if key not in cls.model_fields]:
             if key not in _NEUTRAL:
@@ -129,23 +133,68 @@ class Body(Sampling):
         return self
 
 
+class _Parameter(_Strict):
+    enum: list[Any] | None = None
+
+
+class _Parameters(_Strict):
+    properties: dict[str, _Parameter] | None = None
+    required: list[str] | None = None
+
+
+class _Function(_Strict):
+    name: Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
+    parameters: _Parameters | None = None
+
+
+class _Tool(_Strict):
+    """As much of a tool's schema as the server reads. The model is shown all of it."""
+
+    type: Literal["function"]
+    function: _Function
+
+
+class _Called(_Strict):
+    name: str
+    arguments: Json[dict[str, Any]]
+
+    @field_validator("arguments", mode="before")
+    @classmethod
+    def _as_text(cls, arguments: Any) -> Any:
+        return json.dumps(arguments) if isinstance(arguments, dict) else arguments or "{}"
+
+
+class _ToolCall(_Strict):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: _Called
+
+
 class ChatMessage(_Strict):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str
     reasoning: str | None = Field(default=None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
 
     @property
-    def turn(self) -> dict[str, str]:
+    def turn(self) -> dict[str, Any]:
         turn = {"role": self.role.replace("developer", "system"), "content": self.content}
-        return turn | ({"reasoning_content": self.reasoning} if self.reasoning and self.role == "assistant" else {})
+        more: dict[str, Any] = {"tool_call_id": self.role == "tool" and self.tool_call_id}
+        if self.role == "assistant":
+            more = {
+                "reasoning_content": self.reasoning,
+                "tool_calls": [call.model_dump() for call in self.tool_calls or ()],
+            }
+        return turn | {key: value for key, value in more.items() if value}
 
     @model_validator(mode="before")
     @classmethod
-    def _assistant_has_only_text(cls, message: Any) -> Any:
+    def _assistant_may_say_nothing(cls, message: Any) -> Any:
         if not isinstance(message, dict) or message.get("role") != "assistant":
             return message
-        if message.get("tool_calls") or message.get("function_call"):
-            raise ValueError("This server does not support tool calls")
+        if message.get("function_call"):
+            raise ValueError("This server takes tool_calls, and not function_call")
         return message | {"content": ""} if message.get("content") is None else message
 
     @field_validator("content", mode="before")
@@ -167,6 +216,8 @@ class ChatBody(Body):
     chat_template_kwargs: dict[str, Any] = Field(default={})
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
+    tools: list[dict[str, Any]] = Field(default=[])
+    parallel_tool_calls: bool = True
 
     @property
     def is_prefilled(self) -> bool:
@@ -184,14 +235,35 @@ class ChatBody(Body):
         return next(each.content for each in reversed(self.messages) if each.role == "user")
 
     @property
-    def turns(self) -> list[dict[str, str]]:
-        return [each.turn for each in self.messages]
+    def turns(self) -> list[dict[str, Any]]:
+        """Results are put in the order of their calls, which is all that tells most models which is which."""
+        ids: list[str | None] = []
+        turns = []
+        for are_results, group in groupby(self.messages, lambda each: each.role == "tool"):
+            own = list(group)
+            if are_results:
+                own.sort(key=lambda each: [*ids, each.tool_call_id].index(each.tool_call_id))
+            ids = [call.id for call in own[-1].tool_calls or ()]
+            turns += [each.turn for each in own]
+        return turns
+
+    @field_validator("tools")
+    @classmethod
+    def _are_functions(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        for tool in tools:
+            _Tool.model_validate(tool)
+        return tools
 
     @field_validator("messages")
     @classmethod
     def _asks_something(cls, messages: list[ChatMessage]) -> list[ChatMessage]:
-        if messages[-1].role not in ("user", "assistant") or all(each.role != "user" for each in messages):
+        if messages[-1].role not in ("user", "assistant", "tool") or all(each.role != "user" for each in messages):
             raise ValueError("The last message must be the user's, or the assistant's after one of the user's")
+        for before, message in pairwise([messages[0], *messages]):
+            if message.role == "tool" and (before is message or not (before.tool_calls or before.role == "tool")):
+                raise ValueError("A message of a tool must follow one of the assistant's with tool_calls")
+        if messages[-1].tool_calls:
+            raise ValueError("The assistant's tool_calls must be followed by their results")
         return messages
 
     @model_validator(mode="after")

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 
 from anabranch.clients.remote_model import ServedModel
 from anabranch.clients.remote_sampler import check_remote
+from anabranch.core.calls import function_in
 from anabranch.core.decision import DEFAULT_ROUNDS
 from anabranch.core.problem import Problem
 from anabranch.core.settings import Prompt, Sampling
-from anabranch.engine.request import Request, check_sampling, no_room_to_fork, numbered
+from anabranch.engine.request import Request, check_sampling, check_tools, no_room_to_fork, numbered
 from anabranch.grading.verdicts import TraceGrader
 from anabranch.model.model import Model
 from anabranch.server.bodies import MAX_CHOICES, Body, ChatBody, TextBody
@@ -18,6 +19,7 @@ from anabranch.storage.identity import digest
 from anabranch.strategies.driver import StrategyDriver
 from anabranch.strategies.interface import StrategyInputs
 from anabranch.tokenizer.prompts import restated, with_note
+from anabranch.tools.toolbox import Toolbox
 
 _NO_PROBLEM = Problem("1", "")
 _MAX_LOGPROBS = 2**20
@@ -33,6 +35,8 @@ class Deployment:
     """The defaults for what a request leaves out. If neither gives a seed, the request gets a random one."""
     samples: int
     context: int
+    toolbox: Toolbox | None = None
+    """The tools that run in the server."""
 
     def requests(self, body: ChatBody | TextBody) -> list[Request]:
         """One for each response. They have the stage and step of `generate`, so a seed samples the same."""
@@ -53,12 +57,14 @@ class Deployment:
             return None
         if isinstance(body, TextBody) and len(body.prompt) != 1:
             raise ApiError("A strategy takes one prompt.", param="prompt")
+        if isinstance(body, ChatBody) and body.tools and self.model.tokenizer.call_syntax:
+            raise ApiError("A strategy compares final answers, so it cannot hand a call back.", param="tools")
         if body.stop and requests[0].sampling.fork != "never":
             raise ApiError("With a strategy, stop needs fork = 'never', since it could cut a block.", param="stop")
         asked = body.last_question if isinstance(body, ChatBody) else body.prompt[0]
         text = asked if isinstance(asked, str) else self.model.tokenizer.decode(asked)
         inputs = StrategyInputs(
-            request=replace(requests[0], problem=replace(_NO_PROBLEM, text=text)),
+            request=replace(requests[0], problem=replace(requests[0].problem, text=text)),
             samples=len(requests),
             rounds=body.rounds or DEFAULT_ROUNDS,
             grader=TraceGrader(),
@@ -79,7 +85,9 @@ class Deployment:
         """The most that `max_tokens` can be after this prompt."""
         return self.context - len(request.prompt_ids)
 
-    def warning(self, request: Request) -> str | None:
+    def warning(self, request: Request, body: ChatBody | TextBody) -> str | None:
+        if isinstance(body, ChatBody) and body.tools and not self.model.tokenizer.call_syntax:
+            return "This model has not learnt to call tools, so it answers in words."
         return self._too_long_to_fork(request) or no_room_to_fork(self.model.tokenizer.grammar, request.sampling)
 
     def _too_long_to_fork(self, request: Request) -> str | None:
@@ -90,6 +98,19 @@ class Deployment:
             return f"The prompt leaves {room} tokens, too few to fork with paths = {widest.paths}. Shorten it."
         return None
 
+    def _toolbox(self, body: ChatBody | TextBody) -> Toolbox | None:
+        """A client's tool takes the place of the server's of the same name. A raw prompt has neither."""
+        if not (isinstance(body, ChatBody) and self.model.tokenizer.call_syntax and body.max_calls):
+            return None
+        if not body.tools:
+            return self.toolbox
+        own, theirs = self.toolbox or Toolbox(), frozenset(function_in(tool)["name"] for tool in body.tools)
+        return own._replace(
+            schemas=(*(each for each in own.schemas if function_in(each)["name"] not in theirs), *body.tools),
+            functions={name: function for name, function in own.functions.items() if name not in theirs},
+            handed_back=theirs,
+        )
+
     def _prompt(self, body: ChatBody) -> Prompt:
         given = self.model.tokenizer.as_template_variables(body.chat_template_kwargs)
         return self.prompt.replace(chat_arguments=self.prompt.chat_arguments | given)
@@ -97,8 +118,8 @@ class Deployment:
     def _prompts(self, body: ChatBody | TextBody, note: str = "") -> Iterator[list[int]]:
         tokenizer = self.model.tokenizer
         if isinstance(body, ChatBody):
-            turns = with_note(body.turns, note)
-            yield self._encode(tokenizer.render_conversation(turns, self._prompt(body), body.is_prefilled), body)
+            turns, tools = with_note(body.turns, note), (self._toolbox(body) or Toolbox()).schemas
+            yield self._encode(tokenizer.render_conversation(turns, self._prompt(body), body.is_prefilled, tools), body)
             return
         for prompt in body.prompt:
             if isinstance(prompt, str):
@@ -116,7 +137,11 @@ class Deployment:
 
     def _request(self, ids: list[int], sampling: Sampling, body: ChatBody | TextBody) -> Request:
         fitted, alternatives = self._fit(sampling, len(ids), body), body.alternatives or 0
-        request = Request(_NO_PROBLEM, ids, fitted, tag_names=self.prompt.tag_names, alternatives=alternatives)
+        problem = replace(_NO_PROBLEM, toolbox=self._toolbox(body))
+        request = Request(problem, ids, fitted, tag_names=self.prompt.tag_names, alternatives=alternatives)
+        if isinstance(body, ChatBody):
+            request = replace(request, chat_arguments=self._prompt(body).chat_arguments)
+        check_tools(self.model.tokenizer, problem.toolbox)
         if sampling.fork == "always" and (reason := self._too_long_to_fork(request)):
             raise self._too_long(reason, body)
         check_sampling(self.model.tokenizer.grammar, request.sampling)

@@ -16,6 +16,7 @@ from anabranch.server.bodies import ChatBody, TextBody
 from anabranch.server.choice import Delta
 from anabranch.server.deployment import Deployment
 from anabranch.strategies.interface import weight
+from anabranch.tokenizer.call_syntax import Asked
 
 Json = dict[str, Any]
 
@@ -39,7 +40,7 @@ class ResponseFormatter:
             "seed": request.sampling.seed,
             "room": deployment.room(request),
         }
-        if warning := deployment.warning(request):
+        if warning := deployment.warning(request, body):
             self._head["warning"] = warning
 
     def openings(self, choices: int) -> list[str]:
@@ -71,9 +72,13 @@ class ResponseFormatter:
         if self._chat:
             thinking, content = self._reader_of(delta.choice).add(delta.text, last=bool(delta.finish))
             # vLLM's clients read the first name, and those of SGLang and llama.cpp the second.
-            said = {"content": content} | dict.fromkeys(
+            said: Json = {"content": content} | dict.fromkeys(
                 ["reasoning", "reasoning_content"] if thinking else [], thinking
             )
+            if delta.tool_calls and isinstance(self._body, ChatBody):
+                calls = delta.tool_calls if self._body.parallel_tool_calls else delta.tool_calls[:1]
+                said |= {"content": content or None, "tool_calls": [_tool_call(*each) for each in enumerate(calls)]}
+                choice["finish_reason"] = "tool_calls"
             choice |= {"delta": said} if self._body.stream else {"message": {"role": "assistant"} | said}
         else:
             choice["text"] = delta.text
@@ -110,3 +115,9 @@ class ResponseFormatter:
 
     def _name(self, token: int) -> str:
         return self._bytes_of(token).decode(errors="backslashreplace")
+
+
+def _tool_call(index: int, call: Asked) -> Json:
+    """Mistral's templates take an id of nine characters and no other."""
+    function = {"name": call.name, "arguments": json.dumps(call.arguments)}
+    return {"index": index, "id": uuid.uuid4().hex[:9], "type": "function", "function": function}

@@ -1,6 +1,7 @@
 """The server runs the engine on one thread and HTTP on another."""
 
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -13,8 +14,9 @@ from anabranch.clients.weight_check import weight_check
 from anabranch.core.progress import log
 from anabranch.core.settings import EngineSettings, Prompt, Remote, Sampling
 from anabranch.engine.engine import Engine, pool_tokens
-from anabranch.engine.request import check_sampling
+from anabranch.engine.request import check_sampling, check_tools
 from anabranch.errors import AnabranchError
+from anabranch.functions.calling import Function
 from anabranch.model.loading import as_model
 from anabranch.model.model import Model
 from anabranch.server import access, connection
@@ -24,6 +26,8 @@ from anabranch.server.deployment import Deployment
 from anabranch.server.engine_loop import EngineLoop
 from anabranch.server.settings import ServerSettings
 from anabranch.tokenizer.prompts import TEMPLATES, WITHOUT_INSTRUCTION
+from anabranch.tools.settings import ToolSettings
+from anabranch.tools.toolbox import load_toolbox
 
 _QUOTED_CHARACTERS = 50
 _SHUTDOWN_SECONDS = 3
@@ -35,7 +39,8 @@ class Server:
     """Serves a model to OpenAI clients at `url`: with `run` until Ctrl-C, or in the background inside `with`.
 
     `samples`, `prompt` and `sampling` are those of `generate`, and hold for what a request leaves out. With
-    `engine.remote`, other servers sample, and no weights are needed here.
+    `engine.remote`, other servers sample, and no weights are needed here. `tools` run in the server, and a
+    client's own are handed back to it.
     """
 
     def __init__(
@@ -44,6 +49,8 @@ class Server:
         settings: ServerSettings | None = None,
         *,
         samples: int = 1,
+        tools: Sequence[Function] | None = None,
+        tool_timeout: float | None = None,
         prompt: Prompt | str | None = None,
         sampling: Sampling | None = None,
         engine: EngineSettings | None = None,
@@ -59,6 +66,8 @@ class Server:
         seed = {"seed": sampling.seed} if sampling and "seed" in sampling.given() else {}
         sampling = Sampling.parse(served.sampling_with(sampling).model_dump(exclude={"seed"}) | seed)
         check_sampling(served.tokenizer.grammar, sampling)
+        toolbox = load_toolbox(ToolSettings.parse({"tools": tools, "tool_timeout": tool_timeout}))
+        check_tools(served.tokenizer, toolbox)
         if isinstance(served, Model):
             room = engine.pool_tokens or pool_tokens(served)  # Fixed, so that it holds after the engine restarts.
             self._engine_loop = EngineLoop(Engine(served, engine.replace(pool_tokens=room)), settings.max_queue)
@@ -69,7 +78,7 @@ class Server:
             served, room = sampler.model, sampler.context
             self._engine_loop = EngineLoop(RemoteEngine(sampler, streams=True), settings.max_queue)
         context = min(served.context, room, settings.max_context or room)
-        deployment = Deployment(served, name, served.prompt_with(prompt), sampling, samples, context)
+        deployment = Deployment(served, name, served.prompt_with(prompt), sampling, samples, context, toolbox)
         config = uvicorn.Config(
             make_app(deployment, self._engine_loop, settings),
             log_config=None,

@@ -89,7 +89,7 @@ def _causes(trial: Trial) -> tuple[list[Any], list[Any]]:
     if scratch:
         start += map(reading, scratch.data or map(recipe.training_data, recipe.stage))
     # Overrides count by the keys that they name, since one that names a default still replaces the model's value.
-    overrides = recipe.eval.sampling_changes, recipe.eval.prompt and recipe.eval.prompt.given()
+    overrides = recipe.eval.sampling_changes, recipe.eval.prompt and recipe.eval.prompt.given(), recipe.evaluation_tools
     training: list[Any] = [start]
     scoring, untagged = [], scratch is not None
     for stage in (None, *trial.stages):
@@ -99,7 +99,12 @@ def _causes(trial: Trial) -> tuple[list[Any], list[Any]]:
         # An inherited reward is left out, since a run scores the traces that it adopts again under its own.
         scoring.append((recipe.evaluation.model_dump(), overrides, asked, recipe.scored_as(stage)[0].grader))
         if stage:
-            own = _essence(stage, "prompt", "sampling"), reading(recipe.training_data(stage)), asked
+            own = (
+                _essence(stage, "prompt", "sampling"),
+                reading(recipe.training_data(stage)),
+                asked,
+                recipe.tools_of(stage),
+            )
             grader = None if isinstance(stage, SftStage) and not stage.stitch else recipe.grader_of(stage)
             # The models of a stage's earlier steps are gone, so its curve can be shared but not made afterwards.
             curve = list(scoring) if stage.eval_every else None

@@ -10,7 +10,7 @@ from anabranch.core.graph import shared_length
 from anabranch.core.problem import Message
 from anabranch.errors import AnabranchError
 
-_MARK = "probe"
+MARK = "probe"
 _QUESTION = {"role": "user", "content": "?"}
 
 
@@ -40,6 +40,20 @@ class ChatTemplate:
         text = self._apply([_QUESTION, message])
         return text[shared_length(text, before) :].removesuffix(after)
 
+    def after(self, reply: Message, turns: Sequence[Message], **arguments: Any) -> str:
+        """What follows `MARK` in a reply, when more turns come after it and the model is to answer them."""
+        return self.prompt([_QUESTION, reply, *turns], **arguments).partition(MARK)[2]
+
+    @cached_property
+    def has_tools(self) -> bool:
+        """Whether the template shows the model the tools that it is given."""
+        parameters = {"type": "object", "properties": {}}
+        tool = {"type": "function", "function": {"name": f"{MARK}_name", "description": "", "parameters": parameters}}
+        try:
+            return f"{MARK}_name" in self.prompt([_QUESTION], tools=[tool])
+        except AnabranchError:
+            return False
+
     @property
     def after_reply(self) -> str:
         return self._around_reply[1] if self._hf.chat_template else ""
@@ -47,9 +61,9 @@ class ChatTemplate:
     @cached_property
     def reply_openings(self) -> list[str]:
         """What may follow the user's last words in a prompt, with thinking on or off."""
-        asked = [{"role": "user", "content": _MARK}]
+        asked = [{"role": "user", "content": MARK}]
         modes: list[dict[str, Any]] = [{}, {"enable_thinking": True}, {"enable_thinking": False}]
-        openings = (self.prompt(asked, **mode).rpartition(_MARK)[2] for mode in modes)
+        openings = (self.prompt(asked, **mode).rpartition(MARK)[2] for mode in modes)
         return [opening for opening in openings if opening.strip()]
 
     @cached_property
@@ -60,25 +74,25 @@ class ChatTemplate:
 
     @cached_property
     def _around_reply(self) -> tuple[str, str]:
-        before, _, after = self._apply([_QUESTION, {"role": "assistant", "content": _MARK}]).rpartition(_MARK)
+        before, _, after = self._apply([_QUESTION, {"role": "assistant", "content": MARK}]).rpartition(MARK)
         return before, after
 
     def _writable(self, message: Message) -> Message:
         """Calls take the JSON form that most templates ask for, and a result becomes a user's turn."""
-        if message.get("tool_calls") and f"{_MARK}_name" not in self._with_tools:
+        if message.get("tool_calls") and f"{MARK}_name" not in self._with_tools:
             functions = (call.get("function", call) for call in message["tool_calls"])
             calls = (json.dumps(function, ensure_ascii=False) for function in functions)
             texts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
             return {"role": "assistant", "content": "\n".join(filter(None, texts))}
-        if message["role"] == "tool" and f"{_MARK}_result" not in self._with_tools:
+        if message["role"] == "tool" and f"{MARK}_result" not in self._with_tools:
             return {"role": "user", "content": message["content"]}
         return message
 
     @cached_property
     def _with_tools(self) -> str:
         """What the template makes of a call and its result."""
-        call = {"id": "123456789", "type": "function", "function": {"name": f"{_MARK}_name", "arguments": {}}}
-        result = {"role": "tool", "tool_call_id": call["id"], "content": f"{_MARK}_result"}
+        call = {"id": "123456789", "type": "function", "function": {"name": f"{MARK}_name", "arguments": {}}}
+        result = {"role": "tool", "tool_call_id": call["id"], "content": f"{MARK}_result"}
         try:
             return self._apply([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result])
         except AnabranchError:

@@ -1,10 +1,11 @@
 """Demonstrations as traces, as if the model had sampled each of their replies with certainty."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from anabranch.core import markup
-from anabranch.core.grammar import FormatError
+from anabranch.core.grammar import CALL, CALL_END, CALL_TAGS, RESULT_END, FormatError
 from anabranch.core.parser import parse_ids
 from anabranch.core.problem import Message, Problem
 from anabranch.core.settings import Prompt, Sampling
@@ -12,9 +13,12 @@ from anabranch.core.structure import Structure, TokenRecord, TokenRole
 from anabranch.core.trace import Trace
 from anabranch.data.chats import with_reasoning
 from anabranch.tokenizer import prompts, thinking
+from anabranch.tokenizer.call_syntax import TagSyntax, read_python
 from anabranch.tokenizer.tokenizer import Tokenizer
 
 _BETWEEN_REPLIES = TokenRecord(TokenRole("result", 0, 0), "outside")
+_NO_TAG = r"(?:(?!</?(?:Call|Result)>).)*+"
+_ROUND = re.compile(rf"<Call>({_NO_TAG})</Call>((?:\s*<Result>{_NO_TAG}</Result>)*)", re.DOTALL)
 
 
 def trace_of(
@@ -44,7 +48,7 @@ def traces_of(problem: Problem, tokenizer: Tokenizer, prompt: Prompt, sampling: 
     """
     if problem.dialogue is None:
         return [trace_of(problem, tokenizer, prompt, sampling)]
-    turns = prompts.asking(problem.dialogue, problem, prompt)
+    turns = tokenizer.with_calls_in_tags(prompts.asking(problem.dialogue, problem, prompt))
     traces: list[Trace] = []
     for index, turn in enumerate(turns):
         is_reply = turn["role"] == "assistant" and any(earlier["role"] == "user" for earlier in turns[:index])
@@ -92,11 +96,13 @@ def _reply(
         block = thinking.continued(block, prefill, names)
     if not is_wrong:
         in_prompt = "<think></think>" if tokenizer.closes_thinking(prompt_ids) else prefill
-        thinking.check(in_prompt + block + answer, names)
+        thinking.check(in_prompt + markup.without_calls(block + answer), names)
     text = tokenizer.render_reply(block, answer, message.get("tool_calls"))
     parts = markup.parse_demonstration(text, plans=grammar.can_plan) if grammar.tags else [text]
     markup.check_plans(parts, sampling.plan)
-    written = tokenizer.encode(markup.render(parts, told=False)) + ([grammar.ends[0]] if finished else [])
+    written = _encode(markup.render(parts, told=False), problem, tokenizer, prompt)
+    # A reply that stops at a call has handed over, and ends no more than a sampled one would.
+    written += [grammar.ends[0]] if finished and not (grammar.calls and text.endswith((CALL_END, RESULT_END))) else []
     if not written:
         raise FormatError("no token")
     ids, records = zip(*parse_ids(grammar, written, has_item_copies=False), strict=True)
@@ -116,6 +122,31 @@ def _reply(
         prefill=prefill,
         tag_names=names,
     )
+
+
+def _encode(text: str, problem: Problem, tokenizer: Tokenizer, prompt: Prompt) -> list[int | list[int]]:
+    """The ids of a reply, with its calls in the model's own syntax. The results of each round are one list."""
+    syntax = tokenizer.call_syntax if problem.tools or tokenizer.grammar.calls else None
+    if syntax is None:
+        return [*tokenizer.encode(text)]
+    between = _ROUND.split(text)[::3]
+    if any(tag in each for each in between for tag in CALL_TAGS):
+        raise FormatError("with a call that is not closed, or a result that follows no call")
+    ids: list[int | list[int]] = [*tokenizer.encode(between[0])]
+    for (written, answered), following in zip(_ROUND.findall(text), between[1:], strict=True):
+        calls = read_python(tokenizer.unescape(written), problem.tools)
+        results = [tokenizer.unescape(result) for _, result in markup.EXCHANGE_PATTERN.findall(answered)]
+        if len(results) != len(calls) and (results or following):
+            raise FormatError("without one result for each call")
+        if isinstance(syntax, TagSyntax):
+            ids += tokenizer.encode(CALL + written + CALL_END)
+        elif any(call.error for call in calls):
+            raise FormatError("with a call that cannot be read")
+        else:
+            ids += syntax.written(calls)
+        ids += [syntax.frame(calls, results, prompt.chat_arguments)] if results else []
+        ids += tokenizer.encode(following)
+    return ids
 
 
 def _continues(later: Trace, earlier: Trace) -> bool:

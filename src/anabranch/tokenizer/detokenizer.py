@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 REPLACEMENT_CHARACTER = "\ufffd"  # An incomplete character decodes as this.
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece writes a character that it lacks as such tokens.
-_WORD_JOINER = "\u2060"  # It is invisible, and keeps ordinary tokens that spell a tag from reading as one.
+WORD_JOINER = "\u2060"  # It is invisible, and keeps ordinary tokens that spell a tag from reading as one.
 
 
 class Detokenizer:
@@ -45,6 +45,12 @@ class Detokenizer:
         self._consume_pending()
         return self._release(text, tokenizer.tags)
 
+    def skip(self, token: int) -> str:
+        """Pass over a token whose text is not wanted. Return what was held back before it."""
+        text = self.flush()
+        self._context = [token]
+        return text
+
     def flush(self) -> str:
         """The text that is still held back, once no token follows."""
         text = ""
@@ -61,7 +67,7 @@ class Detokenizer:
         self._context, self._pending = self._pending, []
 
     def _release(self, text: str, awaited: Sequence[str]) -> str:
-        text = break_matches(self._tokenizer.tag_pattern, self._held + text, _WORD_JOINER)
+        text = break_matches(self._tokenizer.tag_pattern, self._held + text, WORD_JOINER)
         settled = settled_length(text, awaited)
         self._held = text[settled:]
         return text[:settled]

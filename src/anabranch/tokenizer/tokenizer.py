@@ -4,16 +4,19 @@ import copy
 import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from tokenizers import AddedToken
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from anabranch.core.grammar import ALL_TAGS, PARALLEL, SUMMARY_END, TAGS, Grammar
+from anabranch.core.grammar import ALL_TAGS, CALL_TAGS, PARALLEL, SUMMARY_END, TAGS, Grammar
 from anabranch.core.problem import Message, Problem
 from anabranch.core.settings import Prompt
+from anabranch.core.structure import TokenRecord
 from anabranch.errors import AnabranchError
 from anabranch.tokenizer import prompts, thinking
+from anabranch.tokenizer.call_syntax import CallSyntax, TagSyntax, TemplateSyntax
 from anabranch.tokenizer.chat_template import ChatTemplate
 from anabranch.tokenizer.detokenizer import BYTE_TOKEN, REPLACEMENT_CHARACTER, Detokenizer, any_of, break_matches
 
@@ -33,7 +36,11 @@ class Tokenizer:
         self.size = max(hf_tokenizer.get_vocab().values()) + 1
         added = hf_tokenizer.added_tokens_decoder
         added_ids = {entry.content: token for token, entry in added.items()}
-        self.tags: Sequence[str] = next(tags for tags in (ALL_TAGS, TAGS, ()) if set(tags) <= added_ids.keys())
+        forks = next(tags for tags in (ALL_TAGS, TAGS, ()) if set(tags) <= added_ids.keys())
+        calls = CALL_TAGS if set(CALL_TAGS) <= added_ids.keys() else ()
+        older = [tag for tag in forks if not calls or added_ids[tag] < added_ids[calls[0]]]
+        self.tags: Sequence[str] = tuple(dict.fromkeys([*older, *calls, *forks]))
+        """Those that it has, in the order in which they were added."""
         self.tag_pattern = any_of(self.tags)
 
         tags = {*TAGS, *self.tags, *filter(thinking.tag_pattern({}).fullmatch, added_ids)}
@@ -56,7 +63,15 @@ class Tokenizer:
         self._continuing, self._anchor = _for_continuing(hf_tokenizer, ends[0], [added_ids[tag] for tag in self.tags])
         self.hidden: set[int] = {*ends, hf_tokenizer.pad_token_id}
         """The tokens that a response's text leaves out."""
-        self.grammar = Grammar(tuple(added_ids[tag] for tag in self.tags), ends, tuple(self.encode("\n")))
+        fork_ids, call_ids = (tuple(added_ids[tag] for tag in tags) for tags in (forks, calls))
+        self.grammar = Grammar(fork_ids, ends, tuple(self.encode("\n")), call_ids)
+
+    @cached_property
+    def call_syntax(self) -> CallSyntax | None:
+        """A model that has neither the tags nor a chat template with tools cannot call any."""
+        if self.grammar.calls:
+            return TagSyntax(self)
+        return TemplateSyntax(self) if self.template.has_tools else None
 
     def with_tags(self, tags: Sequence[str] = TAGS) -> "Tokenizer":
         """A copy in which each tag that was missing is an ordinary added token."""
@@ -74,35 +89,49 @@ class Tokenizer:
 
     def spell(self, tag: str) -> list[int]:
         """The ordinary tokens that spell a tag, whether or not it has a token of its own."""
-        return self.encode(self._escape(tag))
+        return self.encode(self.escape(tag))
 
     def encode_prompt(self, problem: Problem, prompt: Prompt) -> list[int]:
         """If the problem's last message is the assistant's, it is the start of the response."""
         turns = prompts.turns_of(problem, _RAW if problem.is_templated else prompt)
         if problem.is_templated and prompt.template != "raw":
             return self._ids(self._completed(turns[-1]["content"]))
-        if turns[-1]["role"] == "assistant":
-            return self.encode_rendered(self.render_conversation(turns, prompt, prefilled=True))
-        return self.encode_turns(turns, prompt, problem.tools)
+        return self.encode_rendered(
+            self.render_conversation(turns, prompt, turns[-1]["role"] == "assistant", problem.tools)
+        )
 
     def encode_turns(self, turns: Sequence[Message], prompt: Prompt, tools: Sequence[Any] = ()) -> list[int]:
         return self.encode_rendered(self._render(turns, prompt, tools))
 
-    def render_conversation(self, turns: Sequence[Message], prompt: Prompt, prefilled: bool = False) -> str:
+    def encode_after(self, reply: Message, turns: Sequence[Message], chat_arguments: Mapping[str, Any]) -> list[int]:
+        """The ids from the end token of a reply that holds `MARK`, through more turns, to where the model answers."""
+        text = self.template.after(reply, prompts.escape_within(turns, self.escape), **chat_arguments)
+        end = any_of(self.hf.convert_ids_to_tokens(list(self.grammar.ends))).search(text)
+        return self.encode(text[end.end() :] if end else text)
+
+    def with_calls_in_tags(self, turns: Sequence[Message]) -> list[Message]:
+        """For a model that has the tags, a reply goes on through its calls and their results."""
+        return TagSyntax(self).folded(turns) if self.grammar.calls else list(turns)
+
+    def render_conversation(
+        self, turns: Sequence[Message], prompt: Prompt, prefilled: bool = False, tools: Sequence[Any] = ()
+    ) -> str:
         """The text of a chat in which each user turn is a problem, to be passed to `encode_rendered`.
 
         If it is `prefilled`, its last turn is the start of the response, and stands where the model would write it.
         """
-        text = self._render(turns[:-1] if prefilled else turns, prompt)
+        turns, prefilled = self._continued(turns, prefilled)
+        text = self._render(turns[:-1] if prefilled else turns, prompt, tools)
         if not prefilled:
             return text
         start = thinking.without_opening(_prefill_of(turns[-1], prompt), _opened(text, prompt.tag_names))
-        if self.tags and start.rfind(PARALLEL) > start.rfind(SUMMARY_END):
+        if self.grammar.tags and start.rfind(PARALLEL) > start.rfind(SUMMARY_END):
             raise AnabranchError(f"The assistant's last message ends inside a block. Cut it before {PARALLEL}.")
         return text + _CUT + (start if prompt.template == "raw" else self._escape_response(start))
 
     def open_thinking(self, turns: Sequence[Message], prompt: Prompt, prefilled: bool = False) -> str:
         """The tag of the thinking block in which the response to `render_conversation` starts, if any."""
+        turns, prefilled = self._continued(turns, prefilled)
         opened = _opened(self._render(turns[:-1] if prefilled else turns, prompt), prompt.tag_names)
         return thinking.left_open(opened + (_prefill_of(turns[-1], prompt) if prefilled else ""), prompt.tag_names)
 
@@ -117,6 +146,10 @@ class Tokenizer:
         written = self.template.reply(prompts.escape_within(reply, self._escape_response))
         return self._escape_response(block) + self._without_ends(written)
 
+    def escape(self, text: str) -> str:
+        """Mark the text so that none of it encodes as a tag or a control token."""
+        return break_matches(self._control_pattern, text, _CUT)
+
     def unescape(self, rendered: str) -> str:
         return rendered.replace(_CUT, "")
 
@@ -124,7 +157,7 @@ class Tokenizer:
         """A client's arguments for the chat template. Their text stays text, and they cannot replace the template."""
         if reserved := given.keys() & inspect.signature(self.hf.apply_chat_template).parameters:
             raise AnabranchError(f"chat_template_kwargs takes the template's variables, and not '{min(reserved)}'.")
-        return {name: prompts.escape_within(value, self._escape) for name, value in given.items()}
+        return {name: prompts.escape_within(value, self.escape) for name, value in given.items()}
 
     def encode_rendered(self, text: str) -> list[int]:
         first, _, rest = text.partition(_CUT)
@@ -169,6 +202,17 @@ class Tokenizer:
         detokenizer = Detokenizer(self)
         return "".join(map(detokenizer.add, ids)) + detokenizer.flush()
 
+    def decode_response(self, ids: Sequence[int], records: Sequence[TokenRecord], results: Mapping[int, str]) -> str:
+        """Like `decode`, but `results` has the text for each run of tokens from the outside, by its first index."""
+        if not results:
+            return self.decode(ids)
+        detokenizer = Detokenizer(self)
+        texts = (
+            detokenizer.skip(token) + results.get(index, "") if record.source == "outside" else detokenizer.add(token)
+            for index, (token, record) in enumerate(zip(ids, records, strict=True))
+        )
+        return "".join(texts) + detokenizer.flush()
+
     def decode_verbatim(self, ids: Sequence[int]) -> str:
         return self.hf.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
@@ -185,6 +229,11 @@ class Tokenizer:
                 return bytes(_BYTE_OF[letter] for letter in name)
         return text.encode()
 
+    def _continued(self, turns: Sequence[Message], prefilled: bool) -> tuple[list[Message], bool]:
+        """A result in tags is followed by more of the same reply."""
+        chat = self.with_calls_in_tags(turns)
+        return chat, prefilled or (turns[-1]["role"], chat[-1]["role"]) == ("tool", "assistant")
+
     def _completed(self, templated: str) -> str:
         """Put back what a file may have lost of the template's text: its BOS, and the whitespace at its end."""
         for opening in self.template.reply_openings:
@@ -199,20 +248,19 @@ class Tokenizer:
             response = response.rstrip().removesuffix(end)
         return response
 
-    def _escape(self, text: str) -> str:
-        """Mark the text so that none of it encodes as a tag or a control token."""
-        return break_matches(self._control_pattern, text, _CUT)
-
     def _escape_response(self, text: str) -> str:
         """Mark the text so that it keeps its tags, but none of it encodes as a special token."""
         return break_matches(self._special_pattern, text, _CUT)
 
     def _render(self, turns: Sequence[Message], prompt: Prompt, tools: Sequence[Any] = ()) -> str:
-        chat = prompts.conversation(turns, prompt, self._escape, self._escape_response)
+        chat = prompts.conversation(turns, prompt, self.escape, self._escape_response)
         if prompt.template == "raw":
             text = "".join(message["content"] for message in chat)
             return _START + text if self.lacks_bos(text) else text
-        shown = {"tools": prompts.escape_within(tools, self._escape)} if tools else {}
+        shown = {"tools": prompts.escape_within(tools, self.escape)} if tools and prompt.describe_tools else {}
+        if shown and self.grammar.calls:
+            first = next((turn for turn in chat if turn["role"] == "user"), chat[0])
+            first["content"], shown = TagSyntax(self).description(tools) + first["content"], {}
         text = self.template.prompt(chat, **shown | prompt.chat_arguments)
         return self._bos + text if self.lacks_bos(text) and not self.hf.chat_template else text
 

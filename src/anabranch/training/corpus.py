@@ -18,6 +18,7 @@ from anabranch.errors import AnabranchError
 from anabranch.offline.rows import sign_of
 from anabranch.tokenizer import demonstration, thinking
 from anabranch.tokenizer.tokenizer import Tokenizer
+from anabranch.tools.toolbox import Toolbox, equipped
 from anabranch.training.dataset import TokenizedDataset
 
 _THINKING_DROPPED = "the chat template has thinking switched off, so the thinking is left out"
@@ -35,11 +36,12 @@ class Corpus:
     max_length: int
     folder: Path | None = None
     """Where the data set's file goes. By default it goes with the system's temporary files."""
+    toolbox: Toolbox | None = None
 
     def demonstrations(self, problems: Iterable[Problem]) -> TokenizedDataset:
         dataset = TokenizedDataset(self.folder)
         dropped, matched = Counter[str](), Counter[str]()
-        for problem in problems:
+        for problem in equipped(problems, self.toolbox):
             try:
                 traces = demonstration.traces_of(problem, self.tokenizer, self.prompt, self.sampling)
                 self._add(dataset, *traces)
@@ -59,6 +61,8 @@ class Corpus:
             sign = sign_of(row)
             if sign is None:
                 dropped["with no reward or verdict"] += 1
+            elif row.trace and row.trace.timed_out:
+                dropped["with a call that took too long"] += 1
             elif sign > 0 or not only_positives:
                 try:
                     sampled = self._as_sampled(row.trace)
@@ -78,7 +82,16 @@ class Corpus:
             return None
         tokenizer = self.tokenizer
         same_tags = trace.grammar.tags == tokenizer.grammar.tags[: len(trace.grammar.tags)]
-        if not same_tags or max(trace.ids) >= tokenizer.size or tokenizer.decode(trace.ids) != trace.text:
+        if (
+            not same_tags
+            or trace.grammar.calls not in ((), tokenizer.grammar.calls)
+            or max(trace.ids) >= tokenizer.size
+        ):
+            return None
+        first_result = next((index for index, each in enumerate(trace.graph.records) if each.source == "outside"), None)
+        if not trace.text.startswith(text := tokenizer.decode(trace.ids[:first_result])) or (
+            first_result is None and text != trace.text
+        ):
             return None
         if trace.spans and trace.join != self.sampling.join:
             raise FormatError(f"sampled under the {trace.join} join")
@@ -88,7 +101,9 @@ class Corpus:
         """Rows may come from several samplers, so a prompt in the chat format is raw even among others."""
         written, problem = row.to_grade(None)
         is_templated = is_raw or self.tokenizer.is_templated(problem)
-        problem = replace(problem, response=written.prefill + written.text, is_templated=is_templated)
+        problem = replace(
+            problem, response=written.prefill + written.text, is_templated=is_templated, toolbox=self.toolbox
+        )
         finished = "length" not in (written.finish, problem.extra.get("finish"))
         return demonstration.trace_of(
             problem, self.tokenizer, self.prompt, self.sampling, finished=finished, is_wrong=is_wrong

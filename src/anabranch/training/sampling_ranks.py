@@ -1,6 +1,7 @@
 """Ranks that only sample. The first training rank sends them weights and requests, and each runs an engine."""
 
 import io
+import pickle
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -23,6 +24,7 @@ from anabranch.kernels.cpu import allocators
 from anabranch.model import lora
 from anabranch.model.inference import choose_kernel
 from anabranch.model.model import Model
+from anabranch.tools.toolbox import Toolbox
 from anabranch.training import memory
 
 EngineChoices = dict[str, Any]
@@ -112,6 +114,15 @@ def _unless_error(outcome: Any) -> Any:
     return outcome
 
 
+def _check_sendable(toolbox: Toolbox | None) -> None:
+    try:
+        pickle.dumps(toolbox)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise AnabranchError(
+            f"Tools run on the sampling ranks, so each must be defined at the top level of a file ({error})."
+        ) from None
+
+
 class SamplingRanks:
     """A `Sampler` for one model. All training ranks `push` together, and only the first may have anything to sample."""
 
@@ -143,6 +154,7 @@ class SamplingRanks:
         count, pending = self._link.samplers, iter(requests)
         interruptible = threading.current_thread() is threading.main_thread()
         while batch := list(islice(pending, count * _REQUESTS_AT_ONCE)):
+            _check_sendable(batch[0].problem.toolbox)
             shares = [Ranks(rank, count).share(batch, lambda request: request.problem.id) for rank in range(count)]
             sampling = partial(_Sampler.sample, settings=self.settings, interruptible=interruptible)
             answers = self._ask([partial(sampling, requests=share) for share in shares])

@@ -37,7 +37,11 @@ def score(model: Model | str | Path, traces: Iterable[Trace], *, micro_batch_tok
 
 def _example(model: Model, trace: Trace) -> scoring.Example:
     ids = trace.prompt_ids + trace.ids
-    tags = zip(trace.grammar.tags, model.tokenizer.grammar.tags, strict=False)
+    grammar = model.tokenizer.grammar
+    tags = [
+        *zip(trace.grammar.tags, grammar.tags, strict=False),
+        *zip(trace.grammar.calls, grammar.calls, strict=False),
+    ]
     if max(ids) >= model.tokenizer.size or any(theirs != ours for theirs, ours in tags):
         raise AnabranchError(
             f"The trace of problem {trace.id} was sampled with tokens or tags that this model does not have."

@@ -13,6 +13,7 @@ from anabranch.functions.calling import Function, built_in_or_function
 from anabranch.grading.rewards import RewardSetting
 from anabranch.grading.verdicts import GraderSetting
 from anabranch.offline.settings import Verification
+from anabranch.tools.settings import ToolSettings
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 _ADVANTAGES = ("group", "path-credit", "pass-at-k", "distill")
@@ -45,7 +46,7 @@ class LearnerSettings(Settings):
     """Recompute each layer in the backward pass: far less memory, for about a third more time."""
 
 
-class Stage(LearnerSettings):
+class Stage(LearnerSettings, ToolSettings):
     """What every kind of stage has."""
 
     name: str = Field(pattern=r"^[A-Za-z0-9][\w-]*$")

@@ -1,6 +1,7 @@
 // Draws responses from their pieces, and a strategy's decision. A model's text only ever goes into text nodes.
 
 const NARROWEST_PATH = 150;
+const CALL = /<Call>(.*?)(?:<\/Call>|$)/s;
 const CONTROL = /[\x00-\x08\x0b-\x1f\x7f-\x9f]/g;
 
 export function visible(text) {
@@ -26,12 +27,15 @@ export function arrange(block) {
 export class Drawing {
   parts = new Map();
   blocks = new Map();
+  latest = new Map(); // The part that each branch wrote last, which is where a result goes.
 
   constructor(river) {
     this.river = river;
   }
 
   add(piece) {
+    const branch = `${piece.block} ${piece.path}`;
+    if (piece.part === "result") return this.addResult(this.latest.get(branch), piece.text);
     const place = `${piece.block} ${piece.part} ${piece.path}`;
     if (!this.parts.has(place)) {
       if (["main", "thinking"].includes(piece.part) && !piece.text.trim()) return;
@@ -40,10 +44,20 @@ export class Drawing {
       this.parts.set(place, { node: card.querySelector(piece.part === "plan" ? ".item" : ":scope > :last-child"), text: "" });
     }
     const part = this.parts.get(place);
+    this.latest.set(branch, part);
     part.text += visible(piece.text);
-    part.node.textContent = part.text.trim();
+    const spans = part.text.trim().split(CALL).map((text, index) => (index % 2 ? element("code", "call", text) : text));
+    part.node.replaceChildren(...spans);
     part.node.classList.toggle("open", !piece.closed);
     if (piece.cut) part.node.parentElement.querySelector("h2, h3").append(element("span", "cut", " · cut"));
+  }
+
+  // What the part goes on to write stands below the result.
+  addResult(part, text) {
+    const following = element("div", "text open");
+    part.node.classList.remove("open");
+    part.node.after(element("div", "text result", text), following);
+    Object.assign(part, { node: following, text: "" });
   }
 
   open({ block, part, path }) {

@@ -31,7 +31,7 @@ def describe_rollouts(groups: Sequence[RolloutGroup], stage: GrpoStage, ranks: R
 
 def _reward_parts(groups: Sequence[RolloutGroup], ranks: Ranks) -> StepMetrics:
     """A part that a response lacks counts as 0, so that the parts' means add up to the mean reward."""
-    own = [trace.reward_parts or {} for group in groups for trace in group.traces]
+    own = [trace.reward_parts or {} for group in groups for trace in group.traces if not trace.timed_out]
     responses = [parts for share in ranks.gather(own) for parts in share]
     names = sorted({name for parts in responses for name in parts})
     return {f"reward_{name}": fsum(parts.get(name, 0) for parts in responses) / len(responses) for name in names}
@@ -39,7 +39,7 @@ def _reward_parts(groups: Sequence[RolloutGroup], ranks: Ranks) -> StepMetrics:
 
 def _describe_group(group: RolloutGroup, stage: GrpoStage) -> dict[str, _GroupMean]:
     traces = group.traces
-    rewards = [trace.reward for trace in traces if trace.reward is not None]
+    rewards = [trace.reward for trace in traces if trace.reward is not None and not trace.timed_out]
     values: dict[str, Sequence[float]] = {
         "reward": rewards,
         "accuracy": [trace.correct for trace in traces if trace.verdict is not None],
@@ -52,7 +52,7 @@ def _describe_group(group: RolloutGroup, stage: GrpoStage) -> dict[str, _GroupMe
         values["teacher_kl"] = [-advantage for trace in traces for advantage in trace.sampled_advantages]
     means = {name: _GroupMean(behaviour.mean(each), len(each)) for name, each in values.items()}
     blocks = sum(len(trace.spans) for trace in traces)
-    for name, value in behaviour.shape(traces).items():
+    for name, value in (behaviour.shape(traces) | (behaviour.tool_use(traces) if stage.has_tools else {})).items():
         means[name] = _GroupMean(value, blocks if name in ("width", "block_position") else len(traces))
     return means
 

@@ -23,7 +23,7 @@ class MiniBatch:
         self, responses: Sequence[Trace], learner: Learner, stage: GrpoStage, *, first: bool, corrected: bool
     ) -> None:
         self.first = first
-        responses = [each for each in responses if each.sampled_advantages]
+        responses = [each for each in responses if each.sampled_advantages and not each.timed_out]
         if stage.mask_truncated:
             responses = [each for each in responses if each.finish != "length"]
         ranks = learner.model.mesh.data
@@ -41,7 +41,8 @@ class MiniBatch:
         self._sampler_logprobs = [torch.tensor(each.sampled_logprobs, device=device) for each in responses]
 
         self._old_logprobs: list[Tensor] | None = self._sampler_logprobs
-        if flat or corrected:  # The sampler's numbers come from another graph, program, step or rounding.
+        # The sampler's numbers may come from another graph, program or step, or be rounded as the tools' timing had it.
+        if flat or corrected or stage.has_tools:
             self._old_logprobs = None if first else learner.score(self.examples)
         self._trainer_logprobs = self._old_logprobs if corrected else None
         if flat and corrected:

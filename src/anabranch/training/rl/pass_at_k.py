@@ -13,6 +13,7 @@ def pass_at_k(traces: Sequence[Trace], *, k: int) -> list[float]:
     """A response is right if its reward is positive."""
     right = [(trace.reward or 0.0) > 0 for trace in traces]
     total, wrong = len(right), right.count(False)
+    k = min(k, total)  # Responses whose tools timed out have left the group.
     if wrong == 0:
         return [0.0] * total
     all_wrong = comb(wrong, k) / comb(total, k)

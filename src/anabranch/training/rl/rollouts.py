@@ -8,7 +8,7 @@ from anabranch.core.problem import Problem
 from anabranch.core.progress import log
 from anabranch.core.settings import Prompt, Sampling
 from anabranch.core.trace import Trace
-from anabranch.engine.request import Request, check_context, check_sampling, no_room_to_fork
+from anabranch.engine.request import Request, check_context, check_sampling, no_room_to_fork, request_for
 from anabranch.errors import AnabranchError
 from anabranch.evaluation.sampling import grade_sampled
 from anabranch.evaluation.scorer import rewarded
@@ -91,10 +91,12 @@ class Rollouts:
         ]
 
     def _group(self, traces: list[Trace]) -> RolloutGroup:
-        """As in DAPO, the penalty for length is no reason to keep a group."""
-        weighed = weigh([self._with_length_penalty(trace) for trace in traces], self._advantage)
-        rewards_differ = len({trace.reward for trace in traces}) > 1
-        return RolloutGroup(weighed, rewards_differ if self._stage.compares_rewards else teaches(weighed))
+        """As in DAPO, the penalty for length is no reason to keep a group. A response that timed out is left out."""
+        kept = [trace for trace in traces if not trace.timed_out]
+        weighed = weigh([self._with_length_penalty(trace) for trace in kept], self._advantage) if kept else []
+        rewards_differ = len({trace.reward for trace in kept}) > 1
+        left_out = [trace for trace in traces if trace.timed_out]
+        return RolloutGroup(weighed + left_out, rewards_differ if self._stage.compares_rewards else teaches(weighed))
 
     def _with_length_penalty(self, trace: Trace) -> Trace:
         """DAPO's penalty starts `overlong_tokens` before the limit, and rises evenly up to it."""
@@ -117,10 +119,7 @@ def usable_prompts(
     check_sampling(tokenizer.grammar, sampling)
     if warning := no_room_to_fork(tokenizer.grammar, sampling):
         log.warning(f"In stage {stage.name}, {warning}")
-    requests = [
-        Request(each, tokenizer.encode_prompt(each, prompt), sampling, stage=stage.name, tag_names=prompt.tag_names)
-        for each in problems
-    ]
+    requests = [request_for(tokenizer, each, prompt, sampling, stage.name) for each in problems]
     if limit := stage.max_prompt_tokens:
         requests = [request for request in requests if len(request.prompt_ids) <= limit]
         if not requests:

@@ -1,0 +1,1 @@
+"""Tools and environments, which a response calls while it is being written."""
