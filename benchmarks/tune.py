@@ -1,6 +1,6 @@
 """Chooses a study's learning rates: one grid for every method, on the validation split, with a further seed.
 
-python benchmarks/tune.py papers-mini|search [METHOD...] [--out DIR]
+python benchmarks/tune.py papers-mini|search|research [METHOD...] [--out DIR]
 """
 
 import argparse
@@ -35,6 +35,11 @@ GRIDS = {
             "offline": ["offline"],
             "rejection": ["offline"],
         },
+    ),
+    "research": Grid(
+        "research@validation",
+        (1.5e-3, 3e-3, 6e-3),
+        {name: ["cold-start"] for name in ("sequential", "batched", "planned")},
     ),
     "search": Grid(
         "lock@validation",

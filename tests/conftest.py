@@ -32,6 +32,14 @@ def real_data():
     return Path(folder)
 
 
+@pytest.fixture(scope="session")
+def caller(tmp_path_factory):
+    """The folder of a tiny model that calls `callers.look`."""
+    import callers
+
+    return callers.teach(tmp_path_factory.mktemp("taught"))
+
+
 @pytest.fixture(scope="module")
 def browser():
     """Headless Chromium. Playwright keeps an event loop running, which must not outlast the tests that need it."""

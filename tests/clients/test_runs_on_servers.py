@@ -7,6 +7,7 @@ import torch
 from stand_ins import Sglang, Vllm, require
 
 import anabranch
+import callers
 import forked
 import tiny
 from anabranch import AnabranchError, EngineSettings
@@ -211,3 +212,11 @@ def test_a_servers_mismatch_is_corrected_by_truncated_importance_weights(start, 
     assert tiny.relative_error(gradients[0], expected) < 1e-4
     assert 0 < report.metrics["capped_share"] == pytest.approx((torch.cat(ratios) >= 1.02).float().mean().item())
     assert report.metrics["logprob_gap"] == pytest.approx(torch.cat(ratios).log().abs().mean().item(), rel=1e-3)
+
+
+def test_tools_are_called_between_a_servers_completions(start, caller, tmp_path):
+    changes = {"tools": [callers.look], "model.join": "reencode", "sampling.max_tokens": 160, "stage.rl.lr": 1e-4}
+    anabranch.run(recipe(caller, start(Vllm, caller)), out=tmp_path, changes=changes)
+    assert all(row["logprob_gap"] < 1e-4 and row["calls"] for row in forked.metrics(tmp_path))
+    traces = list(anabranch.read_traces(tmp_path / "evals" / "rl" / "traces.jsonl"))
+    assert any(call.path and not call.fault for trace in traces if trace.remote for call in trace.calls)
