@@ -92,7 +92,7 @@ def with_template():
 
 @contextmanager
 def writing(model, trunk, *paths):
-    """Inside the block, the model writes these texts and then ends. A function in place of the first gets the prompt."""
+    """Inside the block, the model writes these texts and then ends. A function in place of one gets the prompt."""
     tokenizer, scripts = model.tokenizer, {}
 
     def run(runner, batch, slots):

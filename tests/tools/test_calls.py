@@ -203,7 +203,7 @@ def test_an_evaluation_counts_calls_and_a_strategy_makes_them(caller, tmp_path):
     (score,), traces = done.scores, done.traces
     assert score.calls == pytest.approx(sum(len(trace.calls) for trace in traces) / 12)
     assert 1 <= score.call_rounds < score.calls and score.failed_calls < 1 and score.timed_out == 0
-    with pytest.raises(AnabranchError, match="another sampling.tools"):
+    with pytest.raises(AnabranchError, match=r"another sampling\.tools"):
         anabranch.evaluate(caller, callers.PROBLEMS, tools=[look, "calculator"], samples=2, out=tmp_path)
     for strategy in ("vote", "confidence", "aggregate"):
         assert anabranch.generate(caller, "q1", tools=[look], samples=3, strategy=strategy)[0].calls
@@ -216,7 +216,7 @@ def test_a_tool_that_always_fails_stops_an_evaluation_and_none_of_it_is_kept(cal
         return flag.read_text()
 
     evaluate = partial(anabranch.evaluate, caller, callers.PROBLEMS, tools=[look], samples=2, out=tmp_path / "eval")
-    with pytest.raises(AnabranchError, match="look failed on all of its .* FileNotFoundError"):
+    with pytest.raises(AnabranchError, match=r"look failed on all of its .* FileNotFoundError"):
         evaluate()
     flag.write_text("7")
     assert not any(call.fault == "raised" for trace in evaluate().traces for call in trace.calls)

@@ -100,7 +100,7 @@ def test_a_tool_that_always_fails_stops_the_run(caller, tmp_path):
     def look(n):
         raise ConnectionError("down")
 
-    with pytest.raises(AnabranchError, match="look failed on all .*ConnectionError: down"):
+    with pytest.raises(AnabranchError, match=r"look failed on all .*ConnectionError: down"):
         anabranch.run(one_step(caller, tools=[look]), out=tmp_path)
 
 

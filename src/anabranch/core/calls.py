@@ -30,6 +30,8 @@ class Call:
     """1 more than the calls that had to return, one after another, before this one could be written."""
     fault: Fault | None = None
     """`malformed` covers an unknown name and arguments that do not fit."""
+    error: str | None = None
+    """The fault's message, however little of it the model had room for."""
 
     def to_row(self) -> dict[str, Any]:
         """The arguments are stored as JSON text, since Parquet and `datasets` need the same keys in every row."""

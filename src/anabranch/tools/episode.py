@@ -24,6 +24,7 @@ from anabranch.tools.toolbox import Toolbox
 
 CUT_MARK = "[cut]"
 _NO_CALLS_LEFT = "Error: No more calls are allowed. Go on without them."
+_LONGEST_ERROR = 300
 _ROOM_FOR_A_CALL = 8
 _SHARE_OF_ROOM = 0.75
 _MAX_CHARACTERS_A_TOKEN = 16
@@ -103,7 +104,7 @@ class Episode:
         outcomes = [self._outcome(job) for job in jobs]
         texts = [text for text, _ in outcomes] + [_NO_CALLS_LEFT] * (len(asked) - len(made))
         results = self._insert(branch, frame, texts, room)
-        for call, job, (_, fault), result in zip(made, jobs, outcomes, results, strict=False):
+        for call, job, (text, fault), result in zip(made, jobs, outcomes, results, strict=False):
             recorded = Call(
                 name=call.name,
                 arguments=call.arguments,
@@ -113,6 +114,7 @@ class Episode:
                 path=role.path,
                 round=branch.call_rounds,
                 fault=fault,
+                error=fault and _cut(text, _LONGEST_ERROR),
             )
             self._calls.append(((role.block, role.part != "path", role.path), recorded))
         return None

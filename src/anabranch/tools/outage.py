@@ -17,7 +17,7 @@ def watched(sampled: Iterable[_Sampled]) -> Iterator[_Sampled]:
     """Pass on what a sampler yields. A response is held back, and so not stored, while its tool has only failed."""
     working: set[str] = set()
     failures: Counter[str] = Counter()
-    last_error: dict[str, str] = {}
+    last_error: dict[str, str | None] = {}
     held: list[_Sampled] = []
 
     def check(fewest: int) -> None:
@@ -32,7 +32,7 @@ def watched(sampled: Iterable[_Sampled]) -> Iterator[_Sampled]:
                 working.add(call.name)
             elif call.fault != "malformed":
                 failures[call.name] += 1
-                last_error[call.name] = call.result[:300]
+                last_error[call.name] = call.error
         if any(call.name in failures and call.name not in working for call in calls):
             held.append(each)
         else:
