@@ -71,12 +71,16 @@ class Job:
         """A loop that never ends would go on taking the GIL, and a coroutine that blocks would hold up all others."""
         if self._awaiting:
             self._awaiting.cancel()
-            answer = start(asyncio.sleep(0))
-            threading.Timer(_REPEAT_SECONDS, lambda: answer.done() or _event_loop.cache_clear()).start()
+            threading.Timer(_REPEAT_SECONDS, _replace_loop_unless, [start(asyncio.sleep(0))]).start()
         elif self._thread.is_alive():
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
                 ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(Overdue)
             )
+
+
+def _replace_loop_unless(answered: futures.Future[None]) -> None:
+    if not answered.done():
+        _event_loop.cache_clear()
 
 
 async def _without_exit(result: Awaitable[_T]) -> _T:

@@ -49,7 +49,7 @@ class ShownResponse:
     def pieces(self) -> list[tuple[str, str]]:
         """The trace's own text, as each tag with the words after it. The long ones share equally what room is left."""
         trace = self.trace
-        shown = (ALL_TAGS if self._has_plans else TAGS) if self.widths else ()
+        shown: tuple[str, ...] = (ALL_TAGS if self._has_plans else TAGS) if self.widths else ()
         shown += CALL_TAGS if trace.has_results else ()
         split = re.split(f"({'|'.join(shown) or '(?!)'})", trace.prefill + trace.text)
         tags, texts = ["", *split[1::2]], split[::2]

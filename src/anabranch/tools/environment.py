@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import pickle
 import random
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -119,8 +120,7 @@ def _seeded(seed: Any) -> Iterator[None]:
 
 
 def _random_state() -> Any:
-    _, key, position, *_ = np.random.get_state()
-    return random.getstate(), bytes(key), position
+    return random.getstate(), pickle.dumps(np.random.get_state())
 
 
 def _problems(data: Data, rows: list[Row]) -> list[Problem]:

@@ -104,11 +104,15 @@ def _methods(instance: Any) -> dict[str, Callable[..., Any]]:
 
 def _schema(name: str, function: Callable[..., Any]) -> Schema:
     """transformers needs a hint and a description for every argument. Other functions are described more sparely."""
-    from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+    from transformers.utils.chat_template_utils import (
+        DocstringParsingException,
+        TypeHintParsingException,
+        get_json_schema,
+    )
 
     with suppress(DocstringParsingException, TypeHintParsingException, TypeError):
         return {"type": "function", "function": function_in(get_json_schema(function)) | {"name": name}}  # type: ignore[operator]
-    described = function if inspect.isroutine(function) or hasattr(function, "func") else function.__call__  # type: ignore[operator]
+    described: Any = function if inspect.isroutine(function) or hasattr(function, "func") else function.__call__  # type: ignore[operator]
     try:
         parameters = TypeAdapter(described).json_schema()
     except (PydanticUserError, NameError, TypeError, ValueError):

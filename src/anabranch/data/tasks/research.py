@@ -1,10 +1,11 @@
-"""A generated task for tools: follow each of four keys through a table to a number, and give the largest.
+"""A generated task for tools: follow each of four keys through a table to a digit, and give the largest.
 
 A chain takes two or three lookups, and every problem has a table of its own. The configs have the same problems, and
 differ in their demonstrations. `sequential` makes one call at a time, `batched` makes the next call of every chain in
 one turn, and `planned` gives each chain a path.
 """
 
+import hashlib
 import random
 from collections.abc import Iterator, Sequence
 from itertools import pairwise, zip_longest
@@ -16,12 +17,12 @@ from anabranch.data.tasks.arithmetic import check_names
 
 _CONFIGS = ("sequential", "batched", "planned")
 _ITEMS = 4
-_PLACES = {"train": slice(None, 40_000), "validation": slice(-4_000, -2_000), "test": slice(-2_000, None)}
+_PLACES = {"train": slice(None, 9_600), "validation": slice(-4_000, -2_000), "test": slice(-2_000, None)}
 _KEYS = frozenset(f"{letter}{number}" for letter in "abc" for number in range(10, 100))
 
 
 def lookup(table: int, key: str) -> str:
-    """Read an entry of a table, which is another key or a number.
+    """Read an entry of a table, which is another key or a digit.
 
     Args:
         table: The table's number.
@@ -29,9 +30,9 @@ def lookup(table: int, key: str) -> str:
     """
     if str(key) not in _KEYS:
         raise CallError("No such key.")
-    rng = random.Random(f"{table} {key}")
-    letter = {"a": "b", "b": rng.choice(["c", ""]), "c": ""}[key[0]]
-    return f"{letter}{rng.randrange(10, 100)}"
+    coin, number = divmod(int.from_bytes(hashlib.blake2b(f"{table} {key}".encode(), digest_size=8).digest()) % 180, 90)
+    letter = {"a": "b", "b": "c" * coin, "c": ""}[key[0]]
+    return f"{letter}{10 + number}" if letter else str(number % 10)
 
 
 def rows(config: str | None, split: str) -> Iterator[dict[str, str]]:
