@@ -198,6 +198,15 @@ def test_a_stream_has_each_result_in_its_path():
     assert own == [("path", "a<Call>look(2)</Call>"), ("result", "4"), ("path", "b")]
 
 
+def test_the_live_view_ends_as_the_finished_response_looks():
+    from anabranch.cli import live
+
+    script = "<Call>look(1)</Call>a<Parallel><Call>look(3)</Call></Summary>", "<Call>look(2)</Call>b</Path>", "</Path>"
+    with writing(model := callers.with_tags(), *script):
+        pieces = joined(anabranch.stream(model, "Go.", tools=[look], engine=SMALL))
+    assert [part for part in live._parts(pieces) if part] == answer(*script).parts
+
+
 def test_an_evaluation_counts_calls_and_a_strategy_makes_them(caller, tmp_path):
     done = anabranch.evaluate(caller, callers.PROBLEMS, tools=[look], samples=2, out=tmp_path)
     (score,), traces = done.scores, done.traces
@@ -222,7 +231,10 @@ def test_a_tool_that_always_fails_stops_an_evaluation_and_none_of_it_is_kept(cal
     assert not any(call.fault == "raised" for trace in evaluate().traces for call in trace.calls)
 
 
-def test_a_runs_own_tools_must_be_named_and_a_model_must_be_able_to_call(caller):
+def test_a_runs_own_tools_must_be_named_and_a_model_must_be_able_to_call(caller, tmp_path, caplog):
+    anabranch.export_model(caller.parent / "run", out=tmp_path / "export")
+    anabranch.generate(tmp_path / "export", "q1")
+    assert "`--tool`" in (tmp_path / "export/README.md").read_text() and "trained to call tools" in caplog.text
     with pytest.raises(AnabranchError, match="Name its tools"):
         anabranch.generate(caller.parent / "run/model", "q1")
     assert "<Call>" not in anabranch.generate(caller.parent / "run/model", "q1", max_calls=0)[0].text

@@ -46,18 +46,20 @@ class LiveView:
 
 def _parts(pieces: Sequence[Piece]) -> Iterator[str | Block]:
     texts: defaultdict[tuple[int, str], dict[int, str]] = defaultdict(dict)
-    last_part: dict[tuple[int, int], str] = {}
-    for piece in pieces:
-        is_result = piece.part == "result"
-        part = last_part[piece.block, piece.path] = (
-            last_part.get((piece.block, piece.path), "main") if is_result else piece.part
-        )
-        own = texts[piece.block, "main" if part == "thinking" else part]
-        own[piece.path] = own.get(piece.path, "") + (RESULT + piece.text + RESULT_END if is_result else piece.text)
+    latest: dict[tuple[int, int], dict[int, str]] = {}  # A result goes into the part that its branch wrote last.
+    for block, part, path, text, *_ in pieces:
+        if part == "result":
+            text = RESULT + text + RESULT_END
+        else:
+            latest[block, path] = texts[block, part]
+        own = latest.get((block, path), texts[block, "main"])
+        own[path] = own.get(path, "") + text
+
+    def of(block: int, part: str) -> tuple[str, ...]:
+        return tuple(texts[block, part].values())
+
     for block in dict.fromkeys(piece.block for piece in pieces):
-        plan, paths, summary, main = (
-            tuple(texts[block, part].values()) for part in ("plan", "path", "summary", "main")
-        )
-        if paths or plan:  # While a plan is written, each item has its column.
-            yield Block(paths or ("",) * len(plan), "".join(summary), plan)
-        yield from main
+        plan = of(block, "plan")
+        if paths := of(block, "path") or ("",) * len(plan):  # While a plan is written, each item has its column.
+            yield Block(paths, "".join(of(block, "summary")), plan)
+        yield from of(block, "thinking") + of(block, "main")

@@ -32,6 +32,8 @@ def with_keywords(sampling: Sampling | None, keywords: Mapping[str, Any], functi
 def asked_with(model: ModelInfo, prompt: Prompt | str | None, toolbox: Toolbox | None) -> Prompt:
     """An environment poses its own task, so a model from elsewhere gets no instruction around it."""
     check_tools(model.tokenizer, toolbox)
+    if model.tokenizer.grammar.calls and not toolbox:
+        log.warning("This model was trained to call tools, and has none. Name them with --tool (tools= in Python).")
     asked = model.prompt_with(prompt)
     is_chosen = model.scoring or isinstance(prompt, str) or (prompt and "template" in prompt.given())
     return asked.replace(template="as-is") if toolbox and toolbox.environment and not is_chosen else asked

@@ -60,6 +60,7 @@ def export_model(
         precision=str(dtype).removeprefix("torch."),
         branches=model.forks,
         flat=model.scoring == "flat",
+        calls=bool(model.tokenizer.grammar.calls),
         sampling=model.sampling,
         messages=messages(Problem("", "{problem}"), model.prompt, str),
         templated=bool(model.tokenizer.hf.chat_template),

@@ -33,6 +33,8 @@ class Exported:
     branches: bool
     flat: bool = False
     """Whether it was trained on flat text."""
+    calls: bool = False
+    """Whether it calls tools by tags."""
     sampling: Sampling
     messages: list[dict[str, str]]
     """What the model is sent, with `{problem}` for the problem."""

@@ -70,10 +70,8 @@ class ChoiceStream:
         """Text is held back while a stop string may begin in it, or it may be a call for the client."""
         episode = self._stream.sequence.episode
         calls = tuple(episode.handed_back) if episode else ()
-        start, end = (
-            self._taken,
-            len(self._text) if self.finish else settled_length(self._text, self._stop + self._call_openings),
-        )
+        start, awaited = self._taken, self._stop + self._call_openings
+        end = len(self._text) if self.finish else settled_length(self._text, awaited)
         if (calls or not self.finish) and self._call_openings:
             opened = self._text.find(self._call_openings[0], self._turn_start)
             end = max(min(end, opened), start) if opened >= 0 else end
@@ -83,6 +81,5 @@ class ChoiceStream:
         if not self.finish:
             return delta
         trace = replace(self._stream.sequence.trace(self._tokenizer), text=self._text, finish=self.finish)
-        return delta._replace(
-            trace=trace, counts=TokenCounts.of([token for _, token in self._tokens]), tool_calls=calls
-        )
+        counts = TokenCounts.of([token for _, token in self._tokens])
+        return delta._replace(trace=trace, counts=counts, tool_calls=calls)

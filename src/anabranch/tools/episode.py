@@ -6,8 +6,7 @@ from functools import partial
 from typing import Any
 
 from anabranch.core.calls import Call, CallError, Fault
-from anabranch.core.grammar import ALLOW_CALL, ALLOW_CALL_END, ALLOW_END, CALL, CALL_END, RESULT, RESULT_END
-from anabranch.core.markup import ANY_TAG_PATTERN
+from anabranch.core.grammar import ALLOW_CALL, ALLOW_CALL_END, ALLOW_END, CALL, CALL_END
 from anabranch.core.problem import Problem
 from anabranch.core.response import Branch, ResponseBuilder, Steps
 from anabranch.core.settings import suggest
@@ -15,22 +14,17 @@ from anabranch.core.structure import TokenRole
 from anabranch.functions.calling import FunctionError, as_python, failure_of, is_number
 from anabranch.functions.isolation import copied
 from anabranch.functions.time_limits import Job, Overdue
+from anabranch.tokenizer import thinking
 from anabranch.tokenizer.call_syntax import Asked
 from anabranch.tokenizer.chat_template import MARK
-from anabranch.tokenizer.detokenizer import WORD_JOINER, break_matches
 from anabranch.tokenizer.tokenizer import Tokenizer
 from anabranch.tools.environment import new_instance
+from anabranch.tools.results import cut, insert, room_for
 from anabranch.tools.toolbox import Toolbox
 
-CUT_MARK = "[cut]"
 _NO_CALLS_LEFT = "Error: No more calls are allowed. Go on without them."
 _LONGEST_ERROR = 300
 _ROOM_FOR_A_CALL = 8
-_SHARE_OF_ROOM = 0.75
-_MAX_CHARACTERS_A_TOKEN = 16
-
-Frame = Callable[[Sequence[str]], list[int]]
-"""It makes the ids that put some results into a response."""
 
 
 class Episode:
@@ -59,7 +53,10 @@ class Episode:
         grammar, start = response.grammar, len(branch.ids)
         has_tools = self._syntax and (role.part == "main" or self._toolbox.functions or self._toolbox.methods)
         if has_tools and branch.calls_left and start < end - _ROOM_FOR_A_CALL:
-            allowed |= ALLOW_CALL if grammar.calls else 0 if role.part == "main" else ALLOW_END
+            if grammar.calls:
+                allowed |= ALLOW_CALL
+            elif role.part != "main":  # A template's calls end with the end token.
+                allowed |= ALLOW_END
             limit = min(limit, end - _ROOM_FOR_A_CALL)
         yield from branch.sample(role, allowed, limit)
         if grammar.tag_of.get(branch.ids[-1]) == CALL:
@@ -95,7 +92,7 @@ class Episode:
             self.handed_back = theirs
             return "stop"
         frame = partial(self._syntax.frame, asked, chat_arguments=self._chat_arguments)
-        if (room := _room(frame, len(asked), end - len(branch.ids))) is None:
+        if (room := room_for(frame, len(asked), end - len(branch.ids))) is None:
             return "length"
         made = asked[: branch.calls_left]
         branch.calls_left -= len(made)
@@ -103,7 +100,7 @@ class Episode:
         jobs = yield from self._run(response, branch, made)
         outcomes = [self._outcome(job) for job in jobs]
         texts = [text for text, _ in outcomes] + [_NO_CALLS_LEFT] * (len(asked) - len(made))
-        results = self._insert(branch, frame, texts, room)
+        results = insert(branch, frame, texts, room, self._tokenizer)
         for call, job, (text, fault), result in zip(made, jobs, outcomes, results, strict=False):
             recorded = Call(
                 name=call.name,
@@ -114,7 +111,7 @@ class Episode:
                 path=role.path,
                 round=branch.call_rounds,
                 fault=fault,
-                error=fault and _cut(text, _LONGEST_ERROR),
+                error=fault and cut(text, _LONGEST_ERROR),
             )
             self._calls.append(((role.block, role.part != "path", role.path), recorded))
         return None
@@ -166,10 +163,10 @@ class Episode:
             return f"Error: {type(error).__name__}: {error}", "raised"
 
     def _reply(self, trunk: Branch, end: int) -> Steps:
-        """In a dialogue, the environment answers what the model has said since the user's last turn."""
+        """In a dialogue, the environment answers what the model has said, without its thinking or its calls."""
         if not (self._toolbox.environment and hasattr((yield from self._started(trunk)), "get_reply")):
             return "stop"
-        said = self._tokenizer.decode(trunk.ids[_after_last_result(trunk) :])
+        _, said = thinking.split(self._tokenizer.decode(trunk.ids[_after_last_result(trunk) :]), {})
         reply = yield from self._required(trunk, partial(self._instance.get_reply, said), "get_reply")
         if reply is None:
             return "stop"
@@ -178,9 +175,9 @@ class Episode:
             turns = [{"role": "user", "content": texts[0]}]
             return self._tokenizer.encode_after({"role": "assistant", "content": MARK}, turns, self._chat_arguments)
 
-        if (room := _room(frame, 1, end - len(trunk.ids))) is None:
+        if (room := room_for(frame, 1, end - len(trunk.ids))) is None:
             return "length"
-        self._insert(trunk, frame, [str(reply)], room)
+        insert(trunk, frame, [str(reply)], room, self._tokenizer)
         return None
 
     def _started(self, branch: Branch) -> Steps:
@@ -202,26 +199,6 @@ class Episode:
             raise
         except Exception as error:
             raise FunctionError(f"The environment's {name} {failure_of(error, self._where)}") from error
-
-    def _insert(self, branch: Branch, frame: Frame, texts: Sequence[str], room: int) -> list[str]:
-        """Insert the results, with the longest cut to fit the room, and return them as the model reads them."""
-        most = _MAX_CHARACTERS_A_TOKEN * room
-        while len(ids := frame(results := [_cut(text, most) for text in texts])) > room:
-            most = int(min(most, max(map(len, texts))) * 0.95 * room / len(ids))
-        shown = (RESULT + break_matches(ANY_TAG_PATTERN, result, WORD_JOINER) + RESULT_END for result in results)
-        branch.receive(ids, "".join(shown) + self._tokenizer.prefill(ids, {}))
-        return results
-
-
-def _room(frame: Frame, results: int, left: int) -> int | None:
-    """The most tokens for some results, which leaves the model room to use them. None if not even their marks fit."""
-    room = int(_SHARE_OF_ROOM * left)
-    return room if len(frame([CUT_MARK] * results)) <= room else None
-
-
-def _cut(text: str, most: int) -> str:
-    """A lone surrogate, which no tokenizer takes, becomes a question mark."""
-    return (text if len(text) <= most else text[:most] + CUT_MARK).encode(errors="replace").decode()
 
 
 def _this_turn(branch: Branch) -> list[int]:

@@ -81,21 +81,19 @@ class Corpus:
         if trace is None or not trace.ids:
             return None
         tokenizer = self.tokenizer
-        same_tags = trace.grammar.tags == tokenizer.grammar.tags[: len(trace.grammar.tags)]
-        if (
-            not same_tags
-            or trace.grammar.calls not in ((), tokenizer.grammar.calls)
-            or max(trace.ids) >= tokenizer.size
-        ):
-            return None
-        first_result = next((index for index, each in enumerate(trace.graph.records) if each.source == "outside"), None)
-        if not trace.text.startswith(text := tokenizer.decode(trace.ids[:first_result])) or (
-            first_result is None and text != trace.text
-        ):
+        same_tags = trace.grammar.tag_of.items() <= tokenizer.grammar.tag_of.items()
+        if not same_tags or max(trace.ids) >= tokenizer.size or not self._has_own_text(trace):
             return None
         if trace.spans and trace.join != self.sampling.join:
             raise FormatError(f"sampled under the {trace.join} join")
         return replace(trace, sampling=self.sampling, grammar=tokenizer.grammar)
+
+    def _has_own_text(self, trace: Trace) -> bool:
+        """A result is not stored as the model read it, so only what comes before the first is compared."""
+        if not trace.has_results:
+            return self.tokenizer.decode(trace.ids) == trace.text
+        first = [record.source for record in trace.graph.records].index("outside")
+        return trace.text.startswith(self.tokenizer.decode(trace.ids[:first]))
 
     def _tokenized_trace(self, row: Entry, is_raw: bool, *, is_wrong: bool) -> Trace:
         """Rows may come from several samplers, so a prompt in the chat format is raw even among others."""
