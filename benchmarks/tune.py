@@ -38,7 +38,7 @@ GRIDS = {
     ),
     "research": Grid(
         "research@validation",
-        (1.5e-3, 3e-3, 6e-3),
+        (7.5e-4, 1.5e-3, 3e-3, 6e-3),
         {name: ["cold-start"] for name in ("sequential", "batched", "planned")},
     ),
     "search": Grid(
