@@ -44,9 +44,9 @@ def main(folder: Path) -> None:
         model = anabranch.load_model(folder / arm)
         timed(model, problems[-1], slow(0))
         print(f"{arm:12}{fmean(timed(model, each, slow(0.2))[0] for each in problems[:PROBLEMS]):.2f} s")
-    # With four calls left for four paths, each makes one.
+    # Each of the four paths may make one call, and has little room to go on after it.
     for name, tool in (("instant", slow(0)), ("plain", slow(0.5)), ("async", slow(0.5, is_async=True))):
-        print("{:12}{:.2f} s for {} calls".format(name, *timed(model, problems, tool, max_calls=4)))
+        print("{:12}{:.2f} s for {} calls".format(name, *timed(model, problems, tool, max_calls=4, max_tokens=170)))
 
 
 if __name__ == "__main__":

@@ -89,6 +89,15 @@ def test_a_result_cannot_end_a_templates_turn_or_give_the_answer():
     assert trace.ids.count(model.tokenizer.grammar.ends[0]) == 3 and trace.extracted is None
 
 
+def test_an_answer_ends_with_its_turn_and_may_follow_a_result():
+    for model, text in [
+        (callers.with_template(), f"{as_json(1).removesuffix(END)}\nFinal Answer: 7{END}2 tries did it."),
+        (callers.with_tags(), f"Final Answer: {in_tags(1)}7"),
+    ]:
+        with writing(model, text):
+            assert anabranch.generate(model, "Go.", tools=[look], engine=SMALL)[0].extracted == "7"
+
+
 def test_transformers_parses_calls_where_the_tokenizer_says_how(monkeypatch):
     import copy
 

@@ -90,7 +90,8 @@ def render(parts: Iterable[str | Block], *, told: bool = True) -> str:
 
 
 def without_calls(text: str) -> str:
-    return EXCHANGE_PATTERN.sub(" ", text)
+    """What follows a result may be a new turn, so it starts a line."""
+    return EXCHANGE_PATTERN.sub(lambda match: "\n" * (match[1] == "Result"), text)
 
 
 def rename_tags(text: str, names: Mapping[str, str]) -> str:
