@@ -11,6 +11,7 @@ from anabranch.core.grammar import PATH_END, SUMMARY_END
 from anabranch.core.settings import EngineSettings
 from anabranch.engine.engine import Engine
 from anabranch.engine.request import Request
+from anabranch.kernels.cpu import ops
 
 _WITHOUT_DRAFTS = EngineSettings(speculate=False)  # Text of a forced length repeats itself, which flatters drafts.
 
@@ -79,7 +80,8 @@ def sample(work, data, turns, *, trained=False):
 
 
 def answer(work, data, turns, *, quantize=None, speculate=True):
-    model = anabranch.load_model(work.model, device="cpu", precision=work.precision, quantize=quantize)
+    precision = work.precision if ops.multiplies_bf16() else "fp32"  # The weights stay in bf16 either way.
+    model = anabranch.load_model(work.model, device="cpu", precision=precision, quantize=quantize)
     sampling = model.sampling.replace(max_tokens=max(work.lengths))
     engine, rounds = Engine(model, EngineSettings(speculate=speculate)), rounds_of(work, data)
     _clear_cache(engine)

@@ -47,13 +47,19 @@ def drafts_pay(network: Network) -> bool:
     return network.device.type == "cpu" and size >= _SMALLEST_MODEL and not (network.is_recurrent or has_experts)
 
 
+def _free_rows(network: Network) -> int:
+    if network.precision == torch.bfloat16 and ops.multiplies_bf16():
+        return 8
+    return 6 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 5
+
+
 class Drafter:
     """Its choices depend on the tokens and the model alone, never on a clock, so that rounding repeats too."""
 
     def __init__(self, network: Network) -> None:
         self._embed = network.transformer.get_input_embeddings()
         self._width = network.output.weight.shape[1]
-        self.free_rows = 8 if network.precision == torch.bfloat16 and ops.multiplies_bf16() else 6
+        self.free_rows = _free_rows(network)
         """A pass multiplies this many rows in the time that it needs anyway to read the weights."""
         self._hints: dict[Branch, Scores] = {}
 

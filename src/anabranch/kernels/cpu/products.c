@@ -51,6 +51,8 @@ INLINE void multiply_tile(const int paired, const Kind kind, const int rows, con
         __builtin_prefetch(ahead, 0, 2);
         if (pace > LINE) __builtin_prefetch(ahead + LINE, 0, 2);
         EACH(part, parts_of(paired, kind)) {
+            // With 16 registers there is none to keep a word in, so make the compiler read it again for each part.
+            if (LANES < 16 && kind != FP32) __asm__ volatile("" : "+r"(w));
             const vec a = part_of(paired, kind, w[0], part), b = part_of(paired, kind, w[1], part);
             EACH(r, rows) {
                 const vec input = splat(((const float *)x)[r]);
