@@ -216,6 +216,7 @@ def test_a_servers_mismatch_is_corrected_by_truncated_importance_weights(start, 
 
 def test_tools_are_called_between_a_servers_completions(start, caller, tmp_path):
     changes = {"tools": [callers.look], "model.join": "reencode", "sampling.max_tokens": 160, "stage.rl.lr": 1e-4}
+    changes |= {"stage.rl.data": callers.PROBLEMS, "eval.data": [callers.PROBLEMS]}
     anabranch.run(recipe(caller, start(Vllm, caller)), out=tmp_path, changes=changes)
     assert all(row["logprob_gap"] < 1e-4 and row["calls"] for row in forked.metrics(tmp_path))
     traces = list(anabranch.read_traces(tmp_path / "evals" / "rl" / "traces.jsonl"))

@@ -1,3 +1,4 @@
+from functools import partial
 from types import SimpleNamespace
 
 import numpy
@@ -9,10 +10,11 @@ from anabranch.grading.rewards import Reward, main_function
 from anabranch.training.settings import GrpoStage
 
 PROBLEM = Problem("p7", "x", extra={"weight": 3})
+stand_in = partial(SimpleNamespace, environment_reward=None)
 
 
 def trace(correct=True, block=True):
-    return SimpleNamespace(correct=correct, blocks=[0] * block, extracted="1", sample=0, text="abcd")
+    return stand_in(correct=correct, blocks=[0] * block, extracted="1", sample=0, text="abcd")
 
 
 def reward_of(setting, response, step=1):
@@ -39,7 +41,7 @@ def test_rules(name, expected):
     [(True, 100, 1), (True, 90, 1.05), (True, 80, 1.1), (True, 9, 1.1), (False, 9, 0)],
 )
 def test_the_latency_bonus_is_capped_and_only_for_right_answers(correct, critical, expected):
-    response = SimpleNamespace(correct=correct, total_tokens=100, critical_tokens=critical)
+    response = stand_in(correct=correct, total_tokens=100, critical_tokens=critical)
     assert reward_of("latency", response) == pytest.approx(expected)
 
 
@@ -104,7 +106,7 @@ def test_any_other_result_names_the_problem(result):
     [("cutoff:100", True, 100, 1), ("cutoff:100", True, 150, 0.5), ("cutoff:100:0.1", False, 105, -1.5)],
 )
 def test_the_cutoff_reward_charges_for_critical_tokens_past_it(name, correct, critical, expected):
-    assert reward_of([{"reward": name}], SimpleNamespace(correct=correct, critical_tokens=critical)) == expected
+    assert reward_of([{"reward": name}], stand_in(correct=correct, critical_tokens=critical)) == expected
 
 
 @pytest.mark.parametrize("name", ["cutoff", "cutoff:0", "cutoff:10:much"])

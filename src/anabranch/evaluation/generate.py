@@ -84,9 +84,11 @@ def generate(
         outputs.check_output(Path(out), outputs.TRACES, source and source.source)
     given = ToolSettings.parse({"tools": tools, "environment": environment, "tool_timeout": tool_timeout})
     toolbox = load_toolbox(run.tools(given, sampling))
-    problems = (
-        list(equipped(load_prompts(posed(source, toolbox, "eval")), toolbox)) if source else _typed(problem, toolbox)
-    )
+    if source:
+        problems = list(equipped(load_prompts(posed(source, toolbox, "eval")), toolbox))
+    else:
+        is_several = isinstance(problem, list | tuple) and problem and not roles_in(problem)
+        problems = _typed(list(problem or ()) if is_several else [problem], toolbox)
     info, sampler = open_sampler(model, engine)
     asked = asked_with(info, prompt, toolbox)
     if source:
@@ -125,7 +127,7 @@ def stream(
     sampling = with_keywords(sampling, sampling_keys, stream)
     given = ToolSettings.parse({"tools": tools, "environment": environment, "tool_timeout": tool_timeout})
     toolbox = load_toolbox(RunSettings(model).tools(given, sampling))
-    (question,) = _typed(None if problem is None else [problem], toolbox)
+    (question,) = _typed([problem], toolbox)
     if engine and engine.remote:
         raise AnabranchError("stream needs the local engine. To stream from other servers, use serve --remote.")
     model = as_model(model)
@@ -135,11 +137,10 @@ def stream(
     return _pieces(Engine(model, engine), request, opening)
 
 
-def _typed(given: Any, toolbox: Toolbox | None) -> list[Problem]:
+def _typed(questions: list[Any], toolbox: Toolbox | None) -> list[Problem]:
     """An environment gets each problem as a row with a `prompt`, and an empty row if there is none."""
-    if given is None and toolbox and toolbox.environment:
+    if questions == [None] and toolbox and toolbox.environment:
         return started([Problem("0", "")], [{}], toolbox, "eval")
-    questions = given if isinstance(given, list | tuple) and given and not roles_in(given) else [given]
     problems = [_problem(each, str(number)) for number, each in enumerate(questions)]
     if toolbox and toolbox.environment:
         return started(problems, [{"prompt": each} for each in questions], toolbox, "eval")
