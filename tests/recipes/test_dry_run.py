@@ -170,7 +170,7 @@ def test_the_default_micro_batch_is_halved_until_it_fits_and_a_given_one_is_kept
         settings = load_recipe({"model": model, "stage": [STAGE | stage]})
         return Estimator(settings, config).micro_batch_tokens(settings.stage[0], free)
 
-    assert [tokens(free) for free in (1e12, 6e9, 1e9)] == [1024, 512, 256]
+    assert [tokens(free) for free in (1e12, 5.5e9, 1e9)] == [1024, 512, 256]
     assert (tokens(80e9, "cuda"), tokens(1e9, micro_batch_tokens=2048)) == (2048, 2048)
 
 
