@@ -41,7 +41,12 @@ def trained(arguments: argparse.Namespace) -> None:
             },
             "sampling": {"max_tokens": 400, "fork": "never"},
             "stage": [{"kind": "sft", "data": rows, "batch": 8, "lr": 1e-4, "warmup": 0.05, "schedule": "cosine"}],
-            "eval": {"data": [arguments.test], "limit": 600, "base": False, "sampling": {"temperature": 0}},
+            "eval": {
+                "data": [arguments.test],
+                "limit": arguments.problems,
+                "base": False,
+                "sampling": {"temperature": 0},
+            },
         }
         print(name, anabranch.run(recipe, out=arguments.out / name).results["sft"][0])
     print(f"For the difference: anabranch compare {arguments.out / 'without'} {arguments.out / 'with'}")
@@ -64,6 +69,7 @@ def main() -> None:
     parser.add_argument("--train", default="gsm8k@train")
     parser.add_argument("--test", default="gsm8k@test")
     parser.add_argument("--rows", type=int, default=800)
+    parser.add_argument("--problems", type=int, default=600)
     parser.add_argument("--out", type=Path, default=Path("runs/calculator"))
     arguments = parser.parse_args()
     (trained if arguments.kind == "trained" else stock)(arguments)

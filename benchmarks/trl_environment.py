@@ -32,8 +32,10 @@ def main() -> None:
             num_generations=2,
             per_device_train_batch_size=1,
             gradient_accumulation_steps=2,
-            max_completion_length=200,
-            max_tool_calling_iterations=3,
+            max_completion_length=96,
+            max_tool_calling_iterations=2,
+            bf16=False,
+            gradient_checkpointing=False,
             chat_template_kwargs={"enable_thinking": False},
             logging_steps=1,
             save_strategy="no",
@@ -41,7 +43,7 @@ def main() -> None:
             report_to=[],
         )
         GRPOTrainer(
-            AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16),
+            AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
             args=settings,
             train_dataset=Dataset.from_list([{"prompt": [{"role": "user", "content": ""}], "seed": 0}]),
             processing_class=tokenizer,
