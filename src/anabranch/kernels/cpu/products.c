@@ -10,7 +10,7 @@
 
 // A strip of up to TALLEST rows times a panel of outputs fills the registers. A slab of strips, DEPTH inputs deep,
 // stays in the second-level cache while the panels pass.
-enum { TALLEST = 3 * LANES / 4, STRIPS = 12 };
+enum { TALLEST = 3 * LANES / 4, STRIPS = 12, STRIPS_TO_WIDEN = 3 };
 
 i64 multiplies_bf16(void) { return HAS_BF16; }
 
@@ -92,27 +92,43 @@ static void multiply(Form form, Kind kind, i64 rows, const Tile *tile) {
     else multiply_by_height(0, INT8, rows, tile);
 }
 
+// Write a panel of int8 in bf16 pairs or in fp32, so that the strips of a tall slab need not each convert it.
+INLINE void widen_as(const int paired, const vec *panel, i64 words, vec *wide) {
+    for (const vec *w = panel; w < panel + 2 * words; w += 2)
+        EACH(part, parts_of(paired, INT8)) EACH(side, 2) *wide++ = part_of(paired, INT8, w[side], part);
+}
+
+static const vec *widen(Form form, const vec *panel, i64 words, vec *wide) {
+    if (HAS_BF16 && form == PAIRED) widen_as(1, panel, words, wide);
+    else widen_as(0, panel, words, wide);
+    return wide;
+}
+
 // One slab of rows times the panels from `first` up to `end`.
 static void multiply_slab(Lines x, Form form, i64 rows, const Weights *weights, i64 first, i64 end, float *y, i64 y_row,
                           i64 add) {
-    vec slab[STRIPS * DEPTH] ALIGNED;
+    vec slab[STRIPS * DEPTH] ALIGNED, wide[2 * DEPTH] ALIGNED;
     const i64 strips = ceil_div(rows, TALLEST), height = ceil_div(rows, strips);
-    Tile tile = {.pace = ceil_div(2 * sizeof(vec), strips), .y_row = y_row};
+    const int widens = weights->kind == INT8 && strips >= STRIPS_TO_WIDEN;
+    const Kind kind = !widens ? weights->kind : form == PAIRED ? BF16 : FP32;
+    const i64 growth = widens ? parts_of(form == PAIRED, INT8) : 1;
+    Tile tile = {.pace = ceil_div(2 * sizeof(vec), strips * growth), .y_row = y_row};
     for (i64 k = 0; k < weights->K; k += DEPTH) {
-        const i64 depth = MIN(DEPTH, weights->K - k);
+        const i64 depth = MIN(DEPTH, weights->K - k), words = words_in(depth, form_of(weights));
         pack(form, from_entry(x, 0, k), rows, depth, height, 1, slab);
-        tile.words = words_in(depth, form_of(weights)), tile.add = add || k;
+        tile.words = words * growth, tile.add = add || k;
         for (i64 p = first; p < end; p++) {
             const int goes_deeper = p + 1 == end && k + DEPTH < weights->K;
             const vec *next = goes_deeper ? panel_at(weights, k + DEPTH, first) : panel_at(weights, k, p + 1);
             tile.panel = panel_at(weights, k, p), tile.columns = weights->N - p * PANEL;
+            if (widens) tile.panel = widen(form, tile.panel, words, wide);
             tile.scales = weights->scales ? weights->scales + p * PANEL : NULL;
             tile.bias = weights->bias && !k ? weights->bias + p * PANEL : NULL;
             for (i64 s = 0; s * height < rows; s++) {
                 tile.strip = slab + s * padded(words_in(depth, form)), tile.y = y + s * height * y_row + p * PANEL;
                 // The strips together fetch the next panel. A single strip outruns memory, so it fetches its own.
                 tile.ahead = strips == 1 ? (char *)tile.panel + 4096 : (char *)next + s * tile.words * tile.pace;
-                multiply(form, weights->kind, MIN(height, rows - s * height), &tile);
+                multiply(form, kind, MIN(height, rows - s * height), &tile);
             }
         }
     }
