@@ -16,7 +16,7 @@ from anabranch.recipes.toml import RECIPES
 
 SEEDS = range(5)
 LOSSES = ("geometric", "tapered")
-RATES = (1e-4, 2e-4, 4e-4, 8e-4)
+RATES = (1e-4, 2e-4, 4e-4, 8e-4, 1.6e-3, 3.2e-3)
 RECIPE = tomllib.loads(RECIPES.text("quickstart-offline"))
 *SFT, OFFLINE = RECIPE["stage"]
 
@@ -40,7 +40,7 @@ def accuracy(model: Path, split: str) -> float:
 
 def gains(out: Path, loss: str, lr: float, split: str) -> float:
     each = [accuracy(train(out, seed, loss, lr), split) - accuracy(start(out, seed), split) for seed in SEEDS]
-    print(f"{loss:<10} {lr:.0e} {split:<10} mean {fmean(each):+5.1f} ", *(f"{gain:+5.1f}" for gain in each), flush=True)
+    print(f"{loss:<10} {lr:.1e} {split:<10} mean {fmean(each):+5.1f} ", *(f"{gain:+5.1f}" for gain in each), flush=True)
     return fmean(each)
 
 

@@ -42,7 +42,8 @@ def test_the_loss_and_its_gradient_match_a_case_worked_out_by_hand(join, micro_b
         {"prompt": "3", "response": "2", "reward": 0},
         {"prompt": "4", "response": BLOCK, "reward": 1},
     ]
-    stage = OfflineStage(name="s", kind="offline", data="-", lr=0, batch=3, micro_batch_tokens=micro_batch_tokens)
+    settings = {"loss": "geometric", "lr": 0, "batch": 3, "micro_batch_tokens": micro_batch_tokens}
+    stage = OfflineStage(name="s", kind="offline", data="-", **settings)
     trainer, found = Offline(model, stage, spool(model, rows)), []
     bias.register_hook(found.append)
     metrics = trainer.step(1).metrics
@@ -117,6 +118,27 @@ def test_a_resumed_tapered_stage_still_compares_with_the_weights_that_it_began_w
     for steps in (2, 4):
         anabranch.run(recipe, out=tmp_path / "resumed", changes={"stage.offline.steps": steps})
     forked.assert_same_run(tmp_path / "resumed", tmp_path / "whole")
+
+
+@pytest.mark.usefixtures("no_reports")
+def test_a_run_that_began_under_the_earlier_default_loss_keeps_it_in_every_round(tmp_path):
+    tiny.model(tags=False).save(tmp_path / "start")
+    rows = [{"prompt": prompt, "response": response, "reward": right} for prompt, response, right in GRADED]
+    stage = {"kind": "offline", "data": rows, "rounds": 2, "steps": 2, "save_every": 1, "batch": 7, "lr": 1e-2}
+    recipe = {"model": {"name": str(tmp_path / "start")}, "stage": [stage]}
+    earlier = recipe | {"stage": [stage | {"loss": "geometric"}]}
+
+    def interrupt(row):
+        if row["step"] == 2:
+            raise ValueError("interrupted")
+
+    anabranch.run(earlier, out=tmp_path / "whole")
+    with pytest.raises(anabranch.AnabranchError, match="interrupted"):
+        anabranch.run(earlier, out=tmp_path / "resumed", callbacks=[interrupt])
+    anabranch.run(recipe, out=tmp_path / "resumed")
+    forked.assert_same_run(tmp_path / "resumed", tmp_path / "whole")
+    anabranch.run(recipe, out=tmp_path / "new")
+    assert [each["loss"] for each in files.read_toml(tmp_path / "new" / "recipe.toml")["stage"]] == ["tapered"] * 2
 
 
 def test_a_trace_keeps_its_sampled_ids_and_forced_tokens():

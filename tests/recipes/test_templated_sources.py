@@ -35,7 +35,7 @@ def prompts(monkeypatch):
 
 def test_every_stage_and_evaluation_sends_the_rows_own_text(model, prompts, tmp_path):
     made, recipe = model
-    offline = {"kind": "offline", "data": [SFT["data"][0] | {"reward": 1}], **STEP}
+    offline = {"kind": "offline", "loss": "geometric", "data": [SFT["data"][0] | {"reward": 1}], **STEP}
     anabranch.run(
         recipe | {"stage": [SFT, {"kind": "grpo", "data": ROWS, "samples": 2, **STEP}, offline]}, out=tmp_path
     )

@@ -18,7 +18,7 @@ from anabranch.recipes.estimate import Estimator
 from anabranch.recipes.inputs import has_responses
 from anabranch.recipes.recipe import Recipe
 from anabranch.tools.toolbox import load_toolbox
-from anabranch.training.settings import GrpoStage, SftStage, Stage
+from anabranch.training.settings import GrpoStage, OfflineStage, SftStage, Stage
 
 _PLAIN_PROMPTS = ("as-is", "baseline")
 
@@ -33,6 +33,17 @@ def with_defaults(own: Recipe, stored: Mapping[str, Any]) -> Recipe:
             warn_of_join(sampling.join, recipe.model.join)
     recipe = recipe.replace(stage=[_with_reward_settled(recipe, stage) for stage in recipe.stage])
     return _with_duplicates_settled(_with_forks_settled(recipe, own, stored), stored)
+
+
+def with_stored_losses(recipe: Recipe, stored: Mapping[str, Any]) -> Recipe:
+    """`geometric` was once the default. A run that began under it keeps it, in the stages that are yet to come too."""
+    kept = [name for name, stage in _stages_of(stored).items() if stage.get("loss") == "geometric"]
+
+    def settled(stage: Stage) -> Stage:
+        is_unset = isinstance(stage, OfflineStage) and "loss" not in stage.given()
+        return stage.replace(loss="geometric") if is_unset and stage.name in kept else stage
+
+    return recipe.replace(stage=[settled(stage) for stage in recipe.stage])
 
 
 def with_micro_batches(recipe: Recipe, stored: Mapping[str, Any], mesh: Mesh) -> Recipe:

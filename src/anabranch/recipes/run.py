@@ -28,7 +28,7 @@ from anabranch.model.model import Model
 from anabranch.model.scratch import scratch_model
 from anabranch.recipes import resume, tracking
 from anabranch.recipes.callbacks import Callbacks
-from anabranch.recipes.defaults import with_defaults, with_micro_batches
+from anabranch.recipes.defaults import with_defaults, with_micro_batches, with_stored_losses
 from anabranch.recipes.inputs import Inputs
 from anabranch.recipes.monitor import Monitor
 from anabranch.recipes.recipe import Recipe
@@ -142,7 +142,10 @@ def complete_recipe(
     tracking.check_installed(settings.track)
     if settings.model.lora:
         lora.check_installed()
-    settings = with_defaults(settings, folder.begun_recipe() if folder else {})
+    begun = folder.begun_recipe() if folder else {}
+    settings = with_defaults(settings, begun)
+    if folder and begun:
+        settings = with_stored_losses(settings, folder.recipe())
     if settings.model.name and sources.is_recurrent(settings.model.name):
         settings = settings.replace(model=settings.model.replace(**{"join": "reencode"} | settings.model.given()))
         for stage in settings.stage:
