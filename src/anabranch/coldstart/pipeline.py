@@ -35,14 +35,17 @@ VERSION = 1
 Method = Literal["prompt", "guided", "stitch"]
 
 _FEW_USABLE = 0.5
-# A student learns the form from demonstrations, but a teacher has only these words to go by.
+# A small teacher follows a worked example far better than a bare form. The problem comes last, so the rest is shared.
 _TEACHER_PROMPT = (
-    "Problem: {problem}\n\nSolve the problem along two or more paths that go different ways. The paths are written at "
-    "the same time and cannot see one another, so do not number them, and do not let one rely on or mention another. "
-    "Your reply must have exactly this form, with every tag as it stands here.\n\n"
-    "<Parallel>\n<Path>\nThe steps of one way, and its result.\n</Path>\n"
-    "<Path>\nThe steps of a different way, and its result.\n</Path>\n</Parallel>\n"
-    "<Summary>\nWhat the paths found, and which result is right.\n</Summary>\nFinal Answer: the result"
+    "Solve the problem along two or more paths that go different ways. The paths are written at the same time and "
+    "cannot see one another, so do not number them, and do not let one rely on or mention another. Close every tag "
+    "that you open, and end with the final answer after </Summary>. Here is a problem, and a reply in the form that "
+    "yours must have.\n\n"
+    "Problem: A ticket costs $6. Ida buys 3, and Ben buys 5. What do they pay in all?\n\n"
+    "<Parallel>\n<Path>\nIda pays 3 * 6 = 18 dollars, and Ben pays 5 * 6 = 30. Together that is 18 + 30 = 48.\n"
+    "</Path>\n<Path>\nThey buy 3 + 5 = 8 tickets, which cost 8 * 6 = 48 dollars.\n</Path>\n</Parallel>\n"
+    "<Summary>\nAdding the payments and counting the tickets both give 48.\n</Summary>\nFinal Answer: 48\n\n"
+    "Now reply in that form to this one.\n\nProblem: {problem}"
 )
 
 
