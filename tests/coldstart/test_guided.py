@@ -55,6 +55,13 @@ def test_paths_go_different_ways_unseen_by_each_other_and_the_summary_sees_them_
     assert check(tmp_path / "demos.jsonl", check_answer=True).usable == 1
 
 
+def test_where_all_paths_agree_the_teacher_sees_one_and_the_block_has_them_all(server, guided):
+    server.script("Route A.\nFinal Answer: 4.0", "Route B.\nFinal Answer: 4", SUMMARY)
+    [made] = guided(PROBLEMS[:1]).demonstrations
+    assert re.findall(r"Route \w", question(server.bodies[-1])) == ["Route B"]
+    assert re.findall(r"Route \w", made.response) == ["Route A", "Route B"]
+
+
 def test_with_a_plan_the_teacher_names_the_parts(server, guided):
     server.respond = teacher(path="It is 2.")
     [made] = guided(PROBLEMS[:1], plan=True, paths=4).demonstrations

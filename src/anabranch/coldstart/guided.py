@@ -12,6 +12,7 @@ from anabranch.core.grammar import FormatError
 from anabranch.core.problem import Problem
 from anabranch.core.settings import Sampling
 from anabranch.core.trace import Trace
+from anabranch.grading import canonical
 
 _WAYS = (
     "Work forward from what is given, one quantity at a time.",
@@ -32,6 +33,7 @@ _WEIGH = (
     "Say whether these solutions agree, and if not, which result is right and why. They are in no order, so name a "
     "solution only by the result that it found."
 )
+_CONFIRM = "Every solution reached this same result, so only one is shown. Say that they agree, and check the result."
 _COMBINE = "Put these results together to finish the problem. Name each by what it is, since they are in no order."
 _BULLET = re.compile(r"^\s*(?:[-*•]|\d+[.)])\s")
 _FINAL_LINE = re.compile(r"[*#\s]*final answer[*\s]*:", re.IGNORECASE)
@@ -81,12 +83,20 @@ def _write(problem: Problem, sampling: Sampling, random: Random) -> _Writer:
         ways = random.sample(_WAYS, len(_WAYS))
         replies = yield [_PATH.format(problem=problem.text, way=ways[i % len(ways)]) for i in range(sampling.paths)]
     paths = [piece_of(reply) for reply in replies]
-    titles = plan or [f"A solution that finds {result_of(path, problem)}" for path in paths]
-    shown = "\n\n".join(f"## {title}\n{path}" for title, path in zip(titles, paths, strict=True))
-    [reply] = yield [_JOIN.format(problem=problem.text, paths=shown, task=_COMBINE if plan else _WEIGH)]
+    titled = list(zip(plan, paths, strict=True)) if plan else _by_result(paths, problem)
+    shown = "\n\n".join(f"## {title}\n{path}" for title, path in titled)
+    task = _COMBINE if plan else _WEIGH if len(titled) > 1 else _CONFIRM
+    [reply] = yield [_JOIN.format(problem=problem.text, paths=shown, task=task)]
     summary = _FINAL_LINE.split(ending := piece_of(reply))[0]
     # Under `merge` the paths share their positions, so the model could not tell which is the first.
     if any(place.lower() not in problem.text.lower() for place in _BY_PLACE.findall(summary)):
         raise FormatError("a summary that names a path by its place")
     block = markup.Block(tuple(paths), summary, tuple(plan))
     return markup.render([block, f"\nFinal Answer: {result_of(ending, problem)}"])
+
+
+def _by_result(paths: Sequence[str], problem: Problem) -> list[tuple[str, str]]:
+    """Titles and paths. If all agree there is just one, or a teacher would compare them, and name them by place."""
+    results = [result_of(path, problem) for path in paths]
+    titled = [(f"A solution that finds {result}", path) for result, path in zip(results, paths, strict=True)]
+    return titled if len(set(map(canonical, results))) > 1 else titled[-1:]
