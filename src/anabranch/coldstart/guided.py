@@ -83,9 +83,8 @@ def _write(problem: Problem, sampling: Sampling, random: Random) -> _Writer:
         ways = random.sample(_WAYS, len(_WAYS))
         replies = yield [_PATH.format(problem=problem.text, way=ways[i % len(ways)]) for i in range(sampling.paths)]
     paths = [piece_of(reply) for reply in replies]
-    titled = list(zip(plan, paths, strict=True)) if plan else _by_result(paths, problem)
+    task, titled = (_COMBINE, list(zip(plan, paths, strict=True))) if plan else _weighing(paths, problem)
     shown = "\n\n".join(f"## {title}\n{path}" for title, path in titled)
-    task = _COMBINE if plan else _WEIGH if len(titled) > 1 else _CONFIRM
     [reply] = yield [_JOIN.format(problem=problem.text, paths=shown, task=task)]
     summary = _FINAL_LINE.split(ending := piece_of(reply))[0]
     # Under `merge` the paths share their positions, so the model could not tell which is the first.
@@ -95,8 +94,8 @@ def _write(problem: Problem, sampling: Sampling, random: Random) -> _Writer:
     return markup.render([block, f"\nFinal Answer: {result_of(ending, problem)}"])
 
 
-def _by_result(paths: Sequence[str], problem: Problem) -> list[tuple[str, str]]:
-    """Titles and paths. If all agree there is just one, or a teacher would compare them, and name them by place."""
+def _weighing(paths: Sequence[str], problem: Problem) -> tuple[str, list[tuple[str, str]]]:
+    """The task, and the titled paths to show. Shown several that agree, a teacher would name them by place."""
     results = [result_of(path, problem) for path in paths]
     titled = [(f"A solution that finds {result}", path) for result, path in zip(results, paths, strict=True)]
-    return titled if len(set(map(canonical, results))) > 1 else titled[-1:]
+    return (_WEIGH, titled) if len(set(map(canonical, results))) > 1 else (_CONFIRM, titled[-1:])
