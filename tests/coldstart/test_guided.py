@@ -89,6 +89,25 @@ def test_a_faulty_piece_is_counted_and_nothing_is_asked_after_it(server, guided,
     assert (report.responses, report.usable, report.rejected, len(server.bodies)) == (1, 0, {fault: 1}, requests)
 
 
+@pytest.mark.parametrize(
+    ("summary", "rewritten"),
+    [
+        (
+            "The first solution slips, and the second solution's sum holds.",
+            'The "5" solution slips, and the "4" solution\'s sum holds.',
+        ),
+        ("Solution 2 is right, unlike attempt #1.", 'Solution "4" is right, unlike attempt "5".'),
+        ("The first solution slips, but the second holds.", None),
+        ("The third solution holds.", None),
+        ("The latter holds.", None),
+    ],
+)
+def test_paths_that_disagree_are_renamed_by_their_results_where_that_is_certain(server, guided, summary, rewritten):
+    server.script("A.\nFinal Answer: 5", "B.\nFinal Answer: 4", f"{summary}\nFinal Answer: 4")
+    made = guided(PROBLEMS[:1]).demonstrations
+    assert [markup.parse(each.response)[0].summary for each in made] == ([rewritten] if rewritten else [])
+
+
 def test_a_summary_may_use_the_problems_own_words(server, guided):
     server.respond = teacher(summary=f"She scored 4 in her first attempt. {SUMMARY}")
     assert guided([{"problem": "What did she score in her first attempt?"}]).report.usable == 1

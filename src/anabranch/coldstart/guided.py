@@ -37,8 +37,11 @@ _CONFIRM = "Every solution reached this same result, so only one is shown. Say t
 _COMBINE = "Put these results together to finish the problem. Name each by what it is, since they are in no order."
 _BULLET = re.compile(r"^\s*(?:[-*•]|\d+[.)])\s")
 _FINAL_LINE = re.compile(r"[*#\s]*final answer[*\s]*:", re.IGNORECASE)
-_PATH_NOUN = "(?:solution|path|attempt|approach|method)"
-_BY_PLACE = re.compile(rf"\b(?:(?:first|second|third|fourth|last) {_PATH_NOUN}|{_PATH_NOUN} #?\d|the latter)\b", re.I)
+_ORDINALS = ("first", "second", "third", "fourth")
+_ORDINAL = "|".join(_ORDINALS)
+_PATH_NOUN = "solution|path|attempt|approach|method"
+_BY_PLACE = re.compile(rf"\b(?:(?:{_ORDINAL}|last) (?:{_PATH_NOUN})|(?:{_PATH_NOUN}) #?\d|the latter)\b", re.I)
+_COUNTING = re.compile(rf"\bthe (?:{_ORDINAL}|former)\b", re.I)
 
 _Writer = Generator[list[str], list[Trace], str]
 """Yields questions, is sent their replies, and returns a response."""
@@ -86,10 +89,8 @@ def _write(problem: Problem, sampling: Sampling, random: Random) -> _Writer:
     task, titled = (_COMBINE, list(zip(plan, paths, strict=True))) if plan else _weighing(paths, problem)
     shown = "\n\n".join(f"## {title}\n{path}" for title, path in titled)
     [reply] = yield [_JOIN.format(problem=problem.text, paths=shown, task=task)]
-    summary = _FINAL_LINE.split(ending := piece_of(reply))[0]
-    # Under `merge` the paths share their positions, so the model could not tell which is the first.
-    if any(place.lower() not in problem.text.lower() for place in _BY_PLACE.findall(summary)):
-        raise FormatError("a summary that names a path by its place")
+    results = [result_of(path, problem) for path in paths] if task == _WEIGH else []
+    summary = _without_places(_FINAL_LINE.split(ending := piece_of(reply))[0], results, problem)
     block = markup.Block(tuple(paths), summary, tuple(plan))
     return markup.render([block, f"\nFinal Answer: {result_of(ending, problem)}"])
 
@@ -99,3 +100,26 @@ def _weighing(paths: Sequence[str], problem: Problem) -> tuple[str, list[tuple[s
     results = [result_of(path, problem) for path in paths]
     titled = [(f"A solution that finds {result}", path) for result, path in zip(results, paths, strict=True)]
     return (_WEIGH, titled) if len(set(map(canonical, results))) > 1 else (_CONFIRM, titled[-1:])
+
+
+def _without_places(summary: str, results: Sequence[str], problem: Problem) -> str:
+    """Under `merge` a model cannot tell which path is the first, so the summary must call each by its result.
+
+    A teacher counts them whatever it is told. Once it has, "the second" alone may mean a path too.
+    """
+    names = {place: f'"{result}"' for place, result in zip(_ORDINALS, results, strict=False)}
+    names |= {str(number): f'"{result}"' for number, result in enumerate(results, 1)}
+
+    def is_problems(phrase: str) -> bool:
+        return phrase.lower() in problem.text.lower()
+
+    def renamed(phrase: re.Match[str]) -> str:
+        if is_problems(phrase[0]):
+            return phrase[0]
+        return " ".join(names.get(word.lower().lstrip("#"), word) for word in phrase[0].split())
+
+    rewritten = _BY_PLACE.sub(renamed, summary)
+    still_counts = rewritten != summary and _COUNTING.search(rewritten)
+    if still_counts or not all(map(is_problems, _BY_PLACE.findall(rewritten))):
+        raise FormatError("a summary that names a path by its place")
+    return rewritten
