@@ -169,7 +169,7 @@ def test_an_endpoint_and_check_need_no_torch(command, out):
 
 
 def test_stitching_again_with_more_paths_reuses_the_replies(cli, server, command, out):
-    server.respond = lambda body: f"Way {len(server.bodies)} leads here.\nFinal Answer: {4 + len(server.bodies) % 2}"
+    server.respond = lambda body: f"Way {(n := len(server.bodies))} leads here.\nFinal Answer: {4 + n * (n % 2)}"
     assert cli(*command, "--method", "stitch")[0] == 0
     assert "<Parallel>" not in server.bodies[0]["messages"][0]["content"]
     report = json.loads(cli(*command, "--method", "stitch", "--paths", 3, "--samples", 4, "--json")[1])

@@ -27,7 +27,7 @@ def reply(text, finish="stop"):
 
 
 def replies(results):
-    own = [reply(f"By way {'abcdef'[way]} it is {n}.\nFinal Answer: {n}") for way, n in enumerate(results)]
+    own = [reply(f"By way {'abcdefg'[way]} it is {n}.\nFinal Answer: {n}") for way, n in enumerate(results)]
     return [(EIGHTEEN, own)]
 
 
@@ -74,27 +74,48 @@ def test_a_result_is_read_as_the_grader_reads_it_with_the_problem(grader):
 def test_problems_that_get_no_demonstration_are_counted(grader):
     kept, report = stitch([*replies([20, 21]), *replies([20, 21, 18]), *replies([])], grader, paths=2)
     assert (kept, report.responses, report.problems) == ([], 5, 3)
-    assert report.skipped == {"no right solution": 2, "too few solutions": 1}
+    assert report.skipped == {"no right solution": 2, "too few right solutions": 1}
 
 
 @pytest.mark.parametrize(
-    ("results", "ways", "tally"),
+    ("results", "ways", "disagree"),
     [
-        ([18, 18, 18, 20, 20, 21], "abc", "18 (3 paths)"),
-        ([20, 18, 20, 18, 18, 18], "abc", "20 (2 paths), 18 (1 path)"),
-        ([20, 21, 20, 21, 18, 17], "def", "17 (1 path), 18 (1 path), 21 (1 path)"),
-        ([17, 21, 18], "abc", "17 (1 path), 18 (1 path), 21 (1 path)"),
-        (["[your answer]", 20, "20.0", 18], "bcd", "20.0 (2 paths), 18 (1 path)"),
+        ([18, 18, 18, 20, 20, 21], "abc", False),
+        ([20, 18, 18, 18, 18, 18], "abc", True),
+        ([20, 18, 20, 18, 18, 18], "def", False),
+        ([20, 21, 20, 21, 18, 17], "def", True),
+        (["[your answer]", 20, "20.0", 18, 17, 18, 18], "efg", True),
     ],
 )
-def test_paths_come_as_they_were_drawn_and_the_tally_tells_neither_their_order_nor_the_gold(
-    grader, results, ways, tally
-):
+def test_a_problem_keeps_the_first_block_in_which_the_right_result_is_not_outvoted(grader, results, ways, disagree):
     [(problem, own)] = replies(results)
     [made], report = stitch([(problem, own)], grader, paths=3)
-    paths = tuple(own["abcdef".index(way)].text for way in ways)
-    assert markup.parse(made.response) == [(paths, f"Results: {tally}. I take 18.", ()), "\nFinal Answer: 18"]
-    assert report.disagreeing == ("," in tally)
+    paths = tuple(own["abcdefg".index(way)].text for way in ways)
+    assert markup.parse(made.response) == [(paths, "The best-supported result is 18.", ()), "\nFinal Answer: 18"]
+    assert report.disagreeing == disagree
+
+
+@pytest.mark.parametrize(
+    ("results", "expected"),
+    [
+        ([18, 18, 18, 20], {"abd", "acd", "bcd"}),
+        ([18, 20, "20.0", 21], {"abd", "acd"}),
+        ([18, 18, 20, 20], {"abc", "abd"}),
+    ],
+)
+def test_joins_are_the_blocks_that_disagree_and_that_the_right_result_leads(grader, results, expected):
+    made, report = stitch(replies(results), grader, paths=3, joins=9)
+    ways = ["".join(path.split()[2] for path in markup.parse(each.response)[0].paths) for each in made]
+    assert sorted(ways) == sorted(expected)
+    assert (report.problems, report.usable, report.disagreeing) == (1, 1, 1)
+    assert stitch(replies(results), grader, paths=3, joins=1)[0] == made[:1]
+
+
+def test_problems_with_nothing_for_a_join_to_learn_are_counted(grader):
+    given = [*replies([18, 18, 18]), *replies([18, 20, 20]), *replies([18, 20]), *replies([20, 21, 22])]
+    kept, report = stitch(given, grader, paths=3, joins=4)
+    reasons = ["no wrong solution", "too few right solutions", "too few solutions", "no right solution"]
+    assert (kept, report.skipped) == ([], dict.fromkeys(reasons, 1))
 
 
 def test_real_solutions(grader, real_data):

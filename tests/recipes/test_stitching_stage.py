@@ -42,6 +42,14 @@ def test_it_trains_on_blocks_of_its_own_solutions(tmp_path):
     assert list(files.read_lines(work / "demonstrations.jsonl")) == made[:1]
 
 
+def test_with_joins_a_step_trains_on_every_block_of_one_problem(tmp_path):
+    run = anabranch.run(recipe(steps=None, batch=1, joins=3), out=tmp_path)
+    made = list(files.read_lines(next(tmp_path.glob("offline/*/demonstrations.jsonl"))))
+    steps = [row for row in files.read_lines(run.folder / "metrics.jsonl") if row["stage"] == "own"]
+    assert len(made) > len(steps) == len({row["problem"] for row in made})
+    assert all("1+2=3" in row["response"] for row in made)
+
+
 def test_a_model_that_is_never_right_is_told_why(tmp_path):
     with pytest.raises(AnabranchError, match="could stitch no problem: 6 with no right solution"):
         anabranch.run(recipe(gold=77), out=tmp_path)
@@ -57,8 +65,15 @@ def test_a_dry_run_counts_the_samples():
         ({"stitch": 1}, "at least as many samples"),
         ({"sampling": {"temperature": 0}}, "solutions that differ"),
         ({"sampling": {"fork": "never"}}, "cannot be 'never'"),
+        ({"stitch": 0, "joins": 2}, "need stitch"),
+        ({"joins": 2, "pack_tokens": 99}, "leave out pack_tokens"),
     ],
 )
 def test_settings_that_cannot_stitch_are_refused_before_any_training(changes, message):
     with pytest.raises(AnabranchError, match=message):
         dry_run(recipe(**changes))
+
+
+def test_joins_that_could_not_share_their_paths_are_refused():
+    with pytest.raises(AnabranchError, match="cannot share their paths"):
+        dry_run(recipe(joins=2), changes={"model.join": "reencode"})

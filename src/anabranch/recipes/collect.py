@@ -73,7 +73,7 @@ def stitched(
     def write() -> None:
         traces = read_traces(samples)  # They are in the order of their problems.
         paired = ((problem, list(islice(traces, stage.stitch))) for problem in problems)
-        kept, report = stitch(paired, grader, paths=model.sampling.paths)
+        kept, report = stitch(paired, grader, paths=model.sampling.paths, joins=stage.joins)
         if not kept:
             reasons = "; ".join(f"{count} with {reason}" for reason, count in report.skipped.items())
             raise AnabranchError(f"Stage {stage.name} could stitch no problem: {reasons}. Its samples are in {work}.")

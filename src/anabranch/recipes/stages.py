@@ -21,6 +21,7 @@ from anabranch.storage.run_folder import RunFolder
 from anabranch.tokenizer.tokenizer import Tokenizer
 from anabranch.training.corpus import Corpus
 from anabranch.training.dataset import TokenizedDataset
+from anabranch.training.joins import JoinSft
 from anabranch.training.offline import Offline, mean_rewards
 from anabranch.training.rl.distill import check_teacher
 from anabranch.training.rl.grpo import Grpo
@@ -116,22 +117,24 @@ def _prepare(
         trained = steps * stage.batch * sum(entry.tokens for entry in dataset.entries) // len(packs)
         return Size(len(dataset.entries), steps, longest, tokens, units=len(packs), all_trained=trained)
 
-    def size_before_sampling(asked: Sampling, samples: int, rows: int) -> Size:
-        """For a stage that takes this many samples of each problem, and makes at most `rows` rows of them."""
+    def size_before_sampling(asked: Sampling, samples: int, rows: int, row_tokens: int) -> Size:
+        """For a stage that takes this many samples of each problem, and makes at most `rows` responses of them."""
         longest = longest_sampled(recipe, problems, tokenizer, context, prompt, asked)
-        kept = min(longest - asked.max_tokens + sampling.max_tokens, max_length)
+        kept = min(longest - asked.max_tokens + row_tokens, max_length)
         tokens, sampled = stage.batch * (pack_tokens or kept), len(problems) * samples * asked.max_tokens
         trained = stage.total_steps(len(problems) * rows) * tokens
         return Size(len(problems), stage.steps, kept, tokens, longest, all_sampled=sampled, all_trained=trained)
 
     if isinstance(stage, SftStage) and stage.stitch:
-        check_stitching(sampling, stage.stitch)
+        check_stitching(sampling, stage.stitch, stage.joins)
         if sampling.fork == "never":
             raise AnabranchError(f"Stage {stage.name} stitches blocks, so its fork cannot be 'never'.")
         make = partial(stitched, stage, problems)
+        imitate, asked = JoinSft if stage.joins else Sft, one_path(sampling)
+        row_tokens = stage.stitch * asked.max_tokens if stage.joins else sampling.max_tokens
         return Prepared(
-            size_before_sampling(one_path(sampling), stage.stitch, 1),
-            lambda model, *tools: Sft(model, stage, corpus.demonstrations(make(model, *tools)), pack_tokens),
+            size_before_sampling(asked, stage.stitch, 1, row_tokens),
+            lambda model, *tools: imitate(model, stage, corpus.demonstrations(make(model, *tools)), pack_tokens),
         )
     if isinstance(stage, SftStage):
         demonstrations = corpus.demonstrations(inputs.rows(stage))
@@ -145,7 +148,7 @@ def _prepare(
             mean_rewards(stage, responses)  # It refuses data that has nothing to teach.
         return Prepared(size_of(responses), lambda model, *_: train(model, stage, responses))
     return Prepared(
-        size_before_sampling(sampling, stage.pilot + stage.samples, stage.samples),
+        size_before_sampling(sampling, stage.pilot + stage.samples, stage.samples, sampling.max_tokens),
         lambda model, *tools: train(model, stage, read(collect(stage, problems, model, *tools))),
     )
 

@@ -116,6 +116,16 @@ class SftStage(Stage):
     """Fill packs of this many tokens with whole demonstrations, which never see each other. `batch` counts packs."""
     stitch: int = Field(default=0, ge=0)
     """Make the demonstrations from problems, by stitching blocks out of this many of the model's own solutions."""
+    joins: int = Field(default=0, ge=0)
+    """With `stitch`, train the join: each problem whose solutions disagree gives up to this many blocks of them."""
+
+    @model_validator(mode="after")
+    def _check_joins(self) -> Self:
+        if self.joins and not self.stitch:
+            raise ValueError("joins are made from the model's own solutions, so they need stitch")
+        if self.joins and self.pack_tokens:
+            raise ValueError("the joins of a problem are one pack, so leave out pack_tokens")
+        return self
 
 
 class GrpoStage(Stage):

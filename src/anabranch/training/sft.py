@@ -23,16 +23,26 @@ class Sft:
         self._dataset = demonstrations
         self._ranks = model.mesh.data
         self._seed = f"{model.sampling.seed} {stage.name}"
-        self._packs = packs_of(demonstrations, pack_tokens, self._seed)
+        self._packs = self._pack(pack_tokens)
         self.learner = Learner(model, stage, stage.total_steps(len(self._packs)))
 
     def step(self, step: int) -> StepResult:
         packs = batch_rows(len(self._packs), self._stage.batch, step, self._seed)
         traces = self._dataset.read_share([row for pack in packs for row in self._packs[pack]], self._ranks)
         examples = [scoring.as_demonstration(trace, flat=self._stage.scoring == "flat") for trace in traces]
-        tokens = sum(self._ranks.gather(sum(len(example.labels) for example in examples)))
         result = StepResult()
         with result.timing("train"):
-            loss, _ = self.learner.backward(examples, lambda logprobs, _: -logprobs.sum(), tokens)
+            loss, tokens = self._backward(examples)
             result.metrics |= {"loss": loss, **self.learner.update(step), "trained_tokens": tokens}
         return result
+
+    def _pack(self, pack_tokens: int | None) -> list[list[int]]:
+        return packs_of(self._dataset, pack_tokens, self._seed)
+
+    def _backward(self, examples: list[scoring.Example]) -> tuple[float, int]:
+        """The loss, and the tokens that it is over."""
+        tokens = self._count_tokens(examples)
+        return self.learner.backward(examples, lambda logprobs, _: -logprobs.sum(), tokens)[0], tokens
+
+    def _count_tokens(self, examples: list[scoring.Example]) -> int:
+        return sum(self._ranks.gather(sum(len(example.labels) for example in examples)))

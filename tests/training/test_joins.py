@@ -1,0 +1,57 @@
+import pytest
+import torch
+
+import tiny
+from anabranch import Problem
+from anabranch.core import markup, scoring
+from anabranch.training import passes
+from anabranch.training.corpus import Corpus
+from anabranch.training.joins import JoinSft, merge
+from anabranch.training.settings import SftStage
+
+# The last block has one path twice.
+BLOCKS = [(("12", "345", "6"), "7"), (("6", "12", "8899"), "70"), (("12", "12", "345"), "1")]
+
+
+def dataset_of(model, problems=("1+2",)):
+    responses = [markup.render([markup.Block(paths, summary), "0"]) for paths, summary in BLOCKS]
+    rows = [Problem(text, text, response=response) for text in problems for response in responses]
+    return Corpus("sft", model.tokenizer, tiny.BARE, model.sampling, 1000).demonstrations(rows)
+
+
+def examples_of(dataset):
+    return [scoring.as_demonstration(*dataset.read(entry)) for entry in dataset.entries]
+
+
+def parts(example, logprobs):
+    """The scores of each segment, by its tokens and by which of its block's equal paths it is."""
+    found, start = {}, 0
+    for segment in example.body:
+        rows = range(start, start := start + len(segment.ids))
+        repeat = sum(ids == tuple(segment.ids) for ids, _ in found)
+        found[tuple(segment.ids), repeat] = logprobs[[row in rows for row in example.predictors]]
+    return found
+
+
+def test_a_merged_graph_has_each_path_once_and_the_scores_of_the_separate_blocks():
+    model = tiny.model()
+    separate = examples_of(dataset_of(model))
+    merged = merge(separate)
+    *apart, together = passes.score(model, [*separate, merged], 1)
+    assert len(merged.body) == 1 + 5 + len(BLOCKS)
+    for example, logprobs in zip(separate, apart, strict=True):
+        for key, expected in parts(example, logprobs).items():
+            torch.testing.assert_close(parts(merged, together)[key], expected)
+
+
+@pytest.mark.parametrize("micro_batch_tokens", [1, 2048])
+def test_every_path_and_join_weighs_the_same_in_the_loss(micro_batch_tokens):
+    model = tiny.model()
+    dataset = dataset_of(model, ("1+2", "3+4"))
+    examples, means = examples_of(dataset), {}
+    for example, logprobs in zip(examples, passes.score(model, examples, 1), strict=True):
+        means |= {(example.name, key): each.mean() for key, each in parts(example, logprobs).items()}
+    stage = SftStage(name="sft", kind="sft", data="-", lr=1e-2, batch=2, micro_batch_tokens=micro_batch_tokens)
+    trainer = JoinSft(model, stage, dataset)
+    assert trainer.learner.steps == 1
+    assert trainer.step(1).metrics["loss"] == pytest.approx(-sum(means.values()).item() / len(means), rel=1e-5)
