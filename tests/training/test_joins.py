@@ -45,13 +45,15 @@ def test_a_merged_graph_has_each_path_once_and_the_scores_of_the_separate_blocks
 
 
 @pytest.mark.parametrize("micro_batch_tokens", [1, 2048])
-def test_every_path_and_join_weighs_the_same_in_the_loss(micro_batch_tokens):
+def test_a_step_takes_whole_problems_and_counts_each_path_once(micro_batch_tokens):
     model = tiny.model()
     dataset = dataset_of(model, ("1+2", "3+4"))
-    examples, means = examples_of(dataset), {}
+    examples, distinct = examples_of(dataset), {}
     for example, logprobs in zip(examples, passes.score(model, examples, 1), strict=True):
-        means |= {(example.name, key): each.mean() for key, each in parts(example, logprobs).items()}
+        distinct |= {(example.name, key): each for key, each in parts(example, logprobs).items()}
     stage = SftStage(name="sft", kind="sft", data="-", lr=1e-2, batch=2, micro_batch_tokens=micro_batch_tokens)
     trainer = JoinSft(model, stage, dataset)
     assert trainer.learner.steps == 1
-    assert trainer.step(1).metrics["loss"] == pytest.approx(-sum(means.values()).item() / len(means), rel=1e-5)
+    metrics, expected = trainer.step(1).metrics, torch.cat(list(distinct.values()))
+    assert metrics["trained_tokens"] == len(expected)
+    assert metrics["loss"] == pytest.approx(-expected.mean().item(), rel=1e-5)
