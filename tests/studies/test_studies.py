@@ -165,6 +165,11 @@ def test_a_dry_run_sizes_the_chosen_arms_and_writes_nothing(cli, study, tmp_path
     assert not (tmp_path / "out").exists()
 
 
+def test_a_dry_run_counts_only_one_evaluation_for_an_untrained_arm(cli, study):
+    [row] = json.loads(cli("study", study, "--arm", "untrained", "--dry-run", "--json")[1])["untrained"]
+    assert (row["kind"], row["sampled_tokens"]) == ("eval", 3 * 30)
+
+
 def test_a_last_stage_that_was_shared_can_be_lengthened(study, found, tmp_path):
     moved = shutil.copytree(found.folder, tmp_path / "moved")
     stored = (moved / "comparisons.json").read_text()

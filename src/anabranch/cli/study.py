@@ -31,7 +31,8 @@ def study(
     design = load_study(study, settings)  # A mistyped key need not wait for torch to load.
     chosen = design.chosen(arms)
     if dry_run:
-        sizes = ((arm, anabranch.dry_run(design.recipes[arm], nproc=nproc)) for arm in chosen)
+        untrained = {arm.name: arm.untrained for arm in design.study.arm}
+        sizes = ((arm, anabranch.dry_run(design.recipes[arm], nproc=nproc, untrained=untrained[arm])) for arm in chosen)
         if as_json:
             print(json.dumps(dict(sizes), indent=2))
         else:

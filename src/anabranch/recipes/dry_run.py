@@ -31,13 +31,16 @@ def dry_run(
     nproc: int = 1,
     nodes: int = 1,
     rates: tuple[float, float] | None = None,
+    untrained: bool = False,
 ) -> list[dict[str, Any]]:
     """Check a recipe and its data. Return a row for each stage and benchmark, with its memory and its cost.
 
     The run is taken to have `nproc` devices on each of `nodes` machines. What depends on the samples is left out.
     `rates` are the tokens that a device samples and trains on in a second. The model's size gives their defaults.
+    With `untrained`, as for such an arm of a study, only the first evaluation counts.
     """
     settings = complete_recipe(recipe, changes)
+    stages = [] if untrained else settings.stage
     if rates and min(rates) <= 0:
         raise AnabranchError("The rates must be above 0.")
     if settings.description:
@@ -48,24 +51,23 @@ def dry_run(
     if name := settings.model.name:
         sharded = estimator.trainers > 1 or settings.sharding.offload
         trains_on_int8(name, settings.model.lora, settings.model.quantize, sharded=sharded)
-    prepared = prepare(settings, inputs, settings.stage, tokenizer, context, None)
+    prepared = prepare(settings, inputs, stages, tokenizer, context, None)
     rows: list[dict[str, Any]] = []
-    for stage in settings.stage:
+    for stage in stages:
         size = prepared[stage.name].size
         steps = {"steps": size.steps} if size.steps else {}
         row = {"name": stage.name, "kind": stage.kind, "rows": size.rows, **steps, "longest": size.longest}
         fitted = stage.replace(micro_batch_tokens=estimator.micro_batch_tokens(stage, _capacity(estimator)))
         memory = _memory(estimator, estimator.stage(fitted, size))
         rows.append(row | memory | cost.of_stage(estimator, rates, stage, size))
-    tokenizer = tokenizer.with_tags(
-        [*dict.fromkeys(tag for each in settings.stage for tag in inputs.tags(each, tokenizer))]
-    )
-    asked = settings.evaluated_as(settings.stage[-1], tokenizer.grammar)
+    tokenizer = tokenizer.with_tags([*dict.fromkeys(tag for each in stages for tag in inputs.tags(each, tokenizer))])
+    asked = settings.evaluated_as(stages[-1] if stages else None, tokenizer.grammar)
+    evaluations = 1 if untrained else _evaluations(settings, prepared)
     for name, problems in inputs.benchmarks.items():
         samples, scored = settings.eval.samples_for(name), fitting(tokenizer, context, problems, *asked)
         longest = longest_sampled(settings, scored, tokenizer, context, *asked)
         row = {"name": name, "kind": "eval", "rows": len(scored), "samples": samples, "longest": longest}
-        tokens = _evaluations(settings, prepared) * len(scored) * samples * asked[1].max_tokens
+        tokens = evaluations * len(scored) * samples * asked[1].max_tokens
         memory = _memory(estimator, estimator.evaluation(longest))
         rows.append(row | memory | cost.of_evaluation(estimator, rates, tokens))
     return rows
