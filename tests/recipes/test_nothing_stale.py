@@ -372,3 +372,24 @@ def test_a_replaced_judge_is_refused_and_one_that_version_1_did_not_digest_is_no
     tiny.model(num_hidden_layers=2).save(judge)
     with pytest.raises(AnabranchError, match=r"stage\.offline\.judge"):
         anabranch.run(recipe, out=tmp_path / "run")
+
+
+def test_an_evaluation_grows_to_what_a_fresh_run_would_have_sampled(recipe, tmp_path):
+    def traces(folder):
+        return sorted((t.benchmark, t.id, t.ids) for t in anabranch.read_traces(folder / "evals/rl/traces.jsonl"))
+
+    more = {"eval.limit": 5, "eval.data": [*recipe["eval"]["data"], "arithmetic:easy"]}
+    out = anabranch.run(recipe, out=tmp_path / "grown").folder
+    trained = forked.metrics(out), (out / "model/model.safetensors").stat().st_mtime_ns
+    grown, fresh = (anabranch.run(recipe, out=tmp_path / name, changes=more) for name in ("grown", "fresh"))
+    assert len(traces(out)) == 10 and traces(out) == traces(fresh.folder)
+    assert [score.accuracy for score in grown.results["rl"]] == [score.accuracy for score in fresh.results["rl"]]
+    assert trained == (forked.metrics(out), (out / "model/model.safetensors").stat().st_mtime_ns)
+    with pytest.raises(AnabranchError, match=r"another eval\.data"):
+        anabranch.run(recipe, out=out, changes={"eval.data": []})
+
+
+def test_an_evaluation_with_points_from_earlier_steps_cannot_grow(recipe, tmp_path):
+    anabranch.run(recipe, out=tmp_path, changes={"stage.rl.eval_every": 2})
+    with pytest.raises(AnabranchError, match="the models of earlier steps are gone"):
+        anabranch.run(recipe, out=tmp_path, changes={"stage.rl.eval_every": 2, "eval.limit": 5})
