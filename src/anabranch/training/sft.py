@@ -1,7 +1,6 @@
 """Supervised fine-tuning: the mean negative log-likelihood of demonstrations, each on its own graph."""
 
 from anabranch.core import scoring
-from anabranch.core.trace import Trace
 from anabranch.model.model import Model
 from anabranch.training.dataset import TokenizedDataset
 from anabranch.training.learner import Learner
@@ -30,16 +29,20 @@ class Sft:
     def step(self, step: int) -> StepResult:
         packs = batch_rows(len(self._packs), self._stage.batch, step, self._seed)
         traces = self._dataset.read_share([row for pack in packs for row in self._packs[pack]], self._ranks)
-        examples = self._examples(traces)
-        tokens = sum(self._ranks.gather(sum(len(example.labels) for example in examples)))
+        examples = [scoring.as_demonstration(trace, flat=self._stage.scoring == "flat") for trace in traces]
         result = StepResult()
         with result.timing("train"):
-            loss, _ = self.learner.backward(examples, lambda logprobs, _: -logprobs.sum(), tokens)
+            loss, tokens = self._backward(examples)
             result.metrics |= {"loss": loss, **self.learner.update(step), "trained_tokens": tokens}
         return result
 
     def _pack(self, pack_tokens: int | None) -> list[list[int]]:
         return packs_of(self._dataset, pack_tokens, self._seed)
 
-    def _examples(self, traces: list[Trace]) -> list[scoring.Example]:
-        return [scoring.as_demonstration(trace, flat=self._stage.scoring == "flat") for trace in traces]
+    def _backward(self, examples: list[scoring.Example]) -> tuple[float, int]:
+        """The loss, and the tokens that it is over."""
+        tokens = self._count_tokens(examples)
+        return self.learner.backward(examples, lambda logprobs, _: -logprobs.sum(), tokens)[0], tokens
+
+    def _count_tokens(self, examples: list[scoring.Example]) -> int:
+        return sum(self._ranks.gather(sum(len(example.labels) for example in examples)))
