@@ -100,12 +100,18 @@ def test_a_faulty_piece_is_counted_and_nothing_is_asked_after_it(server, guided,
         ("The first solution slips, but the second holds.", None),
         ("The third solution holds.", None),
         ("The latter holds.", None),
+        ("The solution 1.5 is no integer.", "The solution 1.5 is no integer."),
     ],
 )
 def test_paths_that_disagree_are_renamed_by_their_results_where_that_is_certain(server, guided, summary, rewritten):
     server.script("A.\nFinal Answer: 5", "B.\nFinal Answer: 4", f"{summary}\nFinal Answer: 4")
     made = guided(PROBLEMS[:1]).demonstrations
     assert [markup.parse(each.response)[0].summary for each in made] == ([rewritten] if rewritten else [])
+
+
+def test_a_number_that_may_be_a_result_or_a_place_is_not_renamed(server, guided):
+    server.script("A.\nFinal Answer: 2", "B.\nFinal Answer: 4", "The solution 2 fails.\nFinal Answer: 4")
+    assert guided(PROBLEMS[:1]).report.rejected == {"a summary that names a path by its place": 1}
 
 
 def test_a_summary_may_use_the_problems_own_words(server, guided):

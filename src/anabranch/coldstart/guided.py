@@ -40,7 +40,8 @@ _FINAL_LINE = re.compile(r"[*#\s]*final answer[*\s]*:", re.IGNORECASE)
 _ORDINALS = ("first", "second", "third", "fourth")
 _ORDINAL = "|".join(_ORDINALS)
 _PATH_NOUN = "solution|path|attempt|approach|method"
-_BY_PLACE = re.compile(rf"\b(?:(?:{_ORDINAL}|last) (?:{_PATH_NOUN})|(?:{_PATH_NOUN}) #?\d|the latter)\b", re.I)
+_NUMBERED = rf"(?:{_PATH_NOUN}) #?\d(?![.,/]\d)"
+_BY_PLACE = re.compile(rf"\b(?:(?:{_ORDINAL}|last) (?:{_PATH_NOUN})|{_NUMBERED}|the latter)\b", re.I)
 _COUNTING = re.compile(rf"\bthe (?:{_ORDINAL}|former)\b", re.I)
 
 _Writer = Generator[list[str], list[Trace], str]
@@ -108,7 +109,8 @@ def _without_places(summary: str, results: Sequence[str], problem: Problem) -> s
     A teacher counts them whatever it is told. Once it has, "the second" alone may mean a path too.
     """
     names = {place: f'"{result}"' for place, result in zip(_ORDINALS, results, strict=False)}
-    names |= {str(number): f'"{result}"' for number, result in enumerate(results, 1)}
+    # Where a result is 2, "the solution 2" may mean that.
+    names |= {str(number): f'"{result}"' for number, result in enumerate(results, 1) if str(number) not in results}
 
     def is_problems(phrase: str) -> bool:
         return phrase.lower() in problem.text.lower()
