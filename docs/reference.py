@@ -11,10 +11,11 @@ from anabranch.model.settings import Lora
 from anabranch.offline.settings import Verification
 from anabranch.recipes.recipe import ModelSettings, Recipe, Scratch
 from anabranch.studies.study import Arm, Question, Study
+from anabranch.tools.settings import ToolSettings
 from anabranch.training.settings import STAGE_KINDS, Stage
 
 SECTIONS = [
-    ("Top level", Recipe, None),
+    ("Top level", Recipe, ToolSettings),
     ("`[model]`", ModelSettings, None),
     ("`[model.scratch]`", Scratch, None),
     ("`[model.lora]`", Lora, None),
@@ -24,12 +25,13 @@ SECTIONS = [
     ("`[engine]`", EngineSettings, None),
     ("`[engine.remote]`", Remote, None),
     ("`data`", Data, None),
-    ("`[[stage]]`", Stage, None),
+    ("`[[stage]]`", Stage, ToolSettings),
     *((f'`kind = "{kind}"`', settings, Stage) for kind, settings in STAGE_KINDS.items()),
     ("`verify`", Verification, None),
     ("`verify.requests`", EndpointSettings, None),
     ("An entry of a reward schedule", Phase, None),
-    ("`[eval]`", EvalSettings, None),
+    ("`[eval]`", EvalSettings, ToolSettings),
+    ("Tools", ToolSettings, None),
     ("A study's top level", Study, None),
     ("`[[arm]]`", Arm, None),
     ("`[[question]]`", Question, None),

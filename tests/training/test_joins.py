@@ -36,7 +36,7 @@ def parts(example, logprobs):
 def test_a_merged_graph_has_each_path_once_and_the_scores_of_the_separate_blocks():
     model = tiny.model()
     separate = examples_of(dataset_of(model))
-    merged = merge(separate)
+    merged, _ = merge(separate)
     *apart, together = passes.score(model, [*separate, merged], 1)
     assert len(merged.body) == 1 + 5 + len(BLOCKS)
     for example, logprobs in zip(separate, apart, strict=True):
@@ -45,15 +45,18 @@ def test_a_merged_graph_has_each_path_once_and_the_scores_of_the_separate_blocks
 
 
 @pytest.mark.parametrize("micro_batch_tokens", [1, 2048])
-def test_a_step_takes_whole_problems_and_counts_each_path_once(micro_batch_tokens):
+def test_a_step_takes_whole_problems_and_weighs_each_path_once_and_lightly(micro_batch_tokens):
     model = tiny.model()
     dataset = dataset_of(model, ("1+2", "3+4"))
-    examples, distinct = examples_of(dataset), {}
+    examples, in_full, paths = examples_of(dataset), [], {}
     for example, logprobs in zip(examples, passes.score(model, examples, 1), strict=True):
-        distinct |= {(example.name, key): each for key, each in parts(example, logprobs).items()}
+        (_, fork), *own_paths, (_, join) = parts(example, logprobs).items()
+        in_full += [fork, join]
+        paths |= {(example.name, key): each for key, each in own_paths}
+    full = torch.cat([*in_full, *(each[:1] for each in paths.values())])
+    light = torch.cat([each[1:] for each in paths.values()])
+    expected = -(full.sum() + light.sum() / 10) / (len(full) + len(light) / 10)
     stage = SftStage(name="sft", kind="sft", data="-", lr=1e-2, batch=2, micro_batch_tokens=micro_batch_tokens)
     trainer = JoinSft(model, stage, dataset)
     assert trainer.learner.steps == 1
-    metrics, expected = trainer.step(1).metrics, torch.cat(list(distinct.values()))
-    assert metrics["trained_tokens"] == len(expected)
-    assert metrics["loss"] == pytest.approx(-expected.mean().item(), rel=1e-5)
+    assert trainer.step(1).metrics["loss"] == pytest.approx(expected.item(), rel=1e-5)

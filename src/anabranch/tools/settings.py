@@ -17,7 +17,7 @@ def _is_unset(value: Any) -> bool:
 
 
 class ToolSettings(Settings):
-    """What a response may call. Each key of a stage or of `[eval]` replaces the recipe's."""
+    """What a response may call. These keys go at the top level, or replace those there in a stage or in `[eval]`."""
 
     tools: list[Annotated[Function, built_in_or_function(BUILT_IN)]] | None = Field(default=None, exclude_if=_is_unset)
     """Plain or async functions that the model may call: `calculator`, or `file.py:function`."""
