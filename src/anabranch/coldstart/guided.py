@@ -87,18 +87,18 @@ def _write(problem: Problem, sampling: Sampling, random: Random) -> _Writer:
         ways = random.sample(_WAYS, len(_WAYS))
         replies = yield [_PATH.format(problem=problem.text, way=ways[i % len(ways)]) for i in range(sampling.paths)]
     paths = [piece_of(reply) for reply in replies]
-    task, titled = (_COMBINE, list(zip(plan, paths, strict=True))) if plan else _weighing(paths, problem)
+    results = [] if plan else [result_of(path, problem) for path in paths]
+    task, titled = (_COMBINE, list(zip(plan, paths, strict=True))) if plan else _weighing(paths, results)
     shown = "\n\n".join(f"## {title}\n{path}" for title, path in titled)
     [reply] = yield [_JOIN.format(problem=problem.text, paths=shown, task=task)]
-    results = [result_of(path, problem) for path in paths] if task == _WEIGH else []
-    summary = _without_places(_FINAL_LINE.split(ending := piece_of(reply))[0], results, problem)
+    ending = piece_of(reply)
+    summary = _without_places(_FINAL_LINE.split(ending)[0], results if task == _WEIGH else [], problem)
     block = markup.Block(tuple(paths), summary, tuple(plan))
     return markup.render([block, f"\nFinal Answer: {result_of(ending, problem)}"])
 
 
-def _weighing(paths: Sequence[str], problem: Problem) -> tuple[str, list[tuple[str, str]]]:
+def _weighing(paths: Sequence[str], results: Sequence[str]) -> tuple[str, list[tuple[str, str]]]:
     """The task, and the titled paths to show. Shown several that agree, a teacher would name them by place."""
-    results = [result_of(path, problem) for path in paths]
     titled = [(f"A solution that finds {result}", path) for result, path in zip(results, paths, strict=True)]
     return (_WEIGH, titled) if len(set(map(canonical, results))) > 1 else (_CONFIRM, titled[-1:])
 
