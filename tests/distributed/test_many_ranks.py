@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ import forked
 from anabranch import AnabranchError
 from anabranch.distributed.mesh import joined
 from anabranch.distributed.ranks import Ranks
+from anabranch.distributed.rendezvous import meeting
 from anabranch.grading.rewards import Reward
 from anabranch.model.loading import load_for_training
 from anabranch.model.shards import local
@@ -156,6 +158,22 @@ def test_nproc_starts_the_ranks_and_prints_the_results_once(recipe, one, tmp_pat
     assert (stop.value.code, error.count("Resuming stage off after step 3")) == (0, 1), error
     assert [row["stage"] for row in json.loads(out)] == ["base", "cold", "rl", "off"]
     assert files.read_json(tmp_path / "run" / "checkpoints" / "off" / "4" / "checkpoint.json")["ranks"] == 2
+
+
+def leaves_no_thread_of_gloo():
+    def workers():
+        return [task for task in Path("/proc/self/task").iterdir() if "gloo_runloop" in (task / "comm").read_text()]
+
+    with meeting("cpu") as world:
+        assert world.gather(world.rank) == [0, 1]
+        assert workers()
+    torch.distributed.destroy_process_group()
+    forked.wait_for(lambda: not workers())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_no_thread_of_the_ranks_groups_outlives_them_to_abort_the_exit():
+    forked.call(leaves_no_thread_of_gloo, ranks=2)
 
 
 def test_work_is_dealt_by_cost_and_one_key_stays_on_one_rank():

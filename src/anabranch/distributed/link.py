@@ -21,19 +21,19 @@ class Link:
 
     def ask(self, questions: Sequence[Any]) -> None:
         """Send each sampling rank its own question."""
-        distributed.scatter_object_list([None], [None, *questions], _FIRST, self._objects)
+        distributed.scatter_object_list([None], [None, *questions], _FIRST, self._objects())
 
     def question(self) -> Any:
         received = [None]
-        distributed.scatter_object_list(received, None, _FIRST, self._objects)
+        distributed.scatter_object_list(received, None, _FIRST, self._objects())
         return received[0]
 
     def answer(self, value: Any) -> None:
-        distributed.gather_object(value, None, _FIRST, self._objects)
+        distributed.gather_object(value, None, _FIRST, self._objects())
 
     def answers(self) -> list[Any]:
         received = [None] * (1 + self.samplers)
-        distributed.gather_object(None, received, _FIRST, self._objects)
+        distributed.gather_object(None, received, _FIRST, self._objects())
         return received[1:]
 
     def broadcast(self, tensor: Tensor) -> None:

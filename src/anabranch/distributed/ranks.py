@@ -16,6 +16,9 @@ from anabranch.errors import AnabranchError
 from anabranch.storage import files
 
 T = TypeVar("T")
+Group = Callable[[], distributed.ProcessGroup | None]
+"""A weak reference to a process group."""
+
 _SECONDS_TO_SEE_A_FILE = 70  # NFS may remember for a minute that a folder did not exist.
 
 
@@ -26,7 +29,7 @@ class Ranks:
     rank: int = 0
     """This process's place within the group."""
     size: int = 1
-    group: Any = None
+    group: Group = lambda: None
     is_member: bool = True
     """A process that stands outside the group gets no share of its work."""
 
@@ -38,14 +41,14 @@ class Ranks:
         """Return each rank's value, in the order of the ranks."""
         values = [value] * self.size
         if self.size > 1:
-            distributed.all_gather_object(values, value, self.group)
+            distributed.all_gather_object(values, value, self.group())
         return values
 
     def scatter(self, values: Sequence[T]) -> T:
         """Return this rank's one of the first rank's values, which are in the order of the ranks."""
         received: list[Any] = list(values[:1]) or [None]
         if self.size > 1:
-            distributed.scatter_object_list(received, list(values), group=self.group, group_src=0)
+            distributed.scatter_object_list(received, list(values), group=self.group(), group_src=0)
         return received[0]
 
     def together(self, work: Callable[[], T]) -> list[T]:

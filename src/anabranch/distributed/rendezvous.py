@@ -7,11 +7,11 @@ import socket
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
-from typing import Any
 
 import psutil
 import torch
@@ -19,7 +19,7 @@ from torch import distributed
 from torch.distributed.rendezvous import rendezvous
 
 from anabranch.distributed.launch import launched_size
-from anabranch.distributed.ranks import Ranks
+from anabranch.distributed.ranks import Group, Ranks
 from anabranch.errors import AnabranchError
 
 # One rank may sample for hours while another waits. The watchdog notices a rank that has died at once.
@@ -52,9 +52,14 @@ def meeting(device_type: str) -> Iterator[Ranks]:
     watchdog.stop()
 
 
-def own_group(groups: Sequence[Sequence[int]]) -> Any:
-    """Make a process group on the host for each list of ranks, and return the one that this rank is in."""
-    return distributed.new_subgroups_by_enumeration(list(map(list, groups)), TIMEOUT, "gloo")[0]
+def own_group(groups: Sequence[Sequence[int]]) -> Group:
+    """Make a process group on the host for each list of ranks, and return the one that this rank is in.
+
+    Only PyTorch keeps it alive, so that destroying it joins gloo's threads. One that still held a tensor while Python
+    shut down would abort the process.
+    """
+    own = distributed.new_subgroups_by_enumeration(list(map(list, groups)), TIMEOUT, "gloo")[0]
+    return weakref.ref(own) if own else lambda: None
 
 
 @cache  # A launcher's rendezvous cannot be used twice.
@@ -106,7 +111,7 @@ class _Watchdog:
     The main thread would not notice, since it may be sampling or inside one of the accelerator's collective calls.
     """
 
-    def __init__(self, world: Ranks, group: Any) -> None:
+    def __init__(self, world: Ranks, group: Group) -> None:
         self._world = world
         self._group = group
         self.thread: threading.Thread | None = None
@@ -119,13 +124,13 @@ class _Watchdog:
 
     def stop(self) -> None:
         if self.thread:
-            distributed.send(torch.zeros(1), (self._world.rank - 1) % self._world.size, self._group)
+            distributed.send(torch.zeros(1), (self._world.rank - 1) % self._world.size, self._group())
             self.thread.join()
             self.thread = None
 
     def _watch_next_rank(self) -> None:
         try:
-            distributed.recv(torch.zeros(1), (self._world.rank + 1) % self._world.size, self._group)
+            distributed.recv(torch.zeros(1), (self._world.rank + 1) % self._world.size, self._group())
         except RuntimeError:
             self._exit("Error: Another rank has ended")
 

@@ -98,7 +98,7 @@ def load(path: Path, learner: Learner) -> None:
 
 def _among(model: Model) -> dict[str, Any]:
     """PyTorch would otherwise wait for the ranks that only sample."""
-    return {"no_dist": model.shards is None, "process_group": model.mesh.world.group}
+    return {"no_dist": model.shards is None, "process_group": model.mesh.world.group()}
 
 
 def _set_aside(paths: Iterable[Path]) -> None:
