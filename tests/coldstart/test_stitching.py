@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from anabranch.coldstart.solutions import read_solution
+from anabranch.coldstart.solutions import is_sound, read_solution
 from anabranch.coldstart.stitch import stitch
 from anabranch.core import markup
 from anabranch.core.grammar import FormatError
@@ -64,6 +64,21 @@ def test_a_path_is_the_whole_solution_after_its_thinking(grader, text, result):
 def test_a_solution_that_cannot_be_a_path(grader, reply, reason):
     with pytest.raises(FormatError, match=reason):
         read_solution(reply, EIGHTEEN, grader)
+
+
+@pytest.mark.parametrize(
+    ("text", "sound"),
+    [
+        ("9 * 2 = 18.\nFinal Answer: 18", True),
+        ("She makes 9 * 2 = 18", True),
+        ("9 * 2 = 19.\nFinal Answer: 19", False),
+        ("**Final Answer:** 18\n\nThat is 9 * 2.", False),
+        ("\\boxed{18}", False),
+        ("It is hard to say", False),
+    ],
+)
+def test_a_sound_solution_works_before_it_answers_and_is_right(grader, text, sound):
+    assert is_sound(text, EIGHTEEN, grader) == sound
 
 
 def test_a_result_is_read_as_the_grader_reads_it_with_the_problem(grader):

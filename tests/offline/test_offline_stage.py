@@ -189,7 +189,7 @@ def recipe(tmp_path_factory):
     return {"model": {"name": str(taught)}, "stage": [stage], "eval": evaluation}
 
 
-@pytest.mark.parametrize("loss", ["geometric", "tapered", "rejection"])
+@pytest.mark.parametrize("loss", ["geometric", "tapered", "rejection", "dft"])
 def test_given_problems_the_stage_runs_the_four_steps_and_learns(recipe, tmp_path, loss):
     done = anabranch.run(recipe, out=tmp_path / "run", changes={"stage.offline.loss": loss})
     assert done.results["offline"][0].accuracy.low > done.results["base"][0].accuracy.high

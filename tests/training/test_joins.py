@@ -36,7 +36,7 @@ def parts(example, logprobs):
 def test_a_merged_graph_has_each_path_once_and_the_scores_of_the_separate_blocks():
     model = tiny.model()
     separate = examples_of(dataset_of(model))
-    merged, _ = merge(separate)
+    merged, _ = merge(separate, lambda path: True)
     *apart, together = passes.score(model, [*separate, merged], 1)
     assert len(merged.body) == 1 + 5 + len(BLOCKS)
     for example, logprobs in zip(separate, apart, strict=True):
@@ -45,7 +45,7 @@ def test_a_merged_graph_has_each_path_once_and_the_scores_of_the_separate_blocks
 
 
 @pytest.mark.parametrize("micro_batch_tokens", [1, 2048])
-def test_a_step_takes_whole_problems_and_weighs_each_path_once_and_lightly(micro_batch_tokens):
+def test_a_step_takes_whole_problems_imitates_the_tags_and_joins_and_sharpens_each_sound_path_once(micro_batch_tokens):
     model = tiny.model()
     dataset = dataset_of(model, ("1+2", "3+4"))
     examples, in_full, paths = examples_of(dataset), [], {}
@@ -53,10 +53,13 @@ def test_a_step_takes_whole_problems_and_weighs_each_path_once_and_lightly(micro
         (_, fork), *own_paths, (_, join) = parts(example, logprobs).items()
         in_full += [fork, join]
         paths |= {(example.name, key): each for key, each in own_paths}
-    full = torch.cat([*in_full, *(each[:1] for each in paths.values())])
-    light = torch.cat([each[1:] for each in paths.values()])
-    expected = -(full.sum() + light.sum() / 10) / (len(full) + len(light) / 10)
+    wrong = tuple(model.tokenizer.encode("345"))
+    sound = [each for (_, (ids, _)), each in paths.items() if ids[1:-1] != wrong]
+    assert len(sound) == len(paths) - 2
+    full = torch.cat([*in_full, *(each[-1:] for each in paths.values()), *(each[:1] for each in sound)])
+    text = torch.cat([each[1:-1] for each in sound])
+    expected = -(full.sum() + 0.2 * (text.exp() * text).sum()) / (len(full) + 0.2 * len(text))
     stage = SftStage(name="sft", kind="sft", data="-", lr=1e-2, batch=2, micro_batch_tokens=micro_batch_tokens)
-    trainer = JoinSft(model, stage, dataset)
+    trainer = JoinSft(model, stage, dataset, lambda name, path: path != "345")
     assert trainer.learner.steps == 1
     assert trainer.step(1).metrics["loss"] == pytest.approx(expected.item(), rel=1e-5)

@@ -5,7 +5,7 @@ import tiny
 from anabranch import AnabranchError, Problem
 from anabranch.training.corpus import Corpus
 from anabranch.training.settings import SftStage
-from anabranch.training.sft import Sft
+from anabranch.training.sft import Sft, dft_loss
 
 
 def sft(model, responses, max_length=1000, pack_tokens=None, **settings):
@@ -62,3 +62,10 @@ def test_unusable_demonstrations_are_dropped_and_counted(caplog):
     assert "keeps 1 demonstrations and drops 2: 1 <Path> in the main chain; 1 longer than 40" in caplog.text
     with pytest.raises(AnabranchError, match="no usable demonstration"):
         sft(tiny.model(), ["1" * 50], max_length=40)
+
+
+def test_dft_scales_each_tokens_gradient_by_its_probability():
+    probabilities = torch.tensor([0.9, 0.5, 0.01])
+    logprobs = probabilities.log().requires_grad_()
+    dft_loss(logprobs).sum().backward()
+    torch.testing.assert_close(logprobs.grad, -probabilities)

@@ -9,6 +9,7 @@ from anabranch.core.grammar import FormatError
 from anabranch.core.problem import Problem
 from anabranch.core.trace import Trace
 from anabranch.grading import canonical, extract
+from anabranch.grading.markers import find_markers
 from anabranch.grading.notation import normalize
 from anabranch.grading.sentences import value_in
 from anabranch.grading.values import quantity
@@ -54,6 +55,17 @@ def read_solution(reply: Trace, problem: Problem, grader: TraceGrader) -> Soluti
         gold = " ".join((problem.answer or "").split())
         result = gold if trace.correct else _quotable(result, gold)
     return Solution(text, result, trace.correct)
+
+
+def is_sound(text: str, problem: Problem, grader: TraceGrader) -> bool:
+    """Whether a solution is right and has worked for its result. One that opens with its answer has guessed."""
+    markers = find_markers(text)
+    if markers and not any(map(str.isalnum, text[: markers[0].start])):
+        return False
+    try:
+        return read_solution(Trace.of_text(text, problem), problem, grader).correct
+    except FormatError:
+        return False
 
 
 def _concluding_number(text: str) -> str | None:

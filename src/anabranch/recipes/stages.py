@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from anabranch.clients.remote_sampler import check_remote
+from anabranch.coldstart.solutions import is_sound
 from anabranch.coldstart.stitch import check_stitching
 from anabranch.core.problem import Problem
 from anabranch.core.progress import log
@@ -28,10 +29,12 @@ from anabranch.training.rl.grpo import Grpo
 from anabranch.training.rl.rollouts import usable_prompts
 from anabranch.training.samplers import Samplers
 from anabranch.training.settings import AnyStage, GrpoStage, SftStage
-from anabranch.training.sft import Sft, packs_of
+from anabranch.training.sft import Dft, Sft, packs_of
 from anabranch.training.step import Trainer
 
 _MANY_EPOCHS = 20
+_IMITATORS = {"rejection": Sft, "dft": Dft}
+"""The offline losses that take only the right responses."""
 
 
 class Size(NamedTuple):
@@ -129,19 +132,23 @@ def _prepare(
         check_stitching(sampling, stage.stitch, stage.joins)
         if sampling.fork == "never":
             raise AnabranchError(f"Stage {stage.name} stitches blocks, so its fork cannot be 'never'.")
-        make = partial(stitched, stage, problems)
-        imitate, asked = JoinSft if stage.joins else Sft, one_path(sampling)
+        by_id = {problem.id: problem for problem in problems}
+
+        def trainer(model: Model, samplers: Samplers, grader: TraceGrader, folder: RunFolder) -> Trainer:
+            blocks = corpus.demonstrations(stitched(stage, problems, model, samplers, grader, folder))
+            if stage.joins:
+                return JoinSft(model, stage, blocks, lambda name, path: is_sound(path, by_id[name], grader))
+            return Sft(model, stage, blocks, pack_tokens)
+
+        asked = one_path(sampling)
         row_tokens = stage.stitch * asked.max_tokens if stage.joins else sampling.max_tokens
-        return Prepared(
-            size_before_sampling(asked, stage.stitch, 1, row_tokens),
-            lambda model, *tools: imitate(model, stage, corpus.demonstrations(make(model, *tools)), pack_tokens),
-        )
+        return Prepared(size_before_sampling(asked, stage.stitch, 1, row_tokens), trainer)
     if isinstance(stage, SftStage):
         demonstrations = corpus.demonstrations(inputs.rows(stage))
         return Prepared(size_of(demonstrations), lambda model, *_: Sft(model, stage, demonstrations, pack_tokens))
 
-    read = partial(corpus.rewarded, avoid=(), only_positives=stage.loss == "rejection")
-    train = Sft if stage.loss == "rejection" else Offline
+    read = partial(corpus.rewarded, avoid=(), only_positives=stage.loss in _IMITATORS)
+    train = _IMITATORS.get(stage.loss, Offline)
     if stage.name not in inputs.problems:
         responses = read(recipe.training_data(stage), avoid=inputs.evaluation_problems)
         if stage.loss == "tapered":

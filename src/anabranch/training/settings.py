@@ -227,8 +227,8 @@ class GrpoStage(Stage):
 class OfflineStage(Stage):
     """Train on rewarded responses. Given problems, it first selects, samples, verifies and filters them itself."""
 
-    loss: Literal["geometric", "tapered", "rejection"] = "tapered"
-    """`tapered` centres each problem's rewards, `geometric` is the paper's, and `rejection` is SFT on the positives."""
+    loss: Literal["geometric", "tapered", "rejection", "dft"] = "tapered"
+    """`tapered` centres each problem's rewards, `geometric` is the paper's; `rejection` and `dft` use the positives."""
     max_length: int | None = Field(default=None, ge=2)
     """Drop responses with more tokens than this, prompt included; by default the model's context."""
     pilot: int = Field(default=0, ge=0)
