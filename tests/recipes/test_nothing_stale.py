@@ -389,6 +389,17 @@ def test_an_evaluation_grows_to_what_a_fresh_run_would_have_sampled(recipe, tmp_
         anabranch.run(recipe, out=out, changes={"eval.data": []})
 
 
+@pytest.mark.parametrize("change", [{"source": "arithmetic:easy"}, {"name": "renamed"}, {"limit": 1}])
+def test_a_benchmark_can_be_replaced_as_well_as_added(recipe, tmp_path, change):
+    def scores(run):
+        return [(score.data, score.problems, score.accuracy) for score in run.results["rl"]]
+
+    anabranch.run(recipe, out=tmp_path / "changed")
+    other = {"eval.data": [{"source": recipe["eval"]["data"][0]} | change]}
+    changed, fresh = (anabranch.run(recipe, out=tmp_path / name, changes=other) for name in ("changed", "fresh"))
+    assert scores(changed) == scores(fresh)
+
+
 def test_an_evaluation_with_points_from_earlier_steps_cannot_grow(recipe, tmp_path):
     anabranch.run(recipe, out=tmp_path, changes={"stage.rl.eval_every": 2})
     with pytest.raises(AnabranchError, match="the models of earlier steps are gone"):

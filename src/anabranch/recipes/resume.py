@@ -189,7 +189,7 @@ class Resume:
                 return self._begun[name].get("keep") == "best" and not self._folder.is_trained(name)
             case ["eval", "data"] if not self._recipe.evaluation.data:
                 return False
-            case ["grader"] | ["stage", _, "grader"] | ["eval", "grader" | "reward" | "limit" | "data"]:
+            case ["grader"] | ["stage", _, "grader"] | ["eval", "grader" | "reward" | "limit" | "data", *_]:
                 return "model" in self._state  # The digests then tell what was trained or scored with another.
             case ["stage", name, last] if last in FUNCTION_KEYS:
                 was_users = _USERS_FUNCTION.search(str(self._begun[name].get(last)))
